@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test soak bench lint clean
+
+demo: $(VENV)/.demo
+	$(BIN)/trainmap demo --output demo-output --force
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 -m "not soak"
+
+soak: $(VENV)/.dev
+	$(BIN)/pytest -q -m soak --timeout 3600
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	.ci/typecheck $(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build demo-output bench-output
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[geometry]"
+	touch $@
+
+$(VENV)/.dev: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[geometry,zarr,dask,mpi,dev]"
+	touch $@

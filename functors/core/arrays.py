@@ -1,0 +1,59 @@
+"""Small array helpers that the columns share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def starts(counts: Array) -> Array:
+    """Where each run begins, when runs of these lengths lie end to end."""
+    result: Array = counts.cumsum() - counts
+    return result
+
+
+def expand(counts: Array) -> tuple[Array, Array]:
+    """For each row of runs that lie end to end: which run it is in, and its place there."""
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - starts(counts)[run]
+
+
+def occurrences(values: Array) -> Array:
+    """For each value, how often it has come before."""
+    order = np.argsort(values, kind="stable")
+    result = np.empty(len(values), np.int64)
+    result[order] = expand(np.unique(values, return_counts=True)[1])[1]
+    return result
+
+
+def is_masked(array: object) -> bool:
+    """Whether this is a masked array, without importing ``numpy.ma`` for plain ones."""
+    return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
+
+
+def blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Absent values: NaN where the type has it, and otherwise a masked array."""
+    if dtype.kind in "fc":
+        return np.full(shape, np.nan, dtype)
+    return np.ma.MaskedArray(np.zeros(shape, dtype), mask=True)
+
+
+def concatenate(arrays: Sequence[Array]) -> Array:
+    """``np.concatenate`` that keeps masks."""
+    join: Any = np.ma.concatenate if any(map(is_masked, arrays)) else np.concatenate
+    result: Array = join(arrays)
+    return result
+
+
+def absent(array: Array) -> Array | None:
+    """Where values are masked or NaN, or None if the array can hold neither."""
+    mask: Array | None = np.ma.getmaskarray(array) if is_masked(array) else None
+    if array.dtype.kind not in "fc":
+        return mask
+    nan: Array = np.isnan(np.asarray(array))
+    return nan if mask is None else nan | mask

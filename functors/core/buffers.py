@@ -1,0 +1,80 @@
+"""Buffers that are used again, since fresh pages cost more than the copy into them."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .arrays import Array
+
+_SMALL = 1 << 16
+_MOST_BUFFERS = 24
+_ALIGNMENT = 64
+
+
+class _Pool(threading.local):
+    def __init__(self) -> None:
+        self.buffers: list[tuple[Array, int]] = []
+
+
+_pool = _Pool()
+
+
+def _references(entry: tuple[Array, int]) -> int:
+    return sys.getrefcount(entry[0])
+
+
+_UNUSED = _references((np.empty(0), 0))
+
+
+def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """``np.empty`` from a pool of warm buffers.
+
+    A buffer is handed out again only when no view of it is left, so the array is safe to keep.
+
+    Examples
+    --------
+    >>> tm.scratch((2, 3), np.float32).shape
+    (2, 3)
+    """
+    dtype = np.dtype(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL or dtype.hasobject:
+        return np.empty(shape, dtype)
+    buffers = _pool.buffers
+    for entry in buffers:
+        if size <= len(entry[0]) - _ALIGNMENT <= 4 * size and _references(entry) == _UNUSED:
+            break
+    else:
+        # Unused buffers of nearly this size are what a growing request leaves behind.
+        buffers[:] = [
+            old
+            for old in buffers[-_MOST_BUFFERS:]
+            if not (size // 2 <= len(old[0]) < size + _ALIGNMENT and _references(old) == _UNUSED)
+        ]
+        fresh = np.empty(size + _ALIGNMENT, np.uint8)
+        entry = (fresh, -fresh.ctypes.data % _ALIGNMENT)
+        buffers.append(entry)
+    return np.ndarray(shape, dtype, entry[0], entry[1])
+
+
+def private_copy(value: object) -> object:
+    """A copy of an array that a user's function may change. Other values pass as they are."""
+    if type(value) is np.ndarray:
+        copy = scratch(value.shape, value.dtype)
+        copy[...] = value
+        return copy
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is dict:
+        return {key: private_copy(item) for key, item in value.items()}
+    return value
+
+
+def release_buffers() -> None:
+    """Give this thread's buffers back to the system."""
+    _pool.buffers.clear()

@@ -1,0 +1,135 @@
+"""Columns whose rows lie ready in an array or in files."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .arrays import Array, is_masked, starts
+from .buffers import scratch
+from .column import Column, Selection, Values
+from .field import Field, Region, as_index, compose, narrowed, whole
+
+
+class Store:
+    """Numbered rows of one shape and type. It pickles without open handles.
+
+    `coupled` says whether several rows are compressed together.
+    """
+
+    coupled = False
+
+    def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
+        """Fill ``out[i]`` with the `box` of row ``rows[i]``.
+
+        Rows come in any order and may repeat. Each ``out[i]`` is contiguous, but `out` itself
+        may be strided along its first axis.
+        """
+        raise NotImplementedError
+
+    def prepare(self, first: Array, counts: Array) -> None:
+        """Do what workers should inherit, before these runs of rows are read."""
+
+    def advise(self, rows: Array, box: tuple[range, ...]) -> None:
+        """Hint that these rows will be read soon."""
+
+    def files(self) -> tuple[str, ...]:
+        """The files that hold the rows."""
+        return ()
+
+
+class Stored(Column):
+    """A store and its index: train ``i`` owns ``counts[i]`` rows from ``first[i]``.
+
+    `field` describes the store's whole rows, of which `region` is read.
+    """
+
+    counts: Array
+
+    def __init__(
+        self, store: Store, field: Field, first: Array, counts: Array, region: Region | None = None
+    ) -> None:
+        self.region = whole(field.shape) if region is None else region
+        super().__init__(narrowed(field, self.region), counts)
+        self.store = store
+        self.stored_field = field
+        self.first = first
+        self.coupled = store.coupled
+        self._box = tuple(p if isinstance(p, range) else range(p, p + 1) for p in self.region)
+        self._restore = (
+            slice(None),
+            *(slice(None) if isinstance(part, range) else None for part in self.region),
+        )
+
+    def read(self, selection: Selection) -> Values:
+        rows, counts = self._rows(selection)
+        out = scratch((len(rows), *self.field.shape), self.field.dtype)
+        self.fill(rows, out)
+        return Values(out, counts)
+
+    def fill(self, rows: Array, out: Array) -> None:
+        """Read the region of these rows of the store into `out`."""
+        if out.size:
+            self.store.read(rows, self._box, out[self._restore])
+
+    def narrow(self, region: Region) -> Stored:
+        region = compose(self.region, region)
+        return type(self)(self.store, self.stored_field, self.first, self.counts, region)
+
+    def take(self, positions: Array) -> Stored:
+        # Position -1 finds the appended empty train.
+        first, counts = (np.append(index, 0)[positions] for index in (self.first, self.counts))
+        return type(self)(self.store, self.stored_field, first, counts, self.region)
+
+    def reads(self) -> dict[object, Array]:
+        return {self: self.counts * self.field.nbytes}
+
+    def prepare(self) -> None:
+        self.store.prepare(self.first, self.counts)
+
+    def advise(self, selection: Selection) -> None:
+        self.store.advise(self._rows(selection)[0], self._box)
+
+    def files(self) -> tuple[str, ...]:
+        return self.store.files()
+
+    def _rows(self, selection: Selection) -> tuple[Array, Array]:
+        entry, row, counts = self.locate(selection)
+        return self.first[selection.index[entry]] + row, counts
+
+
+class ArrayStore(Store):
+    """Rows along the first axis of an array."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
+        array = self.array[(slice(None), *as_index(box))]
+        if len(rows) == 1 or (rows[1:] - rows[:-1] == 1).all():
+            out[...] = array[rows[0] : rows[-1] + 1]
+        else:
+            out[...] = array[rows]
+
+
+class _Masked(Column):
+    """The values and the mask of a masked array."""
+
+    def __init__(self, values: Column, mask: Column) -> None:
+        super().__init__(values.field, values.counts, [values, mask])
+
+    def read(self, selection: Selection) -> Values:
+        values, mask = (selection.get(column) for column in self.inputs)
+        return Values(np.ma.MaskedArray(values.array, mask.array), values.counts)
+
+
+def array_column(array: Array, counts: Array | None = None, field: Field | None = None) -> Column:
+    """A column of rows in memory: one a train, or `counts` of them."""
+    if field is None:
+        field = Field(array.shape[1:], array.dtype, framed=counts is not None)
+    if counts is None:
+        counts = np.ones(len(array), np.int64)
+    if is_masked(array):
+        flags = Field(field.shape, np.dtype(bool), field.framed)
+        mask = array_column(np.ma.getmaskarray(array), counts, flags)
+        return _Masked(array_column(np.asarray(array), counts, field), mask)
+    return Stored(ArrayStore(array), field, starts(counts), counts)

@@ -1,0 +1,1 @@
+"""Dataflow steps: batches, repeats, shuffles, windows and streams."""

@@ -1,0 +1,1 @@
+"""Reading HDF5 datasets, directly where that is provably safe."""

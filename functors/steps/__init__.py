@@ -1,0 +1,1 @@
+"""Steps that choose, join and compute fields."""

@@ -1,0 +1,1 @@
+"""Files that are committed whole: the chunk store and what it rests on."""

@@ -1,0 +1,1 @@
+"""Places where shares run."""

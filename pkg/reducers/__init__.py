@@ -1,0 +1,1 @@
+"""The reducer interface and the built-in reducers."""

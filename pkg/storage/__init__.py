@@ -1,0 +1,1 @@
+"""Checkpoints, large outputs and caches."""
