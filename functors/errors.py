@@ -17,4 +17,6 @@ def near_matches(wanted: object, known: Iterable[object]) -> str:
     if close:
         return f"Did you mean {' or '.join(repr(names[name]) for name in close)}?"
     listed = ", ".join(repr(name) for name in list(names.values())[:12])
-    return f"There are: {listed}{', ...' if len(names) > 12 else '.'}" if names else "There are none."
+    return (
+        f"There are: {listed}{', ...' if len(names) > 12 else '.'}" if names else "There are none."
+    )

@@ -36,7 +36,7 @@ class Functor(FlowSteps, StoreSteps):
 
         Examples
         --------
-        >>> tm.trains("abcd", train_ids=[10, 11, 12, 13]).by_id(np.s_[11:13]).train_ids
+        >>> tm.trains([1, 2, 3, 4], train_ids=[10, 11, 12, 13]).by_id(np.s_[11:13]).train_ids
         array([11, 12])
         """
         return self._take(select.with_ids(ids, self.train_ids), f".by_id({select.summary(ids)})")

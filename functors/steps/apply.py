@@ -1,0 +1,144 @@
+"""A user's function on whole trains."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..core.buffers import private_copy
+from ..core.bundle import Bundle, Prober
+from ..core.column import Column, Gap, Selection, Values
+from ..core.field import Field, Name
+from ..core.loose import Loose, Rows, as_array, describe
+from ..core.reindex import Drop
+from ..core.scope import current
+from ..errors import DataError
+
+# What a kernel returns, by field. The key None stands for a value that replaces all fields.
+_Outputs = dict[Name | None, Field]
+
+
+class Call(Column):
+    """Runs a kernel on each train. As a column, it flags the trains that are dropped."""
+
+    computes = opaque = True
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        kernel: Callable[..., Any],
+        stream: int,
+        outputs: _Outputs | None = None,
+    ) -> None:
+        super().__init__(Field((), np.dtype(bool)), None, bundle.used())
+        self.bundle = bundle
+        self.kernel = kernel
+        self.stream = stream
+        self.outputs = outputs
+
+    def read(self, selection: Selection) -> Values:
+        dropped = np.array([item is Gap.DROPPED for item in self.results(selection)], bool)
+        return Values(dropped, np.ones(len(selection), np.int64))
+
+    def results(self, selection: Selection) -> list[Any]:
+        """For each train a `Gap`, or what the kernel returned, by field."""
+        return selection.once((self, "results"), self._run)
+
+    def learn(self, selection: Selection) -> _Outputs | None:
+        [result] = self.results(selection)
+        if isinstance(result, Gap):
+            return None
+        return {name: describe(value) for name, value in result.items()}
+
+    def _run(self, selection: Selection) -> list[Any]:
+        results = self.bundle.items(selection)
+        scope, outer = selection.scope, current.scope
+        current.scope = scope
+        try:
+            for entry, index in enumerate(selection.index.tolist()):
+                if isinstance(results[entry], Gap):
+                    continue
+                train_id = self.bundle.ids[index].item()
+                repeat = 0 if selection.repeat is None else int(selection.repeat[entry])
+                key = (train_id, int(self.bundle.again[index]), repeat, self.stream)
+                scope.enter(int(selection.origin[entry]), key)
+                value = self.kernel(index, train_id, private_copy(results[entry]))
+                results[entry] = Gap.DROPPED if value is None else self._fields(value, train_id)
+        finally:
+            scope.key, current.scope = None, outer
+        return results
+
+    def _fields(self, value: Any, train_id: object) -> dict[Name | None, Any]:
+        named = isinstance(value, Mapping)
+        fields = {name: _kept(item) for name, item in (value if named else {None: value}).items()}
+        if self.outputs is not None:
+            for name, item in fields.items():
+                known = self.outputs.get(name)
+                if known is None or (item is not None and known.framed != isinstance(item, Rows)):
+                    raise DataError(
+                        f"For train {train_id} the step returns {_outline(fields)}, which is not "
+                        "what it returned for the first train. Return the same kind of value, "
+                        "with the same keys, for every train."
+                    )
+        return fields
+
+
+def _kept(value: Any) -> Any:
+    """A value that stays as it is, even if the kernel fills the same array for the next train."""
+    return Rows(as_array(value.array).copy()) if isinstance(value, Rows) else private_copy(value)
+
+
+def _outline(fields: Mapping[Name | None, Any]) -> str:
+    kinds = {name: type(value).__name__ for name, value in fields.items()}
+    return kinds.get(None) or str(kinds)
+
+
+class _Output(Loose):
+    def __init__(self, call: Call, name: Name | None, field: Field) -> None:
+        super().__init__(field, None, call.bundle.ids, name or "data", call)
+        self.call = call
+        self.key = name
+
+    def items(self, selection: Selection) -> list[Any]:
+        items = []
+        for result in self.call.results(selection):
+            value = None if isinstance(result, Gap) else result.get(self.key)
+            if value is None:
+                items.append(Gap.MISSING)
+            else:
+                items.append(value.array if isinstance(value, Rows) else value)
+        return items
+
+
+def apply(bundle: Bundle, kernel: Callable[..., Any], stream: int, probe: Prober) -> Bundle:
+    outputs = _learn(Call(bundle, kernel, stream), probe)
+    call = Call(bundle, kernel, stream, outputs)
+    if outputs is not None and None in outputs:
+        columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}
+        return Bundle(bundle.ids, columns, "bare", gate=call, lost=bundle.lost)
+    drop = Drop(call)
+    columns = {name: drop.apply(column) for name, column in bundle.columns.items()}
+    added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
+    return dataclasses.replace(
+        with_fields(dataclasses.replace(bundle, columns=columns), added),
+        gate=call,
+        vacant=bundle.vacant or outputs is None,
+    )
+
+
+def _learn(call: Call, probe: Prober) -> _Outputs | None:
+    return probe(call.learn, call.bundle, call.bundle.present().nonzero()[0])
+
+
+def with_fields(bundle: Bundle, added: Mapping[Name, Column]) -> Bundle:
+    """The bundle with fields added or replaced. A bare field that gets company joins a dict."""
+    grows = any(name not in bundle.visible for name in added)
+    return dataclasses.replace(
+        bundle,
+        columns={**bundle.columns, **added},
+        form="dict" if bundle.form == "bare" and grows else bundle.form,
+        hidden=bundle.hidden - set(added),
+    )

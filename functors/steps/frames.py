@@ -1,0 +1,119 @@
+"""Choosing frames within trains."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Array, expand
+from ..core.bundle import Bundle
+from ..core.column import Column, Selection
+from ..core.field import Name
+from ..core.ids import as_ids, look_up
+from ..core.reindex import Pick
+from ..errors import DataError
+
+
+def framed(bundle: Bundle, field: Name | None) -> tuple[Name, Column, Array]:
+    """The field whose frames are meant, its column and its counts."""
+    candidates = [name for name in bundle.visible if bundle.columns[name].field.framed]
+    if field is None and candidates and bundle.find("data") not in candidates:
+        # Fields that agree on their frames leave no choice to make.
+        counts: list[Any] = [bundle.columns[name].counts for name in candidates]
+        if all(np.array_equal(counts[0], other) for other in counts):
+            field = candidates[0]
+    name = bundle.resolve(field)
+    column = bundle.column(name)
+    if not column.field.framed:
+        raise ValueError(f"Field {name!r} has one value for each train, and no frames to choose.")
+    if column.counts is None:
+        raise ValueError(
+            f"The frames of {name!r} are known only once apply() or filter() has run. "
+            "Choose frames before that step."
+        )
+    return name, column, column.counts
+
+
+def frames(bundle: Bundle, which: Any, field: Name | None) -> Bundle:
+    _, column, counts = framed(bundle, field)
+    index, row = expand(counts)
+    if hasattr(which, "coords"):
+        keep = _listed(which, bundle.ids, index, column.numbers(index, row))
+    elif isinstance(which, slice):
+        if (which.step or 1) < 0:
+            raise ValueError("Frames keep their order, so the slice's step must be positive.")
+        keep = np.zeros(len(row), bool)
+        for count in np.unique(counts):
+            keep |= (counts[index] == count) & np.isin(row, np.arange(count)[which])
+    else:
+        places = np.atleast_1d(which)
+        if places.ndim != 1 or (places.size and places.dtype.kind not in "biu"):
+            raise TypeError("Frames are chosen by a slice, places, a mask or a Collect result.")
+        if places.dtype.kind == "b":
+            keep = places[row % len(places)]
+        else:
+            most = int(counts.max(initial=0))
+            if most and ((places >= most) | (places < -most)).any():
+                raise IndexError(f"No train has more than {most} frames, but {which} are chosen.")
+            keep = np.isin(row, places) | np.isin(row - counts[index], places)
+    return keep_rows(bundle, counts, keep)
+
+
+def pulses(bundle: Bundle, pulse_ids: Any, field: Name | None) -> Bundle:
+    name, _, counts = framed(bundle, field)
+    found = frame_pulse_ids(bundle, name)
+    if found.computes:
+        raise ValueError("Choose pulses before a step that computes or filters pulseId.")
+    values, have = found.read(Selection(np.arange(len(counts))))
+    if (have != counts).any():
+        raise DataError(f"Train {bundle.ids[have != counts][0]} lacks the pulseId of some frames.")
+    values = values.reshape(len(values))
+    if isinstance(pulse_ids, slice):
+        end = int(values.max(initial=0)) + 1
+        pulse_ids = np.arange(end)[pulse_ids]
+    return keep_rows(bundle, counts, np.isin(values.astype(np.int64), pulse_ids))
+
+
+def frame_pulse_ids(bundle: Bundle, name: Name) -> Column:
+    """The column with the pulse ID of each frame of a field."""
+    found = bundle.sibling(name, "pulseId")
+    if found is None:
+        raise DataError(f"There is no pulseId beside {name!r}. Choose frames by their places.")
+    return bundle.columns[found]
+
+
+def keep_rows(bundle: Bundle, counts: Array, keep: Array) -> Bundle:
+    """Keep the flagged rows of each field that has these counts, where it has any rows."""
+    index, row = expand(counts)
+    pick = Pick(counts, np.bincount(index[keep], minlength=len(counts)), row[keep])
+
+    def follows(column: Column) -> bool:
+        own = column.counts
+        if not column.field.framed or own is None:
+            return False
+        return bool(((own == counts) | (own == 0) | (counts == 0)).all())
+
+    columns = {name: pick.apply(c) if follows(c) else c for name, c in bundle.columns.items()}
+    return dataclasses.replace(bundle, columns=columns)
+
+
+def _listed(hits: Any, ids: Array, index: Array, numbers: Array) -> Array:
+    """Flag the rows that an xarray object names by its ``trainId`` and ``frame``."""
+    if hasattr(hits, "data_vars") and "value" in hits.data_vars:
+        hits = hits["value"]
+    if not all(key in hits.coords or key in getattr(hits, "data_vars", ()) for key in _KEYS):
+        raise ValueError("A list of frames needs the coordinates trainId and frame, as Collect's.")
+    train, frame = (hits[key].values.ravel() for key in _KEYS)
+    if getattr(hits, "dtype", None) == np.dtype(bool):
+        if hits.size != len(frame):
+            raise ValueError(f"A mask of frames needs one flag for each, not shape {hits.shape}.")
+        train, frame = train[hits.values.ravel()], frame[hits.values.ravel()]
+    at = look_up(as_ids(train), ids, "The source")
+    width = int(max(frame.max(initial=0), numbers.max(initial=0))) + 1
+    there = (at >= 0) & (frame >= 0)
+    return np.isin(index * width + numbers, at[there] * width + frame[there].astype(np.int64))
+
+
+_KEYS = ("trainId", "frame")
