@@ -1,0 +1,222 @@
+"""Open files: shared between threads, capped in number, and opened anew after a fork."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..errors import DataError
+
+_MOST_FILES = 256
+
+
+class Stamp(NamedTuple):
+    """What tells one version of a file from the next."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+
+class ChangedError(DataError):
+    """A file is no longer the one that was inspected."""
+
+    @classmethod
+    def of(cls, path: str) -> ChangedError:
+        return cls(f"{path} keeps changing while it is read. Wait until its writer has finished.")
+
+
+def stamp_of(file: str | int) -> Stamp:
+    """The stamp of a path or a descriptor."""
+    try:
+        status = os.stat(file)
+    except OSError as error:
+        raise _unopenable(str(file), error) from None
+    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def most_files() -> int:
+    """How many files may stay open. Most of the limit is left to pipes and other libraries."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_FILES if limit < 0 else max(1, min(_MOST_FILES, limit // 8))
+
+
+class Handle:
+    """A descriptor or an h5py file on loan. Leaving its ``with`` block hands it back."""
+
+    __slots__ = ("datasets", "file", "keep", "stamp", "users")
+
+    def __init__(self, file: Any, stamp: Stamp) -> None:
+        self.file = file
+        self.stamp = stamp
+        self.users = 0
+        self.keep = False
+        self.datasets: dict[str, Any] = {}
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with _pool.lock:
+            self.users -= 1
+            if not self.users and not self.keep:
+                self.close()
+
+    def close(self) -> None:
+        file, self.file = self.file, None
+        self.datasets.clear()
+        if isinstance(file, int):
+            os.close(file)
+        elif file is not None:
+            file.close()
+
+
+class _Pool:
+    """Handles in the order of their last use. One that is on loan closes when it comes back."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.handles: dict[tuple[str, object], Handle] = {}
+
+    def lend(self, path: str, stamp: Stamp, open_: Callable[[str], Any], keep: bool) -> Handle:
+        with self.lock:
+            handle = self.handles.pop((path, open_), None)
+            if handle is None or handle.file is None or handle.stamp != stamp:
+                if handle is not None:
+                    self._retire(handle)
+                self.shrink(most_files() - 1)
+                handle = Handle(open_(path), stamp)
+            self.handles[path, open_] = handle
+            handle.users += 1
+            handle.keep |= keep
+            return handle
+
+    def shrink(self, size: int) -> None:
+        with self.lock:
+            while len(self.handles) > size:
+                self._retire(self.handles.pop(next(iter(self.handles))))
+
+    @staticmethod
+    def _retire(handle: Handle) -> None:
+        handle.keep = False
+        if not handle.users:
+            handle.close()
+
+
+class _Decoded(threading.local):
+    """The chunks that this thread decoded last, for each stack of datasets."""
+
+    def __init__(self) -> None:
+        self.chunks: dict[object, Any] = {}
+
+
+_pool = _Pool()
+decoded = _Decoded()
+
+
+def close_files() -> None:
+    """Close every file that was kept open. One that is being read closes when that read ends."""
+    _pool.shrink(0)
+    decoded.chunks.clear()
+
+
+def _after_fork() -> None:
+    _pool.lock = threading.RLock()
+    close_files()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def descriptor(path: str, stamp: Stamp) -> Handle:
+    """Borrow a descriptor of the file, which must still be the version with this stamp."""
+    handle = _pool.lend(path, stamp, _open_descriptor, True)
+    if stamp_of(handle.file) != stamp:
+        with handle:
+            handle.keep = False
+        raise ChangedError.of(path)
+    return handle
+
+
+def library_file(path: str, keep: bool) -> Handle:
+    """Borrow an h5py file. With `keep` it stays open, and locked, until `close_files`."""
+    return _pool.lend(path, stamp_of(path), _open_library, keep)
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[Any]:
+    """A read-only ``h5py.File``, or a `DataError` that says why there is none.
+
+    Blocks for one path share a file. With `keep` it stays open until `close_files`.
+    """
+    with library_file(os.path.abspath(path), keep) as handle:
+        yield handle.file
+
+
+def open_for_writing() -> set[int]:
+    """The inodes of the files that this process has open for writing through h5py."""
+    import h5py
+
+    inodes = set()
+    for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        # Another thread may close a file meanwhile, and one in memory has no path.
+        with contextlib.suppress(OSError, ValueError, RuntimeError, TypeError):
+            if file.get_intent() & h5py.h5f.ACC_RDWR:
+                inodes.add(os.stat(file.name).st_ino)
+    return inodes
+
+
+def _open_descriptor(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise _unopenable(path, error) from None
+
+
+def _open_library(path: str) -> Any:
+    import h5py
+
+    if not os.path.isfile(path):
+        raise DataError(f"{path} is not an HDF5 file, but a folder or a special file.")
+    # HDF5 insists on the settings of any other handle in this process, and on SWMR beside a writer.
+    failures = []
+    for swmr in (False, True):
+        for locking in (None, False, True, "best-effort"):
+            try:
+                return h5py.File(path, "r", swmr=swmr, locking=locking)
+            except OSError as error:
+                failures.append(error)
+                if "locking flag" not in str(error) and "disabled file locks" not in str(error):
+                    break
+        if "SWMR" not in str(failures[-1]) and "open for write" not in str(failures[-1]):
+            break
+    raise _unopenable(path, failures[0]) from None
+
+
+def _unopenable(path: str, error: OSError) -> DataError:
+    text = str(error)
+    if isinstance(error, FileNotFoundError):
+        return DataError(f"{path} does not exist. Check the path, or copy the file again.")
+    if "truncated file" in text:
+        return truncated(path)
+    if "signature not found" in text:
+        return DataError(f"{path} is not an HDF5 file{'' if os.path.getsize(path) else ': empty'}.")
+    if "unable to lock" in text or "open for write" in text:
+        return DataError(
+            f"{path} is open for writing in another process, or was never closed. "
+            f"Close it there first. HDF5 says: {text}"
+        )
+    return DataError(f"{path} cannot be opened: {text}")
+
+
+def truncated(path: str) -> DataError:
+    """The error for a file that ends before its data does."""
+    return DataError(
+        f"{path} is truncated: it ends before its data does. Copy the file again, or pass "
+        'on_error="skip".'
+    )

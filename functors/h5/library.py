@@ -1,0 +1,99 @@
+"""Reading through h5py, for every layout that the direct path declines."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from ..core.arrays import Array
+from ..core.field import as_index
+from ..errors import DataError
+from .files import library_file
+from .layout import Layout, check_unchanged
+from .names import LIBRARY_ERRORS, find_dataset
+
+Box = tuple[range, ...]
+
+# A call of h5py costs about as much as copying this many bytes.
+_CALL_BYTES = 1 << 15
+_MOST_BYTES = 16 << 20
+_MOST_DATASETS = 64
+
+
+class Reader:
+    """Reads rows of one dataset. This one asks h5py; its subclasses do so where they must."""
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        self.path = path
+        self.layout = layout
+        if layout.reason is not None:
+            load_filters()
+
+    def read(self, rows: Array, box: Box, out: Array) -> None:
+        """As `Store.read`, for an `out` of the stored type."""
+        check_unchanged(self.layout)
+        load_filters()
+        name = self.layout.name
+        with library_file(self.path, keep=True) as handle:
+            dataset = handle.datasets.get(name)
+            if dataset is None:
+                dataset = find_dataset(handle.file, name)
+                # An open dataset has a chunk cache, but also holds the files that it links to.
+                if self.layout.path == self.path and self.layout.kind != "virtual":
+                    if len(handle.datasets) >= _MOST_DATASETS:
+                        handle.datasets.clear()
+                    handle.datasets[name] = dataset
+            read_rows(dataset, self.layout, rows, box, out)
+
+    def prepare(self, first: Array, stop: Array) -> None:
+        """Do what workers should inherit, before these runs of rows are read."""
+
+    def advise(self, rows: Array, box: Box) -> None:
+        """Hint that these rows will be read soon."""
+
+
+def load_filters() -> None:
+    """Register the compression filters that h5py does not bring."""
+    importlib.import_module("hdf5plugin")
+
+
+def read_rows(dataset: Any, layout: Layout, rows: Array, box: Box, out: Array) -> None:
+    """Fill `out` from an open dataset, with one request for each run of nearby rows."""
+    inner = len(dataset.shape) - 1
+    index = as_index(box)
+    order = np.argsort(rows, kind="stable")
+    ordered = rows[order]
+    row_bytes = max(out[:1].nbytes, 1)
+    # Rows between the wanted ones may come from a missing source, or lie in a damaged chunk.
+    cuts = np.diff(ordered) > (1 if layout.kind == "virtual" else 1 + _CALL_BYTES // row_bytes)
+    if layout.filters and layout.chunks:
+        cuts = np.diff(ordered // layout.chunks[0]) > 1
+    cuts |= np.diff(ordered // max(_MOST_BYTES // row_bytes, 1)) > 0
+    bounds = [0, *(cuts.nonzero()[0] + 1).tolist(), len(rows)]
+    for start, stop in zip(bounds, bounds[1:], strict=False):
+        low, high = int(ordered[start]), int(ordered[stop - 1])
+        try:
+            block = dataset[(slice(low, high + 1), *index[:inner])]
+        except LIBRARY_ERRORS as error:
+            raise unreadable(layout, low, high, error) from None
+        if len(block) != high + 1 - low:
+            raise DataError(f"{layout} has shrunk, and no longer has row {high}.")
+        block = block[(..., *index[inner:])]
+        consecutive = (np.diff(ordered[start:stop]) == 1).all()
+        out[order[start:stop]] = block if consecutive else block[ordered[start:stop] - low]
+
+
+def unreadable(layout: Layout, low: int, high: int, cause: object) -> DataError:
+    """The error for rows that cannot be decoded."""
+    import h5py
+
+    for entry in layout.filters if layout.reason else ():
+        if not h5py.h5z.filter_avail(entry.code):
+            return DataError(f"{layout} needs {entry.name}, for which no HDF5 plugin is installed.")
+    rows = f"row {low}" if low == high else f"rows {low} to {high}"
+    what = "a corrupt chunk" if layout.chunks else "unreadable data"
+    return DataError(
+        f'{layout} has {what} at {rows} ({cause}). Copy the file again, or pass on_error="skip".'
+    )

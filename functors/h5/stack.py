@@ -1,0 +1,165 @@
+"""HDF5 datasets that lie end to end, as one store of rows."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ..core.arrays import Array, starts
+from ..core.buffers import scratch
+from ..core.stored import Store
+from ..errors import DataError
+from .files import open_for_writing
+from .layout import Layout
+from .library import Box
+from .part import Part, native
+
+
+@dataclasses.dataclass(frozen=True)
+class _Expected:
+    """The rows that every part must have, and where that was learnt."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    origin: str
+
+    def __call__(self, layout: Layout) -> None:
+        if layout.shape[1:] != self.shape or native(layout.dtype) != native(self.dtype):
+            raise DataError(
+                f"{layout} has rows of shape {layout.shape[1:]} and type {layout.dtype}, but "
+                f"{self.origin} rows of shape {self.shape} and type {self.dtype}. "
+                "Shapes and types must not differ between files; open them separately."
+            )
+
+
+class Stack(Store):
+    """The rows of several datasets, given as ``(file, dataset name)``.
+
+    With `lengths`, `shape` and `dtype`, no file is opened before it is needed, and a file that
+    is not as promised fails only the reads of its own rows.
+
+    Attributes
+    ----------
+    shape, dtype
+        Those of one row. A type that is learnt from the files has this machine's byte order.
+    lengths, offsets
+        For each part, the number of its rows and the place of its first row in the stack.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, str] | Part],
+        *,
+        lengths: ArrayLike | None = None,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.parts = [
+            part if isinstance(part, Part) else Part(os.path.abspath(part[0]), part[1])
+            for part in parts
+        ]
+        if lengths is not None and shape is not None and dtype is not None:
+            origin = f"the stack that begins with {self.parts[0].path if parts else None} has"
+            expected = _Expected(tuple(shape), np.dtype(dtype), origin)
+        elif parts and lengths is None and shape is None and dtype is None:
+            expected, lengths = self._survey()
+        else:
+            raise TypeError("Give lengths, shape and dtype together, or else at least one part.")
+        self.shape, self.dtype = expected.shape, expected.dtype
+        self.lengths: Array = np.array(lengths, np.int64)
+        self.offsets = starts(self.lengths)
+        self._ends: list[int] = self.lengths.cumsum().tolist()
+        owner = object()
+        for part in self.parts:
+            part.owner, part.check = owner, expected
+
+    def _survey(self) -> tuple[_Expected, list[int]]:
+        layouts = []
+        for part in self.parts:
+            with part.inspect() as (_, layout):
+                layouts.append(layout)
+        # Writers give a dataset without rows whatever shape they like.
+        filled = [layout for layout in layouts if layout.shape[0]] or layouts[:1]
+        expected = _Expected(filled[0].shape[1:], native(filled[0].dtype), f"{filled[0]} has")
+        for layout in filled:
+            expected(layout)
+        if all(layout.kind != "virtual" for layout in filled):
+            self.coupled = any(layout.coupled for layout in filled)
+        return expected, [layout.shape[0] for layout in layouts]
+
+    @functools.cached_property
+    def coupled(self) -> bool:  # type: ignore[override]
+        """Whether rows are compressed together, judged by the first part that can be opened."""
+        for part in itertools.compress(self.parts, self.lengths):
+            with contextlib.suppress(DataError):
+                return part.coupled()
+        return False
+
+    def read(self, rows: Array, box: Box, out: Array) -> None:
+        if not out.size:
+            return
+        for part, places, local, last in self._split(rows):
+            if isinstance(places, slice):
+                part.read(local, box, out[places], last)
+            else:
+                scattered = scratch((len(places), *out.shape[1:]), out.dtype)
+                part.read(local, box, scattered, last)
+                out[places] = scattered
+
+    def advise(self, rows: Array, box: Box) -> None:
+        if len(rows) and all(box):
+            for part, _, local, last in self._split(rows):
+                part.advise(local, box, last)
+
+    def prepare(self, first: Array, counts: Array) -> None:
+        first, counts = first[counts > 0], counts[counts > 0]
+        order = np.argsort(first, kind="stable")
+        first, reach = first[order], np.maximum.accumulate((first + counts)[order])
+        lows, highs = reach.searchsorted(self.offsets, "right"), first.searchsorted(self._ends)
+        writing = open_for_writing()
+        for at in ((lows < highs) & (self.lengths > 0)).nonzero()[0]:
+            runs, offset = slice(lows[at], highs[at]), self.offsets[at]
+            self.parts[at].prepare(first[runs] - offset, reach[runs] - offset, writing)
+
+    def files(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(path for part in self.parts for path in part.files()))
+
+    def describe(self) -> list[dict[str, Any]]:
+        """How each part is stored and read.
+
+        The keys are ``file``, ``dataset``, ``shape``, ``dtype``, ``layout``, ``chunks``,
+        ``filters``, ``direct``, and the ``reason`` why the direct path does not apply.
+        """
+        return [part.describe() for part in self.parts]
+
+    def _split(self, rows: Array) -> Iterator[tuple[Part, slice | Array, Array, int]]:
+        """For each part: where its rows are among `rows`, their numbers in it, and the highest."""
+        rows = rows.astype(np.int64, copy=False)
+        low, high = int(rows[rows.argmin()]), int(rows[rows.argmax()])
+        if low < 0 or not self._ends or high >= self._ends[-1]:
+            raise DataError(
+                f"An index points to row {low if low < 0 else high}, outside the "
+                f"{self.lengths.sum()} rows of {self.parts[-1] if self.parts else 'no file'}."
+            )
+        at = bisect.bisect_right(self._ends, low)
+        if high < self._ends[at]:
+            offset = self._ends[at - 1] if at else 0
+            yield self.parts[at], slice(None), rows - offset if offset else rows, high - offset
+            return
+        which = self.offsets.searchsorted(rows, "right") - 1
+        order = np.argsort(which, kind="stable")
+        for places in np.split(order, np.diff(which[order]).nonzero()[0] + 1):
+            at = which[places[0]]
+            local = rows[places] - self.offsets[at]
+            run = places[-1] - places[0] + 1 == len(places)
+            where = slice(places[0], places[-1] + 1) if run else places
+            yield self.parts[at], where, local, int(local.max())
