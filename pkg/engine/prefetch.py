@@ -1,0 +1,128 @@
+"""Ordered parallel iteration: workers fill a ring of shared buffers ahead of the loop."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import multiprocessing.util
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.processes import Processes
+from ..functors.base import Source
+from ..functors.core.arrays import Array
+from ..functors.core.buffers import scratch
+from ..functors.core.bundle import Bundle, cut
+from ..functors.core.column import Selection
+from ..functors.flow.passes import Items, as_items, item_bytes, prepared
+from .driver import Driver, Ledger
+from .job import Job, Task, Worker
+from .options import Options
+from .shared import shared_array
+
+# While the loop takes one share from each worker, each can fill another.
+_SLOTS_PER_WORKER = 2
+# Only the pages that are used take memory, so a slot leaves room for items that grow.
+_LEAST_SLOT_BYTES = 32 << 20
+_ALIGNMENT = 64
+_IN_PICKLE = 1 << 10
+_TRAINS = 256
+_OPAQUE_TRAINS = 8
+
+
+class _Parcel(NamedTuple):
+    """Pickled items, and where in their slot each array lies."""
+
+    body: bytes
+    spans: list[tuple[int, int]]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Fetch(Job):
+    bundle: Bundle
+    shares: list[Array]
+    slots: list[Array]
+
+    def run(self, task: Task, worker: Worker) -> _Parcel:
+        selection = Selection(self.shares[task.number], scope=worker)
+        items, _ = self.guarded(task, worker, selection, self.bundle.items, self.bundle.items)
+        slot = self._slot(task.number)
+        spans: list[tuple[int, int]] = []
+
+        def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            start = -(-spans[-1][1] // _ALIGNMENT) * _ALIGNMENT if spans else 0
+            stop = start + raw.nbytes
+            if raw.nbytes < _IN_PICKLE or stop > len(slot):
+                return True
+            slot[start:stop] = np.frombuffer(raw, np.uint8)
+            spans.append((start, stop))
+            return False
+
+        return _Parcel(pickle.dumps(items, 5, buffer_callback=stays_in_pickle), spans)
+
+    def unpack(self, number: int, parcel: _Parcel) -> list[Any]:
+        """A share's items, copied out of its slot so that they outlive it."""
+        used = self._slot(number)[: parcel.spans[-1][1] if parcel.spans else 0]
+        own = scratch(used.shape, np.uint8)
+        own[...] = used
+        buffers = [own[start:stop] for start, stop in parcel.spans]
+        items: list[Any] = pickle.loads(parcel.body, buffers=buffers)
+        return items
+
+    def _slot(self, number: int) -> Array:
+        return self.slots[number % len(self.slots)]
+
+    def advice(self, position: int) -> str:
+        return " To debug it, loop without prefetch()."
+
+
+def prefetch(source: Source, positions: Array, seed: int, workers: int | None) -> Items:
+    """The trains at these positions that have data, in that order."""
+    if not len(positions):
+        return
+    options = Options(workers=workers, progress=False)
+    backend = Processes(options)
+    bundle = prepared(source._bind())
+    costs = item_bytes(bundle)[positions]
+    most = _OPAQUE_TRAINS if any(column.opaque for column in bundle.used()) else _TRAINS
+    window = _SLOTS_PER_WORKER * backend.workers
+    blocks = cut(costs, most=min(most, -(-len(positions) // window)))
+    size = max(_LEAST_SLOT_BYTES, 2 * int(costs.max()))
+    job = _Fetch(
+        ids=bundle.ids,
+        sizes=[block.stop - block.start for block in blocks],
+        seed=seed,
+        bundle=bundle,
+        shares=[positions[block] for block in blocks],
+        slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[:window]],
+    )
+    with _running(Driver(job, backend, options, Ledger(), window=window)) as driver:
+        while not driver.finished:
+            if (outcome := driver.next()) is not None:
+                number, parcel, _ = outcome
+                yield from as_items(bundle, job.shares[number], job.unpack(number, parcel))
+
+
+@contextlib.contextmanager
+def _running(driver: Driver) -> Iterator[Driver]:
+    """The driver's context, for a loop that may be left half done.
+
+    A program that ends waits for its children, so they are stopped first. And a forked copy of
+    the loop, if it is collected, must leave this process's workers alone.
+    """
+    stack, owner = contextlib.ExitStack(), os.getpid()
+    stack.enter_context(driver)
+    at_exit = multiprocessing.util.Finalize(None, stack.close, exitpriority=0)
+    try:
+        yield driver
+    except BaseException as error:
+        if os.getpid() == owner:
+            stack.__exit__(type(error), error, error.__traceback__)
+        raise
+    finally:
+        at_exit()
