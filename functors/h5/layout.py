@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .decode import bitshuffle_function
 from .files import ChangedError, Stamp, stamp_of, truncated
 
 DEFLATE, SHUFFLE, BITSHUFFLE = 1, 2, 32008
@@ -28,6 +30,7 @@ _FILTER_NAMES = {
 }
 _KINDS = ("compact", "contiguous", "chunked", "virtual")
 _MOST_EMPTY_CHUNKS = 1 << 22
+_MOST_CHUNKS_IN_A_ROW = 1024
 
 
 class Filter(NamedTuple):
@@ -104,7 +107,12 @@ def check_unchanged(layout: Layout) -> None:
 def _unsettled(file: Any) -> str | None:
     if file.driver != "sec2":
         return f"the file uses the {file.driver!r} driver"
-    return "the file is open for writing" if file.id.get_intent() else None
+    if file.id.get_intent():
+        return "the file is open for writing"
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle())):
+            return None
+    return "the file's path no longer leads to it"
 
 
 def _unsafe_type(dataset: Any) -> str | None:
@@ -127,6 +135,8 @@ def _unsafe_storage(
 
     if kind == "virtual":
         return None
+    if not dataset.size:
+        return "it is empty"
     if kind in ("compact", "external"):
         return f"its storage is {kind}"
     if chunks is None:
@@ -137,8 +147,10 @@ def _unsafe_storage(
         return "this build of h5py cannot list chunks"
     if h5py.version.hdf5_version_tuple < (1, 14, 4) and dataset.file.userblock_size:
         return "this version of HDF5 misplaces chunks behind a user block"
-    cells = math.prod(grid_of(dataset.shape, chunks))
-    if cells > _MOST_EMPTY_CHUNKS and cells > 8 * dataset.id.get_num_chunks():
+    grid = grid_of(dataset.shape, chunks)
+    if math.prod(grid[1:]) > _MOST_CHUNKS_IN_A_ROW:
+        return f"each row is spread over more than {_MOST_CHUNKS_IN_A_ROW} chunks"
+    if math.prod(grid) > _MOST_EMPTY_CHUNKS and math.prod(grid) > 8 * dataset.id.get_num_chunks():
         return "nearly all of its chunks are unwritten"
     return _unsafe_filters(filters, dataset.dtype.itemsize)
 
@@ -147,6 +159,8 @@ def _unsafe_filters(filters: tuple[Filter, ...], itemsize: int) -> str | None:
     names = [entry.name for entry in filters]
     if names not in ([], ["deflate"], ["shuffle"], ["shuffle", "deflate"], ["bitshuffle-lz4"]):
         return f"there is no direct decoder for {' + '.join(names)}"
+    if names == ["bitshuffle-lz4"] and bitshuffle_function() is None:
+        return "this release of hdf5plugin does not lend its bitshuffle decoder"
     for entry in filters:
         size = {SHUFFLE: entry.options[:1], BITSHUFFLE: entry.options[2:3]}.get(entry.code)
         if size not in (None, (itemsize,)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -23,20 +24,29 @@ _MOST_DATASETS = 64
 
 
 class Reader:
-    """Reads rows of one dataset. This one asks h5py; its subclasses do so where they must."""
+    """Reads rows of one dataset. This one asks h5py; its subclasses do so where they must.
+
+    `live` is a dataset that the user has open, and which is asked instead of the file at `path`.
+    """
+
+    live: Any = None
 
     def __init__(self, path: str, layout: Layout) -> None:
         self.path = path
         self.layout = layout
-        if layout.reason is not None:
+        if layout.reason is not None and layout.filters:
             load_filters()
 
     def read(self, rows: Array, box: Box, out: Array) -> None:
         """As `Store.read`, for an `out` of the stored type."""
         check_unchanged(self.layout)
-        load_filters()
+        if self.layout.filters or self.layout.kind == "virtual":
+            load_filters()
+        if self.live:
+            return read_rows(self.live, self.layout, rows, box, out)
         name = self.layout.name
-        with library_file(self.path, keep=True) as handle:
+        # A handle on a file that is being written would stop its writer from closing it.
+        with library_file(self.path, keep=self.layout.stamp is not None) as handle:
             dataset = handle.datasets.get(name)
             if dataset is None:
                 dataset = find_dataset(handle.file, name)
@@ -72,7 +82,7 @@ def read_rows(dataset: Any, layout: Layout, rows: Array, box: Box, out: Array) -
         cuts = np.diff(ordered // layout.chunks[0]) > 1
     cuts |= np.diff(ordered // max(_MOST_BYTES // row_bytes, 1)) > 0
     bounds = [0, *(cuts.nonzero()[0] + 1).tolist(), len(rows)]
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in itertools.pairwise(bounds):
         low, high = int(ordered[start]), int(ordered[stop - 1])
         try:
             block = dataset[(slice(low, high + 1), *index[:inner])]

@@ -11,10 +11,15 @@ import numpy as np
 from ..core.arrays import Array
 from ..core.buffers import scratch
 from ..errors import DataError
+from .direct import Direct, Filtered
 from .files import ChangedError, opened
 from .layout import Layout, check_unchanged, layout_of
 from .library import Box, Reader
 from .names import LIBRARY_ERRORS, find_dataset
+from .virtual import Virtual
+
+
+_MOST_NESTED = 8
 
 
 class Part:
@@ -24,54 +29,90 @@ class Part:
     ----------
     owner
         Shared by the parts that are read one after another, which need one cached chunk in all.
-    check
-        Called with each new layout, to raise `DataError` if that is not what was expected.
+    checks
+        Called with the file and the layout at each inspection, to refuse what is unexpected.
+    depth
+        How many virtual datasets lead to this one.
     """
 
-    def __init__(
-        self,
-        path: str,
-        name: str,
-        owner: object = None,
-        check: Callable[[Layout], None] | None = None,
-    ) -> None:
+    on_disk = True
+
+    def __init__(self, path: str, name: str) -> None:
         self.path = path
         self.name = name
-        self.owner = owner
-        self.check = check
+        self.owner: object = None
+        self.checks: list[Callable[[Any, Layout], None]] = []
+        self.depth = 0
         self._reader: Reader | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_reader": None}
 
+    def __fingerprint__(self) -> dict[str, Any]:
+        return {"file": self.path, "dataset": self.name}
+
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 
     @contextlib.contextmanager
-    def inspect(self, keep: bool = False) -> Iterator[tuple[Any, Layout]]:
+    def _open(self) -> Iterator[tuple[Any, Any]]:
+        with opened(self.path) as file:
+            yield file, find_dataset(file, self.name)
+
+    @contextlib.contextmanager
+    def inspect(self) -> Iterator[tuple[Any, Layout]]:
         """The open dataset and its checked layout."""
-        with opened(self.path, keep=keep) as file:
-            try:
-                dataset = find_dataset(file, self.name)
+        try:
+            with self._open() as (file, dataset):
                 layout = layout_of(dataset, self.name)
-                if self.check is not None:
-                    self.check(layout)
+                for check in self.checks:
+                    check(file, layout)
                 yield dataset, layout
-            except DataError:
-                raise
-            except LIBRARY_ERRORS as error:
-                raise DataError(f"{self} is damaged, or of an unknown type: {error}") from error
+        except DataError:
+            raise
+        except LIBRARY_ERRORS as error:
+            raise DataError(f"{self} is damaged, or of an unknown type: {error}") from error
 
     def reader(self) -> Reader:
         """What reads the dataset. Making it lists the chunks."""
         reader = self._reader
         if reader is None:
-            with self.inspect(keep=True) as (dataset, layout):
+            with self.inspect() as (dataset, layout):
                 reader = self._reader = self._make_reader(dataset, layout)
         return reader
 
+    def current(self) -> Reader:
+        """The reader, made anew if the file has changed."""
+        if (reader := self._reader) is not None:
+            try:
+                check_unchanged(reader.layout)
+            except DataError:
+                self._reader = None
+        return self.reader()
+
     def _make_reader(self, dataset: Any, layout: Layout) -> Reader:
-        return Reader(self.path, layout)
+        if layout.stamp is None and dataset.file.mode != "r":
+            dataset.file.flush()  # Otherwise each forked worker would write what is pending.
+        if layout.kind == "virtual":
+            if self.depth >= _MOST_NESTED:
+                raise DataError(
+                    f"{self} is nested in more than {_MOST_NESTED} virtual datasets, or in itself."
+                )
+            return Virtual(self.path, layout, dataset, self._source)
+        if layout.reason is not None:
+            return Reader(self.path, layout)
+        if layout.filters:
+            return Filtered(self.path, layout, dataset, self.owner)
+        return Direct(self.path, layout, dataset)
+
+    def _source(self, path: str, name: str, lane: object) -> Part:
+        """A source of this virtual dataset. Those in one `lane` fill the same part of a row."""
+        part = self._neighbour(path, name)
+        part.owner, part.depth = (self.owner, lane), self.depth + 1
+        return part
+
+    def _neighbour(self, path: str, name: str) -> Part:
+        return Part(path, name)
 
     def read(self, rows: Array, box: Box, out: Array, last: int) -> None:
         """As `Store.read`. `last` is the highest of the rows."""
@@ -99,16 +140,12 @@ class Part:
 
     def prepare(self, first: Array, stop: Array, writing: set[int]) -> None:
         """List the chunks, unless that is done and still holds. Reading reports any damage."""
-        if self._reader is not None:
-            layout = self._reader.layout
-            try:
-                check_unchanged(layout)
-            except DataError:
-                self._reader = None
-            if layout.stamp is None or layout.stamp.inode in writing:
+        if (reader := self._reader) is not None:
+            stamp = reader.layout.stamp
+            if stamp is None or stamp.inode in writing:
                 self._reader = None
         with contextlib.suppress(DataError):
-            self.reader().prepare(first, stop)
+            self.current().prepare(first, stop)
 
     def advise(self, rows: Array, box: Box, last: int) -> None:
         with contextlib.suppress(OSError):
@@ -117,17 +154,24 @@ class Part:
                 reader.advise(rows, box)
 
     def coupled(self) -> bool:
+        """Whether rows are compressed together, here or in the first source."""
         with self.inspect() as (_, layout):
-            return layout.coupled
+            if layout.kind != "virtual":
+                return layout.coupled
+        return any(source.coupled() for source in self.sources()[:1])
 
-    def files(self) -> list[str]:
-        return [self.path]
+    def sources(self) -> list[Part]:
+        """The parts that a virtual dataset is made of."""
+        reader = self.reader()
+        return reader.sources() if isinstance(reader, Virtual) else []
 
     def describe(self) -> dict[str, Any]:
         """See `Stack.describe`."""
         found: dict[str, Any] = {"file": self.path, "dataset": self.name}
         try:
-            layout = self.reader().layout
+            layout = self.current().layout
+            inner = (source.describe()["reason"] for source in self.sources())
+            reason = layout.reason or next(filter(None, inner), None)
         except DataError as error:
             unknown = dict.fromkeys(("shape", "dtype", "layout", "chunks"))
             return found | unknown | {"filters": (), "direct": False, "reason": str(error)}
@@ -137,8 +181,8 @@ class Part:
             "layout": layout.kind,
             "chunks": layout.chunks,
             "filters": tuple(entry.name for entry in layout.filters),
-            "direct": layout.reason is None,
-            "reason": layout.reason,
+            "direct": reason is None,
+            "reason": reason,
         }
 
 

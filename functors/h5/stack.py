@@ -32,8 +32,10 @@ class _Expected:
     dtype: np.dtype[Any]
     origin: str
 
-    def __call__(self, layout: Layout) -> None:
-        if layout.shape[1:] != self.shape or native(layout.dtype) != native(self.dtype):
+    def __call__(self, file: Any, layout: Layout) -> None:
+        same = layout.shape[1:] == self.shape and native(layout.dtype) == native(self.dtype)
+        # Writers give a dataset without rows whatever shape they like.
+        if layout.shape[0] and not same:
             raise DataError(
                 f"{layout} has rows of shape {layout.shape[1:]} and type {layout.dtype}, but "
                 f"{self.origin} rows of shape {self.shape} and type {self.dtype}. "
@@ -67,6 +69,7 @@ class Stack(Store):
             part if isinstance(part, Part) else Part(os.path.abspath(part[0]), part[1])
             for part in parts
         ]
+        self._files = dict.fromkeys(part.path for part in self.parts if part.on_disk)
         if lengths is not None and shape is not None and dtype is not None:
             origin = f"the stack that begins with {self.parts[0].path if parts else None} has"
             expected = _Expected(tuple(shape), np.dtype(dtype), origin)
@@ -80,18 +83,22 @@ class Stack(Store):
         self._ends: list[int] = self.lengths.cumsum().tolist()
         owner = object()
         for part in self.parts:
-            part.owner, part.check = owner, expected
+            part.owner = owner
+            part.checks.append(expected)
 
     def _survey(self) -> tuple[_Expected, list[int]]:
         layouts = []
         for part in self.parts:
             with part.inspect() as (_, layout):
                 layouts.append(layout)
-        # Writers give a dataset without rows whatever shape they like.
+            behind = part.sources() if layout.kind == "virtual" else []
+            self._files.update((source.path, None) for source in behind if source.on_disk)
+            if part.on_disk:
+                self._files[layout.path] = None
         filled = [layout for layout in layouts if layout.shape[0]] or layouts[:1]
         expected = _Expected(filled[0].shape[1:], native(filled[0].dtype), f"{filled[0]} has")
         for layout in filled:
-            expected(layout)
+            expected(None, layout)
         if all(layout.kind != "virtual" for layout in filled):
             self.coupled = any(layout.coupled for layout in filled)
         return expected, [layout.shape[0] for layout in layouts]
@@ -131,7 +138,7 @@ class Stack(Store):
             self.parts[at].prepare(first[runs] - offset, reach[runs] - offset, writing)
 
     def files(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(path for part in self.parts for path in part.files()))
+        return tuple(self._files)
 
     def describe(self) -> list[dict[str, Any]]:
         """How each part is stored and read.

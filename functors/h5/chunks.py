@@ -1,0 +1,82 @@
+"""The table of where a dataset's chunks lie in its file."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core.arrays import Array
+from .btree import list_btree
+from .layout import Layout, grid_of
+
+UNWRITTEN, DOUBTFUL = -1, -2
+
+
+class Table(NamedTuple):
+    """Chunks, by their place along the rows and their cell within a row.
+
+    Attributes
+    ----------
+    shape
+        That of one chunk. A contiguous dataset is a single chunk.
+    offsets
+        In the file; or `UNWRITTEN`; or `DOUBTFUL` for a chunk that h5py must judge.
+    sizes
+        The stored bytes, or None if no chunk is filtered.
+    regular
+        Whether every offset is real.
+    fill
+        What h5py reads from an unwritten chunk.
+    """
+
+    shape: tuple[int, ...]
+    offsets: Array
+    sizes: Array | None
+    regular: bool
+    fill: Array | None
+
+
+def list_chunks(dataset: Any, layout: Layout) -> Table:
+    """The table of a dataset that can be read directly."""
+    assert layout.stamp is not None
+    if layout.chunks is None:
+        offset = dataset.id.get_offset()
+        return Table(layout.shape, np.array([[offset]], np.int64), None, True, None)
+    corners, masks, offsets, sizes = list_btree(dataset, layout) or _list_by_library(dataset)
+    grid = grid_of(layout.shape, layout.chunks)
+    raw = math.prod(layout.chunks) * layout.dtype.itemsize
+    doubtful = (masks != 0) | (offsets <= 0) | (sizes <= 0) | (offsets > layout.stamp.size - sizes)
+    if layout.filters:
+        # An option that h5py cannot query leaves edge chunks unfiltered, and does not mark them.
+        doubtful |= (sizes == raw) & (corners + layout.chunks > layout.shape).any(axis=1)
+    else:
+        doubtful |= sizes != raw
+    # A dataset that was shrunk may keep chunks outside its extent.
+    inside = (corners < layout.shape).all(axis=1)
+    cells = np.ravel_multi_index(tuple((corners[inside] // layout.chunks).T), grid)
+    table = np.full((grid[0], math.prod(grid[1:])), UNWRITTEN, np.int64)
+    table.reshape(-1)[cells] = np.where(doubtful, DOUBTFUL, offsets)[inside]
+    stored = None
+    if layout.filters:
+        stored = np.zeros_like(table)
+        stored.reshape(-1)[cells] = sizes[inside]
+    fill = None
+    if len(unwritten := np.flatnonzero(table == UNWRITTEN)):
+        corner = np.multiply(np.unravel_index(unwritten[0], grid), layout.chunks).tolist()
+        fill = dataset[tuple(slice(at, at + 1) for at in corner)].reshape(())
+    return Table(layout.chunks, table, stored, bool((table >= 0).all()), fill)
+
+
+def _list_by_library(dataset: Any) -> tuple[Array, Array, Array, Array]:
+    """Each chunk's corner, filter mask, offset and size."""
+    numbers: list[int] = []
+
+    def note(chunk: Any) -> None:
+        numbers.extend(chunk[0])
+        numbers.extend(chunk[1:])
+
+    dataset.id.chunk_iter(note)
+    listed = np.array(numbers, np.uint64).view(np.int64).reshape(-1, len(dataset.shape) + 3)
+    return listed[:, :-3], listed[:, -3], listed[:, -2], listed[:, -1]

@@ -1,0 +1,145 @@
+"""Undoing deflate, shuffle and bitshuffle-LZ4, straight into the caller's memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from ..compiled import jit
+from ..core.arrays import Array
+from ..core.buffers import scratch
+
+# Spare room keeps zlib-ng in its fast loop up to the end of a chunk.
+_SLACK = 320
+
+
+class CorruptError(Exception):
+    """A chunk does not decode to what it should."""
+
+
+class Decoder:
+    """Decodes the chunks of one dataset, each to `size` bytes.
+
+    Without `compiled` it does not import numba, which costs more than a small dataset takes.
+    """
+
+    def __init__(self, filters: list[str], itemsize: int, size: int, compiled: bool) -> None:
+        self.size = size
+        self.itemsize = itemsize
+        self.shuffled = "shuffle" in filters and itemsize > 1
+        self.bitshuffled = "bitshuffle-lz4" in filters
+        self.zlib: Any = None
+        if "deflate" in filters:
+            from zlib_ng import zlib_ng
+
+            self.zlib = zlib_ng
+        self.loop = None
+        if self.shuffled and compiled and sys.byteorder == "little":
+            self.loop = _LOOPS.get(itemsize)
+            self._unshuffle(np.frombuffer(bytes(itemsize), np.uint8), np.empty(itemsize, np.uint8))
+
+    def decode(self, data: bytes, out: Array | None = None) -> Array:
+        """The chunk's bytes, in `out` if that is given."""
+        if self.bitshuffled:
+            out = scratch((self.size,), np.uint8) if out is None else out
+            _undo_bitshuffle(data, self.itemsize, out)
+            return out
+        if self.zlib is not None:
+            try:
+                data = self.zlib.decompress(data, 15, self.size + _SLACK)
+            except self.zlib.error as error:
+                raise CorruptError(error) from None
+        if len(data) != self.size:
+            raise CorruptError(f"it holds {len(data)} bytes instead of {self.size}")
+        plain = np.frombuffer(data, np.uint8)
+        if self.shuffled:
+            out = scratch((self.size,), np.uint8) if out is None else out
+            self._unshuffle(plain, out)
+        elif out is not None:
+            out[...] = plain
+        return plain if out is None else out
+
+    def _unshuffle(self, planes: Array, out: Array) -> None:
+        if self.loop is not None and (words := out.view(_WORDS[self.itemsize])).flags.aligned:
+            self.loop(planes, words)
+        else:
+            for byte, plane in enumerate(planes.reshape(self.itemsize, -1)):
+                out[byte :: self.itemsize] = plane
+
+
+# Each plane is a slice of its own, since the compiler does not vectorise ``planes[n + i]``.
+@jit
+def _unshuffle_2(planes: Array, out: Array) -> None:
+    n = len(out)
+    a, b = planes[:n], planes[n:]
+    for i in range(n):
+        out[i] = np.uint16(a[i]) | np.uint16(b[i]) << np.uint16(8)
+
+
+@jit
+def _unshuffle_4(planes: Array, out: Array) -> None:
+    n = len(out)
+    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
+    for i in range(n):
+        low = np.uint32(a[i]) | np.uint32(b[i]) << np.uint32(8)
+        out[i] = low | np.uint32(c[i]) << np.uint32(16) | np.uint32(d[i]) << np.uint32(24)
+
+
+@jit
+def _unshuffle_8(planes: Array, out: Array) -> None:
+    n = len(out)
+    a, b, c, d = planes[:n], planes[n:], planes[2 * n :], planes[3 * n :]
+    e, f, g, h = planes[4 * n :], planes[5 * n :], planes[6 * n :], planes[7 * n :]
+    for i in range(n):
+        word = np.uint64(a[i]) | np.uint64(b[i]) << np.uint64(8)
+        word |= np.uint64(c[i]) << np.uint64(16) | np.uint64(d[i]) << np.uint64(24)
+        word |= np.uint64(e[i]) << np.uint64(32) | np.uint64(f[i]) << np.uint64(40)
+        out[i] = word | np.uint64(g[i]) << np.uint64(48) | np.uint64(h[i]) << np.uint64(56)
+
+
+_LOOPS = {2: _unshuffle_2, 4: _unshuffle_4, 8: _unshuffle_8}
+_WORDS = {size: np.dtype(f"u{size}") for size in _LOOPS}
+
+
+@functools.cache
+def bitshuffle_function() -> Any:
+    """The C decoder inside hdf5plugin's filter, or None. It is not public, so it may vanish."""
+    import hdf5plugin
+
+    try:
+        # Older releases use the LZ4 decoder that trusts its input.
+        if int(hdf5plugin.version.split(".")[0]) < 5:
+            return None
+        library = ctypes.CDLL(hdf5plugin.get_config().registered_filters["bshuf"])
+        function = library.bshuf_decompress_lz4
+    except (AttributeError, KeyError, OSError, ValueError):
+        return None
+    function.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_size_t] * 3
+    function.restype = ctypes.c_int64
+    return function
+
+
+def _undo_bitshuffle(data: bytes, itemsize: int, out: Array) -> None:
+    """The C decoder is not told where its input ends, so every length is checked here first."""
+    items = len(out) // itemsize
+    length_at = struct.Struct(">I").unpack_from
+    try:
+        total, block_bytes = struct.unpack_from(">QI", data)
+        block = block_bytes // itemsize
+        if total != len(out) or not block or block % 8 or block_bytes > max(total, 1 << 24):
+            raise CorruptError("its bitshuffle header is wrong")
+        end = 12
+        for _ in range(items // block + (items % block >= 8)):
+            end += 4 + length_at(data, end)[0]
+    except struct.error:
+        raise CorruptError("its LZ4 blocks run past its end") from None
+    if end + items % 8 * itemsize > len(data):
+        raise CorruptError("its LZ4 blocks run past its end")
+    source = np.frombuffer(data, np.uint8).ctypes.data + 12
+    if bitshuffle_function()(source, out.ctypes.data, items, itemsize, block) < 0:
+        raise CorruptError("an LZ4 block does not decode")
