@@ -132,7 +132,8 @@ class Detector:
         for number, keys in modules.items():
             kind = "no such key"
             if key in keys:
-                kind = f"rows of shape {keys[key].header.shape[1:]} and type {keys[key][1].dtype}"
+                header = keys[key].header
+                kind = f"rows of shape {header.shape[1:]} and type {header.dtype}"
             kinds.setdefault(kind, number)
         if len(kinds) > 1:
             found = " and ".join(f"module {number} has {kind}" for kind, number in kinds.items())

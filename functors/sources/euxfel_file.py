@@ -1,7 +1,7 @@
 """Reading the index and the headers of one European XFEL file.
 
 EXtra-data's own copy of the index is not used: it drops zero train IDs without realigning the
-rows. h5py's low-level calls take a fifth of the time of its usual ones here.
+rows. h5py's low-level calls keep the cost of a run with thousands of keys down.
 """
 
 from __future__ import annotations
@@ -100,7 +100,10 @@ def read_index(path: str, wanted: Wanted | None) -> FileIndex:
 def _sections(file: Any, version: str, path: str) -> dict[str, str]:
     name = f"METADATA/{'' if version == '0.5' else 'dataSources/'}dataSourceId"
     if not _has(file, name):
-        raise DataError(f"{path} has no {name}, the list of its sources. Copy the file again.")
+        raise DataError(
+            f"{path} has no {name}, the list of its sources. Copy the file again, or read its "
+            "datasets with tm.hdf5(files, dataset)."
+        )
     sections = {}
     for entry in _read(file, name):
         section, _, source = _text(entry).partition("/")

@@ -100,7 +100,6 @@ class RunIndex:
     def keys(self, ids: Array, suspects: bool = True) -> dict[str, dict[str, Key]]:
         """The columns of each source over these trains. `suspects` keeps the suspect trains."""
         unique, again = np.unique(ids, return_inverse=True)
-        self._others = self._other_sequences()
         groups = [
             self._rows(request, group, unique, again, suspects)
             for request in self.requests
@@ -146,7 +145,7 @@ class RunIndex:
         first, counts = (np.concatenate([none, *(e[n] for e in entries.values())]) for n in (0, 1))
         file = np.arange(len(paths)).repeat([len(self.files[path].ids) for path in paths])
         framed = group == "image" or counts.max(initial=0) > 1
-        framed = framed or (request.source, group) in self._others
+        framed = framed or (request.source, group) in self._framed_elsewhere
 
         at = ids.searchsorted(own)
         used = (counts > 0) & (at < len(ids)) & (np.append(ids, ids.dtype.type(0))[at] == own)
@@ -168,7 +167,8 @@ class RunIndex:
         files = [paths[number] for number in holders]
         return _Rows(request, group, files, lengths, placed[0, again], placed[1, again], framed)
 
-    def _other_sequences(self) -> set[tuple[str, str]]:
+    @functools.cached_property
+    def _framed_elsewhere(self) -> set[tuple[str, str]]:
         """The index groups with several rows in a train of a file that was not selected.
 
         EXtra-data forgets such files when trains are selected, but they decide the frame axis too.

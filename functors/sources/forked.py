@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 
 T = TypeVar("T")
 
-# A fork costs about as much as inspecting this many files on a local disk.
+# Fewer files than this do not pay for a fork.
 _LEAST_ITEMS = 24
 _MOST_PROCESSES = 16
 

@@ -129,7 +129,7 @@ class FromAnyModule(Column):
 
     def __init__(self, parts: Sequence[Stored], stages: int = 1) -> None:
         counts = np.zeros_like(parts[0].counts)
-        own = []
+        own: list[Stored] = []
         for part in parts:
             mine = np.where(counts > 0, 0, part.counts)
             if mine.any() or not own:

@@ -22,6 +22,7 @@ PATTERN_UNIT = 8
 
 _QUADRANTS = ((-525, 625), (-550, -10), (520, -160), (542.5, 475))
 _DRAWS = 1 << 20
+_ALL = slice(None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,13 +108,16 @@ class Module:
         """Each pixel as often as its weight, so that a uniform draw places a photon."""
         return np.arange(self.size, dtype=np.int32).repeat(self.weights())
 
-    def constant(self, name: str, stage: int, cell: int) -> Array:
-        """The ``offset``, ``noise``, ``gain`` or digital ``level`` of each pixel."""
+    def constant(self, name: str, stage: int, cell: int, at: Array | slice = _ALL) -> Array:
+        """The ``offset``, ``noise``, ``gain`` or digital ``level`` of all or some good pixels."""
         which = ("offset", "noise", "gain", "level").index(name)
         typical = (LEVELS if name == "level" else getattr(self.model, name))[stage]
         start = (((self.number * 3 + stage) * 4 + which) * 1009 + cell) * 7919 % _DRAWS
-        values: Array = _pool(self.seed, self.size)[1][start : start + self.size]
-        values = values * np.float32(typical * (0.03, 0.1, 0.1, 0.02)[which]) + np.float32(typical)
+        values: Array = _pool(self.seed, self.size)[1][start : start + self.size][at]
+        values = values * np.float32(typical * (0.03, 0.1, 0.1, 0.02)[which])
+        values += np.float32(typical)
+        if at is not _ALL:
+            return values
         hot, dead = self.defects
         if name == "offset":
             values[hot] += HOT_PHOTONS * self.model.gain[0] * np.sign(self.model.gain[stage])
@@ -134,17 +138,17 @@ class Module:
         draw = self.normal(rng)
 
         def signal(stage: int, at: Array | slice) -> Array:
-            values: Array = draw[at] * self.constant("noise", stage, cell)[at]
+            values: Array = draw[at] * self.constant("noise", stage, cell, at)
             if photons is not None:
-                gain = self.constant("gain", stage, cell)[at]
+                gain = self.constant("gain", stage, cell, at)
                 if not raw:
                     values /= gain
                 values += photons[at].astype(np.float32) * gain if raw else photons[at]
             if raw:
-                values += self.constant("offset", stage, cell)[at]
+                values += self.constant("offset", stage, cell, at)
             return values
 
-        values, stages = signal(stage, slice(None)), np.full(self.size, stage, np.uint8)
+        values, stages = signal(stage, _ALL), np.full(self.size, stage, np.uint8)
         if photons is not None and photons.max() >= SWITCH[0]:
             for higher, least in enumerate(SWITCH, 1):
                 at = (photons >= least).nonzero()[0]
@@ -160,7 +164,7 @@ class Module:
         levels = self.constant("level", least, cell)
         for stage in range(least + 1, int(stages.max()) + 1):
             at = (stages == stage).nonzero()[0]
-            levels[at] = self.constant("level", stage, cell)[at]
+            levels[at] = self.constant("level", stage, cell, at)
         levels += self.normal(rng) * np.float32(20)
         return np.asarray(np.rint(levels), np.uint16)
 

@@ -116,4 +116,4 @@ class Images:
 
 
 def _timestamps(ids: Array) -> Array:
-    return (_EPOCH_NS + ids % 10**9 * 10**8).astype(np.uint64)
+    return np.asarray(_EPOCH_NS + ids % 10**9 * 10**8, np.uint64)

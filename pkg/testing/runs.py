@@ -101,6 +101,8 @@ def write_run(
         trains_per_file = min(256, max(1, trains // 4)) if gaps else 256
     if min(trains, trains_per_file, steps, first_train) < 1:
         raise ValueError("trains, trains_per_file, steps and first_train must be at least 1.")
+    if not (0 <= rate <= 100 and 0 <= hit_rate <= 1):
+        raise ValueError("rate must be from 0 to 100, and hit_rate from 0 to 1.")
     if gaps and (trains < 8 or trains_per_file > trains // 2):
         raise ValueError("gaps=True needs 8 trains or more, and at most half of them in a file.")
     counts = _counts(frames, trains, detector)

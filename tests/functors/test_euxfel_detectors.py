@@ -50,10 +50,18 @@ def corrected(tmp_path_factory):
 
 def expected(keyed, **options):
     """EXtra-data's array as (frame, module, ...) floats, with NaN for absent modules."""
-    array = keyed.ndarray(fill_value=np.nan, astype=float, **options)
+    low, high = (keyed.ndarray(fill_value=fill, astype=keyed.dtype, **options) for fill in (0, 1))
+    array = np.where(low == high, low.astype(float), np.nan)
     if not keyed.key.startswith("image."):
         array = array.reshape(len(array), -1, *array.shape[3:])
     return array.swapaxes(0, 1)
+
+
+def expected_pulses(detector, key, pulses):
+    """EXtra-data's own array misplaces a file's frames if it keeps them all and others' not."""
+    every, some = detector[key], detector[key].select_pulses(pulses)
+    names = [k.train_id_coordinates() * 1000 + k.pulse_id_coordinates() for k in (every, some)]
+    return expected(every)[np.isin(*names)]
 
 
 def floats(array):
@@ -139,14 +147,14 @@ def test_an_absent_module_is_counted_rightly(any_run):
 @pytest.mark.parametrize("pulses", [np.s_[1:], [0, 2, 7], 1, by_id[[4, 8]], by_id[:5]], ids=str)
 def test_select_pulses(corrected, pulses):
     keyed = corrected[1]["image.data"].select_pulses(pulses)
-    np.testing.assert_equal(stacked(keyed), expected(keyed))
+    np.testing.assert_equal(stacked(keyed), expected_pulses(corrected[1], "image.data", pulses))
 
 
 @pytest.mark.parametrize("options", [{}, {"mask_bits": 1, "masked_value": -7}])
 def test_masked_data(corrected, options):
     keyed = corrected[1].masked_data(**options).select_pulses(np.s_[:2])
-    mask = expected(corrected[1]["image.mask"].select_pulses(np.s_[:2]))
-    data = expected(corrected[1]["image.data"].select_pulses(np.s_[:2]))
+    mask = expected_pulses(corrected[1], "image.mask", np.s_[:2])
+    data = expected_pulses(corrected[1], "image.data", np.s_[:2])
     bad = np.nan_to_num(mask).astype(int) & options.get("mask_bits", -1) > 0
     data[bad] = options.get("masked_value", np.nan)
     np.testing.assert_equal(stacked(keyed), data)
@@ -250,7 +258,7 @@ def test_a_join_pairs_each_frame_with_its_pulse(corrected):
     truth, detector = corrected
     run = open_run(truth.folder)
     joined = tm.trains({"det": detector, "i0": run[truth.xgm], "delay": run[truth.motor]})
-    found = list(joined.pulses([0, 8], field="det").per_pulse("i0", like="det"))
+    found = list(joined.pulses([0, 8], field="det.data").per_pulse("i0", like="det.data"))
     there = truth.present.any(axis=1) & truth.xgm_present & truth.motor_present
     assert [train_id for _, train_id, _ in found] == truth.train_ids[there].tolist()
     for _, train_id, data in found:

@@ -179,9 +179,9 @@ def test_a_mock_file_with_hundreds_of_keys(tmp_path):
     }
 
 
-def test_a_facility_file(shared_data):
-    path = shared_data / "RAW-R0016-DA03-S00000.h5"
-    assert_same_trains(tm.trains(path)[:3], extra_data.H5File(path).select_trains(np.s_[:3]))
+def test_a_facility_file_stripped_of_its_metadata(shared_data):
+    with pytest.raises(tm.DataError, match="has no METADATA.*tm.hdf5"):
+        tm.trains(shared_data / "RAW-R0016-DA03-S00000.h5")
 
 
 def test_legacy_names_and_auxiliary_sources(tmp_path):
