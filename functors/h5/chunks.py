@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.arrays import Array
+from ..errors import DataError
 from .btree import list_btree
 from .layout import Layout, grid_of
 
@@ -53,11 +54,15 @@ def list_chunks(dataset: Any, layout: Layout) -> Table:
         doubtful |= (sizes == raw) & (corners + layout.chunks > layout.shape).any(axis=1)
     else:
         doubtful |= sizes != raw
-    # A dataset that was shrunk may keep chunks outside its extent.
-    inside = (corners < layout.shape).all(axis=1)
+    # A writer that died may have left chunks beyond the extent that it had recorded.
+    inside = ((corners >= 0) & (corners < layout.shape)).all(axis=1)
     cells = np.ravel_multi_index(tuple((corners[inside] // layout.chunks).T), grid)
     table = np.full((grid[0], math.prod(grid[1:])), UNWRITTEN, np.int64)
     table.reshape(-1)[cells] = np.where(doubtful, DOUBTFUL, offsets)[inside]
+    found = np.count_nonzero(table != UNWRITTEN)
+    if found < min(len(corners), table.size):
+        # HDF5 would take the chunks whose entries are damaged for unwritten.
+        raise DataError(f"{layout} has a corrupt index of chunks. Copy the file again.")
     stored = None
     if layout.filters:
         stored = np.zeros_like(table)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import time
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array
 from ..core.buffers import scratch
+from ..core.clock import clock
 from ..errors import DataError
 from .chunks import DOUBTFUL, list_chunks
 from .decode import CorruptError, Decoder
@@ -30,8 +32,8 @@ _MOST_DECODED_STACKS = 128
 class Direct(Reader):
     """Reads unfiltered data: only the bytes that are wanted, into the caller's memory."""
 
-    def __init__(self, path: str, layout: Layout, dataset: Any) -> None:
-        super().__init__(path, layout)
+    def __init__(self, path: str, layout: Layout, owner: object, dataset: Any) -> None:
+        super().__init__(path, layout, owner)
         assert layout.stamp is not None
         self.stamp = layout.stamp
         self.table = list_chunks(dataset, layout)
@@ -73,7 +75,9 @@ class Direct(Reader):
         blocks = rows // self.depth
         chunks = column[blocks]
         offsets = chunks + (rows - blocks * self.depth) * self.row_bytes
-        return offsets if self.table.regular else np.where(chunks < 0, chunks, offsets)
+        if not self.table.regular:
+            np.copyto(offsets, chunks, where=chunks < 0)
+        return offsets
 
     def _read_tile(self, file: int, offsets: Array, tile: Tile, out: Array) -> None:
         if tile.crop is None and tile.place is not None:
@@ -142,9 +146,8 @@ class _Kept:
 class Filtered(Direct):
     """Reads compressed chunks. One that is used only in part is kept for the next read."""
 
-    def __init__(self, path: str, layout: Layout, dataset: Any, owner: object) -> None:
-        super().__init__(path, layout, dataset)
-        self.owner = owner
+    def __init__(self, path: str, layout: Layout, owner: object, dataset: Any) -> None:
+        super().__init__(path, layout, owner, dataset)
         itemsize = layout.dtype.itemsize
         large = math.prod(layout.shape) * itemsize >= _COMPILED_FROM
         filters = [entry.name for entry in layout.filters]
@@ -186,11 +189,15 @@ class Filtered(Direct):
             out = scratch((self.decoder.size,), np.uint8) if out is None else out
             out.view(self.layout.dtype)[...] = table.fill
             return out
+        data = read_bytes(file, offset, table.sizes.item(block, cell))
+        start = time.perf_counter()
         try:
-            return self.decoder.decode(read_bytes(file, offset, table.sizes.item(block, cell)), out)
+            return self.decoder.decode(data, out)
         except CorruptError as error:
             last = min((block + 1) * self.depth, self.layout.shape[0]) - 1
             raise unreadable(self.layout, block * self.depth, last, error) from None
+        finally:
+            clock.decoding += time.perf_counter() - start
 
     def _chunk(self, file: int, block: int, cell: int) -> Array:
         """A decoded chunk. Each thread keeps those of its latest block of each stack."""

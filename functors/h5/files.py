@@ -56,7 +56,7 @@ class Handle:
         self.stamp = stamp
         self.users = 0
         self.keep = False
-        self.datasets: dict[str, Any] = {}
+        self.datasets: dict[object, tuple[str, Any]] = {}
 
     def __enter__(self) -> Handle:
         return self
@@ -125,6 +125,13 @@ def close_files() -> None:
     decoded.chunks.clear()
 
 
+def forget_dataset(owner: object) -> None:
+    """Drop the dataset that is open for this owner, and its cache of chunks."""
+    with _pool.lock:
+        for handle in _pool.handles.values():
+            handle.datasets.pop(owner, None)
+
+
 def _after_fork() -> None:
     _pool.lock = threading.RLock()
     close_files()
@@ -191,7 +198,7 @@ def _open_library(path: str) -> Any:
                 return h5py.File(path, "r", swmr=swmr, locking=locking)
             except OSError as error:
                 failures.append(error)
-                if "locking flag" not in str(error) and "disabled file locks" not in str(error):
+                if "file locking" not in str(error):
                     break
         if "SWMR" not in str(failures[-1]) and "open for write" not in str(failures[-1]):
             break

@@ -70,9 +70,9 @@ class Layout:
     reason: str | None
 
     @property
-    def coupled(self) -> bool:
-        """Whether several rows are compressed together."""
-        return bool(self.filters and self.chunks and self.chunks[0] > 1)
+    def chunk_rows(self) -> int:
+        """How many rows are compressed together."""
+        return self.chunks[0] if self.filters and self.chunks else 1
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import math
+import time
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array
+from ..core.clock import clock
 from ..core.field import as_index
 from ..errors import DataError
-from .files import library_file
-from .layout import Layout, check_unchanged
+from .files import forget_dataset, library_file
+from .layout import Layout, check_unchanged, grid_of
 from .names import LIBRARY_ERRORS, find_dataset
 
 Box = tuple[range, ...]
@@ -20,7 +23,8 @@ Box = tuple[range, ...]
 # A call of h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 1 << 15
 _MOST_BYTES = 16 << 20
-_MOST_DATASETS = 64
+_MOST_CACHED_BYTES = 128 << 20
+_CACHE_SLOTS = 10007
 
 
 class Reader:
@@ -31,8 +35,9 @@ class Reader:
 
     live: Any = None
 
-    def __init__(self, path: str, layout: Layout) -> None:
+    def __init__(self, path: str, layout: Layout, owner: object) -> None:
         self.path = path
+        self.owner = owner
         self.layout = layout
         if layout.reason is not None and layout.filters:
             load_filters()
@@ -44,18 +49,36 @@ class Reader:
             load_filters()
         if self.live:
             return read_rows(self.live, self.layout, rows, box, out)
-        name = self.layout.name
         # A handle on a file that is being written would stop its writer from closing it.
         with library_file(self.path, keep=self.layout.stamp is not None) as handle:
-            dataset = handle.datasets.get(name)
-            if dataset is None:
-                dataset = find_dataset(handle.file, name)
-                # An open dataset has a chunk cache, but also holds the files that it links to.
+            name, dataset = handle.datasets.get(self.owner, (None, None))
+            if name != self.layout.name:
+                forget_dataset(self.owner)
+                dataset = self._open(handle.file)
+                # A dataset that stayed open would hold the files that it links to.
                 if self.layout.path == self.path and self.layout.kind != "virtual":
-                    if len(handle.datasets) >= _MOST_DATASETS:
-                        handle.datasets.clear()
-                    handle.datasets[name] = dataset
+                    handle.datasets[self.owner] = self.layout.name, dataset
             read_rows(dataset, self.layout, rows, box, out)
+
+    def _open(self, file: Any) -> Any:
+        """The dataset, with room to cache the chunks of one block of rows."""
+        import h5py
+
+        layout = self.layout
+        if not layout.filters or layout.chunks is None:
+            return find_dataset(file, layout.name)
+        cells = math.prod(grid_of(layout.shape[: len(layout.chunks)], layout.chunks)[1:])
+        size = cells * math.prod(layout.chunks) * layout.dtype.itemsize
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        access.set_chunk_cache(_CACHE_SLOTS, min(size, _MOST_CACHED_BYTES), 1.0)
+        try:
+            return h5py.Dataset(h5py.h5d.open(file.id, layout.name.encode(), access), readonly=True)
+        except LIBRARY_ERRORS:
+            return find_dataset(file, layout.name)  # This says why.
+
+    def reason(self) -> str | None:
+        """Why the direct path does not apply, or None if it does."""
+        return self.layout.reason
 
     def prepare(self, first: Array, stop: Array) -> None:
         """Do what workers should inherit, before these runs of rows are read."""
@@ -84,10 +107,13 @@ def read_rows(dataset: Any, layout: Layout, rows: Array, box: Box, out: Array) -
     bounds = [0, *(cuts.nonzero()[0] + 1).tolist(), len(rows)]
     for start, stop in itertools.pairwise(bounds):
         low, high = int(ordered[start]), int(ordered[stop - 1])
+        began = time.perf_counter()
         try:
             block = dataset[(slice(low, high + 1), *index[:inner])]
         except LIBRARY_ERRORS as error:
             raise unreadable(layout, low, high, error) from None
+        if layout.filters:  # h5py does not tell its reading from its decoding, which is dearer.
+            clock.decoding += time.perf_counter() - began
         if len(block) != high + 1 - low:
             raise DataError(f"{layout} has shrunk, and no longer has row {high}.")
         block = block[(..., *index[inner:])]

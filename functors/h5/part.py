@@ -18,7 +18,6 @@ from .library import Box, Reader
 from .names import LIBRARY_ERRORS, find_dataset
 from .virtual import Virtual
 
-
 _MOST_NESTED = 8
 
 
@@ -98,12 +97,10 @@ class Part:
                 raise DataError(
                     f"{self} is nested in more than {_MOST_NESTED} virtual datasets, or in itself."
                 )
-            return Virtual(self.path, layout, dataset, self._source)
+            return Virtual(self.path, layout, self.owner, dataset, self._source)
         if layout.reason is not None:
-            return Reader(self.path, layout)
-        if layout.filters:
-            return Filtered(self.path, layout, dataset, self.owner)
-        return Direct(self.path, layout, dataset)
+            return Reader(self.path, layout, self.owner)
+        return (Filtered if layout.filters else Direct)(self.path, layout, self.owner, dataset)
 
     def _source(self, path: str, name: str, lane: object) -> Part:
         """A source of this virtual dataset. Those in one `lane` fill the same part of a row."""
@@ -138,11 +135,11 @@ class Part:
             reader.read(rows, box, stored)
             out[...] = stored
 
-    def prepare(self, first: Array, stop: Array, writing: set[int]) -> None:
+    def prepare(self, first: Array, stop: Array, writing: Callable[[], set[int]]) -> None:
         """List the chunks, unless that is done and still holds. Reading reports any damage."""
         if (reader := self._reader) is not None:
             stamp = reader.layout.stamp
-            if stamp is None or stamp.inode in writing:
+            if stamp is None or stamp.inode in writing():
                 self._reader = None
         with contextlib.suppress(DataError):
             self.current().prepare(first, stop)
@@ -153,12 +150,12 @@ class Part:
             if last < reader.layout.shape[0]:
                 reader.advise(rows, box)
 
-    def coupled(self) -> bool:
-        """Whether rows are compressed together, here or in the first source."""
+    def chunk_rows(self) -> int:
+        """How many rows are compressed together, here or in the first source."""
         with self.inspect() as (_, layout):
             if layout.kind != "virtual":
-                return layout.coupled
-        return any(source.coupled() for source in self.sources()[:1])
+                return layout.chunk_rows
+        return next((source.chunk_rows() for source in self.sources()), 1)
 
     def sources(self) -> list[Part]:
         """The parts that a virtual dataset is made of."""
@@ -169,9 +166,8 @@ class Part:
         """See `Stack.describe`."""
         found: dict[str, Any] = {"file": self.path, "dataset": self.name}
         try:
-            layout = self.current().layout
-            inner = (source.describe()["reason"] for source in self.sources())
-            reason = layout.reason or next(filter(None, inner), None)
+            reader = self.current()
+            layout, reason = reader.layout, reader.reason()
         except DataError as error:
             unknown = dict.fromkeys(("shape", "dtype", "layout", "chunks"))
             return found | unknown | {"filters": (), "direct": False, "reason": str(error)}

@@ -100,16 +100,20 @@ class Stack(Store):
         for layout in filled:
             expected(None, layout)
         if all(layout.kind != "virtual" for layout in filled):
-            self.coupled = any(layout.coupled for layout in filled)
+            self.chunk_rows = max(layout.chunk_rows for layout in filled)
         return expected, [layout.shape[0] for layout in layouts]
 
     @functools.cached_property
-    def coupled(self) -> bool:  # type: ignore[override]
-        """Whether rows are compressed together, judged by the first part that can be opened."""
+    def chunk_rows(self) -> int:  # type: ignore[override]
+        """How many rows are compressed together, judged by the first part that can be opened."""
         for part in itertools.compress(self.parts, self.lengths):
             with contextlib.suppress(DataError):
-                return part.coupled()
-        return False
+                return part.chunk_rows()
+        return 1
+
+    @property
+    def coupled(self) -> bool:  # type: ignore[override]
+        return self.chunk_rows > 1
 
     def read(self, rows: Array, box: Box, out: Array) -> None:
         if not out.size:
@@ -132,7 +136,7 @@ class Stack(Store):
         order = np.argsort(first, kind="stable")
         first, reach = first[order], np.maximum.accumulate((first + counts)[order])
         lows, highs = reach.searchsorted(self.offsets, "right"), first.searchsorted(self._ends)
-        writing = open_for_writing()
+        writing = functools.cache(open_for_writing)
         for at in ((lows < highs) & (self.lengths > 0)).nonzero()[0]:
             runs, offset = slice(lows[at], highs[at]), self.offsets[at]
             self.parts[at].prepare(first[runs] - offset, reach[runs] - offset, writing)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -46,16 +47,19 @@ class _Mapping:
 
 
 class Virtual(Reader):
-    """Reads boxes of the sources itself, and leaves other mappings to h5py once they are checked."""
+    """Reads boxes of the sources itself, and leaves other mappings to h5py after a check."""
 
     def __init__(
-        self, path: str, layout: Layout, dataset: Any, source: Callable[[str, str, object], Part]
+        self,
+        path: str,
+        layout: Layout,
+        owner: object,
+        dataset: Any,
+        source: Callable[[str, str, object], Part],
     ) -> None:
         self.mappings = list(_mappings(dataset, layout, source))
         self.fill = dataset.fillvalue if layout.reason is None else None
-        if layout.reason is None and any(None in (m.target, m.picked) for m in self.mappings):
-            layout = dataclasses.replace(layout, reason="its mapping is not made of plain boxes")
-        super().__init__(path, layout)
+        super().__init__(path, layout, owner)
         self.lows = np.array([mapping.span.start for mapping in self.mappings], np.int64)
         self.highs = np.array([mapping.span.stop for mapping in self.mappings], np.int64)
 
@@ -80,7 +84,7 @@ class Virtual(Reader):
             _copy(mapping.part, *request, out[(slice(None), *map(_as_slice, window))], places)
 
     def prepare(self, first: Array, stop: Array) -> None:
-        writing = open_for_writing()
+        writing = functools.cache(open_for_writing)
         touched = stop.searchsorted(self.lows, "right") < first.searchsorted(self.highs)
         everything = np.array([0]), np.array([np.iinfo(np.int64).max])
         for part in dict.fromkeys(self.mappings[at].part for at in touched.nonzero()[0]):
@@ -90,6 +94,14 @@ class Virtual(Reader):
         for entry in self._touched(rows, box):
             if (request := self._request(*entry)) is not None:
                 entry[0].part.advise(*request, int(request[0].max()))
+
+    def reason(self) -> str | None:
+        for mapping in self.mappings if self.layout.reason is None else ():
+            if self._match(mapping) is None:
+                return f"it converts, reshapes or scatters its source {mapping.part}"
+            if (inner := mapping.part.reader().reason()) is not None:
+                return f"in its source {mapping.part}, {inner}"
+        return self.layout.reason
 
     def sources(self) -> list[Part]:
         return list(dict.fromkeys(mapping.part for mapping in self.mappings))
@@ -115,27 +127,30 @@ class Virtual(Reader):
         self, mapping: _Mapping, places: Array, window: Box, picks: tuple[Array, list[range]]
     ) -> tuple[Array, Box] | None:
         """The rows and box to read from the source, or None if h5py must do the mapping."""
+        match = self._match(mapping)
+        if match is None:
+            return None
+        (picked, axes), (numbers, inner) = match, picks
+        for ours, theirs in axes.items():
+            if ours:
+                picked[theirs] = picked[theirs][_as_slice(inner[ours - 1])]
+        rows = picked[0].start + numbers * picked[0].step if 0 in axes else np.array(picked[0])
+        return rows, tuple(picked[1:])
+
+    def _match(self, mapping: _Mapping) -> tuple[list[range], dict[int, int]] | None:
+        """The source's box, and its axis for each of ours that is longer than one."""
         source = self._checked(mapping)
         if mapping.target is None or mapping.picked is None or self.layout.reason is not None:
             return None
-        if not np.can_cast(source.dtype, self.layout.dtype, "equiv"):
-            return None
         picked = list(mapping.picked or map(range, source.shape))
         ours, theirs = (
-            [axis for axis, part in enumerate(parts) if len(part) > 1]
+            {axis: len(part) for axis, part in enumerate(parts) if len(part) > 1}
             for parts in (mapping.target, picked)
         )
-        if [len(mapping.target[axis]) for axis in ours] != [len(picked[axis]) for axis in theirs]:
+        alike = list(ours.values()) == list(theirs.values()) and (0 not in ours or 0 in theirs)
+        if not alike or not np.can_cast(source.dtype, self.layout.dtype, "equiv"):
             return None
-        numbers, inner = picks
-        for our, their in zip(ours, theirs, strict=True):
-            if our:
-                picked[their] = picked[their][_as_slice(inner[our - 1])]
-        if ours[:1] != [0]:
-            return np.array(picked[0]), tuple(picked[1:])
-        if theirs[0] != 0:
-            return None
-        return picked[0].start + numbers * picked[0].step, tuple(picked[1:])
+        return picked, dict(zip(ours, theirs, strict=True))
 
     def _check_nested(self, mapping: _Mapping) -> None:
         inner = mapping.part.reader()
