@@ -120,7 +120,7 @@ def _decode(path: Path, encoding: str | None) -> str:
     if "\0" in text:
         row = text.count("\n", 0, text.index("\0")) + 1
         raise DataError(f"{path}, row {row}: there is a zero byte, so this is no intact text file.")
-    text = re.sub("[\ufeff\u200b]", "", text).removesuffix("\x1a")
+    text = re.sub("[\ufeff\u200b]", "", text).removesuffix("\x1a").replace("\u00a0", " ")
     return re.sub(r"\r+\n|\r", "\n", text) if "\r\n" in text else text.replace("\r", "\n")
 
 

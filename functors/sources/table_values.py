@@ -17,6 +17,7 @@ _BLANKS = ["", "-", "--", "–", "—", "?", "na", "n/a", "n.a.", "nan", "<na>",
 _BLANKS += ["#n/a", "#nv", "\\n"]
 _TRUTHS = {"true": True, "false": False, "wahr": True, "falsch": False}
 _SPACES = " \u00a0\u202f\u2009'’"
+_NARROW = str.maketrans("０１２３４５６７８９．，－＋", "0123456789.,-+")
 _SIGN = "[-+−]?"
 _ROUNDED = r"[0-9](?:[.,][0-9]+[eE]\+?|[eE]\+)[0-9]+"
 
@@ -37,7 +38,8 @@ def _plain(cells: Any, decimal: str) -> Any:
 
 
 def _given(cells: Any) -> Any:
-    return cells[~cells.str.lower().isin(_BLANKS)]
+    """The cells that are not blank, with full-width digits as plain ones."""
+    return cells[~cells.str.lower().isin(_BLANKS)].str.translate(_NARROW)
 
 
 class Reader:
@@ -106,7 +108,7 @@ class Reader:
         """Refuse numbers with a slip among them, which would pass as text."""
         fits = [given.str.fullmatch(_pattern(mark)) for mark in self.decimal or ".,"]
         best = max(fits, key=lambda fit: fit.sum())
-        if (fits[0] | fits[-1]).mean() > 0.5:
+        if (fits[0] | fits[-1]).mean() >= 0.5:
             cause = "is not a number like the others. Correct it, or name the column in text=."
             self.refuse(cells, ~best, cause)
 
@@ -122,6 +124,7 @@ class Reader:
     def ids(self, cells: Any, as_text: bool) -> Array:
         """A column as exact integers, or as strings where it has letters or leading zeros."""
         cells = cells.str.replace(r'^="(.*)"$', r"\1", regex=True)  # Excel's guard for zeros.
+        cells = cells if as_text else cells.str.translate(_NARROW)
         if (cells == "").any():
             self.refuse(cells, cells == "", "is no ID. Fill the cell, or remove the row.")
         if (rounded := cells.str.fullmatch(_ROUNDED)).any():
@@ -132,12 +135,12 @@ class Reader:
                 "again from the original, with that column formatted as text.",
             )
         numeric = cells.str.fullmatch(_pattern(".")) | cells.str.fullmatch(_pattern(","))
-        if not as_text and 0.5 <= numeric.mean() < 1:
-            cause = (
-                "is not a number like the other IDs. Remove the row, or name the column in text=."
-            )
-            self.refuse(cells, ~numeric, cause)
-        if as_text or not numeric.all() or cells.str.fullmatch("0[0-9]+").any():
+        padded = cells.str.fullmatch("0[0-9]+").any()
+        stray = ~cells.str.contains("[0-9]") if padded else ~numeric  # Such as a row of totals.
+        if not as_text and numeric.mean() >= 0.5 and stray.any():
+            cause = "is unlike the other IDs. Remove the row, or name the column in text=."
+            self.refuse(cells, stray, cause)
+        if as_text or padded or not numeric.all():
             if (long := cells.str.len() > 1000).any():
                 self.refuse(cells, long, "is over the limit of 1000 characters for an ID.")
             return as_ids(np.array(cells.tolist(), str))

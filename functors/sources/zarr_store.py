@@ -20,6 +20,7 @@ from ..core.ids import trains_of_rows
 from ..core.stored import Store, Stored
 from ..errors import DataError, near_matches
 from ..functor import Functor
+from ..store.recent import by_chunk
 
 _RUN_BYTES = 32 << 20  # Neighbouring chunks are fetched in one call, up to this size.
 _KEPT_BYTES = 256 << 20
@@ -216,10 +217,8 @@ class ZarrStore(Store):
         self._last = _Last()  # The data may have been rewritten since the last pass.
 
     def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
-        order = np.argsort(rows, kind="stable")
-        numbers = self._first.searchsorted(rows[order], "right") - 1
-        for places in np.split(np.arange(len(rows)), np.diff(numbers).nonzero()[0] + 1):
-            number, entries = int(numbers[places[0]]), order[places]
+        for number, unsorted in by_chunk(self._first, rows):
+            entries = unsorted[np.argsort(rows[unsorted], kind="stable")]
             own = rows[entries] - self._first[number]
             name = f"{self.address}, array {self.paths[number] or '/'!r}"
             with _reading(f"rows {own[0]} to {own[-1]} of {name}"):

@@ -30,7 +30,7 @@ MOST_BYTES = 16 << 30
 MOST_META_BYTES = 64 << 20
 _META = "meta.json"
 _BLOCK = 1 << 20
-_BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
+BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, zlib_ng.error, struct.error, tokenize.TokenError),
     *(EOFError, OSError, ValueError, TypeError, SyntaxError, OverflowError, RuntimeError),
@@ -177,7 +177,7 @@ class Npz:
         if sum(info.compress_size for info in members) > size:
             raise ValueError("it declares more bytes than it has")
         for info in members:
-            factor = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _BEST_DEFLATE}
+            factor = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: BEST_DEFLATE}
             if info.file_size > info.compress_size * factor.get(info.compress_type, 0):
                 raise ValueError(f"{info.filename} cannot hold the {info.file_size} bytes declared")
         total = sum(info.file_size for info in members)
