@@ -193,5 +193,10 @@ def row_windows(
         )
     cutter = _Cutter(bundle, {name: bundle.columns[name] for name in names}, spacing, seed)
     cut = {name: _Windows(column, cutter, fill) for name, column in cutter.columns.items()}
+    if field is None and cutter.sizes is not None:
+        for name in bundle.hidden:  # Such as cell IDs, which must stay in step with their frames.
+            column = bundle.columns[name]
+            if column.field.framed and np.array_equal(np.asarray(column.counts), cutter.sizes):
+                cut[name] = _Windows(column, cutter, None)
     result = dataclasses.replace(bundle, columns={**bundle.columns, **cut})
     return add_field(result, valid, _Valid(cutter), VALID_REMEDY) if spacing.pad else result
