@@ -148,10 +148,9 @@ class Detector:
             return frame_labels(column) if key.startswith("image.") else column
         if header.shape[1:2] != cells:
             raise DataError(f"{key} of {self.name} does not have its {cells[0]} frames a train.")
-        coupled = header.packed is not None and header.packed[0] * header.packed[1] > 1
         field = dataclasses.replace(column.field, shape=header.shape[2:], framed=True)
         first, counts = column.first * cells[0], column.counts * cells[0]
-        return Stored(Cells(column.store, cells[0], coupled), field, first, counts)
+        return Stored(Cells(column.store, cells[0], header.packed), field, first, counts)
 
     def _masked(self, data: Column, mask: Column, bits: Any, value: Any) -> Column:
         if data.field.shape != mask.field.shape:

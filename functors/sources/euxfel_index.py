@@ -235,6 +235,5 @@ def _column(rows: _Rows, key: str, header: Header) -> Stored:
             )
     parts, shape = [(path, name) for path in rows.files], header.shape[1:]
     stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
-    stack.chunk_rows = header.packed[0] if header.packed else 1  # Saves opening the file.
     field = Field(shape, header.dtype, bool(rows.framed), units=header.units)
     return Stored(stack, field, rows.first, rows.counts)

@@ -184,13 +184,15 @@ class MaskedOut(Column):
 class Cells(Store):
     """The frames of a store whose rows are trains with an axis of `cells`.
 
-    `coupled` says whether several frames are compressed together.
+    `packed` is the shape of that store's chunks, if they are compressed.
     """
 
-    def __init__(self, trains: Store, cells: int, coupled: bool) -> None:
+    def __init__(self, trains: Store, cells: int, packed: tuple[int, ...] | None) -> None:
         self.trains = trains
         self.cells = cells
-        self.coupled = coupled
+        self.compressed = packed is not None
+        self.coupled = packed is not None and packed[0] * packed[1] > 1
+        self.chunk_rows = packed[0] * cells if packed is not None and packed[0] > 1 else 1
 
     def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
         train, cell = np.divmod(rows, self.cells)
