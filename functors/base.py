@@ -14,6 +14,7 @@ from .core.arrays import Array
 from .core.bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .core.column import Gap, Selection, walk
 from .core.field import Field, Name
+from .h5.files import close_files
 
 MOST_STEPS = 100
 _TRAINS_AT_ONCE = 256
@@ -54,8 +55,11 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         self._drops: bool = drops or any(parent._drops for parent in parents)
         self._fixed: Bundle | None = None
         if not probes and all(parent._fixed is not None for parent in parents):
-            self._fixed = self._bind()
-            present = self._fixed.present()
+            try:
+                self._fixed = self._bind()
+            finally:
+                close_files()  # A step may have read labels.
+            present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
 
     @classmethod
@@ -67,7 +71,8 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         """The bundle. It is made anew for each call, as a user's function may have changed."""
         if self._fixed is not None:
             return self._fixed
-        done = {} if done is None else done
+        if done is None:
+            done, probe = {}, functools.partial(_own_trains_first, probe, self._ids)
         if id(self) not in done:
             bundles = [parent._bind(probe, done) for parent in self._parents]
             options = {"probe": probe} if self._probes else {}
@@ -97,7 +102,10 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
     @property
     def fields(self) -> dict[Name, Field]:
         """The description of each field. Your own steps run on one train, here, to find it."""
-        return {name: column.field for name, column in self._bind().columns.items()}
+        try:
+            return {name: column.field for name, column in self._bind().columns.items()}
+        finally:
+            close_files()
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -120,13 +128,16 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         for column in walk(used):
             column.prepare()
         most = 1 if any(column.opaque for column in used) else _TRAINS_AT_ONCE
-        for block in cut(train_bytes(used, len(self))[positions], most=most):
-            index = positions[block]
-            items = bundle.items(Selection(index))
-            for entry in zip(index.tolist(), self._ids[index].tolist(), items, strict=True):
-                if not isinstance(entry[2], Gap):
-                    yield entry
-            del items, entry  # So that the buffer can be used again.
+        try:
+            for block in cut(train_bytes(used, len(self))[positions], most=most):
+                index = positions[block]
+                items = bundle.items(Selection(index))
+                for entry in zip(index.tolist(), self._ids[index].tolist(), items, strict=True):
+                    if not isinstance(entry[2], Gap):
+                        yield entry
+                del items, entry  # So that the buffer can be used again.
+        finally:
+            close_files()
 
     def __repr__(self) -> str:
         span = f", IDs {self._ids[0]} to {self._ids[-1]}" if len(self) else ""
@@ -143,6 +154,15 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _own_trains_first(
+    probe: Prober, ids: Array, trial: Callable[[Selection], Any], bundle: Bundle, positions: Array
+) -> Any:
+    """Spare a step the trains that a later selection leaves out, where that can be told."""
+    if ids.dtype == bundle.ids.dtype:
+        positions = positions[np.argsort(~np.isin(bundle.ids[positions], ids), kind="stable")]
+    return probe(trial, bundle, positions)
 
 
 def _same(bundle: Bundle) -> Bundle:

@@ -41,7 +41,9 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
         (tmp_path / test.name).mkdir()
         monkeypatch.chdir(tmp_path / test.name)
         try:
-            doctest.DebugRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test)
+            doctest.DebugRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(
+                test
+            )
         except doctest.DocTestFailure as failure:
             pytest.fail(f"{test.name}: {failure.example.source} gave {failure.got}")
         except doctest.UnexpectedException as failure:
@@ -49,7 +51,9 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
                 raise failure.exc_info[1] from None
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
 def test_manual_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -97,6 +98,8 @@ class Column:
         Whether reading it runs a step, which the planning process must not do.
     opaque
         Whether that step is a user's function, whose cost is unknown.
+    compressed
+        Whether a whole row must be decoded to give part of it.
     coupled
         Whether neighbouring rows are decoded together, so that scattered rows are dear.
     sweep
@@ -105,7 +108,6 @@ class Column:
 
     computes = False
     opaque = False
-    coupled = False
     sweep: Column | None = None
 
     def __init__(self, field: Field, counts: Array | None, inputs: Iterable[Column] = ()) -> None:
@@ -115,7 +117,14 @@ class Column:
         if self.inputs:
             self.computes |= any(column.computes for column in self.inputs)
             self.opaque |= any(column.opaque for column in self.inputs)
-            self.coupled |= any(column.coupled for column in self.inputs)
+
+    @functools.cached_property
+    def compressed(self) -> bool:
+        return any(column.compressed for column in self.inputs)
+
+    @functools.cached_property
+    def coupled(self) -> bool:
+        return any(column.coupled for column in self.inputs)
 
     def read(self, selection: Selection) -> Values:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
@@ -147,6 +156,10 @@ class Column:
     def reads(self) -> dict[object, Array]:
         """The uncompressed bytes that each train costs, for each stored column behind this."""
         return {key: cost for column in self.inputs for key, cost in column.reads().items()}
+
+    def cuts(self) -> Array | None:
+        """For each train, whether a share does well to begin there. None if all do."""
+        return next((cuts for c in self.inputs if (cuts := c.cuts()) is not None), None)
 
     def prepare(self) -> None:
         """Do what workers should inherit, such as listing chunks. Not called on the inputs."""

@@ -75,6 +75,9 @@ class Reindexed(Column):
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(*self.change.source_rows(index, row))
 
+    def cuts(self) -> Array | None:
+        return None if isinstance(self.change, Take) else super().cuts()
+
     def reads(self) -> dict[object, Array]:
         return {(key, self.change): self.change.cost(cost) for key, cost in super().reads().items()}
 

@@ -24,6 +24,10 @@ class Scope:
         """Note that work begins on the train at `index` of the outermost source."""
         self.key = key
 
+    def leave(self) -> None:
+        """Note that a step is done with its trains."""
+        self.key = None
+
     def generator(self) -> np.random.Generator:
         if self._drawn is None or self._drawn[0] is not self.key:
             digest = hashlib.blake2b(repr((self.seed, self.key)).encode(), digest_size=16)

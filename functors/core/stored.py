@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import time
+
 import numpy as np
 
 from .arrays import Array, is_masked, starts
 from .buffers import scratch
+from .clock import clock
 from .column import Column, Selection, Values
 from .field import Field, Region, as_index, compose, narrowed, whole
 
@@ -13,10 +17,13 @@ from .field import Field, Region, as_index, compose, narrowed, whole
 class Store:
     """Numbered rows of one shape and type. It pickles without open handles.
 
-    `coupled` says whether several rows are compressed together.
+    `compressed` says whether part of a row costs as much as all of it, `coupled` whether several
+    rows are compressed together, and `chunk_rows` the multiple at which shares should begin.
     """
 
+    compressed = False
     coupled = False
+    chunk_rows = 1
 
     def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
         """Fill ``out[i]`` with the `box` of row ``rows[i]``.
@@ -53,12 +60,19 @@ class Stored(Column):
         self.store = store
         self.stored_field = field
         self.first = first
-        self.coupled = store.coupled
         self._box = tuple(p if isinstance(p, range) else range(p, p + 1) for p in self.region)
         self._restore = (
             slice(None),
             *(slice(None) if isinstance(part, range) else None for part in self.region),
         )
+
+    @functools.cached_property
+    def compressed(self) -> bool:
+        return self.store.compressed or self.coupled
+
+    @functools.cached_property
+    def coupled(self) -> bool:
+        return self.store.coupled
 
     def read(self, selection: Selection) -> Values:
         rows, counts = self._rows(selection)
@@ -69,7 +83,9 @@ class Stored(Column):
     def fill(self, rows: Array, out: Array) -> None:
         """Read the region of these rows of the store into `out`."""
         if out.size:
+            start = time.perf_counter()
             self.store.read(rows, self._box, out[self._restore])
+            clock.reading += time.perf_counter() - start
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)
@@ -82,6 +98,10 @@ class Stored(Column):
 
     def reads(self) -> dict[object, Array]:
         return {self: self.counts * self.field.nbytes}
+
+    def cuts(self) -> Array | None:
+        rows = self.store.chunk_rows
+        return self.first % rows == 0 if rows > 1 else None
 
     def prepare(self) -> None:
         self.store.prepare(self.first, self.counts)

@@ -68,7 +68,8 @@ class Call(Column):
                 value = self.kernel(index, train_id, private_copy(results[entry]))
                 results[entry] = Gap.DROPPED if value is None else self._fields(value, train_id)
         finally:
-            scope.key, current.scope = None, outer
+            scope.leave()
+            current.scope = outer
         return results
 
     def _fields(self, value: Any, train_id: object) -> dict[Name | None, Any]:

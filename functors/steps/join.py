@@ -90,7 +90,7 @@ def side_by_side(bundles: Mapping[str, Bundle], required: int, lost: Mapping[str
     aliases: dict[Name, Name] = {}
     for key, bundle in bundles.items():
         for name, column in bundle.columns.items():
-            full = f"{key}.{name if isinstance(name, str) else '.'.join(name)}"
+            full = _within(key, name)
             if bundle.visible == [name]:
                 aliases[full] = key
                 full = key
@@ -99,9 +99,17 @@ def side_by_side(bundles: Mapping[str, Bundle], required: int, lost: Mapping[str
             columns[full] = drop.apply(column) if drop else column
             if name in bundle.hidden:
                 hidden.add(full)
+        for alias, name in bundle.aliases.items():
+            aliases[_within(key, alias)] = key if bundle.visible == [name] else _within(key, name)
+        if "data" in bundle.columns and key not in columns:
+            aliases[key] = f"{key}.data"
         lost = {**lost, **{f"{key}.{inner}": count for inner, count in bundle.lost.items()}}
     vacant = any(bundle.vacant for bundle in parts)
     return Bundle(parts[0].ids, columns, "dict", frozenset(hidden), aliases, gate, lost, vacant)
+
+
+def _within(key: str, name: Name) -> str:
+    return ".".join([key, name] if isinstance(name, str) else [key, *name])
 
 
 class _AnyOf(Column):

@@ -1,0 +1,188 @@
+"""What can be known of a feed before the work starts: its groups, rows and outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..functors.core.arrays import Array, absent, concatenate, expand, starts
+from ..functors.core.bundle import cut, train_bytes
+from ..functors.core.column import Column, Selection, walk
+from ..functors.core.stored import array_column
+from ..functors.errors import DataError
+from ..reducers.base import Arrays, Batch
+from .feed import Feed
+
+OnBad = Callable[[int, DataError], None]
+
+
+class Labeller:
+    """Reads the labels that no step computes, once each. `on_bad` hears of unreadable trains."""
+
+    def __init__(self, trains: int, on_bad: OnBad) -> None:
+        self._trains = trains
+        self._on_bad = on_bad
+        self._loaded: dict[Column, Column] = {}
+
+    def load(self, column: Column) -> Column:
+        """The same column, in memory."""
+        if column not in self._loaded:
+            for part in walk([column]):
+                part.prepare()
+            index = np.arange(self._trains)
+            blocks = cut(train_bytes([column], self._trains))
+            parts = [part for block in blocks for part in self._read(column, index[block])]
+            array = concatenate([np.empty(0, column.field.dtype), *(part[0] for part in parts)])
+            counts = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts)])
+            self._loaded[column] = loaded = array_column(array, counts, column.field)
+            self._loaded[loaded] = loaded
+        return self._loaded[column]
+
+    def _read(self, column: Column, index: Array) -> list[tuple[Array, Array]]:
+        try:
+            return [column.read(Selection(index))]
+        except DataError as error:
+            if len(index) > 1:
+                return [
+                    part for half in np.array_split(index, 2) for part in self._read(column, half)
+                ]
+            self._on_bad(int(index[0]), error)
+            return [(np.empty(0, column.field.dtype), np.zeros(1, np.int64))]
+
+    def code(self, column: Column, counts: Array | None) -> tuple[Array, Array | None]:
+        """A stored column's labels in order, and each row's place among them, or -1."""
+        values, have = self.load(column).read(Selection(np.arange(self._trains)))
+        unknown = absent(values)
+        if values.dtype.hasobject:
+            unknown = np.array([item is None or item != item for item in values.tolist()], bool)
+        known = np.ones(len(values), bool) if unknown is None else ~unknown
+        if counts is not None:
+            known &= (counts > 0).repeat(have)
+        code = np.full(len(values) + 1, -1)
+        levels, code[:-1][known] = np.unique(np.asarray(values)[known], return_inverse=True)
+        if counts is None:
+            return levels, None
+        index, row = expand(counts)
+        at = starts(have)[index] + (row if column.field.framed else 0)
+        return levels, code[np.where(have[index] > 0, at, -1)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Census:
+    """A feed, and what it will meet.
+
+    Attributes
+    ----------
+    levels
+        The labels along each group dimension, or None if they show only during the work.
+    code
+        For each row, a number for its stored labels, or -1. None if there are none.
+    groups
+        The groups that the stored labels make.
+    rows
+        The rows of each train, or a guess.
+    """
+
+    feed: Feed
+    levels: tuple[Array, ...] | None
+    code: Array | None
+    groups: int
+    rows: Array
+
+    @classmethod
+    def of(cls, feed: Feed, labeller: Labeller) -> Census:
+        counts = feed.counts
+        labels, levels, groups = [], [], 1
+        code: Array | None = None
+        for each in feed.labels:
+            if each.column.computes:
+                labels.append(each)
+                levels.append(each.levels)
+                continue
+            found, own = labeller.code(each.column, counts)
+            labels.append(dataclasses.replace(each, column=labeller.load(each.column)))
+            levels.append(found if each.levels is None else each.levels)
+            groups *= len(found)
+            if own is not None:
+                own = (
+                    own
+                    if code is None
+                    else np.where((code < 0) | (own < 0), -1, code * len(found) + own)
+                )
+                code = np.full(len(own), -1)
+                seen, code[own >= 0] = np.unique(own[own >= 0], return_inverse=True)
+                groups = len(seen)
+        known = [each for each in levels if each is not None]
+        return cls(
+            dataclasses.replace(feed, labels=tuple(labels)),
+            tuple(known) if len(known) == len(levels) else None,
+            code,
+            max(groups, 1),
+            _guess_rows(feed.lead, len(feed.ids)),
+        )
+
+    @property
+    def state_bytes(self) -> int:
+        return self.groups * self.feed.group_bytes
+
+    @property
+    def kept_bytes(self) -> int:
+        return int(self.rows.sum()) * self.feed.row_bytes
+
+    @property
+    def output_bytes(self) -> int:
+        if self.feed.reducer.per_row:
+            return self.kept_bytes
+        groups = self.groups if self.levels is None else math.prod(map(len, self.levels))
+        return groups * sum(array.nbytes for array in self.blank.values())
+
+    @functools.cached_property
+    def blank(self) -> Arrays:
+        """The outputs of a group without rows. Making them compiles the reducer's loops."""
+        feed, shape = self.feed, self.feed.lead.field.shape
+        if feed.reducer.pixelwise:  # One pixel tells as much as all of them.
+            feed = feed.narrow(tuple(range(min(size, 1)) for size in shape), {})
+        _rehearse(feed)
+        state = feed.new_state()
+        state.places([(None,) * len(feed.labels)])
+        outputs = state.finish()
+        if feed.reducer.per_row:
+            return outputs
+        if not feed.reducer.pixelwise:
+            return {name: array[0, ...] for name, array in outputs.items()}
+        return {
+            name: np.broadcast_to(array[0, ...], array.shape[1 : array.ndim - len(shape)] + shape)
+            for name, array in outputs.items()
+        }
+
+
+def _rehearse(feed: Feed) -> None:
+    """Run a reducer on no rows, so that workers inherit its compiled loops."""
+    none = np.empty(0, np.int64)
+    values, *others = (
+        np.empty((0, *column.field.shape), column.field.dtype)
+        for column in (feed.lead, *feed.others.values())
+    )
+    weights = None if feed.weights is None else np.empty(0)
+    batch = Batch(
+        values, None, none, weights, none, none, dict(zip(feed.others, others, strict=True))
+    )
+    states = [feed.new_state(), feed.new_state()]
+    with contextlib.suppress(Exception):  # Real batches are never empty, so a reducer may object.
+        for state in states:
+            state.places([(None,) * len(feed.labels)])
+        states[0].merge(*states[1].snapshot())
+        states[0].update(batch)
+
+
+def _guess_rows(column: Column, trains: int) -> Array:
+    """Where a step decides, as many rows as the field had before it, or else one."""
+    while column.counts is None and column.inputs and column.inputs[0].field.framed:
+        column = column.inputs[0]
+    known = column.counts is not None and len(column.counts) == trains
+    return column.counts if known and column.counts is not None else np.ones(trains, np.int64)

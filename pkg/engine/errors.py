@@ -1,0 +1,72 @@
+"""The engine's errors, and how a worker's exception travels home."""
+
+from __future__ import annotations
+
+import dataclasses
+import pickle
+import traceback
+
+
+class WorkerDied(RuntimeError):
+    """A worker process ended without a word. The message names the train and the likely cause."""
+
+
+class TrainTimeout(WorkerDied, TimeoutError):
+    """A train took longer than ``timeout=``, so its worker was ended."""
+
+
+class KernelError(RuntimeError):
+    """Stands for a kernel's exception that cannot travel between processes, or a `SystemExit`."""
+
+
+class WorkerTraceback(Exception):
+    """The text of a traceback from another process."""
+
+
+def summary(error: BaseException) -> str:
+    """An exception's type and message."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "<no text>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def stand_in(text: str, notes: list[str]) -> KernelError:
+    error = KernelError(text)
+    error.__notes__ = list(notes)
+    return error
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """An exception in a form that always pickles."""
+
+    pickled: bytes | None
+    text: str
+    notes: list[str]
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Packed:
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = None
+        notes = list(map(str, getattr(error, "__notes__", ())))
+        return cls(pickled, summary(error), notes, "".join(traceback.format_exception(error)))
+
+    def unpack(self) -> BaseException:
+        error: BaseException
+        try:
+            error = pickle.loads(self.pickled or b"")
+            # A constructor that formats its arguments would have done so twice.
+            if summary(error) != self.text and " at 0x" not in self.text:
+                error.args = (self.text.partition(": ")[2],)
+                if summary(error) != self.text:
+                    raise ValueError(self.text)
+            error.__notes__ = list(self.notes)
+        except Exception:
+            error = stand_in(self.text, self.notes)
+        error.__cause__ = WorkerTraceback(f"\n{self.trace.rstrip()}")
+        return error

@@ -1,0 +1,206 @@
+"""A reduction from its plan to its result."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..functors.core.arrays import Array
+from ..functors.errors import DataError
+from ..functors.functor import Functor
+from ..reducers.base import Reducer
+from ..results.provenance import provenance
+from ..results.result import Result
+from .budget import fit
+from .call import Call, prepare
+from .census import Census, Labeller
+from .driver import Driver
+from .errors import summary
+from .feed import Feed
+from .job import Outcome
+from .machine import default_memory, parse_bytes
+from .plan import Plan
+from .planner import make_passes
+from .reduce_job import ReduceJob
+from .total import Total
+
+
+class Reduction:
+    """Plans when it is made. Then, inside `running`, call `step` until it is `finished`.
+
+    Attributes
+    ----------
+    done
+        How many shares are in the `totals`. They are always the plan's first ones.
+    stale
+        Whether the totals hold part of a train that was skipped later. The shares then all run
+        again, once they have been through to find any other bad trains.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        reducers: Mapping[Any, Reducer],
+        source: Functor,
+        memory: float | str | None,
+        tiling: int | None = None,
+    ) -> None:
+        named = isinstance(reducers, Mapping) and reducers
+        if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
+            raise TypeError("The reducers must be a dict, such as {'total': tm.Sum('data')}.")
+        self.call = call
+        self.source = source
+        self.bundle = call.bind(source)
+        labeller = Labeller(len(source), self._unreadable)
+        feeds = [Feed.of(name, reducer, self.bundle) for name, reducer in reducers.items()]
+        self.columns = [column for feed in feeds for column in feed.columns]
+        self.censuses = [Census.of(feed, labeller) for feed in feeds]
+        budget = default_memory() if memory is None else parse_bytes(memory)
+        passes = make_passes(self.censuses, labeller)
+        self.plan: Plan = fit(passes, self.censuses, budget, call.backend.workers, tiling)
+        self._sizes = _share_sizes(self.plan, len(source))
+        self.totals: dict[int, Total] = {}
+        self.done = 0
+        self.stale = False
+        self._skips = 0
+        self._context = contextlib.ExitStack()
+        self._driver: Driver | None = None
+
+    def _unreadable(self, position: int, error: DataError) -> None:
+        if not self.call.options.skips:
+            error.add_note(
+                f"trainmap: raised at index {position}, train {self.bundle.ids[position]}."
+            )
+            raise error
+        self.call.ledger.skipped.setdefault(position, summary(error))
+
+    def clear(self) -> None:
+        """Start with empty totals."""
+        shared, spare = self.call.backend.shares_memory, self.plan._spare / len(self.censuses) / 2
+        self.totals = {}
+        for sweep in self.plan.passes:
+            for number in sweep.feeds:
+                owned = number in sweep.owned
+                self.totals[number] = Total(self.censuses[number], sweep, owned, shared, spare)
+        self.done, self.stale = 0, False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Have workers go on from the totals as they are."""
+        if not self.totals:
+            self.clear()
+        prepare(column for census in self.censuses for column in census.feed.columns)
+        self.call.planned()
+        with self._context:
+            self._start()
+            yield
+
+    def _start(self) -> None:
+        options, totals = self.call.options, self.totals.items()
+        job = ReduceJob(
+            ids=self.bundle.ids,
+            sizes=self._sizes,
+            seed=options.seed,
+            skips=options.skips,
+            atomic=True,
+            plan=self.plan,
+            censuses=self.censuses,
+            gate=self.bundle.gate,
+            canvases={n: total.canvas for n, total in totals if total.canvas and total.shared},
+        )
+        self._skips = len(self.call.ledger.skipped)
+        # On a cluster, the budget holds for each node, whose workers are its own affair.
+        local = self.call.backend.shares_memory
+        driver = Driver(
+            job,
+            self.call.backend,
+            options,
+            self.call.ledger,
+            workers=self.plan.workers if local else None,
+            window=self.plan._window,
+            first=self.done,
+        )
+        self._driver = self._context.enter_context(driver)
+
+    @property
+    def finished(self) -> bool:
+        return self.done == len(self.plan.shares) and not self.stale
+
+    def step(self) -> bool:
+        """Work for a moment, and tell whether the totals have gained a share."""
+        assert self._driver is not None
+        if self._driver.finished:
+            self._context.close()
+            self.call.ledger.replays.append("All shares ran again, without the skipped trains.")
+            self.clear()
+            self._start()
+        outcome = self._driver.next()
+        if len(self.call.ledger.skipped) > self._skips and _splits_trains(self.plan):
+            self.stale = True
+        if outcome is not None:
+            self._merge(outcome)
+        return outcome is not None
+
+    def _merge(self, outcome: Outcome) -> None:
+        start = time.perf_counter()
+        for number, part in outcome.payload.items():
+            self.totals[number].add(self.plan.shares[outcome.number].tile, part)
+        self.done += 1
+        self.call.ledger.seconds["merging"] += time.perf_counter() - start
+
+    def result(self) -> Result:
+        """The result of the shares that are done."""
+        start = time.perf_counter()
+        facts = provenance(self.source, self.columns)
+        datasets = {}
+        for number, census in enumerate(self.censuses):
+            reducer = census.feed.reducer
+            dataset = self.totals[number].dataset(final=self.finished)
+            own = {"reducer": type(reducer).__name__, "parameters": repr(reducer)}
+            dataset.attrs = {
+                **own,
+                "groups": ", ".join(each.name for each in census.feed.labels),
+                **facts,
+                **dataset.attrs,
+            }
+            datasets[census.feed.name] = dataset
+        self.call.ledger.seconds["merging"] += time.perf_counter() - start
+        coverage = (
+            1.0 if self.finished else float(self._sizes[: self.done].sum() / self._sizes.sum())
+        )
+        totals = self.totals.values()
+        report = self.call.report(
+            self.bundle.ids,
+            self.source._present & self._with_rows(),
+            workers=self.plan.workers,
+            coverage=coverage,
+            shares=len(self.plan.shares),
+            passes=len(self.plan.passes),
+            bytes_read=round(self.plan.bytes_to_read * coverage),
+            lost=dict(self.bundle.lost),
+            unlabelled={str(t.census.feed.name): t.unlabelled for t in totals if t.unlabelled},
+        )
+        return Result(datasets, report)
+
+    def _with_rows(self) -> Array:
+        result: Array = np.any([census.rows > 0 for census in self.censuses], axis=0)
+        return result
+
+
+def _splits_trains(plan: Plan) -> bool:
+    """Whether a train's rows go to more than one share."""
+    first = plan.passes[0]
+    return len(plan.passes) > 1 or len(first.tiles) > 1 or first.order is not None
+
+
+def _share_sizes(plan: Plan, trains: int) -> Any:
+    """Each share's part of the work, in trains."""
+    sizes = [
+        np.diff(sweep.bounds).repeat(len(sweep.tiles)) / max(sweep.bounds[-1], 1) / len(sweep.tiles)
+        for sweep in plan.passes
+    ]
+    return np.concatenate(sizes) * trains / len(plan.passes)

@@ -1,0 +1,227 @@
+"""The interface of a reducer."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..functors.core.arrays import Array
+from ..functors.core.field import Field, Name
+
+if TYPE_CHECKING:
+    import xarray
+
+Arrays = dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One array of a reducer's state, as it is for a single group.
+
+    The engine allocates it, with a first axis over the groups, and sets it to `fill`. With
+    ``kept=True`` the first axis runs over rows instead: those that `Reducer.update` returns.
+
+    Examples
+    --------
+    >>> tm.Slot((512, 128), np.float32, fill=-np.inf).nbytes
+    262144
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: DTypeLike = np.float64
+    fill: Any = 0
+    kept: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes for one group, or for one kept row."""
+        return Field(self.shape, np.dtype(self.dtype)).nbytes
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    """Rows for `Reducer.update`. Every array has one entry for each row, and must not be changed.
+
+    Attributes
+    ----------
+    values
+        The rows of the reducer's field. Masked values are NaN, or 0 in a type without NaN.
+    mask
+        For a type without NaN: true where a value is masked, or None if none is.
+    group
+        Each row's place along the first axis of the state.
+    weights
+        The rows' weights as float64, or None.
+    index, frame
+        The position of each row's train in the source, and the row's place in that train.
+    beside
+        The fields in the reducer's `needs` and `wants`, by those names. They are masked arrays
+        or NaN where absent, and a wanted field that does not exist is left out.
+    """
+
+    values: Array
+    mask: Array | None
+    group: Array
+    weights: Array | None
+    index: Array
+    frame: Array
+    beside: Mapping[Name, Array]
+
+    def masked(self) -> Array:
+        """`values`, as a masked array if there is a `mask`."""
+        return self.values if self.mask is None else np.ma.MaskedArray(self.values, self.mask)
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What a reducer needs to label its outputs.
+
+    Attributes
+    ----------
+    field
+        The reducer's field.
+    groups
+        The labels along each group dimension, in order.
+    train_ids
+        The source's train IDs, to look up an ``index``.
+    """
+
+    field: Field
+    groups: Mapping[str, Array]
+    train_ids: Array
+
+    def dataset(
+        self,
+        outputs: Mapping[str, Array],
+        *,
+        dims: Mapping[str, tuple[str, ...]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        units: Mapping[str, str | None] | None = None,
+    ) -> xarray.Dataset:
+        """Label arrays that begin with the group dimensions.
+
+        `dims` names an output's remaining axes. By default, axes at the end that match the
+        field's get its names, and the others are named after the output.
+        """
+        import xarray
+
+        variables = {}
+        for name, array in outputs.items():
+            own = (dims or {}).get(name)
+            if own is None:
+                own = self._axes(name, array.shape[len(self.groups) :])
+            unit = (units or {}).get(name)
+            variables[name] = ((*self.groups, *own), array, {"units": unit} if unit else {})
+        used = {dim for variable in variables.values() for dim in variable[0]}
+        labels = {dim: value for dim, value in self.field.coords.items() if dim in used}
+        if self.field.modules is not None and self.field.axes[0] in used:
+            labels[self.field.axes[0]] = np.array(self.field.modules)
+        return xarray.Dataset(variables, {**labels, **self.groups, **(coords or {})})
+
+    def _axes(self, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+        extra = len(shape) - len(self.field.shape)
+        if extra >= 0 and shape[extra:] == self.field.shape:
+            return (*(f"{name}_dim_{axis}" for axis in range(extra)), *self.field.axes)
+        return tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
+
+
+class Reducer:
+    """The base of all reducers. A subclass writes `state`, `update` and `merge`.
+
+    Parameters
+    ----------
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        A field with a weight for each row or train.
+
+    Attributes
+    ----------
+    needs, wants
+        Further fields for `Batch.beside`. `wants` holds keys such as ``"pulseId"``, which are
+        looked for beside `field`.
+    pixelwise
+        A promise: each pixel is reduced on its own and alike, every output ends in the field's
+        axes, and the bits do not depend on how the rows are cut into batches. The engine may
+        then give the reducer one region of the field at a time.
+    per_row
+        Whether the outputs have one entry for each kept row, rather than one for each group.
+    ordered
+        Whether each share must be a run of whole trains, in order.
+
+    Examples
+    --------
+    >>> class Negative(tm.Reducer):
+    ...     def state(self, field):
+    ...         return {"count": tm.Slot(field.shape, np.int64)}
+    ...     def update(self, state, batch):
+    ...         np.add.at(state["count"], batch.group, batch.values < 0)
+    ...     def merge(self, state, other):
+    ...         state["count"] += other["count"]
+    >>> int(tm.reduce({"n": Negative()}, np.arange(-3, 5))["n"]["count"])
+    3
+    """
+
+    needs: tuple[Name, ...] = ()
+    wants: tuple[str, ...] = ()
+    pixelwise = False
+    per_row = False
+    ordered = False
+
+    def __init__(
+        self,
+        field: Name = "data",
+        by: Any = None,
+        *,
+        where: Name | None = None,
+        weights: Name | None = None,
+    ) -> None:
+        for option, name in (("field", field), ("where", where), ("weights", weights)):
+            if not (name is None or isinstance(name, str | tuple)):
+                raise TypeError(
+                    f"{option}= takes the name of a field, not a {type(name).__name__}. Join the "
+                    "values in first, as tm.trains({'data': ..., 'name': values})."
+                )
+        self.field = field
+        self.by = by
+        self.where = where
+        self.weights = weights
+
+    def state(self, field: Field) -> Mapping[str, Slot]:
+        """Declare the state of one group. Its fill values must stand for no rows."""
+        raise NotImplementedError
+
+    def update(self, state: Arrays, batch: Batch) -> Mapping[str, Array] | None:
+        """Add a batch to the state, in place. Return one row for each row, for each kept slot."""
+        raise NotImplementedError
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        """Add a later state for the same groups to `state`, in place. Kept slots are not in it."""
+        raise NotImplementedError
+
+    def finish(self, state: Arrays, groups: int) -> Mapping[str, Array]:
+        """The outputs, each with a first axis over the `groups`. By default, the state itself.
+
+        With kept slots, `state` also has each kept row's ``group``, ``index`` and ``frame``.
+        """
+        return state
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        """Label the outputs, whose first axis has been unfolded into the group dimensions."""
+        return about.dataset(outputs)
+
+    def __repr__(self) -> str:
+        brief = reprlib.Repr()
+        brief.maxstring = brief.maxother = 200
+        given = {k: v for k, v in vars(self).items() if v is not None and not k.startswith("_")}
+        arguments = ", ".join(f"{key}={brief.repr(value)}" for key, value in given.items())
+        return f"{type(self).__name__}({arguments})"

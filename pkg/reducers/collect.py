@@ -1,0 +1,65 @@
+"""Keeping every row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.core.field import Field, Name
+from .base import About, Arrays, Batch, Reducer, Slot
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Collect(Reducer):
+    """Every row, as ``value``, in the source's order along the dimension ``trainId``.
+
+    A train may have any number of rows. Where it may have several, the coordinate ``frame`` is
+    each row's place in its train, and ``pulseId`` comes along if the source has it. Labels from
+    `by` become coordinates of the rows. Masked integers turn the values into floats with NaN.
+    See `Reducer` for the parameters.
+
+    Examples
+    --------
+    >>> source = tm.trains(np.array([5, 6, 7]), train_ids=[10, 11, 13])
+    >>> value = tm.reduce({"x": tm.Collect()}, source)["x"]["value"]
+    >>> int(value.sel(trainId=13))
+    7
+    """
+
+    per_row = True
+    wants = ("pulseId",)
+
+    def __init__(self, field: Name = "data", by: Any = None, *, where: Name | None = None) -> None:
+        super().__init__(field, by, where=where)
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        slots = {"value": Slot(field.shape, field.dtype, kept=True)}
+        return slots | ({"pulseId": Slot((), np.int64, kept=True)} if field.framed else {})
+
+    def update(self, state: Arrays, batch: Batch) -> Arrays:
+        return {"value": batch.masked(), "pulseId": pulse_ids(batch)}
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        coords = {"trainId": about.train_ids[outputs["index"]]}
+        if about.field.framed:
+            coords["frame"] = outputs["frame"]
+            if (outputs["pulseId"] >= 0).any():
+                coords["pulseId"] = outputs["pulseId"]
+        coords |= {name: labels[outputs["group"]] for name, labels in about.groups.items()}
+        return About(about.field, {}, about.train_ids).dataset(
+            {"value": outputs["value"]},
+            dims={"value": ("trainId", *about.field.axes)},
+            coords={name: ("trainId", values) for name, values in coords.items()},
+            units={"value": about.field.units},
+        )
+
+
+def pulse_ids(batch: Batch) -> Any:
+    """Each row's pulse ID, or -1 where the source has none."""
+    found = batch.beside.get("pulseId")
+    if found is None or found.size != len(batch.index) or found.dtype.kind not in "iu":
+        return np.full(len(batch.index), -1)
+    return np.ma.filled(found.reshape(-1).astype(np.int64), -1)

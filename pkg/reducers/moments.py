@@ -1,0 +1,197 @@
+"""Mean and standard deviation.
+
+Integers of up to 16 bits are summed exactly. Other values are summed as differences from a
+shift near their mean, so a large offset costs no precision.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.compiled import jit
+from ..functors.core.buffers import scratch
+from ..functors.core.field import Field, Name
+from ..functors.errors import DataError
+from .base import About, Arrays, Batch, Slot
+from .numeric import flat, loop_rows, require_real
+from .sums import Counting
+
+if TYPE_CHECKING:
+    import xarray
+
+_MOST_EXACT_ROWS = 2**31
+
+
+@jit
+def _add_exact(total: Any, squares: Any, rows: Any, group: Any) -> None:
+    i = 0
+    while i < len(rows):
+        s, q = total[group[i]], squares[group[i]]
+        if i + 3 < len(rows) and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+            r0, r1, r2, r3 = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+            for p in range(len(s)):
+                a, b, c, d = np.int64(r0[p]), np.int64(r1[p]), np.int64(r2[p]), np.int64(r3[p])
+                s[p] += a + b + c + d
+                q[p] += a * a + b * b + c * c + d * d
+            i += 4
+        else:
+            r0 = rows[i]
+            for p in range(len(s)):
+                a = np.int64(r0[p])
+                s[p] += a
+                q[p] += a * a
+            i += 1
+
+
+@jit
+def _finish_exact(
+    total: Any, squares: Any, rows: Any, absent: Any, ddof: Any, mean: Any, std: Any, count: Any
+) -> None:
+    for g in range(len(total)):
+        s, q, lacking, m, d, c = total[g], squares[g], absent[g], mean[g], std[g], count[g]
+        for p in range(len(s)):
+            c[p] = rows[g] - lacking[p]
+        for p in range(len(s)):
+            m[p] = s[p] / np.float64(c[p])
+        for p in range(len(s)):
+            n = c[p]
+            # Moving the sums to an integer near the mean is exact.
+            near = np.int64(m[p] if n > 0 else 0.0)
+            rest = np.float64(s[p] - n * near)
+            spread = np.float64(q[p] - near * (2 * s[p] - n * near)) - rest * rest / n
+            d[p] = np.sqrt(spread / (n - ddof)) if n > ddof else np.nan
+
+
+@jit
+def _add_shifted(
+    shift: Any, total: Any, squares: Any, weight: Any, rows: Any, group: Any, weights: Any
+) -> bool:
+    """A pixel's first finite value becomes its shift. Tells whether there was a NaN."""
+    holes = False
+    for i in range(len(rows)):
+        g, row, w = group[i], rows[i], weights[i]
+        k, s, q, n = shift[g], total[g], squares[g], weight[g]
+        for p in range(len(row)):
+            x = np.float64(row[p])
+            near = x if (n[p] == 0) & (abs(x) < np.inf) else k[p]
+            used = (x == x) & (w > 0)
+            d = x - near if used else 0.0
+            k[p] = near
+            s[p] += w * d
+            q[p] += w * d * d
+            n[p] += w if used else 0.0
+            holes |= x != x
+    return holes
+
+
+@jit
+def _merge_shifted(k: Any, s: Any, q: Any, n: Any, k2: Any, s2: Any, q2: Any, n2: Any) -> None:
+    """Move both to a shift near their common mean, and add them."""
+    for p in range(len(k)):
+        if n[p] == 0:
+            k[p], s[p], q[p], n[p] = k2[p], s2[p], q2[p], n2[p]
+        elif n2[p] != 0:
+            near = k[p] + (s[p] + s2[p] + n2[p] * (k2[p] - k[p])) / (n[p] + n2[p])
+            if not abs(near) < np.inf:
+                near = k[p]
+            a, b = k[p] - near, k2[p] - near
+            q[p] = (q[p] + a * (2 * s[p] + n[p] * a)) + (q2[p] + b * (2 * s2[p] + n2[p] * b))
+            s[p] = (s[p] + n[p] * a) + (s2[p] + n2[p] * b)
+            n[p] += n2[p]
+            k[p] = near
+
+
+_SHIFTED = ("shift", "sum", "squares", "weight")
+
+
+class MeanStd(Counting):
+    """The ``mean``, ``std`` and ``count`` of each pixel. NaN is left out.
+
+    Parameters
+    ----------
+    ddof
+        The variance is divided by the count, or the sum of the weights, less this.
+    field, by, where, weights
+        See `Reducer`. With weights there is also their sum, ``weight``.
+
+    Examples
+    --------
+    >>> source = {"data": np.array([1, 3, 10, 30]), "cell": np.array([0, 0, 1, 1])}
+    >>> noise = tm.reduce({"noise": tm.MeanStd(by="cell")}, source)["noise"]
+    >>> noise["mean"].values, noise["std"].values
+    (array([ 2., 20.]), array([ 1., 10.]))
+    """
+
+    def __init__(
+        self,
+        field: Name = "data",
+        by: Any = None,
+        *,
+        where: Name | None = None,
+        weights: Name | None = None,
+        ddof: float = 0,
+    ) -> None:
+        super().__init__(field, by, where=where, weights=weights)
+        if not ddof >= 0:
+            raise ValueError(f"ddof must be 0 or more, not {ddof}.")
+        self.ddof = ddof
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        require_real(self, field)
+        slots = super().state(field)
+        if field.dtype.kind != "f" and field.dtype.itemsize <= 2 and self.weights is None:
+            return slots | dict.fromkeys(("sum", "squares"), Slot(field.shape, np.int64))
+        return slots | dict.fromkeys(_SHIFTED, Slot(field.shape))
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        super().update(state, batch)
+        rows = loop_rows(batch.values)
+        if "shift" not in state:
+            _add_exact(flat(state["sum"]), flat(state["squares"]), rows, batch.group)
+            return
+        if batch.mask is not None:
+            rows = np.where(flat(batch.mask), np.nan, rows)
+        weights = np.ones(len(rows)) if batch.weights is None else batch.weights
+        if (weights < 0).any():
+            raise DataError(f"{self!r} got a negative weight, {weights.min()}.")
+        holes = _add_shifted(*(flat(state[name]) for name in _SHIFTED), rows, batch.group, weights)
+        if holes and batch.mask is None:
+            self._count_masked(state, np.isnan(rows), batch.group)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        if "shift" in state:
+            _merge_shifted(
+                *(each[name].reshape(-1) for each in (state, other) for name in _SHIFTED)
+            )
+            state = {name: array for name, array in state.items() if name not in _SHIFTED}
+        super().merge(state, other)
+
+    def finish(self, state: Arrays, groups: int) -> Arrays:
+        if "shift" not in state:
+            return self._finish_exact(state)
+        weight, offset = state["weight"], state["sum"] / state["weight"]
+        spread = np.maximum(state["squares"] - state["sum"] * offset, 0)
+        outputs = {
+            "mean": state["shift"] + offset,
+            "std": np.sqrt(spread / np.where(weight > self.ddof, weight - self.ddof, np.nan)),
+            "count": self._count(state),
+        }
+        return outputs if self.weights is None else {**outputs, "weight": weight}
+
+    def _finish_exact(self, state: Arrays) -> Arrays:
+        if (state["rows"] >= _MOST_EXACT_ROWS).any():
+            raise OverflowError(
+                f"{self!r} sums the squares of under {_MOST_EXACT_ROWS} integer rows for a group. "
+                "Convert the field to floats with apply_frames()."
+            )
+        types = {"mean": np.float64, "std": np.float64, "count": np.int64}
+        outputs = {name: scratch(state["sum"].shape, dtype) for name, dtype in types.items()}
+        sums = flat(state["sum"]), flat(state["squares"]), state["rows"], flat(state["absent"])
+        _finish_exact(*sums, float(self.ddof), *map(flat, outputs.values()))
+        return outputs
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        dataset = about.dataset(outputs, units=dict.fromkeys(("mean", "std"), about.field.units))
+        return dataset.assign_attrs(ddof=self.ddof)

@@ -1,0 +1,173 @@
+"""Sums and counts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.compiled import jit
+from ..functors.core.arrays import Array
+from ..functors.core.field import Field
+from .base import About, Arrays, Batch, Reducer, Slot
+from .numeric import flat, loop_rows, per_group, require_real
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@jit
+def _add_integers(total: Any, rows: Any, group: Any) -> None:
+    """Four rows at a time where they share a group, which quarters the traffic on `total`."""
+    i = 0
+    while i < len(rows):
+        out = total[group[i]]
+        if i + 3 < len(rows) and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+            a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+            for p in range(len(out)):
+                out[p] += np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
+            i += 4
+        else:
+            a = rows[i]
+            for p in range(len(out)):
+                out[p] += np.int64(a[p])
+            i += 1
+
+
+@jit
+def _add_floats(total: Any, absent: Any, rows: Any, group: Any, weights: Any) -> None:
+    for i in range(len(rows)):
+        out, row, weight = total[group[i]], rows[i], weights[i]
+        holes = False
+        for p in range(len(out)):
+            x = np.float64(row[p])
+            out[p] += x * weight if x == x else 0.0
+            holes |= x != x
+        if holes:
+            lacking = absent[group[i]]
+            for p in range(len(out)):
+                lacking[p] += row[p] != row[p]
+
+
+class Counting(Reducer):
+    """Counts rows once for each group, and touches a pixel's count only where it is masked."""
+
+    pixelwise = True
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        return {"rows": Slot((), np.int64), "absent": Slot(field.shape, np.int64)}
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        np.add.at(state["rows"], batch.group, 1)
+        if batch.mask is not None:
+            self._count_masked(state, batch.mask, batch.group)
+
+    def _count_masked(self, state: Arrays, mask: Array, group: Array) -> None:
+        _add_integers(flat(state["absent"]), loop_rows(mask), group)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        for name, array in state.items():
+            array += other[name]
+
+    def _count(self, state: Arrays) -> Array:
+        absent = state["absent"]
+        return np.subtract(per_group(state["rows"], absent), absent)
+
+
+class Sum(Counting):
+    """The ``sum`` of the rows, and the ``count`` of values that went into each pixel.
+
+    Integer sums are exact: int64, or Python integers where that would overflow. Floats, and
+    all weighted sums, are added in float64. NaN is left out. See `Reducer` for the parameters.
+
+    Examples
+    --------
+    >>> rows = np.array([[1.0, np.nan], [2.0, 5.0]])
+    >>> total = tm.reduce({"total": tm.Sum()}, rows)["total"]
+    >>> total["sum"].values, total["count"].values
+    (array([3., 5.]), array([2, 1]))
+    """
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        require_real(self, field)
+        exact = field.dtype.kind != "f" and self.weights is None
+        slots = {
+            **super().state(field),
+            "sum": Slot(field.shape, np.int64 if exact else np.float64),
+        }
+        if exact and field.dtype.itemsize > 2:
+            slots["high"] = Slot(field.shape, np.int64)  # In units of 2**32.
+        return slots
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        super().update(state, batch)
+        rows, total = loop_rows(batch.values), flat(state["sum"])
+        if total.dtype.kind == "f":
+            weights = np.ones(len(rows)) if batch.weights is None else batch.weights
+            _add_floats(total, flat(state["absent"]), rows, batch.group, weights)
+            return
+        if rows.itemsize == 8:
+            _add_integers(flat(state["high"]), rows >> 32, batch.group)
+            rows = rows & 0xFFFFFFFF
+        _add_integers(total, rows, batch.group)
+        if "high" in state and (state["rows"] >> 30).any():
+            _carry(state)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        super().merge(state, other)
+        if "high" in state:
+            _carry(state)
+
+    def finish(self, state: Arrays, groups: int) -> Arrays:
+        if "high" not in state:
+            return {"sum": state["sum"], "count": self._count(state)}
+        low, high = state["sum"] & 0xFFFFFFFF, state["high"] + (state["sum"] >> 32)
+        return {"sum": low, "high": high, "count": self._count(state)}
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        total = outputs["sum"]
+        if "high" in outputs:
+            high = outputs["high"]
+            if ((high < -(2**31)) | (high >= 2**31)).any():
+                total = np.array(high.astype(object) * 2**32 + total.astype(object), object)
+            else:
+                total = high * 2**32 + total
+        units = {"sum": about.field.units if self.weights is None else None}
+        return about.dataset({"sum": total, "count": outputs["count"]}, units=units)
+
+
+def _carry(state: Arrays) -> None:
+    state["high"] += state["sum"] >> 32
+    state["sum"] &= 0xFFFFFFFF
+
+
+class Count(Counting):
+    """The ``count`` of values that are not masked, for each pixel, or the sum of their weights.
+
+    See `Reducer` for the parameters.
+
+    Examples
+    --------
+    >>> source = {"data": np.array([1.0, np.nan, 3.0]), "cell": np.array([0, 0, 1])}
+    >>> tm.reduce({"n": tm.Count(by="cell")}, source)["n"]["count"].values
+    array([1, 1])
+    """
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        if self.weights is None:
+            return super().state(field)
+        return {"count": Slot(field.shape)}
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        mask = np.isnan(batch.values) if batch.values.dtype.kind in "fc" else batch.mask
+        if batch.weights is None:
+            np.add.at(state["rows"], batch.group, 1)
+            if mask is not None and mask.any():
+                self._count_masked(state, mask, batch.group)
+        else:
+            there = np.ones(batch.values.shape, bool) if mask is None else ~mask
+            unused = np.empty((0, 0), np.int64)
+            _add_floats(flat(state["count"]), unused, loop_rows(there), batch.group, batch.weights)
+
+    def finish(self, state: Arrays, groups: int) -> Arrays:
+        return state if "count" in state else {"count": self._count(state)}

@@ -1,0 +1,101 @@
+"""What a call did."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Sequence
+from typing import Any
+
+from ..engine.machine import format_bytes
+
+_LISTED = 5
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """What ran, what was left out and why, and where the time went.
+
+    Attributes
+    ----------
+    trains, processed
+        How many trains the source has, and how many of them were worked on.
+    missing, dropped
+        The IDs of trains without data, and of those that a step dropped.
+    skipped
+        From train ID to the error, under ``on_error="skip"``.
+    lost
+        For each source of a join, the number of trains that it had no data for.
+    unlabelled
+        For each reducer, the rows left out for lack of a label, weight or ``where`` value.
+    replays
+        A sentence for each time that work was run again.
+    coverage
+        The part of the work that is done, which is 1 except in `watch`.
+    bytes_read
+        The uncompressed size of what the plan reads.
+    seconds
+        The time of the whole call.
+    times
+        Seconds of ``planning`` and ``merging`` in the caller, and of ``reading``, ``decoding``,
+        ``kernel`` (steps and reducers too) and ``idling`` summed over the workers.
+
+    Examples
+    --------
+    >>> source = tm.trains(np.arange(3), rows_per_train=[2, 0, 1], train_ids=[7, 8, 9])
+    >>> tm.map(lambda index, train_id, data: None, source).missing
+    [8]
+    """
+
+    trains: int
+    processed: int
+    missing: list[Any] = dataclasses.field(default_factory=list)
+    dropped: list[Any] = dataclasses.field(default_factory=list)
+    skipped: dict[Any, str] = dataclasses.field(default_factory=dict)
+    lost: dict[str, int] = dataclasses.field(default_factory=dict)
+    unlabelled: dict[str, int] = dataclasses.field(default_factory=dict)
+    replays: list[str] = dataclasses.field(default_factory=list)
+    coverage: float = 1.0
+    backend: str = ""
+    workers: int = 1
+    shares: int = 0
+    passes: int = 1
+    bytes_read: int = 0
+    seconds: float = 0.0
+    times: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def throughput(self) -> float:
+        """Uncompressed bytes a second."""
+        return self.bytes_read / self.seconds if self.seconds else 0.0
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.processed:,} of {self.trains:,} trains in {self.seconds:.3g} s: "
+            f"{format_bytes(self.bytes_read)} at {format_bytes(self.throughput)}/s "
+            f"({self.backend}, {self.workers} worker{'s' * (self.workers != 1)}, "
+            f"{self.shares:,} share{'s' * (self.shares != 1)})"
+        ]
+        if self.coverage < 1:
+            lines.append(f"partial: {self.coverage:.0%} of the work")
+        for title, ids in (("missing", self.missing), ("dropped", self.dropped)):
+            if ids:
+                lines.append(f"{title}: {len(ids):,} ({_some(ids, ', ')})")
+        if self.skipped:
+            reasons = [f"{train_id}: {reason}" for train_id, reason in self.skipped.items()]
+            lines.append(f"skipped: {len(reasons):,}\n    " + _some(reasons, "\n    "))
+        for title, counts in (("trains absent", self.lost), ("rows unlabelled", self.unlabelled)):
+            if any(counts.values()):
+                lines.append(f"{title}: " + ", ".join(f"{k} {n:,}" for k, n in counts.items() if n))
+        if self.replays:
+            lines.append(f"replayed: {len(self.replays):,}\n    " + _some(self.replays, "\n    "))
+        if self.times:
+            lines.append("seconds: " + ", ".join(f"{k} {t:.3f}" for k, t in self.times.items()))
+        return "\n  ".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _some(items: Sequence[object], separator: str) -> str:
+    return separator.join([*map(str, items[:_LISTED]), *["..."] * (len(items) > _LISTED)])

@@ -1,0 +1,51 @@
+"""The result of a reduction."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .report import Report
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Result(Mapping[Any, "xarray.Dataset"]):
+    """An ``xarray.Dataset`` for each reducer, by name, and the `report` of the call.
+
+    Examples
+    --------
+    >>> result = tm.reduce({"total": tm.Sum()}, np.arange(4))
+    >>> list(result), int(result["total"]["sum"]), result.report.processed
+    (['total'], 6, 4)
+    """
+
+    def __init__(self, datasets: Mapping[Any, xarray.Dataset], report: Report) -> None:
+        self._datasets = dict(datasets)
+        self.report = report
+
+    @property
+    def coverage(self) -> float:
+        """The part of the work that is in this result."""
+        return self.report.coverage
+
+    def __getitem__(self, name: Any) -> xarray.Dataset:
+        return self._datasets[name]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._datasets)
+
+    def __len__(self) -> int:
+        return len(self._datasets)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{name}: {', '.join(map(str, dataset.data_vars))} {dict(dataset.sizes)}"
+            for name, dataset in self.items()
+        ]
+        return "\n".join([*lines, repr(self.report)])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
