@@ -69,12 +69,13 @@ class Direct(Reader):
     def _offsets(self, rows: Array, tile: Tile) -> Array:
         """Where each row begins in the tile's chunk. It is negative if there is no chunk."""
         column = self.table.offsets[:, tile.cell]
+        offsets: Array
         if self.depth == 1:
-            offsets: Array = column[rows]
+            offsets = column[rows]
             return offsets
         blocks = rows // self.depth
         chunks = column[blocks]
-        offsets = chunks + (rows - blocks * self.depth) * self.row_bytes
+        offsets = np.add(chunks, (rows - blocks * self.depth) * self.row_bytes)
         if not self.table.regular:
             np.copyto(offsets, chunks, where=chunks < 0)
         return offsets
