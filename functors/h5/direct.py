@@ -69,15 +69,11 @@ class Direct(Reader):
     def _offsets(self, rows: Array, tile: Tile) -> Array:
         """Where each row begins in the tile's chunk. It is negative if there is no chunk."""
         column = self.table.offsets[:, tile.cell]
-        offsets: Array
-        if self.depth == 1:
-            offsets = column[rows]
-            return offsets
-        blocks = rows // self.depth
-        chunks = column[blocks]
-        offsets = np.add(chunks, (rows - blocks * self.depth) * self.row_bytes)
-        if not self.table.regular:
-            np.copyto(offsets, chunks, where=chunks < 0)
+        blocks = rows if self.depth == 1 else rows // self.depth
+        offsets: Array = column[blocks]
+        if self.depth > 1:
+            within = (rows - blocks * self.depth) * self.row_bytes
+            offsets += within if self.table.regular else np.where(offsets < 0, 0, within)
         return offsets
 
     def _read_tile(self, file: int, offsets: Array, tile: Tile, out: Array) -> None:
