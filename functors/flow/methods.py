@@ -10,6 +10,7 @@ import numpy as np
 
 from ..base import Source
 from ..core.field import Name
+from ..h5.files import close_files
 from ..steps.select import summary
 from . import clips, fields, groups, order
 from .look import Speed
@@ -102,7 +103,10 @@ class FlowSteps(Source):
         >>> source.where("split", "train").train_ids, source.where("x", lambda x: x > 2).train_ids
         (array([0, 2]), array([2]))
         """
-        positions = fields.matching(self._bind(), field, test)
+        try:
+            positions = fields.matching(self._bind(), field, test)
+        finally:
+            close_files()
         return self._take(positions, f".where({field!r}, {summary(test)})")
 
     def batch(

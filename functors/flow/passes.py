@@ -20,6 +20,7 @@ from ..core.field import Name
 from ..core.loose import Rows, as_array
 from ..core.scope import Scope, current
 from ..errors import near_matches
+from ..h5.files import close_files
 from . import order
 from .fields import renamed
 from .stack import merge
@@ -52,12 +53,16 @@ def as_items(bundle: Bundle, index: Array, found: list[Any]) -> Iterator[Item]:
 
 
 def read_here(source: Source, positions: Array, seed: int) -> Items:
-    if len(positions):
+    if not len(positions):
+        return
+    try:
         bundle, scope = prepared(source._bind()), Scope(seed)
         most = 1 if any(column.opaque for column in bundle.used()) else _TRAINS_AT_ONCE
         for block in cut(item_bytes(bundle)[positions], most=most):
             index = positions[block]
             yield from as_items(bundle, index, bundle.items(Selection(index, scope=scope)))
+    finally:
+        close_files()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,18 +8,19 @@ import multiprocessing.util
 import os
 import pickle
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ..backends.processes import Processes
 from ..functors.base import Source
 from ..functors.core.arrays import Array
 from ..functors.core.buffers import scratch
 from ..functors.core.bundle import Bundle, cut
 from ..functors.core.column import Selection
 from ..functors.flow.passes import Items, as_items, item_bytes, prepared
-from .driver import Driver, Ledger
+from ..functors.functor import Functor
+from .call import Call
+from .driver import Driver
 from .job import Job, Task, Worker
 from .options import Options
 from .shared import shared_array
@@ -85,27 +86,31 @@ def prefetch(source: Source, positions: Array, seed: int, workers: int | None) -
     """The trains at these positions that have data, in that order."""
     if not len(positions):
         return
-    options = Options(workers=workers, progress=False)
-    backend = Processes(options)
-    bundle = prepared(source._bind())
+    with Call(Options(workers=workers, progress=False, seed=seed)) as call:
+        window = _SLOTS_PER_WORKER * call.backend.workers
+        job = _job(prepared(call.bind(cast(Functor, source))), positions, seed, window)
+        with _running(
+            Driver(job, call.backend, call.options, call.ledger, window=window)
+        ) as driver:
+            while not driver.finished:
+                if (outcome := driver.next()) is not None:
+                    number, parcel, _ = outcome
+                    yield from as_items(job.bundle, job.shares[number], job.unpack(number, parcel))
+
+
+def _job(bundle: Bundle, positions: Array, seed: int, slots: int) -> _Fetch:
     costs = item_bytes(bundle)[positions]
     most = _OPAQUE_TRAINS if any(column.opaque for column in bundle.used()) else _TRAINS
-    window = _SLOTS_PER_WORKER * backend.workers
-    blocks = cut(costs, most=min(most, -(-len(positions) // window)))
+    blocks = cut(costs, most=min(most, -(-len(positions) // slots)))
     size = max(_LEAST_SLOT_BYTES, 2 * int(costs.max()))
-    job = _Fetch(
+    return _Fetch(
         ids=bundle.ids,
         sizes=[block.stop - block.start for block in blocks],
         seed=seed,
         bundle=bundle,
         shares=[positions[block] for block in blocks],
-        slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[:window]],
+        slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[:slots]],
     )
-    with _running(Driver(job, backend, options, Ledger(), window=window)) as driver:
-        while not driver.finished:
-            if (outcome := driver.next()) is not None:
-                number, parcel, _ = outcome
-                yield from as_items(bundle, job.shares[number], job.unpack(number, parcel))
 
 
 @contextlib.contextmanager

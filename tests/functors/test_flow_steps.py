@@ -331,6 +331,28 @@ def test_concat_of_runs(tmp_path):
         assert_array_equal(batch[field[0]][field[1]], wanted)
 
 
+def test_detector_runs_reduce_by_cell_after_concat_and_shuffle(tmp_path):
+    import extra_data
+    from extra_data.components import AGIPD1M
+
+    options = {"trains": 4, "frames": 3, "modules": 2, "module_shape": (4, 4)}
+    detectors = []
+    for seed in (1, 2):
+        tm.testing.write_run(tmp_path / str(seed), "agipd", "dark", seed=seed, **options)
+        detectors.append(AGIPD1M(extra_data.RunDirectory(tmp_path / str(seed)), raw=True))
+    frames, cells = (
+        np.concatenate([det[key].ndarray(module_gaps=False) for det in detectors], axis=1)
+        for key in ("image.data", "image.cellId")
+    )
+    cells = cells[0].ravel()
+    wanted = [frames[:, cells == cell, 0].sum(axis=1) for cell in np.unique(cells)]
+    source = tm.concat(detectors).shuffle(1).roi(0)
+    found = tm.reduce({"m": tm.Sum("data", by="cellId")}, source, workers=2)["m"]["sum"]
+    assert_array_equal(found, wanted)
+    first = values(source.row_windows(2).select("cellId"))[0]["cellId"]
+    assert first.tolist() == [cells[:2].tolist(), cells[1:3].tolist()]
+
+
 def test_zip_goes_by_position():
     a = tm.trains(np.arange(3), train_ids=[7, 8, 9, 10], rows_per_train=[1, 0, 1, 1])
     b = tm.trains({"x": [1, 2, 3, 4], "y": [5, 6, 7, 8]}).filter(lambda i, t, d: d["x"] != 3)

@@ -41,9 +41,7 @@ def test_no_worker_repeats_the_random_numbers_of_another():
         return np.array([tm.rng().random(), np.random.random(), tm.worker_id()])
 
     def run():
-        dataset = (
-            tm.trains(range(4)).repeat(2).apply(draw).rename(data="x").rename(x="data").torch()
-        )
+        dataset = tm.trains(range(4)).repeat(2).apply(draw).with_ids().torch()
         seeded = torch.Generator().manual_seed(0)
         options = {"num_workers": 2, "multiprocessing_context": "fork", "generator": seeded}
         return np.array(list(epochs(DataLoader(dataset, 2, **options), [0, 1])))
