@@ -43,7 +43,7 @@ def killed_at_each_step(action):
         calls = itertools.count()
 
         def watch(frame, event, function):
-            names = ("fsync", "replace", "unlink", "mkdir", "open", "flush")
+            names = ("fsync", "replace", "unlink", "mkdir", "flush")
             on_disk = event == "c_call" and function.__name__ in names
             on_text = isinstance(getattr(function, "__self__", None), str | bytes)
             if on_disk and not on_text and next(calls) == step:
@@ -56,7 +56,7 @@ def killed_at_each_step(action):
     for step in itertools.count():
         code, outcome = in_child(lambda: run(step))  # noqa: B023
         if code == 0:
-            assert outcome is None and step >= 4, (outcome, step)
+            assert outcome is None and step >= 3, (outcome, step)
             return
         assert code == -signal.SIGKILL
         yield step

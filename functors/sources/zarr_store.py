@@ -183,6 +183,8 @@ class _Last(threading.local):
 class ZarrStore(Store):
     """The rows of some arrays, end to end."""
 
+    compressed = True
+
     def __init__(self, node: Any, arrays: list[Any]) -> None:
         storage = _library().storage
         self.address = _address(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dis
 import functools
 import importlib.util
@@ -48,7 +49,8 @@ def essence(code: CodeType) -> tuple[Any, ...]:
 def surroundings(function: FunctionType, *, deep: bool) -> dict[str, Any]:
     """The captured values that a function reads and, if `deep`, its globals and imports."""
     codes = list(_nested(function.__code__))
-    read = {name for code in codes for name in _read(code)}
+    uses = {use for code in codes for use in _uses(code)}
+    read = {name for name, _ in uses}
     values: dict[str, Any] = {}
     if deep:
         values = {name: function.__globals__[name] for name in read & function.__globals__.keys()}
@@ -58,6 +60,9 @@ def surroundings(function: FunctionType, *, deep: bool) -> dict[str, Any]:
                 values[name] = cell.cell_contents
             except ValueError:  # Not assigned yet.
                 values.pop(name, None)
+    for name, value in list(values.items()):
+        if type(value) in (list, collections.deque) and (name, False) not in uses:
+            del values[name]
     attributes = {name for code in codes for name in code.co_names}
     modules = [(name, value) for name, value in sorted(values.items()) if _is_users_module(value)]
     seen = set()
@@ -84,16 +89,15 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _read(code: CodeType) -> Iterator[str]:
-    """The outer names whose values are used. A counter or log that is only written to is not."""
+def _uses(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """Each use of an outer name, and whether it is ``.append``. Writing to it is no use."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     # In ``x[i] += 1`` the store's source text begins where the load of ``x`` does.
     targets = {_place(step) for step in steps if step.opname in _STORES} - {None}
     for step, following in zip(steps, steps[1:], strict=False):  # noqa: RUF007
         if step.opname in _LOADS and _place(step) not in targets:
             method = following.opname in ("LOAD_METHOD", "LOAD_ATTR")
-            if not (method and following.argval == "append"):
-                yield step.argval
+            yield step.argval, method and following.argval == "append"
 
 
 def _place(step: dis.Instruction) -> tuple[int | None, int] | None:

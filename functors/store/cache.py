@@ -9,9 +9,10 @@ from typing import Any
 from ..base import Source
 from ..core.bundle import Bundle, Prober
 from ..errors import DataError
-from .cached import Blocks, describe
+from .cached import Blocks
 from .commit import check_writable
 from .fingerprint import ABSENT, FILE, digest, fingerprint
+from .manifest import describe
 from .shelves import MANIFEST, Folder, Memory, load, save
 
 
@@ -37,8 +38,9 @@ class Cache:
         return self._on_disk(self.folder, recipe, files, probe)
 
     def _describe(self, bundle: Bundle, recipe: str, files: dict[str, str]) -> dict[str, Any]:
-        about = {"files": files, "label": self.source._label}
-        return describe(bundle, _key(recipe, files)) | about
+        source = self.source
+        about = {"label": source._label, "present": source._present, "drops": source._drops}
+        return describe(bundle, _key(recipe, files)) | about | {"files": files}
 
     def _in_memory(self, recipe: str, files: dict[str, str], probe: Prober) -> Bundle:
         if self._memory is None or not _suits(self._memory[0], recipe, files):
@@ -57,7 +59,7 @@ class Cache:
             )
             for other in others:
                 if _suits(_manifest(other.parent), recipe, files):
-                    return open_cache([other.parent])
+                    return open_cache([other.parent])[0]
         manifest = _manifest(folder) if (folder / MANIFEST).exists() else None
         if manifest is not None and (shelf := Folder(folder, manifest)).complete():
             return Blocks(manifest, shelf, None).bundle()
@@ -84,8 +86,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def open_cache(folders: list[Path]) -> Bundle:
-    """The one cache in these folders, which must be complete."""
+def open_cache(folders: list[Path]) -> tuple[Bundle, dict[str, Any]]:
+    """The one cache in these folders, which must be complete, and its manifest."""
     if len(folders) > 1:
         listed = "".join(f"\n  {folder}: {_manifest(folder)['label']}" for folder in folders[:20])
         raise DataError(f"There are {len(folders)} caches here. Open one of them:{listed}")
@@ -97,4 +99,4 @@ def open_cache(folders: list[Path]) -> Bundle:
             f"The cache in {folder} is incomplete: it lacks {absent} of {len(manifest['ids'])} "
             "trains. Complete it with a pass over the cached source, which needs the source files."
         )
-    return Blocks(manifest, shelf, None).bundle()
+    return Blocks(manifest, shelf, None).bundle(), manifest

@@ -11,73 +11,18 @@ import numpy as np
 
 from ..core.arrays import Array, concatenate, expand, is_masked, starts
 from ..core.buffers import private_copy, scratch
-from ..core.bundle import Bundle, cut, train_bytes
+from ..core.bundle import Bundle
 from ..core.column import Column, Gap, Selection, Values, walk
 from ..core.field import Field
 from ..core.loose import Loose
 from ..errors import DataError
-from ..flow.groups import ragged
+from .manifest import all_columns
 from .recent import by_chunk
 from .shelves import Shelf
-
-_BLOCK_BYTES = 16 << 20
-_BLOCK_TRAINS = 4096
-_BLOCKS = 256  # So that many workers can fill even a short cache.
 
 # One field of a block: how many entries of `rows` each train has, the rows as one array or as a
 # list with an object a train, and which trains have a value, though it may be of no rows.
 Part = tuple[Array, Any, Array]
-
-
-def describe(bundle: Bundle, key: str) -> dict[str, Any]:
-    """The manifest of a cache: all that is known of a bundle without reading it."""
-    columns = _columns(bundle)
-    trains = len(bundle.ids)
-    costs = [column.field.nbytes * _rows(column, trains) for column in columns]
-    work = np.maximum(train_bytes(columns, trains), sum(costs, np.zeros(trains, np.int64)))
-    blocks = cut(work, _BLOCK_BYTES, min(-(-trains // _BLOCKS), _BLOCK_TRAINS))
-    return {
-        "key": key,
-        "ids": bundle.ids,
-        "bounds": np.array([block.start for block in blocks] + [trains], np.int64),
-        "work": work,
-        "opaque": any(column.opaque for column in columns),
-        "names": list(bundle.columns),
-        "columns": [_describe(column) for column in columns],
-        "form": bundle.form,
-        "hidden": bundle.hidden,
-        "aliases": dict(bundle.aliases),
-        "lost": dict(bundle.lost),
-        "vacant": bundle.vacant,
-    }
-
-
-def _columns(bundle: Bundle) -> list[Column]:
-    return [*bundle.columns.values(), *([bundle.gate] if bundle.gate else [])]
-
-
-def _rows(column: Column, trains: int) -> Array:
-    return np.ones(trains, np.int64) if column.counts is None else column.counts
-
-
-def _describe(column: Column) -> dict[str, Any]:
-    numbers = None
-    if column.field.framed and column.counts is not None:
-        index, row = expand(column.counts)
-        numbers = column.numbers(index, row)
-        numbers = None if np.array_equal(numbers, row) else numbers
-    field = column.field
-    return {
-        "field": vars(field) | {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)},
-        "counts": column.counts,
-        "numbers": numbers,
-        "loose": _is_loose(column),
-    }
-
-
-def _is_loose(column: Column) -> bool:
-    """Whether kernels may get objects that are not rows of one shape and type."""
-    return ragged([column]) or any(hasattr(each, "labelled") for each in walk([column]))
 
 
 class _Fresh(threading.local):
@@ -96,10 +41,11 @@ class Blocks:
     def __init__(self, manifest: Mapping[str, Any], shelf: Shelf, source: Bundle | None) -> None:
         self.manifest = manifest
         self.shelf = shelf
-        self.columns = None if source is None else _columns(source)
+        self.columns = None if source is None else all_columns(source)
         self.bounds: Array = manifest["bounds"]
         self._fresh = _Fresh()
         self._failed: set[int] = set()
+        self._starts: dict[int, Array] = {}
         self._prepared = False
 
     def bundle(self) -> Bundle:
@@ -128,7 +74,7 @@ class Blocks:
         for block, entries in selection.once(self, self._split):
             places = selection.index[entries] - self.bounds[block]
             fresh = selection.once((self, "fresh"), lambda _: dict[int, Any]())
-            kept = None if block in fresh else self._kept(block, part)
+            kept = self._kept(block, part, look=block not in fresh)
             if kept is None:
                 if block not in fresh:
                     fresh[block] = self._fill(block, selection, entries)
@@ -140,7 +86,16 @@ class Blocks:
     def _split(self, selection: Selection) -> list[tuple[int, Array]]:
         return by_chunk(self.bounds, selection.index)
 
-    def _kept(self, block: int, part: int) -> Any:
+    def _kept(self, block: int, part: int, look: bool) -> Any:
+        about = self.manifest["columns"][part]
+        if about["rows"] is not None:
+            first, stop = self.bounds[block : block + 2]
+            if part not in self._starts:
+                self._starts[part] = starts(about["counts"])
+            counts = about["counts"][first:stop]
+            return counts, about["rows"][self._starts[part][first] :], counts > 0
+        if not look:
+            return None
         fresh = self._fresh
         return fresh.parts[part] if fresh.block == block else self.shelf.get(block, part)
 
@@ -177,7 +132,10 @@ class Blocks:
         scope.seed = 0  # What is kept must not depend on which call happened to come first.
         try:
             pairs = zip(self.columns, self.manifest["columns"], strict=True)
-            return [_pack(column, selection, about["loose"]) for column, about in pairs]
+            return [
+                _pack(column, selection, about["loose"]) if about["rows"] is None else None
+                for column, about in pairs
+            ]
         finally:
             scope.seed = seed
 
@@ -208,13 +166,12 @@ def _is_row(item: Any, field: Field) -> bool:
 class Cached(Column):
     """It looks the same whether the cache is empty or full, so both get the same plan."""
 
-    computes = coupled = True
-
     def __init__(self, blocks: Blocks, part: int) -> None:
         about = blocks.manifest["columns"][part]
         field = Field(**about["field"] | {"dtype": about["field"]["dtype"].dtype})
         Column.__init__(self, field, about["counts"])
-        self.opaque = blocks.manifest["opaque"]
+        self.computes = self.coupled = self.compressed = about["rows"] is None
+        self.opaque = self.computes and blocks.manifest["opaque"]
         self.blocks = blocks
         self.part = part
         self.ids = blocks.manifest["ids"]
@@ -257,9 +214,13 @@ class Cached(Column):
         return numbers
 
     def reads(self) -> dict[object, Array]:
+        if not self.computes and self.counts is not None:
+            return {self: self.counts * self.field.nbytes}
         return {self.blocks: self.blocks.manifest["work"]}
 
-    def cuts(self) -> Array:
+    def cuts(self) -> Array | None:
+        if not self.computes:
+            return None
         cuts = np.zeros(len(self.ids), bool)
         cuts[self.blocks.bounds[:-1]] = True
         return cuts

@@ -7,7 +7,7 @@ Otherwise its pickled state counts, without its ``functools.cached_property`` va
 from __future__ import annotations
 
 import collections
-import contextlib
+import copyreg
 import enum
 import functools
 import hashlib
@@ -97,7 +97,8 @@ class _Walk:
         self._names: collections.Counter[str] = collections.Counter()
 
     def run(self, parts: _Parts) -> None:
-        todo: list[tuple[str, Any, str | None]] = [(k, v, None) for k, v in parts][::-1]
+        todo: list[tuple[str, Any, str | None]] = [(k, v, None) for k, v in parts]
+        todo.reverse()
         while todo:
             label, value, pool = todo.pop()
             inner: list[tuple[str, Any]] = []
@@ -264,7 +265,7 @@ def _plain(value: Any, depth: int = 0) -> str | None:
             if (text := _plain(item, depth + 1)) is None:
                 return None
             texts.append(text)
-        brackets = {tuple: "({})", list: "[{}]", frozenset: "{{{}}}"}[kind]
+        brackets = "({})" if kind is tuple else "[{}]" if kind is list else "{{{}}}"
         return brackets.format(", ".join(sorted(texts) if kind is frozenset else texts))
     return None
 
@@ -310,22 +311,23 @@ def _wrapped(value: Any) -> Mapping[str, Any] | None:
 def _attributes(value: Any) -> dict[str, Any]:
     """An object's state as pickle would see it. Locks, files and the like have none."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:
         if library(type(value).__module__) not in (None, library(__name__)):
             return {}
         reduced = (None, (), getattr(value, "__dict__", None))
     if isinstance(reduced, str):
         return {"name": reduced}
-    maker, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    maker, arguments, state, items, pairs = padded[:5]
     found: dict[str, Any] = {}
     if getattr(maker, "__name__", "") == "__newobj__":
         arguments = arguments[1:]
     if arguments:
         found["arguments"] = arguments
     if type(state) is tuple and len(state) == 2 and type(state[1]) is dict:  # Slots.
-        with contextlib.suppress(TypeError):
-            state = {**(state[0] or {}), **state[1]}
+        state = {**(state[0] or {}), **state[1]} if isinstance(state[0], dict | None) else state
     if type(state) is dict and all(isinstance(key, str) for key in state):
         for key in sorted(state):
             if not isinstance(getattr(type(value), key, None), functools.cached_property):

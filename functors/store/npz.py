@@ -31,7 +31,7 @@ MOST_META_BYTES = 64 << 20
 _META = "meta.json"
 _BLOCK = 1 << 20
 BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
-_DAMAGE = (
+_DAMAGE: tuple[type[Exception], ...] = (
     *(zipfile.BadZipFile, zlib.error, zlib_ng.error, struct.error, tokenize.TokenError),
     *(EOFError, OSError, ValueError, TypeError, SyntaxError, OverflowError, RuntimeError),
 )
@@ -177,6 +177,8 @@ class Npz:
         if sum(info.compress_size for info in members) > size:
             raise ValueError("it declares more bytes than it has")
         for info in members:
+            if info.comment:  # A wrong length there swallows the members that follow.
+                raise ValueError("its list of arrays is broken")
             factor = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: BEST_DEFLATE}
             if info.file_size > info.compress_size * factor.get(info.compress_type, 0):
                 raise ValueError(f"{info.filename} cannot hold the {info.file_size} bytes declared")

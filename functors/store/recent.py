@@ -12,7 +12,7 @@ from ..core.arrays import Array
 
 T = TypeVar("T")
 
-_MOST_BYTES = 128 << 20
+_MOST_BYTES = 64 << 20
 
 
 def by_chunk(first: Array, rows: Array) -> list[tuple[int, Array]]:

@@ -12,6 +12,7 @@ import mmap
 import os
 import pickle
 import tempfile
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..core.arrays import Array
+from ..core.clock import clock
 from ..errors import DataError
 from .chunk import NO_SUCCESSOR, ChunkName, chunk_id
 from .npz import Npz, write_npz
@@ -84,6 +86,7 @@ class Folder:
         self.key = manifest["key"]
         self.lengths = np.diff(manifest["bounds"])
         self.compress = compress
+        self._needed = any(column["rows"] is None for column in manifest["columns"])
         self._recent = Recent()
 
     def _id(self, block: int) -> str:
@@ -97,6 +100,8 @@ class Folder:
 
     def absent(self) -> int:
         """The number of trains that are not there yet."""
+        if not self._needed:  # The manifest holds it all.
+            return 0
         files = set(os.listdir(self.folder))
         return sum(int(n) for at, n in enumerate(self.lengths) if self._name(at) not in files)
 
@@ -110,7 +115,10 @@ class Folder:
             return None
 
     def _load(self, block: int, part: int) -> tuple[Any, int]:
-        return load(self.folder / self._name(block), part, "cache-chunk")
+        start = time.perf_counter()
+        loaded = load(self.folder / self._name(block), part, "cache-chunk")
+        clock.reading += time.perf_counter() - start
+        return loaded
 
     def put(self, block: int, parts: Sequence[Any]) -> None:
         save(self.folder / self._name(block), parts, "cache-chunk", self.compress)

@@ -57,7 +57,10 @@ def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
     if caches := caches_in(path, deep=not found):
         if on_error == "skip":
             raise ValueError(f"{path} is a cache, which is opened whole or not at all.")
-        return Functor._of(open_cache(caches), "cache")
+        bundle, manifest = open_cache(caches)
+        cached = Functor._of(bundle, f"{manifest['label']}.cache()")
+        cached._present, cached._drops = manifest["present"], manifest["drops"]
+        return cached
     if not found and (other := [file for file in files if file.endswith(".npz")]):
         raise DataError(
             f"{path / other[0]} is not named time-id-successor-length.npz, as chunks are."
