@@ -1,0 +1,184 @@
+"""What the kernels on pixels share: their masks, and rows in the form that compiled loops take."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+import trainmap as tm
+
+Array = NDArray[Any]
+Name = str | tuple[str, str]
+Stored = Callable[[str], Array | None]
+
+ALL_BITS = 0xFFFFFFFF
+_NO_FLAGS = np.zeros((0, 0), np.uint32)
+
+
+class Cleaned(tm.Field):
+    """A field whose bad pixels are NaN already, so that later kernels leave the mask unread."""
+
+    @classmethod
+    def of(cls, field: tm.Field, **changes: Any) -> Self:
+        own = {each.name: getattr(field, each.name) for each in dataclasses.fields(field)}
+        return cls(**own | changes)
+
+
+def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array) -> tm.Field:
+    """The description of an output that is no image, whatever its shape happens to be."""
+    return tm.Field(field.shape, field.dtype, field.framed, None, units, dims, coords)
+
+
+def flat(data: Array) -> Array:
+    """Contiguous (row, pixel) values of a type that numba takes. They are copied only if need be."""
+    values = np.asarray(data)
+    dtype = values.dtype.newbyteorder("=")
+    if dtype.kind == "b" or dtype == np.float16:
+        dtype = np.dtype(np.uint8 if dtype.kind == "b" else np.float32)
+    if values.dtype != dtype or not values.flags.c_contiguous:
+        copied = tm.scratch(values.shape, dtype)
+        copied[...] = values
+        values = copied
+    return values.reshape(len(values), int(np.prod(values.shape[1:])))
+
+
+def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The smallest of float32 and float64 that holds these values."""
+    return np.promote_types(dtype, np.float32)
+
+
+def spread(values: ArrayLike, field: tm.Field, what: str) -> Array:
+    """A value for each pixel, given for the whole row or for its last axes."""
+    array = np.asarray(values)
+    if not array.ndim or array.shape != field.shape[-array.ndim :]:
+        raise tm.DataError(
+            f"{what} has shape {array.shape}, but the data has {shown(field)}. Give one value for "
+            "each pixel of a frame, or of one module."
+        )
+    return np.broadcast_to(array, field.shape)
+
+
+def shown(field: tm.Field) -> str:
+    modules = "" if field.modules is None else f" with the modules {list(field.modules)}"
+    return f"rows of shape {field.shape}{modules}"
+
+
+def finite(value: float, name: str) -> float:
+    if not np.isfinite(value):
+        raise ValueError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def compact(array: Array) -> Array:
+    """Each value of a broadcast array once."""
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
+@tm.jit
+def blank(rows: Any, flags: Any, bits: Any, out: Any) -> None:
+    for i in range(len(rows)):
+        row, to = rows[i], out[i]
+        if len(flags):
+            flag = flags[i % len(flags)]
+            for p in range(len(row)):
+                x = row[p]
+                to[p] = np.nan if flag[p] & bits else x
+        else:
+            for p in range(len(row)):
+                to[p] = row[p]
+
+
+class PixelStep(tm.Step):
+    """A step that leaves out NaN, masked values, a fixed mask and the ``mask`` field.
+
+    Attributes
+    ----------
+    pixels
+        The description of the frames that the step is bound to.
+    """
+
+    pixels: tm.Field
+
+    def __init__(
+        self,
+        *,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        if mask is not None and np.ndim(mask) == 0:
+            raise TypeError(
+                "mask= takes an array that is nonzero at bad pixels. To leave the stored mask "
+                "unread, pass mask_bits=0."
+            )
+        if mask_bits is not None and not -ALL_BITS - 1 <= operator.index(mask_bits) <= ALL_BITS:
+            raise ValueError(f"mask_bits must fit in 32 bits, unlike {mask_bits}.")
+        self.field = field
+        self.mask = None if mask is None else np.asarray(mask) != 0
+        self.mask_bits = mask_bits
+
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        name = type(self).__name__
+        if field.dtype.kind not in "biuf" or field.dtype.itemsize > 8:
+            raise tm.DataError(f"{name} works on real numbers, not on {field.dtype}.")
+        bound = copy.copy(self)  # The step may be added to other sources too.
+        bound.pixels = field
+        bound.prepare(field, stored)
+        bound._bits = ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS
+        if bound._bits and not (self.mask_bits is None and isinstance(field, Cleaned)):
+            bound.wants = (*bound.wants, "mask")
+        bound._fixed = _NO_FLAGS
+        if self.mask is not None:
+            fixed = spread(self.mask, bound.pixels, f"The mask of {name}")
+            bound._fixed = np.ascontiguousarray(fixed, np.uint32).reshape(1, -1)
+        return bound
+
+    _bits: int
+    _fixed: Array
+
+    def prepare(self, field: tm.Field, stored: Stored) -> None:
+        """Check the data and make the tables for it. This is called on a copy of the step."""
+
+    def flags(self, data: Array, mask: Array | None) -> tuple[Array, np.uint32]:
+        """Flags for no row, for all rows alike or for each, and the bits that mark a bad pixel."""
+        if not hasattr(self, "pixels"):
+            raise TypeError(f"Use {type(self).__name__} as tm.trains(x).apply_frames(step).")
+        if mask is not None:
+            if mask.shape != data.shape or mask.dtype.kind not in "biu":
+                raise tm.DataError(
+                    f"The field mask has {mask.dtype} rows of shape {mask.shape[1:]}, which are no "
+                    f"flags for data of shape {data.shape[1:]}. Pass mask_bits=0 to go without it."
+                )
+            if mask.dtype != np.uint32 or np.ma.isMaskedArray(mask):
+                words = mask.astype(np.uint32) * np.uint32(ALL_BITS if mask.dtype == bool else 1)
+                mask = np.ma.filled(words, ALL_BITS)  # Where no mask was stored, no pixel is safe.
+            elif not mask.strides[-1] and not compact(mask).any():
+                mask = None
+        if not np.ma.isMaskedArray(data):
+            if mask is None:
+                return self._fixed, np.uint32(1)
+            if not len(self._fixed):
+                return flat(mask), np.uint32(self._bits)
+        flags = tm.scratch((len(data), self.pixels.size), np.uint32)
+        np.bitwise_and(0 if mask is None else flat(mask), np.uint32(self._bits), out=flags)
+        if len(self._fixed):
+            flags |= self._fixed
+        if np.ma.isMaskedArray(data):
+            flags |= flat(np.ma.getmaskarray(data))
+        return flags, np.uint32(ALL_BITS)
+
+    def cleaned(self, data: Array, mask: Array | None) -> Array:
+        """A copy of the data as floats of (row, pixel), with NaN in the bad pixels."""
+        rows = flat(data)
+        out = tm.scratch(rows.shape, floating(rows.dtype))
+        blank(rows, *self.flags(data, mask), out)
+        return out
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"
