@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.arrays import Array, blank, concatenate, is_masked
+from ..core.buffers import scratch
 from ..core.field import Field
 from ..core.loose import as_array, conform
 from ..errors import DataError
@@ -47,8 +48,12 @@ def gather(array: Array, places: Array, fill: Any) -> Array:
     """``array[places]``, with padding for -1."""
     there = places >= 0
     if there.all():
-        same = len(places) == len(array) and (places == np.arange(len(places))).all()
-        return array if same else array[places]
+        if len(places) == len(array) and (places == np.arange(len(places))).all():
+            return array
+        if is_masked(array):
+            return array[places]
+        # Any mode but "raise" writes straight into the warm buffer.
+        return array.take(places, 0, scratch((len(places), *array.shape[1:]), array.dtype), "clip")
     result = filler((len(places), *array.shape[1:]), array.dtype, fill)
     if is_masked(array):
         result = np.ma.asarray(result)

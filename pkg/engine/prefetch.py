@@ -107,6 +107,7 @@ def _job(bundle: Bundle, positions: Array, seed: int, slots: int) -> _Fetch:
         ids=bundle.ids,
         sizes=[block.stop - block.start for block in blocks],
         seed=seed,
+        lingers=True,
         bundle=bundle,
         shares=[positions[block] for block in blocks],
         slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[:slots]],

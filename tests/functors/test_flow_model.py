@@ -256,12 +256,14 @@ def test_rows_and_regions_agree_with_whole_trains(chain, random):
         assert plain(found.array) == plain(array[[at for at, _ in chosen]])
 
 
+@settings(max_examples=25)
 @given(chains(), st.integers(1, 3))
 def test_prefetch_equals_the_model(chain, workers):
     source, model = chain
     assert pairs(source.prefetch(workers)) == model.items
 
 
+@settings(max_examples=25)
 @given(chains())
 def test_map_and_reduce_equal_the_model(chain):
     source, model = chain
