@@ -13,7 +13,7 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -90,7 +90,8 @@ def _stamp(path: str) -> str:
 class _Walk:
     """Goes through all that a value holds, without recursion and each object once."""
 
-    def __init__(self) -> None:
+    def __init__(self, outer: _Walk | None = None) -> None:
+        self._outer = outer
         self.entries: dict[str, str] = {}
         self.files: set[str] = set()
         self._seen: dict[int, tuple[Any, str]] = {}  # It holds the objects, so IDs stay theirs.
@@ -108,7 +109,7 @@ class _Walk:
             elif text is None:
                 text, found = self._open(value, label)
                 inner = list(found)
-                shared = isinstance(value, list | tuple | Mapping)
+                shared = inner and isinstance(value, Collection)  # Its text names no one.
                 self._seen[id(value)] = value, f"the same as {label}" if shared else text
             if pool is not None:
                 self.entries[pool] = _hash(f"{self.entries[pool]}{label}={text}")
@@ -148,12 +149,20 @@ class _Walk:
         return name, parts
 
     def _key(self, value: Any) -> str:
-        return _plain(value) or digest(fingerprint(value))
+        """A text to sort a dict's key or a set's member by."""
+        if (text := _plain(value)) is not None:
+            return text
+        walk = _Walk(self)
+        walk.files = self.files
+        if self._outer is not None and self._outer._outer is not None:  # Keys may hold their set.
+            return type(value).__name__
+        walk.run([("key", value)])
+        return digest(walk.entries)
 
     def _array(self, value: Any, label: str) -> tuple[str, _Parts]:
         if is_masked(value):
             return "masked", [(label + ".data", value.data), (label + ".mask", value.mask)]
-        about = f"{value.dtype} {value.shape}"
+        about = f"{_plain(value.dtype)} {value.shape}"
         if value.dtype.names:  # The padding between fields holds anything.
             return about, [(f"{label}[{name!r}]", value[name]) for name in value.dtype.names]
         if value.dtype.hasobject:
@@ -255,7 +264,9 @@ def _plain(value: Any, depth: int = 0) -> str | None:
         return str(value)
     if kind in _SCALARS:
         return hex(value) if kind is int and value.bit_length() > 256 else repr(value)
-    if isinstance(value, np.number | np.bool_ | np.str_ | np.dtype | os.PathLike | enum.Enum):
+    if isinstance(value, np.dtype):  # Its repr tells "<f4" from the equal "=f4".
+        return str(value) if value.kind in "VT" else value.str
+    if isinstance(value, np.number | np.bool_ | np.str_ | os.PathLike | enum.Enum):
         return repr(value)
     if kind is slice:
         return _plain(("slice", value.start, value.stop, value.step), depth)

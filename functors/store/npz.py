@@ -31,7 +31,7 @@ MOST_META_BYTES = 64 << 20
 _META = "meta.json"
 _BLOCK = 1 << 20
 BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: tuple[Any, ...] = (
     *(zipfile.BadZipFile, zlib.error, zlib_ng.error, struct.error, tokenize.TokenError),
     *(EOFError, OSError, ValueError, TypeError, SyntaxError, OverflowError, RuntimeError),
 )

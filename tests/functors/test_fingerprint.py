@@ -136,7 +136,7 @@ def test_helpers_in_the_users_modules(tmp_path, monkeypatch):
 
 def test_files_count_by_size_and_time(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["x"] = file["y"] = np.arange(4)
+        file["x"] = file["y"] = np.arange(4, dtype="<f4")
     source = tm.hdf5(tmp_path / "a.h5", "x")
     before = fingerprint(source)
     list(source)
@@ -169,6 +169,7 @@ def test_values_that_differ_have_different_digests(tmp_path):
     seen = {}
     for value in [*values, re.compile("a"), re.compile("b")]:
         assert seen.setdefault(digest(fingerprint([value])), value) is value
+    assert fingerprint(np.dtype("f4").newbyteorder("<")) == fingerprint(np.dtype("f4"))
     assert fingerprint(grid.T) == fingerprint(grid.T.copy())
 
 
@@ -179,3 +180,13 @@ def test_deep_and_circular_values():
     before = fingerprint(deep)
     circle.append(deep)
     assert fingerprint(deep) != before
+
+
+def test_keys_that_hold_their_set_and_containers_that_recur():
+    class Node:
+        def __init__(self, value):
+            self.value, self.peers = value, {self}
+
+    assert fingerprint(Node(1).peers) == fingerprint(Node(1).peers) != fingerprint(Node(2).peers)
+    one, two = {1}, {2}
+    assert fingerprint([one, two, one]) != fingerprint([one, two, two])

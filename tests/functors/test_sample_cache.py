@@ -1,5 +1,6 @@
 import contextlib
 import os
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -181,7 +182,8 @@ def test_a_detector_run_gives_the_same_bits_from_its_cache(tmp_path, kind):
     )
 
     def source():
-        return tm.trains(extra_data.components.AGIPD1M(extra_data.RunDirectory(tmp_path / "run")))
+        run = extra_data.RunDirectory(tmp_path / "run")
+        return tm.trains(extra_data.components.AGIPD1M(run, raw=kind == "raw"))
 
     jobs = {"m": tm.MeanStd("data", by="cellId")}
     first, again = (tm.reduce(jobs, source().cache(tmp_path / "c"), workers=n)["m"] for n in (2, 1))
@@ -218,6 +220,13 @@ def test_replay_when_the_files_are_gone(place, tmp_path):
     np.testing.assert_array_equal(collect(source, workers=2), 2 * DATA)
     if place:
         np.testing.assert_array_equal(rows(tm.chunks(place.rename(tmp_path / "moved"))), 2 * DATA)
+
+
+def test_a_cached_source_pickles(place):
+    source = labelled().cache(place)
+    list(source[:5])
+    np.testing.assert_array_equal(rows(pickle.loads(pickle.dumps(source))), DATA)
+    assert not place or len(list(place.iterdir())) == 1
 
 
 def test_samples_side_by_side(tmp_path):

@@ -105,6 +105,7 @@ def test_ids_stay_exact(read, ids, expected):
         ('train,x\n1,"1,3"\n', "row 2.*number or a list"),
         ("train;x\n1;1,5\n2;2.5\n3;3,5\n", "row 3.*not a number like"),
         ("train,x\n1,1.5\n2,#DIV/0!\n", "row 3.*not a number like"),
+        ("train,x\n007,1\n008,2\nSum,3\n", "row 4.*'Sum'"),
         ("train,x\n1,2\n2,1,5\n", "row 3.*more cells"),
         ('train,x\n1,a\n2,"b\n3,c\n', "row 3.*never closed"),
         ("train,x,x\n1,2,3\n", "two columns called 'x'"),
