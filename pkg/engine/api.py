@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
+from ..functors.functor import Functor
 from ..functors.sources.foreign import is_foreign, unwrap
 from ..functors.steps.select import positions
+from ..functors.store.commit import PathLike
 from ..functors.wrap import trains
 from ..reducers.base import Reducer
 from ..results.report import Report
@@ -107,6 +109,9 @@ def reduce(
     source: Any,
     *,
     memory: float | str | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float | None = None,
+    version: Any = None,
     only: Any = None,
     **options: Any,
 ) -> Result:
@@ -123,6 +128,14 @@ def reduce(
     memory
         The bytes for results, states and buffers, or a text such as ``"8 GB"``. The default is
         four fifths of what the machine or the cgroup allows.
+    checkpoint
+        A file that keeps the work done so far. The same call goes on from there after a kill,
+        and gives the same bits. If the file belongs to another job, `CheckpointError` says why.
+    checkpoint_every
+        The seconds between commits, or 0 for one after every share. The default is 10, or as
+        much longer as keeps their cost under 5 %.
+    version
+        Any value, which you change when something has changed that a checkpoint cannot see.
     only, **options
         As for `map`: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries`, `seed`.
 
@@ -141,7 +154,10 @@ def reduce(
         if call.backend.follow():
             return None  # type: ignore[return-value]
         source = trains(source)
-        reduction = Reduction(call, reducers, source if only is None else source[only], memory)
+        source = source if only is None else source[only]
+        reduction = _reduction(
+            call, reducers, source, memory, checkpoint, checkpoint_every, version
+        )
         with reduction.running():
             while not reduction.finished:
                 reduction.step()
@@ -169,6 +185,8 @@ def plan(
       peak memory: ... of 1 GB, with 2 workers
       pass 1: total; 8 shares by train
     """
+    for name in ("checkpoint", "checkpoint_every", "version"):
+        options.pop(name, None)
     with Call(Options(**options)) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
@@ -181,12 +199,16 @@ def watch(
     *,
     every: float = 1.0,
     memory: float | str | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float | None = None,
+    version: Any = None,
     **options: Any,
 ) -> Generator[Result]:
     """`reduce`, but yield a partial result at most `every` so many seconds, and the whole one last.
 
     ``result.coverage`` tells how much of the work is in it. Leaving the loop ends the workers.
-    They wait while the loop's body runs, once they have finished the shares in hand.
+    They wait while the loop's body runs, once they have finished the shares in hand. With a
+    `checkpoint`, a later call goes on from where the loop was left.
 
     Examples
     --------
@@ -199,7 +221,9 @@ def watch(
     with Call(Options(**options)) as call:
         if call.backend.follow():
             return
-        reduction = Reduction(call, reducers, trains(source), memory)
+        reduction = _reduction(
+            call, reducers, trains(source), memory, checkpoint, checkpoint_every, version
+        )
         with reduction.running():
             shown = time.monotonic()
             while not reduction.finished:
@@ -210,3 +234,21 @@ def watch(
         result = reduction.result()
     warn_of_skips(result.report)
     yield result
+
+
+def _reduction(
+    call: Call,
+    reducers: Mapping[Any, Reducer],
+    source: Functor,
+    memory: float | str | None,
+    checkpoint: PathLike | None,
+    every: float | None,
+    version: Any,
+) -> Reduction:
+    if checkpoint is None:
+        if every is not None:
+            raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
+        return Reduction(call, reducers, source, memory)
+    from ..storage.checkpoint import Checkpointed
+
+    return Checkpointed(call, reducers, source, memory, checkpoint, every, version)

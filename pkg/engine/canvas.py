@@ -16,7 +16,7 @@ from .state import Key
 
 
 class Canvas:
-    """Outputs for every combination of `levels`. If `shared`, workers can paint on it themselves."""
+    """Outputs for every combination of `levels`. If `shared`, workers can paint on it too."""
 
     def __init__(self, levels: Sequence[Array], blank: Arrays, shared: bool = False) -> None:
         self.levels = tuple(levels)
@@ -38,6 +38,11 @@ class Canvas:
 
     def paint(self, keys: Sequence[Key], tile: Region | None, outputs: Arrays) -> None:
         self._put(self.places(keys), tile, outputs)
+
+    def read(self, keys: Sequence[Key], tile: Region | None) -> Arrays:
+        """A copy of what `paint` was given."""
+        index: Any = (self.places(keys), ..., *as_index(tile or ()))
+        return {name: array[index] for name, array in self.arrays.items()}
 
     def fill_rest(self, painted: Sequence[Key], tile: Region | None) -> None:
         """Give the other groups of a tile the outputs for no rows."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from .census import Census
 from .feed import Feed
 from .job import Dropped, Job, Task, Worker
 from .plan import Pass, Plan, Share, Stream
+from .sink import SpoutMaker
 from .state import Key, State
 
 # A share of several groups takes them in turn within this many trains, so its reads lie close.
@@ -45,13 +47,25 @@ class ReduceJob(Job):
     censuses: Sequence[Census]
     gate: Column | None
     canvases: Mapping[int, Canvas]
+    spouts: Mapping[int, SpoutMaker]
 
     def run(self, task: Task, worker: Worker) -> dict[int, Part] | None:
+        with contextlib.ExitStack() as stack:
+            return self._run(task, worker, stack)
+
+    def _run(
+        self, task: Task, worker: Worker, stack: contextlib.ExitStack
+    ) -> dict[int, Part] | None:
         share = self.plan.shares[task.number]
         sweep = self.plan.passes[share.sweep]
         feeds = self._feeds(share.sweep, share.tile)
-        states = {}
+        spouts = {
+            n: stack.enter_context(self.spouts[n](task.number)) for n in feeds if n in self.spouts
+        }
+        states: dict[int, Any] = dict(spouts)
         for number, feed in feeds.items():
+            if number in spouts:
+                continue
             rows, groups = (int(each[share.range]) for each in self._sizes[share.sweep][number])
             planned = groups * feed.group_bytes + rows * feed.row_bytes
             spare = self.plan._spare / (2 * len(self.censuses) * self.plan.workers)
@@ -68,6 +82,9 @@ class ReduceJob(Job):
                     selection = selection.subset(~np.isin(selection.index, list(bad)))
                 if len(selection):
                     bad.update(self.guarded(task, worker, selection, work, trial)[1])
+                for spout in spouts.values():
+                    worker.begin()  # A slow or full disk is no train's fault.
+                    spout.flush()
         if bad:
             return None
         worker.begin()
@@ -106,11 +123,14 @@ class ReduceJob(Job):
         states = {number: feed.new_state() for number, feed in feeds.items()}
         self._take_in(feeds, states, dict.fromkeys(feeds, 0), selection)
 
-    def _part(self, number: int, share: Share, state: State, unlabelled: int) -> Part:
+    def _part(self, number: int, share: Share, state: Any, unlabelled: int) -> Part:
         sweep = self.plan.passes[share.sweep]
         unlabelled *= share.tile == 0
+        if number in self.spouts:
+            return Part([], state.receipt(), unlabelled)
         if number not in sweep.owned:
-            return Part(*state.snapshot(), unlabelled)
+            keys, arrays = state.snapshot()
+            return Part(keys, arrays, unlabelled)
         if number not in self.canvases:
             return Part(state.keys, state.finish(), unlabelled)
         self.canvases[number].paint(state.keys, sweep.tiles[share.tile], state.finish())

@@ -26,6 +26,7 @@ from .machine import default_memory, parse_bytes
 from .plan import Plan
 from .planner import make_passes
 from .reduce_job import ReduceJob
+from .sink import Outlet, Sink
 from .total import Total
 
 
@@ -36,10 +37,11 @@ class Reduction:
     ----------
     done
         How many shares are in the `totals`. They are always the plan's first ones.
-    stale
-        Whether the totals hold part of a train that was skipped later. The shares then all run
-        again, once they have been through to find any other bad trains.
+    changing
+        True while the totals do not match `done`. It stays so if that work is interrupted.
     """
+
+    resumable = False
 
     def __init__(
         self,
@@ -65,8 +67,9 @@ class Reduction:
         self._sizes = _share_sizes(self.plan, len(source))
         self.totals: dict[int, Total] = {}
         self.done = 0
-        self.stale = False
+        self.changing = False
         self._skips = 0
+        self._outlets: dict[int, Outlet] = {}
         self._context = contextlib.ExitStack()
         self._driver: Driver | None = None
 
@@ -81,23 +84,41 @@ class Reduction:
     def clear(self) -> None:
         """Start with empty totals."""
         shared, spare = self.call.backend.shares_memory, self.plan._spare / len(self.censuses) / 2
+        self.changing = True
         self.totals = {}
         for sweep in self.plan.passes:
             for number in sweep.feeds:
+                census, outlet = self.censuses[number], self._outlets.get(number)
                 owned = number in sweep.owned
-                self.totals[number] = Total(self.censuses[number], sweep, owned, shared, spare)
-        self.done, self.stale = 0, False
+                self.totals[number] = Total(census, sweep, owned, shared, spare, outlet)
+        self.done, self._skips = 0, len(self.call.ledger.skipped)
+        self.changing = False
+
+    def restore(self) -> None:
+        """Fill the empty totals with what an earlier call has done, if there was one."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Have workers go on from the totals as they are."""
-        if not self.totals:
+        """Have workers do the shares. If all get done, sinks publish their outputs at the end."""
+        with contextlib.ExitStack() as stack:
+            for number, census in enumerate(self.censuses):
+                if isinstance(sink := census.feed.reducer, Sink):
+                    context = sink.outlet(census.feed, len(self.plan.shares), self.resumable)
+                    self._outlets[number] = stack.enter_context(context)
             self.clear()
-        prepare(column for census in self.censuses for column in census.feed.columns)
-        self.call.planned()
-        with self._context:
-            self._start()
-            yield
+            self.restore()
+            for number, outlet in self._outlets.items():
+                outlet.resume(self.totals[number].receipts, self.finished)
+            if not self.finished:
+                prepare(self.columns)
+            self.call.planned()
+            with self._context:
+                self._start()
+                yield
+            for number, outlet in self._outlets.items() if self.finished else ():
+                skipped = self.bundle.ids[sorted(self.call.ledger.skipped)]
+                facts = {**provenance(self.source, self.columns), "skipped": skipped}
+                outlet.publish(self.totals[number].receipts, facts)
 
     def _start(self) -> None:
         options, totals = self.call.options, self.totals.items()
@@ -111,8 +132,8 @@ class Reduction:
             censuses=self.censuses,
             gate=self.bundle.gate,
             canvases={n: total.canvas for n, total in totals if total.canvas and total.shared},
+            spouts={number: outlet.spouts for number, outlet in self._outlets.items()},
         )
-        self._skips = len(self.call.ledger.skipped)
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory
         driver = Driver(
@@ -127,6 +148,14 @@ class Reduction:
         self._driver = self._context.enter_context(driver)
 
     @property
+    def stale(self) -> bool:
+        """Whether the totals may hold part of a train that was skipped later.
+
+        The shares then all run again, once they have been through to find any other bad trains.
+        """
+        return len(self.call.ledger.skipped) > self._skips and _splits_trains(self.plan)
+
+    @property
     def finished(self) -> bool:
         return self.done == len(self.plan.shares) and not self.stale
 
@@ -139,17 +168,17 @@ class Reduction:
             self.clear()
             self._start()
         outcome = self._driver.next()
-        if len(self.call.ledger.skipped) > self._skips and _splits_trains(self.plan):
-            self.stale = True
         if outcome is not None:
             self._merge(outcome)
         return outcome is not None
 
     def _merge(self, outcome: Outcome) -> None:
         start = time.perf_counter()
+        self.changing = True
         for number, part in outcome.payload.items():
             self.totals[number].add(self.plan.shares[outcome.number].tile, part)
         self.done += 1
+        self.changing = False
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
 
     def result(self) -> Result:

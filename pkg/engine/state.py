@@ -86,11 +86,25 @@ class State:
         self._write_back(arrays, self._arrays)
         if self._keeps:
             places = {"group": batch.group, "index": batch.index, "frame": batch.frame}
-            self._keep({**(kept or {}), **places})
+            self.keep({**(kept or {}), **places})
 
     def snapshot(self) -> tuple[list[Key], Arrays]:
         """The state as plain data: each group's labels, and views of the arrays by name."""
-        return self.keys, {**self._arrays, **{n: kept.array for n, kept in self._kept.items()}}
+        return self.keys, {**self._arrays, **self.kept()}
+
+    def grouped(self) -> Arrays:
+        """Views of the arrays that run over the groups."""
+        return dict(self._arrays)
+
+    def kept(self, start: int = 0) -> Arrays:
+        """Views of the kept rows from `start` on. Rows never change once they are kept."""
+        return {name: kept.array[start:] for name, kept in self._kept.items()}
+
+    def restore(self, keys: Sequence[Key], grouped: Arrays) -> None:
+        """Take the groups of another state bit for bit, which `merge` does not promise."""
+        self.places(keys)
+        for name, array in self._arrays.items():
+            array[...] = grouped[name]
 
     def merge(self, keys: Sequence[Key], arrays: Arrays) -> None:
         """Add a snapshot of later rows. Groups that are new here take its values as they are."""
@@ -112,7 +126,7 @@ class State:
                     for name, array in self._arrays.items():
                         array[target] = mine[name]
         if self._keeps:
-            self._keep({**arrays, "group": places[arrays["group"]]})
+            self.keep({**arrays, "group": places[arrays["group"]]})
 
     def finish(self) -> Arrays:
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -132,7 +146,8 @@ class State:
             if changed[name] is not array:
                 np.copyto(array, changed[name])
 
-    def _keep(self, rows: Mapping[str, Array]) -> None:
+    def keep(self, rows: Mapping[str, Array]) -> None:
+        """Append rows, whose ``group`` is a place in this state."""
         count = len(rows["group"])
         self._rows += count
         self._check_size()

@@ -15,6 +15,7 @@ from .census import Census
 from .machine import format_bytes
 from .plan import Pass
 from .reduce_job import Part
+from .sink import Outlet
 from .state import Key, State
 
 if TYPE_CHECKING:
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Finished groups of one tile. `outputs` is None if they are on the canvas."""
+    """Finished groups of one tile. `outputs` is None if they are on the canvas.
+
+    For a sink, a piece is a share's receipt.
+    """
 
     keys: list[Key]
     tile: int
@@ -34,11 +38,18 @@ class Total:
     """Merges the states of a reducer, or gathers its pieces if shares own its groups."""
 
     def __init__(
-        self, census: Census, sweep: Pass, owned: bool, shared: bool, spare: float
+        self,
+        census: Census,
+        sweep: Pass,
+        owned: bool,
+        shared: bool,
+        spare: float,
+        outlet: Outlet | None = None,
     ) -> None:
         self.census = census
         self.tiles = sweep.tiles
-        self.owned = owned
+        self.owned = owned or outlet is not None
+        self.outlet = outlet
         self.unlabelled = 0
         self.states: dict[int, State] = {}
         self.pieces: list[Piece] = []
@@ -60,6 +71,10 @@ class Total:
                 self.canvas.paint(part.keys, self.tiles[tile], part.arrays)
             self.pieces.append(Piece(part.keys, tile, None))
 
+    @property
+    def receipts(self) -> list[Arrays]:
+        return [piece.outputs for piece in self.pieces if piece.outputs is not None]
+
     def state(self, tile: int) -> State:
         if tile not in self.states:
             census, region = self.census, self.tiles[tile]
@@ -71,6 +86,8 @@ class Total:
     def dataset(self, *, final: bool) -> xarray.Dataset:
         """The labelled result. Unless it is `final`, it shares no memory with work that goes on."""
         feed = self.census.feed
+        if self.outlet is not None:
+            return self.outlet.dataset(self.receipts, final)
         if feed.reducer.per_row:
             outputs, levels = self._rows()
         else:
