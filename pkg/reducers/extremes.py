@@ -1,0 +1,271 @@
+"""The smallest and largest values, and the rows that rank highest."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.compiled import jit
+from ..functors.core.arrays import Array, occurrences
+from ..functors.core.field import Field, Name
+from .base import About, Arrays, Batch, Reducer, Slot
+from .collect import pulse_ids
+from .numeric import flat, loop_rows, require_real
+from .shaping import changed, floats, native, with_gaps
+from .sums import Counting
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@jit
+def _keep_extreme(best: Any, rows: Any, group: Any, largest: bool) -> bool:
+    """Tells whether there was a NaN, which wins no comparison."""
+    holes = False
+    for i in range(len(rows)):
+        out, row = best[group[i]], rows[i]
+        if largest:
+            for p in range(len(row)):
+                x, old = row[p], out[p]
+                out[p] = x if x > old else old
+                holes |= x != x
+        else:
+            for p in range(len(row)):
+                x, old = row[p], out[p]
+                out[p] = x if x < old else old
+                holes |= x != x
+    return holes
+
+
+class _Extreme(Counting):
+    _output: str
+
+    def __init__(self, field: Name = "data", by: Any = None, *, where: Name | None = None) -> None:
+        super().__init__(field, by, where=where)
+
+    def _worst(self, dtype: np.dtype[Any]) -> Any:
+        ends = (
+            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
+        return dtype.type(ends[self._output == "min"])
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        require_real(self, field)
+        dtype = loop_rows(np.empty(0, field.dtype)).dtype
+        return {**super().state(field), "best": Slot(field.shape, dtype, self._worst(dtype))}
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        super().update(state, batch)
+        rows = loop_rows(batch.values)
+        if batch.mask is not None:
+            rows = np.where(flat(batch.mask), self._worst(rows.dtype), rows)
+        if _keep_extreme(flat(state["best"]), rows, batch.group, self._output == "max"):
+            self._count_masked(state, np.isnan(rows), batch.group)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        best, later = state["best"].reshape(1, -1), other["best"].reshape(1, -1)
+        _keep_extreme(best, later, np.zeros(1, np.int64), self._output == "max")
+        super().merge({name: state[name] for name in ("rows", "absent")}, other)
+
+    def finish(self, state: Arrays, groups: int) -> Arrays:
+        return {"best": state["best"], "count": self._count(state)}
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        best = outputs["best"].astype(native(about.field.dtype), copy=False)
+        return about.dataset(
+            {self._output: with_gaps(best, outputs["count"] == 0), "count": outputs["count"]},
+            units={self._output: about.field.units},
+        )
+
+
+class Min(_Extreme):
+    """The ``min`` of each pixel, and the ``count`` of its values. NaN is left out.
+
+    Integers keep their type, unless a pixel has no value: that is NaN, in a type that holds the
+    others exactly. See `Reducer` for the parameters.
+
+    Examples
+    --------
+    >>> tm.reduce({"low": tm.Min()}, np.array([[3, 5], [4, 1]]))["low"]["min"].values
+    array([3, 1])
+    """
+
+    _output = "min"
+
+
+class Max(_Extreme):
+    """The ``max`` of each pixel, and the ``count`` of its values. Otherwise as `Min`.
+
+    Examples
+    --------
+    >>> rows = np.array([[3.0, np.nan], [4.0, np.nan]])
+    >>> tm.reduce({"high": tm.Max()}, rows)["high"]["max"].values
+    array([ 4., nan])
+    """
+
+    _output = "max"
+
+
+_LANES = 256
+_VACANT = np.iinfo(np.int64).max  # The index of a place without a row, which loses every tie.
+
+
+@jit
+def _row_sums(rows: Any, sums: Any) -> None:
+    """Each row's sum, or NaN if all of it is. Fixed lanes fix the order of the additions."""
+    lanes = np.empty(min(_LANES, rows.shape[1]))
+    for i in range(len(rows)):
+        lanes[:] = 0.0
+        some = False
+        for start in range(0, rows.shape[1], _LANES):
+            part = rows[i, start : start + _LANES]
+            for p in range(len(part)):
+                x = np.float64(part[p])
+                lanes[p] += x if x == x else 0.0
+                some |= x == x
+        sums[i] = lanes.sum() if some else np.nan
+
+
+class TopK(Reducer):
+    """The `k` rows with the largest keys, as ``value`` and ``key`` along the dimension ``rank``.
+
+    Each has the coordinate ``trainId``, and ``frame`` and ``pulseId`` as in `Collect`. Of equal
+    keys the earlier row wins, and rows whose key is NaN are left out. ``rank`` is as long as the
+    fullest group needs, and the others end in NaN.
+
+    Parameters
+    ----------
+    k
+        How many rows to keep for each group.
+    key
+        A field with one value for each row or train, compared as float64. By default, a row's sum.
+    field, by, where
+        See `Reducer`.
+
+    Examples
+    --------
+    >>> source = tm.trains(np.array([[1, 1], [9, 0], [2, 3]]), train_ids=[10, 11, 12])
+    >>> top = tm.reduce({"top": tm.TopK(k=2)}, source)["top"]
+    >>> top["trainId"].values.tolist(), top["key"].values
+    ([11, 12], array([9., 5.]))
+    """
+
+    wants = ("pulseId",)
+
+    def __init__(
+        self,
+        field: Name = "data",
+        k: int = 10,
+        by: Any = None,
+        *,
+        key: Name | None = None,
+        where: Name | None = None,
+    ) -> None:
+        super().__init__(field, by, where=where)
+        if not isinstance(k, numbers.Integral) or k < 1:
+            raise ValueError(f"k must be an integer of at least 1, not {k!r}.")
+        if not (key is None or isinstance(key, str | tuple)):
+            raise TypeError(
+                f"key= takes the name of a field, not a {type(key).__name__}. Compute the key "
+                "first, as apply_frames(lambda frames: {'key': ...})."
+            )
+        self.k = int(k)
+        self.key = key
+        self._key_units: str | None = None
+
+    @property
+    def needs(self) -> tuple[Name, ...]:  # type: ignore[override]
+        return () if self.key is None else (self.key,)
+
+    def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
+        key = field if self.key is None else beside[self.key]
+        require_real(self, key)
+        if self.key is not None and key.size != 1:
+            raise ValueError(
+                f"key= needs one value for each row or train, but {self.key!r} has shape "
+                f"{key.shape}. Pick one with roi(), or compute one with apply_frames()."
+            )
+        return changed(self, _key_units=key.units)
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        require_real(self, field)
+        slots = {
+            "value": Slot((self.k, *field.shape), native(field.dtype)),
+            "key": Slot((self.k,), np.float64, -np.inf),
+            "index": Slot((self.k,), np.int64, _VACANT),
+            "frame": Slot((self.k,), np.int64),
+            "pulseId": Slot((self.k,), np.int64, -1),
+        }
+        if field.dtype.kind != "f":
+            slots["mask"] = Slot((self.k, *field.shape), bool)
+        return slots
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        if self.key is not None:
+            key = floats(batch.beside[self.key]).reshape(-1)
+        else:
+            key = np.empty(len(batch.values))
+            _row_sums(loop_rows(batch.values), key)
+            if batch.mask is not None:
+                key[flat(batch.mask).all(axis=1)] = np.nan
+        rows = {
+            "value": batch.values,
+            "key": key,
+            "index": batch.index,
+            "frame": batch.frame,
+            "pulseId": pulse_ids(batch),
+            "mask": np.broadcast_to(
+                False if batch.mask is None else batch.mask, batch.values.shape
+            ),
+        }
+        self._admit(state, batch.group, rows)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        group = np.arange(len(other["key"])).repeat(self.k)
+        rows = {name: a.reshape(len(group), *a.shape[2:]) for name, a in other.items()}
+        self._admit(state, group, rows)
+
+    def _admit(self, state: Arrays, group: Array, rows: Arrays) -> None:
+        """Put rows in the places of those that they outrank. The places are in no order."""
+        touched, inverse = np.unique(group, return_inverse=True)
+        new = (rows["key"] >= state["key"][touched].min(axis=1)[inverse]).nonzero()[0]
+        if not len(new):
+            return
+        held = len(touched) * self.k
+        owner = np.append(touched.repeat(self.k), group[new])
+        frame, index, key = (
+            np.append(state[name][touched], rows[name][new]) for name in ("frame", "index", "key")
+        )
+        order = np.lexsort((frame, index, -key, owner))
+        stays = occurrences(owner[order]) < self.k
+        # Both lists are sorted by group, and each group loses as many rows as it gains.
+        leaving, coming = order[~stays & (order < held)], order[stays & (order >= held)]
+        for name, array in state.items():
+            array[owner[leaving], leaving % self.k] = rows[name][new[coming - held]]
+
+    def finish(self, state: Arrays, groups: int) -> Arrays:
+        order = np.lexsort((state["frame"], state["index"], -state["key"]))
+        return {name: array[np.arange(groups)[:, None], order] for name, array in state.items()}
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        field, groups = about.field, tuple(about.groups)
+        used = (outputs["index"] != _VACANT).sum(axis=-1).max(initial=0)
+        cut = (*(slice(None) for _ in groups), slice(used))
+        outputs = {name: array[cut] for name, array in outputs.items()}
+        vacant = outputs["index"] == _VACANT
+        labels = {"trainId": about.train_ids[np.where(vacant, 0, outputs["index"])]}
+        if field.framed:
+            labels["frame"] = outputs["frame"]
+            if (outputs["pulseId"] >= 0).any():
+                labels["pulseId"] = outputs["pulseId"]
+        gaps = vacant.reshape(vacant.shape + (1,) * len(field.shape)) | outputs.get("mask", False)
+        dataset = about.dataset(
+            {"value": with_gaps(outputs["value"], gaps), "key": with_gaps(outputs["key"], vacant)},
+            dims={"value": ("rank", *field.axes), "key": ("rank",)},
+            coords={name: ((*groups, "rank"), with_gaps(a, vacant)) for name, a in labels.items()},
+            units={"value": field.units, "key": self._key_units},
+        )
+        return dataset.assign_attrs(k=self.k)

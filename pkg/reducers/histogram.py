@@ -1,0 +1,234 @@
+"""Histograms, over whole rows or for each pixel.
+
+Values are first given a place: 0 below the bins, 1 to n within them, and n + 1 above them.
+"""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.compiled import jit
+from ..functors.core.arrays import Array
+from ..functors.core.buffers import scratch
+from ..functors.core.field import Field, Name
+from .base import About, Arrays, Batch, Reducer, Slot
+from .numeric import flat, loop_rows, require_real
+from .shaping import native
+
+if TYPE_CHECKING:
+    import xarray
+
+MOST_BINS = 1 << 24
+_STRIP = 1024
+
+
+@jit
+def _place_even(values: Any, edges: Any, scale: float, places: Any) -> None:
+    """Arithmetic finds the nearest edge, and comparing with that edge makes the place exact."""
+    first, last = edges[0], np.float64(len(edges) - 1)
+    for start in range(0, len(values), _STRIP):
+        part, out = values[start : start + _STRIP], places[start : start + _STRIP]
+        for p in range(len(part)):
+            near = (np.float64(part[p]) - first) * scale + 0.5
+            near = near if near > 0 else 0.0
+            out[p] = np.int32(near if near < last else last)
+        for p in range(len(part)):
+            out[p] += np.float64(part[p]) >= edges[out[p]]
+
+
+@jit
+def _place_any(values: Any, edges: Any, places: Any) -> None:
+    for p in range(len(values)):
+        x, low, size = values[p], 0, len(edges) - 1
+        while size > 1:
+            half = size // 2
+            low += half * (edges[low + half] <= x)
+            size -= half
+        places[p] = low + 1 if edges[0] <= x <= edges[-1] else 0
+
+
+@jit
+def _tally(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> None:
+    """``table[code]`` is a value's place."""
+    bins, pixels = counts.shape[1], codes.shape[1]
+    # Neighbours tend to fall in one bin, so they count in separate copies and need not wait.
+    copies = np.empty((4, bins + 2 if pixels >= 4 * bins else 0), np.int64)
+    a, b, c, d = copies[0], copies[1], copies[2], copies[3]
+    for i in range(len(codes)):
+        out, row, weight = counts[group[i]], codes[i], weights[i]
+        if len(a):
+            copies[:] = 0
+            for p in range(pixels // 4):
+                a[table[row[4 * p]]] += 1
+                b[table[row[4 * p + 1]]] += 1
+                c[table[row[4 * p + 2]]] += 1
+                d[table[row[4 * p + 3]]] += 1
+            for j in range(bins):
+                out[j] += weight * (a[j + 1] + b[j + 1] + c[j + 1] + d[j + 1])
+            row = row[pixels // 4 * 4 :]
+        for p in range(len(row)):
+            j = np.int64(table[row[p]]) - 1
+            if 0 <= j < bins:
+                out[j] += weight
+
+
+@jit
+def _tally_pixels(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> None:
+    """A strip at a time, so that the rows of a batch find its counters in the cache."""
+    bins = counts.shape[1]
+    for start in range(0, codes.shape[1], _STRIP):
+        for i in range(len(codes)):
+            out, row, weight = counts[group[i]], codes[i, start : start + _STRIP], weights[i]
+            for p in range(len(row)):
+                j = np.int64(table[row[p]]) - 1
+                if 0 <= j < bins:
+                    out[j, start + p] += weight
+
+
+class _Placer:
+    """Finds the places of values of one type."""
+
+    def __init__(self, edges: Array, dtype: np.dtype[Any]) -> None:
+        common = np.result_type(edges, dtype)
+        exact = common.kind != "f" and dtype.itemsize == 8  # Floats would round these.
+        self._edges = edges = edges.astype(common if exact else np.float64)
+        self._same = np.arange(len(edges) + 1, dtype=np.uint32)
+        with np.errstate(all="ignore"):
+            self._scale = float((len(edges) - 1) / (edges[-1] - edges[0]))
+            off = np.abs((edges - edges[0]) * self._scale - np.arange(len(edges)))
+        self._even = not exact and bool((off < 0.25).all())
+        if self._even:
+            edges[-1] = np.nextafter(edges[-1], np.inf)  # The last bin includes its right edge.
+        self._table = None
+        if dtype.kind != "f" and dtype.itemsize <= 2:
+            every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+            places = np.searchsorted(edges, every, "right") - (every == edges[-1]) * (
+                not self._even
+            )
+            self._table = places.astype(np.uint32)
+
+    def codes(self, rows: Array, mask: Array | None) -> tuple[Array, Array]:
+        """Unsigned codes for flat rows, and the table from a code to its place."""
+        if self._table is not None:
+            codes = rows.view(f"u{rows.itemsize}")
+            if mask is None:
+                return codes, self._table
+            places = self._table[codes]
+        else:
+            places = scratch(rows.shape, np.uint32)
+            if self._even:
+                _place_even(rows.reshape(-1), self._edges, self._scale, places.reshape(-1))
+            else:
+                _place_any(rows.reshape(-1), self._edges, places.reshape(-1))
+        if mask is not None:
+            places *= ~flat(mask)
+        return places, self._same
+
+
+class Histogram(Reducer):
+    """The ``count`` of values in each bin, or the sum of their weights, as from ``np.histogram``.
+
+    The dimension ``bin`` is labelled with the centres, and the coordinate ``edges`` has the edges.
+    Bins include their left edge, and the last one its right edge too. NaN is left out.
+
+    Parameters
+    ----------
+    bins
+        The rising edges, or the number of equal bins in `range`; at most 16,777,216.
+    range
+        The first and last edge. It must be given with a number, as the data is read only once.
+    per_pixel
+        Whether each pixel gets a histogram of its own.
+    field, by, where, weights
+        See `Reducer`.
+
+    Examples
+    --------
+    >>> rows = np.array([[0, 1, 1], [1, 4, 9]])
+    >>> found = tm.reduce({"h": tm.Histogram(bins=2, range=(0, 4))}, rows)["h"]
+    >>> found["count"].values, found["edges"].values
+    (array([4, 1]), array([0., 2., 4.]))
+    """
+
+    def __init__(
+        self,
+        field: Name = "data",
+        bins: int | Sequence[float] | Array = 100,
+        by: Any = None,
+        *,
+        range: tuple[float, float] | None = None,
+        per_pixel: bool = False,
+        where: Name | None = None,
+        weights: Name | None = None,
+    ) -> None:
+        super().__init__(field, by, where=where, weights=weights)
+        self.bins: Any = int(bins) if isinstance(bins, numbers.Integral) else np.array(bins)
+        self.range = None if range is None else tuple(range)
+        self.per_pixel = bool(per_pixel)
+        if isinstance(self.bins, int):
+            ends = np.array(self.range or (), float)
+            if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] < ends[1]):
+                raise ValueError(
+                    f"With a number of bins, Histogram needs range=(low, high), not {range!r}, "
+                    "since the data is read only once. tm.Min and tm.Max can find it."
+                )
+        elif range is not None:
+            raise ValueError("Histogram takes range= only with a number of bins, not with edges.")
+        elif self.bins.dtype.kind not in "iuf" or self.bins.ndim != 1:
+            raise ValueError(f"bins must be a number of bins or a list of edges, not {bins!r}.")
+        elif not (self.bins[1:] > self.bins[:-1]).all():
+            raise ValueError("The edges of a Histogram must rise, such as np.linspace(0, 1, 11).")
+        if not 1 <= self._size <= MOST_BINS:
+            raise ValueError(f"A Histogram has 1 to {MOST_BINS:,} bins, not {self._size:,}.")
+
+    @property
+    def pixelwise(self) -> bool:  # type: ignore[override]
+        return self.per_pixel
+
+    @property
+    def _size(self) -> int:
+        return self.bins if isinstance(self.bins, int) else len(self.bins) - 1
+
+    def _edges(self, dtype: np.dtype[Any]) -> Array:
+        """NumPy rounds the edges of equal bins to the type of the data."""
+        like = np.empty(0, np.uint8 if dtype.kind == "b" else native(dtype))
+        return np.histogram_bin_edges(like, self.bins, self.range)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _placers(self) -> dict[np.dtype[Any], _Placer]:
+        return {}
+
+    def state(self, field: Field) -> dict[str, Slot]:
+        require_real(self, field)
+        self._edges(field.dtype)  # Refuses more bins than the type can tell apart.
+        shape = (self._size, *(field.shape if self.per_pixel else ()))
+        return {"count": Slot(shape, np.int64 if self.weights is None else np.float64)}
+
+    def update(self, state: Arrays, batch: Batch) -> None:
+        rows, counts, dtype = loop_rows(batch.values), state["count"], batch.values.dtype
+        if dtype not in self._placers:
+            self._placers[dtype] = _Placer(self._edges(dtype), rows.dtype)
+        codes, table = self._placers[dtype].codes(rows, batch.mask)
+        weights = np.ones(len(rows), np.int64) if batch.weights is None else batch.weights
+        if self.per_pixel:
+            counts = counts.reshape(len(counts), self._size, rows.shape[1])
+        (_tally_pixels if self.per_pixel else _tally)(counts, codes, table, batch.group, weights)
+
+    def merge(self, state: Arrays, other: Arrays) -> None:
+        state["count"] += other["count"]
+
+    def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        edges = self._edges(about.field.dtype).copy()
+        units = {"units": about.field.units} if about.field.units else {}
+        with np.errstate(invalid="ignore"):
+            centres = edges[:-1].astype(float) / 2 + edges[1:].astype(float) / 2
+        return about.dataset(
+            outputs,
+            dims={"count": ("bin", *(about.field.axes if self.per_pixel else ()))},
+            coords={"bin": ("bin", centres, units), "edges": ("edge", edges, units)},
+        )
