@@ -16,7 +16,7 @@ from ..reducers.base import Reducer
 from ..results.provenance import provenance
 from ..results.result import Result
 from .budget import fit
-from .call import Call, prepare
+from .call import Call
 from .census import Census, Labeller
 from .driver import Driver
 from .errors import summary
@@ -110,7 +110,7 @@ class Reduction:
             for number, outlet in self._outlets.items():
                 outlet.resume(self.totals[number].receipts, self.finished)
             if not self.finished:
-                prepare(self.columns)
+                self.call.prepare(self.columns)
             self.call.planned()
             with self._context:
                 self._start()
@@ -143,6 +143,7 @@ class Reduction:
             self.call.ledger,
             workers=self.plan.workers if local else None,
             window=self.plan._window,
+            widest=0 if local else self.plan._widest,
             first=self.done,
         )
         self._driver = self._context.enter_context(driver)
@@ -201,11 +202,11 @@ class Reduction:
         coverage = (
             1.0 if self.finished else float(self._sizes[: self.done].sum() / self._sizes.sum())
         )
-        totals = self.totals.values()
+        totals, backend = self.totals.values(), self.call.backend
         report = self.call.report(
             self.bundle.ids,
             self.source._present & self._with_rows(),
-            workers=self.plan.workers,
+            workers=self.plan.workers if backend.shares_memory else backend.workers,
             coverage=coverage,
             shares=len(self.plan.shares),
             passes=len(self.plan.passes),

@@ -196,6 +196,10 @@ class Reducer:
         self.where = where
         self.weights = weights
 
+    def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
+        """The reducer to run on these fields: a changed copy, if its state depends on `needs`."""
+        return self
+
     def state(self, field: Field) -> Mapping[str, Slot]:
         """Declare the state of one group. Its fill values must stand for no rows."""
         raise NotImplementedError
