@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,22 @@ class Result(Mapping[Any, "xarray.Dataset"]):
     def coverage(self) -> float:
         """The part of the work that is in this result."""
         return self.report.coverage
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write an HDF5 file for `load`, with a group for each name that xarray and h5py open.
+
+        The file appears whole or not at all. One that exists is replaced only with `overwrite`.
+
+        Examples
+        --------
+        >>> import xarray
+        >>> tm.reduce({"total": tm.Sum()}, np.arange(4)).save("r42.h5")
+        >>> int(xarray.load_dataset("r42.h5", group="total", engine="h5netcdf")["sum"])
+        6
+        """
+        from .files import save
+
+        save(self, path, overwrite)
 
     def __getitem__(self, name: Any) -> xarray.Dataset:
         return self._datasets[name]

@@ -1,0 +1,226 @@
+"""Results in HDF5 files, laid out as netCDF-4 so that xarray opens them.
+
+Each dataset is a group. What netCDF cannot hold, such as a name with a slash or a NumPy type, is
+in the root attribute ``contents``, from which `load` restores the datasets as they were.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import errno
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..functors.core.arrays import Array
+from ..functors.errors import DataError
+from ..functors.store.commit import PathLike, commit_path
+from ..functors.store.plain import decode, encode
+from .report import Report
+from .result import Result
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT = "trainmap result"
+VERSION = 1
+
+_UNFIT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNFIT_IN_GROUP = re.compile("[%/\0-\x1f\ud800-\udfff]|^[.]$")
+_UNFIT_IN_VARIABLE = re.compile(r"\s|" + _UNFIT_IN_GROUP.pattern)  # Lists of them split at spaces.
+# Attributes that mean something to netCDF or xarray stand in ``contents`` alone.
+_FREE_ATTRIBUTE = re.compile(
+    r"(?!(coordinates|dtype|scale_factor|add_offset|missing_value)$)[a-z]\w*", re.ASCII
+)
+
+
+def save(result: Result, path: PathLike, overwrite: bool) -> None:
+    import h5netcdf
+
+    if not overwrite and os.path.isfile(path):
+        message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
+        raise FileExistsError(errno.EEXIST, message)
+    groups = _stored_names(result, _UNFIT_IN_GROUP)
+    # Through a Python file, a full disk is an ordinary OSError and leaves HDF5 in good order.
+    with (
+        commit_path(path) as temporary,
+        temporary.open("r+b") as raw,
+        h5netcdf.File(raw, "w") as file,
+    ):
+        contents = {
+            name: {"group": groups[name], **_write(file.create_group(groups[name]), dataset)}
+            for name, dataset in result.items()
+        }
+        file.attrs["format"] = FORMAT
+        file.attrs["version"] = VERSION
+        file.attrs["contents"] = _to_json(contents)
+        file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
+
+
+def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str]:
+    """Distinct names that HDF5 takes: unfit characters are escaped as in a URL."""
+
+    def escape(match: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+    stored: dict[Any, str] = {}
+    taken = {""}
+    for name in sorted(dict.fromkeys(names), key=lambda name: not isinstance(name, str)):
+        text = unfit.sub(escape, str(name))
+        while text in taken:
+            text += "%"
+        stored[name] = text
+        taken.add(text)
+    return stored
+
+
+def _write(group: Any, dataset: xarray.Dataset) -> dict[str, Any]:
+    import h5py
+
+    names = _stored_names([*dataset.sizes, *dataset.variables], _UNFIT_IN_VARIABLE)
+    group.dimensions = {names[dim]: size for dim, size in dataset.sizes.items()}
+    variables = {}
+    for name, variable in dataset.variables.items():
+        array, coding, hints = _storable(variable.values)
+        text = array.dtype.hasobject
+        stored = group.create_variable(
+            names[name],
+            [names[dim] for dim in variable.dims],
+            h5py.string_dtype() if text else array.dtype,
+            **({"fletcher32": True} if array.ndim and array.size and not text else {}),
+        )
+        if array.size:
+            stored[...] = array
+        stored.attrs.update(_plain_attributes(variable.attrs) | hints)
+        variables[name] = {
+            "stored": names[name],
+            "dims": variable.dims,
+            "dtype": variable.dtype.str if variable.dtype.kind != "T" else "T",
+            "coding": coding,
+            "attrs": dict(variable.attrs),
+            "coordinate": name in dataset.coords,
+        }
+    group.attrs.update(_plain_attributes(dataset.attrs))
+    if labels := [names[name] for name in dataset.coords if name not in dataset.sizes]:
+        group.attrs["coordinates"] = " ".join(labels)
+    return {"attrs": dict(dataset.attrs), "variables": variables}
+
+
+def _storable(array: Array) -> tuple[Array, str, dict[str, str]]:
+    """An array that netCDF takes, how it was coded, and the attributes that tell xarray."""
+    kind = array.dtype.kind
+    if kind == "b":
+        return array.astype(np.int8), "cast", {"dtype": "bool"}
+    if kind in "Mm":
+        unit = np.datetime_data(array.dtype)[0]
+        word = {"s": "", "ms": "milli", "us": "micro", "ns": "nano"}[unit] + "seconds"
+        units = f"{word} since 1970-01-01" if kind == "M" else word
+        return array.astype(np.int64), "cast", {"units": units}
+    if kind in "iufc":
+        dtype = np.float32 if kind == "f" and array.itemsize == 2 else array.dtype.newbyteorder("=")
+        return array.astype(dtype, copy=False), "cast", {}
+    if kind not in "OUST":
+        raise TypeError(f"A result with values of type {array.dtype} cannot be saved.")
+    items = array.ravel().tolist()
+    if all(isinstance(item, str) and not _UNFIT_TEXT.search(item) for item in items):
+        return array.astype(object), "cast", {}
+    texts = [json.dumps(item) if type(item) in (int, float) else _to_json(item) for item in items]
+    return np.array(texts, object).reshape(array.shape), "json", {}
+
+
+def _plain_attributes(attrs: dict[Any, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> bool:
+        if isinstance(value, str):
+            return not _UNFIT_TEXT.search(value)
+        return isinstance(value, int | float | np.number) and np.asarray(value).dtype.kind in "iuf"
+
+    return {
+        key: value
+        for key, value in attrs.items()
+        if isinstance(key, str) and _FREE_ATTRIBUTE.fullmatch(key) and plain(value)
+    }
+
+
+def _to_json(value: Any) -> str:
+    arrays: dict[str, Array] = {}
+    try:
+        coded = encode(value, arrays)
+    except TypeError as error:
+        raise TypeError(f"The result cannot be saved, as {error}. Convert that to text.") from None
+    raw = {name: [a.dtype.str, a.shape, a.tobytes().hex()] for name, a in arrays.items()}
+    return json.dumps({"value": coded, "arrays": raw})
+
+
+def _from_json(text: str) -> Any:
+    found = json.loads(text)
+    if not isinstance(found, dict):
+        return found
+
+    def read(name: str) -> Array:
+        dtype, shape, data = found["arrays"][name]
+        return np.frombuffer(bytearray.fromhex(data), dtype).reshape(shape)
+
+    return decode(found["value"], read)
+
+
+def load(path: PathLike) -> Result:
+    """Read a file from `Result.save` into memory.
+
+    Examples
+    --------
+    >>> tm.reduce({"total": tm.Sum()}, np.arange(4)).save("total.h5")
+    >>> int(tm.load("total.h5")["total"]["sum"])
+    6
+    """
+    import h5netcdf
+
+    path = os.fspath(path)
+    with open(path, "rb") as raw:
+        try:
+            with h5netcdf.File(raw, "r", decode_vlen_strings=True) as file:
+                return _read_result(file, path)
+        except DataError:
+            raise
+        except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise DataError(
+                f"{path} is damaged, or is no HDF5 file ({error}). Copy or save it again."
+            ) from error
+
+
+def _read_result(file: Any, path: str) -> Result:
+    if str(file.attrs.get("format")) != FORMAT:
+        raise DataError(f"{path} was not written by Result.save(). Open other data with tm.hdf5.")
+    if (version := int(file.attrs["version"])) > VERSION:
+        raise DataError(
+            f"{path} has version {version} of the result format, and this release reads up to "
+            f"{VERSION}. Upgrade trainmap."
+        )
+    contents, report = (_from_json(file.attrs[name]) for name in ("contents", "report"))
+    known = {field.name for field in dataclasses.fields(Report)}
+    return Result(
+        {name: _read(file.groups[about["group"]], about) for name, about in contents.items()},
+        Report(**{name: value for name, value in report.items() if name in known}),
+    )
+
+
+def _read(group: Any, about: dict[str, Any]) -> xarray.Dataset:
+    import xarray
+
+    data: dict[Any, Any] = {}
+    coords: dict[Any, Any] = {}
+    for name, variable in about["variables"].items():
+        array = np.asarray(group.variables[variable["stored"]][...])
+        if variable["coding"] == "json":
+            items = map(_from_json, array.ravel().tolist())
+            array = np.fromiter(items, object, array.size).reshape(array.shape)
+        array = array.astype(variable["dtype"], copy=False)
+        (coords if variable["coordinate"] else data)[name] = (
+            variable["dims"],
+            array,
+            variable["attrs"],
+        )
+    return xarray.Dataset(data, coords, about["attrs"])
