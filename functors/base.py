@@ -16,7 +16,7 @@ from .core.column import Gap, Selection, walk
 from .core.field import Field, Name
 from .h5.files import close_files
 
-MOST_STEPS = 100
+MOST_STEPS = 64
 _TRAINS_AT_ONCE = 256
 
 

@@ -120,7 +120,8 @@ def _is(value: object, module: str, *classes: str) -> bool:
 
 
 def _from_path(path: Path) -> Functor:
-    if path.is_dir() and not any(path.glob("*.h5")) and any(path.glob("*.npz")):
+    stored = any(path.glob("*.npz")) or any(path.glob("*/cache.npz"))
+    if stored and not any(path.glob("*.h5")):
         from .store.source import chunks
 
         return chunks(path)

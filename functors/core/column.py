@@ -155,11 +155,20 @@ class Column:
 
     def reads(self) -> dict[object, Array]:
         """The uncompressed bytes that each train costs, for each stored column behind this."""
+        return self._input_reads
+
+    # Steps may reach one input by many ways, so what is asked of the inputs is asked once.
+    @functools.cached_property
+    def _input_reads(self) -> dict[object, Array]:
         return {key: cost for column in self.inputs for key, cost in column.reads().items()}
+
+    @functools.cached_property
+    def _input_cuts(self) -> Array | None:
+        return next((cuts for c in self.inputs if (cuts := c.cuts()) is not None), None)
 
     def cuts(self) -> Array | None:
         """For each train, whether a share does well to begin there. None if all do."""
-        return next((cuts for c in self.inputs if (cuts := c.cuts()) is not None), None)
+        return self._input_cuts
 
     def prepare(self) -> None:
         """Do what workers should inherit, such as listing chunks. Not called on the inputs."""
@@ -167,7 +176,7 @@ class Column:
     def advise(self, selection: Selection) -> None:
         """Hint that these rows will be read soon."""
         for column in self.inputs:
-            column.advise(selection)
+            selection.once((column, "advice"), column.advise)
 
     def files(self) -> tuple[str, ...]:
         """The files that this column opens itself."""

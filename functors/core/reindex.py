@@ -180,7 +180,7 @@ class _Gated(Reindexed):
         return Column.reads(self)
 
     def advise(self, selection: Selection) -> None:
-        self.inputs[0].advise(selection)
+        Column.advise(self, selection)
 
 
 def flags(gate: Column, selection: Selection) -> Array:

@@ -28,6 +28,7 @@ from ..functors.core.scope import current
 from .blas import VARIABLES, one_blas_thread, one_openmp_thread
 from .wire import Wire
 
+DUMP_AND_DIE = signal.SIGVTALRM  # Programs seldom use it, and it ends a process by default.
 _PR_SET_PDEATHSIG = 1
 _IMPORT_PATIENCE = 10.0
 _prctl = getattr(ctypes.CDLL(None), "prctl", None)
@@ -103,7 +104,8 @@ def _serve(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     faulthandler.enable(stacks, all_threads=False)
-    faulthandler.register(signal.SIGALRM, stacks, all_threads=False, chain=True)
+    signal.signal(DUMP_AND_DIE, signal.SIG_DFL)
+    faulthandler.register(DUMP_AND_DIE, stacks, all_threads=False, chain=True)
     os.environ.update(dict.fromkeys(VARIABLES, "1"))
     if "numpy.random" in sys.modules:
         np.random.seed()

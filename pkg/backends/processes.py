@@ -33,7 +33,7 @@ from ..engine.machine import default_workers
 from ..engine.options import Options
 from .base import GRACE, Backend, Ending
 from .blas import one_blas_thread
-from .forking import fork_worker
+from .forking import DUMP_AND_DIE, fork_worker
 from .wire import Wire
 
 _CHECK_EVERY = 0.05
@@ -154,7 +154,7 @@ class Processes(Backend):
         process, status = child.process, child.status
         place = status[INDEX], status[LAST]
         if timed_out and process.pid is not None:
-            os.kill(process.pid, signal.SIGALRM)  # It writes its stack, and dies.
+            os.kill(process.pid, DUMP_AND_DIE)
             deadline = time.monotonic() + 0.2
             while process.is_alive() and time.monotonic() < deadline:
                 time.sleep(0.005)

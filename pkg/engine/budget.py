@@ -82,6 +82,7 @@ def fit(
         memory,
         workers,
         _window=workers + waiting,
+        _widest=max(workers + waiting, (memory - fixed) // (2 * sent)),
         _spare=memory - peak,
         _trains=len(censuses[0].rows),
         _names=tuple(str(census.feed.name) for census in censuses),

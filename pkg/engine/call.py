@@ -64,6 +64,7 @@ class Call:
                 trial=trial,
                 positions=positions,
                 outer=source.train_ids,
+                muted=self.backend.shares_memory and not self.backend.forks,
             )
             with Driver(job, self.backend, self.options, ledger, workers=1, quiet=True) as driver:
                 while (outcome := driver.next()) is None:
@@ -77,6 +78,11 @@ class Call:
             return answer
 
         return source._bind(probe)
+
+    def prepare(self, columns: Iterable[Column]) -> None:
+        """Let the columns do once what workers on this node would each do."""
+        if self.backend.shares_memory:
+            prepare(columns)
 
     def planned(self) -> None:
         """Note that the real work starts now."""
@@ -135,8 +141,10 @@ class _ProbeJob(Job):
     trial: Callable[[Selection], Any]
     positions: Array
     outer: Array
+    muted: bool
 
     def run(self, task: Task, worker: Worker) -> Any:
+        worker.muted = self.muted  # The train will run again, and log then.
         for position in self.positions.tolist():
             if position not in task.skip:
                 selection = Selection(np.array([position]), scope=worker)

@@ -27,20 +27,18 @@ class Captured:
 
     def __init__(self, kernel: object) -> None:
         self._arrays: list[tuple[str, Array, int]] = []
-        h5py = sys.modules.get("h5py")
         for name, value, writes in _reach(kernel, "the kernel", False, _DEPTH, set()):
             if isinstance(value, np.ndarray):
                 if value.flags.writeable and not value.dtype.hasobject and not is_shared(value):
                     self._arrays.append((name, value, _checksum(value)))
-            elif writes and h5py and isinstance(value, h5py.HLObject) and value:
-                if value.file.mode != "r":
-                    warnings.warn(
-                        f"The kernel seems to write to {name!r}, which is in an HDF5 file that "
-                        "was opened before the workers were forked. Such writes are lost, or "
-                        "damage the file. Fill an array from tm.alloc, or use tm.Write.",
-                        RuntimeWarning,
-                        stacklevel=4,
-                    )
+            elif writes and _is_writable_hdf5(value):
+                warnings.warn(
+                    f"The kernel seems to write to {name!r}, which is in an HDF5 file that "
+                    "was opened before the workers were forked. Such writes are lost, or "
+                    "damage the file. Fill an array from tm.alloc, or use tm.Write.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
 
     def warn_of_writes(self) -> None:
         for name, array, checksum in self._arrays:
@@ -51,6 +49,11 @@ class Captured:
                     RuntimeWarning,
                     stacklevel=1,
                 )
+
+
+def _is_writable_hdf5(value: object) -> bool:
+    h5py = sys.modules.get("h5py")
+    return bool(h5py and isinstance(value, h5py.HLObject) and value and value.file.mode != "r")
 
 
 def _checksum(array: Array) -> int:

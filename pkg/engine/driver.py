@@ -34,8 +34,8 @@ class Driver:
     """Runs a job on a back end. Use it as a context, and call `next` until it is `finished`.
 
     With a `window`, outcomes come in the order of their shares, and no share starts more than
-    that far ahead of the next one due. `first` shares are taken as done. A `quiet` driver shows
-    no progress, and passes on log records only if the job fails.
+    that far ahead of the next one due; it grows up to `widest` as workers join. `first` shares are
+    taken as done. A `quiet` driver shows no progress, and passes on logs only if the job fails.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class Driver:
         *,
         workers: int | None = None,
         window: int | None = None,
+        widest: int = 0,
         first: int = 0,
         quiet: bool = False,
     ) -> None:
@@ -56,6 +57,7 @@ class Driver:
         self._ledger = ledger
         self._workers = workers
         self._window = window
+        self._widest = widest
         self._given = first
         self._skip = frozenset(ledger.skipped)
         self._waiting = [Task(number) for number in range(first, len(job.sizes))]
@@ -124,7 +126,9 @@ class Driver:
         return self._given if self._given in self._ready else None
 
     def _hand_out(self) -> None:
-        limit = len(self._job.sizes) if self._window is None else self._given + self._window
+        limit = len(self._job.sizes)
+        if self._window is not None:
+            limit = self._given + max(self._window, min(self._widest, 4 * self._backend.workers))
         while self._waiting and self._waiting[0].number < limit and self._backend.idle():
             if len(self._skip) != len(self._ledger.skipped):
                 self._skip = frozenset(self._ledger.skipped)

@@ -50,7 +50,8 @@ class Packed:
     @classmethod
     def of(cls, error: BaseException) -> Packed:
         try:
-            pickled = pickle.dumps(error)
+            # Not the exception itself: Dask registers a way to pickle those that garbles OSError.
+            pickled = pickle.dumps(error.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
         except Exception:
             pickled = None
         notes = list(map(str, getattr(error, "__notes__", ())))
@@ -59,7 +60,10 @@ class Packed:
     def unpack(self) -> BaseException:
         error: BaseException
         try:
-            error = pickle.loads(self.pickled or b"")
+            make, arguments, *state = pickle.loads(self.pickled or b"")
+            error = make(*arguments)
+            if state and state[0]:
+                error.__setstate__(state[0])
             # A constructor that formats its arguments would have done so twice.
             if summary(error) != self.text and " at 0x" not in self.text:
                 error.args = (self.text.partition(": ")[2],)

@@ -104,13 +104,13 @@ class Forwarder(logging.Handler):
         worker = self._find()
         if worker is None:
             self._show(message, category, filename, lineno, file, line)
-        elif not worker.muted:
-            category = next(base for base in category.__mro__ if _travels(base))
-            if hasattr(message, "train_id"):  # From a call inside the kernel.
-                message = str(message).rpartition(" (worker ")[0]
-            worker.emit(
-                Warned(str(message), category, filename, lineno, worker.worker, worker.train_id)
-            )
+            return
+        category = next(base for base in category.__mro__ if _travels(base))
+        if hasattr(message, "train_id"):  # From a call inside the kernel.
+            message = str(message).rpartition(" (worker ")[0]
+        event = Warned(str(message), category, filename, lineno, worker.worker, worker.train_id)
+        if _worth_showing(event, worker):
+            worker.emit(event)
 
 
 class Delivery:
@@ -148,6 +148,11 @@ def _always(event: Warned) -> bool:
     return False
 
 
+def _worth_showing(event: Warned, worker: Worker) -> bool:
+    """A muted worker runs a train an extra time, but the filters may pass a warning only once."""
+    return not (worker.muted and _always(event))
+
+
 def _show(event: Warned, show: Callable[..., None]) -> None:
     train = "" if event.train_id is None else f", train {event.train_id}"
     message: Any = event.category.__new__(event.category)
@@ -179,8 +184,9 @@ class _Tagging:
         worker = current.scope
         if not isinstance(worker, Worker) or hasattr(message, "train_id"):
             self._show(message, category, filename, lineno, *rest)
-        elif not worker.muted:
-            event = Warned(str(message), category, filename, lineno, worker.worker, worker.train_id)
+            return
+        event = Warned(str(message), category, filename, lineno, worker.worker, worker.train_id)
+        if _worth_showing(event, worker):
             _show(event, self._show)
 
     @contextlib.contextmanager

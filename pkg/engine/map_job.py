@@ -14,7 +14,7 @@ from ..functors.core.column import Gap, Selection
 from ..functors.functor import Functor
 from ..functors.sources.foreign import as_train
 from ..results.report import Report
-from .call import Call, prepare
+from .call import Call
 from .captured import Captured
 from .cutting import even_bounds, good_cuts
 from .driver import Driver
@@ -112,7 +112,7 @@ def run_map(
         if options.timeout or (options.skips and not idempotent and bundle.gate)
         else _BLOCK_TRAINS,
     )
-    prepare(used)
+    call.prepare(used)
     workers = _drive(call, job)
     report = call.report(
         bundle.ids,

@@ -54,7 +54,9 @@ class PashaContext(pasha.ProcessContext):  # type: ignore[misc]
         pasha.MapContext.__init__(self, workers)  # Without the queue that its pools need.
 
     def _alloc(self, shape: tuple[int, ...], dtype: Any, order: str, fill: Any) -> Array:
-        array = shared_array(shape[::-1] if order == "F" else shape, np.dtype(dtype))
+        array = shared_array(
+            shape[::-1] if order == "F" else shape, np.dtype(dtype), for_kernels=True
+        )
         array = array.T if order == "F" else array
         if fill is not None and (np.ndim(fill) or fill != 0):
             array[...] = fill

@@ -86,6 +86,7 @@ class Plan:
     memory: int
     workers: int
     _window: int
+    _widest: int
     _spare: int
     _trains: int
     _names: tuple[str, ...]

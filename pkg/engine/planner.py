@@ -27,6 +27,8 @@ _SHARE_BYTES = 8 << 20
 _READ_PER_STATE = 64
 _MOST_SHARES = 1024
 _LARGEST_SHARE = 4 << 30
+# Write makes a file for each share, and h5py holds all of them open to read the whole.
+_MOST_PARTS = 512
 
 
 @dataclasses.dataclass
@@ -155,6 +157,8 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
         sent = sum(censuses[number].state_bytes for number in members if number not in owned)
         shares = max(shares, int(np.clip((64 << 20) // max(sent, 1), 8, 256)))
     if draft.code is None:
+        if any(censuses[number].feed.reducer.ordered for number in members):
+            shares = min(shares, _MOST_PARTS)
         weights = np.maximum(costs, 1) * np.any([censuses[n].rows for n in members], axis=0)
         return Pass(streams, owned, even_bounds(weights, shares, good_cuts(columns, len(costs))))
     size = sum(censuses[n].state_bytes + censuses[n].kept_bytes for n in owned)

@@ -13,6 +13,10 @@ from numpy.typing import DTypeLike
 from ..functors.core.arrays import Array
 
 
+class _Internal(mmap.mmap):
+    """Memory that the engine shares for its own ends, such as a result."""
+
+
 def alloc(
     shape: Any = None,
     dtype: DTypeLike | None = None,
@@ -55,7 +59,7 @@ def alloc(
         if isinstance(per_worker, bool) or per_worker < 1:
             raise ValueError("per_worker= is the number of workers, such as tm.default_workers().")
         shape = (per_worker, *shape)
-    array = shared_array(shape, np.dtype(dtype))
+    array = shared_array(shape, np.dtype(dtype), for_kernels=True)
     if fill is not None and not (type(fill) is int and fill == 0):
         if array.dtype.kind in "iub" and not (np.isfinite(fill) & (np.floor(fill) == fill)).all():
             raise ValueError(f"An array of {array.dtype} cannot hold fill={fill}.")
@@ -63,7 +67,9 @@ def alloc(
     return array
 
 
-def shared_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+def shared_array(
+    shape: tuple[int, ...], dtype: np.dtype[Any], *, for_kernels: bool = False
+) -> Array:
     """Zeros in an anonymous mapping, which leaves nothing behind."""
     if dtype.hasobject:
         raise TypeError("Python objects cannot be shared between processes. Use tm.Collect.")
@@ -71,17 +77,27 @@ def shared_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         raise ValueError(f"A shape cannot be negative: {shape}.")
     size = math.prod(shape) * dtype.itemsize
     try:
-        memory = mmap.mmap(-1, max(size, 1))
+        memory = (mmap.mmap if for_kernels else _Internal)(-1, max(size, 1))
     except (OSError, OverflowError) as error:
         raise MemoryError(f"Cannot share {size:,} bytes for {dtype} of shape {shape}.") from error
     return np.ndarray(shape, dtype, memory)
 
 
 def is_shared(array: Array) -> bool:
-    """Whether other processes see writes to this array, as with `alloc` or pasha's."""
+    """Whether other processes see writes to this array."""
+    return _mapping(array) is not None
+
+
+def is_output(array: Array) -> bool:
+    """Whether the array is shared so that kernels can write to it, as by `alloc` or pasha."""
+    mapping = _mapping(array)
+    return array.flags.writeable and mapping is not None and not isinstance(mapping, _Internal)
+
+
+def _mapping(array: Array) -> mmap.mmap | None:
     owner: Any = array
     while owner is not None and not isinstance(owner, mmap.mmap):
         if isinstance(owner, np.memmap) and owner.mode == "c":
-            return False
+            return None
         owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner is not None
+    return owner

@@ -32,6 +32,8 @@ class Report:
         A sentence for each time that work was run again.
     coverage
         The part of the work that is done, which is 1 except in `watch`.
+    resumed
+        The part of the work that came from a checkpoint.
     bytes_read
         The uncompressed size of what the plan reads.
     seconds
@@ -56,6 +58,7 @@ class Report:
     unlabelled: dict[str, int] = dataclasses.field(default_factory=dict)
     replays: list[str] = dataclasses.field(default_factory=list)
     coverage: float = 1.0
+    resumed: float = 0.0
     backend: str = ""
     workers: int = 1
     shares: int = 0
@@ -78,6 +81,8 @@ class Report:
         ]
         if self.coverage < 1:
             lines.append(f"partial: {self.coverage:.0%} of the work")
+        if self.resumed:
+            lines.append(f"resumed: {self.resumed:.0%} of the work came from the checkpoint")
         for title, ids in (("missing", self.missing), ("dropped", self.dropped)):
             if ids:
                 lines.append(f"{title}: {len(ids):,} ({_some(ids, ', ')})")

@@ -1,0 +1,494 @@
+"""Real faults, injected. Kernels that must be ended sleep far longer than a test may take."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from leaks import is_gone, nothing_left, run, start, wait_until
+
+import trainmap as tm
+
+FOREVER = 3600
+LOCAL = ["processes", "threads", "serial"]
+DEATHS = {
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGSEGV": lambda: ctypes.string_at(0),
+    "code 3": lambda: os._exit(3),
+}
+
+
+@pytest.fixture(autouse=True)
+def tidy():
+    with nothing_left():
+        yield
+
+
+@pytest.fixture
+def source():
+    rows = np.random.default_rng(0).normal(1e6, 1, (600, 3))
+    return tm.trains(rows, train_ids=1000 + np.arange(600))
+
+
+def at(train, fault):
+    def kernel(index, train_id, data):
+        if train_id == train:
+            fault()
+        return data
+
+    return kernel
+
+
+def fail(error):
+    def fault():
+        raise error
+
+    return fault
+
+
+def once(fault):
+    done = tm.alloc((), bool)
+
+    def first_time():
+        if not done:
+            done[()] = True
+            fault()
+
+    return first_time
+
+
+def text(error):
+    return "".join(traceback.format_exception(error))
+
+
+@pytest.mark.parametrize("backend", LOCAL)
+@pytest.mark.parametrize("verb", ["map", "apply", "apply_frames"])
+def test_exception_comes_back_with_its_train(source, backend, verb):
+    def faulty_kernel(index, train_id, data):
+        return {}["absent"] if train_id == 1307 else data
+
+    [(_, _, row)] = source.by_id(1307)
+
+    def faulty_frames(rows):
+        return {}["absent"] if (rows == row).all(axis=1).any() else rows
+
+    steps = {
+        "apply": source.apply(faulty_kernel),
+        "apply_frames": source.apply_frames(faulty_frames),
+    }
+    with pytest.raises(KeyError, match="absent") as caught:
+        if verb == "map":
+            tm.map(faulty_kernel, source, backend=backend, workers=2)
+        else:
+            tm.reduce({"s": tm.Sum()}, steps[verb], backend=backend, workers=2)
+    [note] = caught.value.__notes__
+    assert "index 307, train 1307" in note and "backend='serial', only=307" in note
+    assert "in faulty_" in text(caught.value)
+
+
+def test_the_advice_replays_that_train_alone(source):
+    seen = []
+    report = tm.map(lambda *train: seen.append(train[:2]), source, backend="serial", only=307)
+    assert seen == [(307, 1307)] and report.processed == 1
+
+
+def test_an_error_on_the_first_train_names_the_callers_index(source):
+    with pytest.raises(ZeroDivisionError) as caught:
+        tm.reduce({"s": tm.Sum()}, source.apply(at(1005, lambda: 1 / 0))[5:])
+    assert "index 0, train 1005" in caught.value.__notes__[0]
+
+
+def test_a_train_that_is_not_selected_cannot_fail(source):
+    chosen = source.apply(at(1000, lambda: 1 / 0))[1:]
+    assert tm.reduce({"s": tm.Sum()}, chosen).report.processed == 599
+
+
+def test_the_others_stop_after_their_train():
+    begun, ended = tm.alloc(1000, bool), tm.alloc(1000, bool)
+
+    def kernel(index, train_id, data):
+        if index == 0:
+            wait_until(begun.any)
+            raise ValueError
+        begun[index] = True
+        time.sleep(0.3)
+        ended[index] = True
+
+    with pytest.raises(ValueError):
+        tm.map(kernel, range(1000), workers=2)
+    assert (begun == ended).all() and 1 <= begun.sum() < 100
+
+
+class TwoArguments(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+class Formats(Exception):
+    def __init__(self, name):
+        super().__init__(f"no {name}")
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (TwoArguments("salt", "pepper"), "TwoArguments: salt and pepper"),
+        (ValueError("held", threading.Lock()), "held"),
+        (SystemExit("enough"), "SystemExit: enough"),
+    ],
+)
+def test_what_cannot_travel_becomes_a_kernel_error(source, error, words):
+    with pytest.raises(tm.KernelError, match=words) as caught:
+        tm.map(at(1007, fail(error)), source)
+    assert "train 1007" in caught.value.__notes__[0] and "in fault" in text(caught.value)
+
+
+@pytest.mark.parametrize("backend", LOCAL)
+def test_awkward_exceptions_keep_their_type_and_text(source, backend):
+    for error in (Formats("salt"), StopIteration("early"), OSError(2, "gone", "a.h5")):
+        with pytest.raises(type(error)) as caught:
+            tm.map(at(1007, fail(error)), source, backend=backend)
+        assert str(caught.value) == str(error)
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_dead_worker_is_named(source, death):
+    def kernel(index, train_id, data):
+        if index == 0:
+            time.sleep(FOREVER)
+        if index == 7:
+            DEATHS[death]()
+
+    with pytest.raises(tm.WorkerDied, match=f"index 7, train 1007.*{death}") as caught:
+        tm.map(kernel, source, workers=2)
+    assert ("memory" in str(caught.value)) == (death != "code 3")
+    assert ("in kernel" in str(caught.value)) == (death == "SIGSEGV")
+    assert tm.map(lambda *train: None, source).processed == 600
+
+
+def test_a_death_is_seen_while_a_child_of_the_worker_lives_on(source):
+    pid = tm.alloc((), int)
+
+    def fault():
+        pid[()] = child = os.fork() or time.sleep(FOREVER)
+        os._exit(child % 2 + 1)
+
+    try:
+        with pytest.raises(tm.WorkerDied):
+            tm.map(at(1007, fault), source)
+    finally:
+        os.kill(int(pid), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_reduction_replays_to_the_same_bits(source, death):
+    reducers = {"m": tm.MeanStd(), "c": tm.Collect()}
+    clean = tm.reduce(reducers, source.apply(at(-1, None)), workers=1)
+    result = tm.reduce(reducers, source.apply(at(1307, once(DEATHS[death]))), workers=2)
+    assert result["m"].equals(clean["m"]) and result["c"].equals(clean["c"])
+    [replay] = result.report.replays
+    assert "train 1307" in replay and death in replay and "replayed" in repr(result.report)
+
+
+def test_an_idempotent_map_replays(source):
+    out, fault = tm.alloc(600), at(1307, once(DEATHS["SIGKILL"]))
+
+    def kernel(index, train_id, data):
+        out[index] = fault(index, train_id, data)[0]
+
+    assert len(tm.map(kernel, source, idempotent=True).replays) == 1
+    assert out.tolist() == [data[0] for _, _, data in source]
+
+
+def deadly_rows(source, train, fault):
+    [(_, _, marked)] = source.by_id(train)
+
+    def step(rows):
+        if (rows == marked).all(axis=1).any():
+            fault()
+        return rows
+
+    return source.apply_frames(step)
+
+
+def test_replays_are_bounded_and_find_the_train_in_a_block(source):
+    tries = tm.alloc((), int)
+
+    def fault():
+        tries[()] += 1
+        os._exit(1)
+
+    with pytest.raises(tm.WorkerDied, match="train 1307,.*tried 4 times"):
+        tm.reduce({"s": tm.Sum()}, deadly_rows(source, 1307, fault))
+    assert tries == 4
+
+
+def test_timeout_names_the_train(source):
+    def hang():
+        time.sleep(FOREVER)
+
+    for call in (
+        lambda: tm.map(at(1307, hang), source, timeout=1),
+        lambda: tm.reduce({"s": tm.Sum()}, deadly_rows(source, 1307, hang), timeout=1),
+    ):
+        with pytest.raises(TimeoutError, match="index 307, train 1307.*timeout") as caught:
+            call()
+        assert isinstance(caught.value, tm.WorkerDied) and "in hang" in str(caught.value)
+    with pytest.raises(ValueError, match="backend='processes'"):
+        tm.map(print, source, timeout=1, backend="threads")
+
+
+FAULTS = {"raise": lambda: 1 / 0, "die": DEATHS["SIGKILL"], "hang": lambda: time.sleep(FOREVER)}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_map_skips_and_runs_the_rest_once(source, fault):
+    calls, faulty = tm.alloc(600, int), at(1307, FAULTS[fault])
+
+    def kernel(index, train_id, data):
+        calls[index] += 1
+        faulty(index, train_id, data)
+
+    with pytest.warns(RuntimeWarning, match="1 train was skipped"):
+        report = tm.map(kernel, source, on_error="skip", timeout=2 if fault == "hang" else None)
+    assert list(report.skipped) == [1307] and report.processed == 599 and (calls == 1).all()
+
+
+@pytest.mark.parametrize("by_cell", [False, True])
+@pytest.mark.parametrize("fault", ["raise", "die"])
+def test_no_part_of_a_skipped_train_reaches_a_result(fault, by_cell):
+    """Only the train's last frame is bad, so its others have been taken in by then."""
+    frames = np.random.default_rng(1).integers(0, 100, (8 * 12, 1 << 17)).astype(np.float32)
+    frames[[12 * 3 - 1, 12 * 6 - 1], 0] = -1
+    cells = np.tile(np.arange(12), 8)
+
+    def step(rows):
+        if (rows[:, 0] < 0).any():
+            FAULTS[fault]()
+        return rows
+
+    fields = {"data": frames, "cell": cells}
+    joined = tm.trains({key: tm.trains(value, rows_per_train=12) for key, value in fields.items()})
+    reducers = {"s": tm.Sum(by="cell" if by_cell else None), "cells": tm.Collect("cell")}
+    with pytest.warns(RuntimeWarning, match="2 trains were skipped"):
+        result = tm.reduce(reducers, joined.apply_frames(step), on_error="skip", workers=2)
+    good = np.delete(frames.reshape(8, 12, -1), [2, 5], axis=0)
+    assert list(result.report.skipped) == [2, 5]
+    np.testing.assert_array_equal(result["s"]["sum"], good.sum(axis=0 if by_cell else (0, 1)))
+    assert set(result["cells"]["trainId"].values) == {0, 1, 3, 4, 6, 7}
+
+
+def test_a_corrupt_chunk_costs_its_train_alone(tmp_path):
+    rows = np.random.default_rng(2).integers(0, 9, (40, 50))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", data=rows, chunks=(1, 50), compression="gzip")
+        offset = dataset.id.get_chunk_info(13).byte_offset
+    with open(tmp_path / "a.h5", "r+b") as file:
+        file.seek(offset + 5)
+        file.write(b"\xff" * 12)
+    source = tm.hdf5(tmp_path / "a.h5", "x", rows_per_train=2)
+    with pytest.raises(tm.DataError, match="a.h5") as caught:
+        tm.reduce({"s": tm.Sum()}, source)
+    assert "train 6" in caught.value.__notes__[0]
+    with pytest.warns(RuntimeWarning):
+        result = tm.reduce({"s": tm.Sum()}, source, on_error="skip")
+    assert "a.h5" in result.report.skipped[6]
+    np.testing.assert_array_equal(result["s"]["sum"], np.delete(rows, [12, 13], 0).sum(0))
+
+
+SLEEPERS = """
+    import os, signal, sys, time, traceback
+    import trainmap as tm
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    def kernel(index, train_id, data):
+        os.write(1, b"%d\\n" % os.getpid())
+        time.sleep(3600)
+    try:
+        tm.map(kernel, range(100), workers=2, backend=sys.argv[1])
+    except KeyboardInterrupt:
+        traceback.print_exc()
+    print(tm.map(lambda *train: None, range(5)).processed)
+"""
+
+
+@pytest.mark.parametrize(
+    ("send", "backend"), [(os.killpg, LOCAL[0]), *((os.kill, b) for b in LOCAL[:2])]
+)
+def test_ctrl_c_gives_one_traceback_and_the_next_call_works(send, backend):
+    with start(SLEEPERS, backend) as program:
+        workers = [int(program.stdout.readline()) for _ in range(2)]
+        send(program.pid, signal.SIGINT)
+        out, err = program.communicate(timeout=60)
+    assert out == "5\n" and err.count("Traceback") == 1 and all(map(is_gone, workers))
+
+
+def test_workers_die_with_their_parent():
+    with start(SLEEPERS, "processes") as program:
+        workers = [int(program.stdout.readline()) for _ in range(2)]
+        program.kill()
+        wait_until(lambda: all(map(is_gone, workers)))
+
+
+def test_threads_may_call_at_once():
+    totals = {}
+
+    def call(number):
+        for backend in LOCAL * 2:
+            result = tm.reduce({"s": tm.Sum()}, np.arange(100) * number, backend=backend, workers=2)
+            totals.setdefault(number, set()).add(int(result["s"]["sum"]))
+
+    threads = [threading.Thread(target=call, args=(number,)) for number in (1, 2, 3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert totals == {number: {4950 * number} for number in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("backend", LOCAL)
+def test_a_kernel_may_map_and_open_a_run(backend, tmp_path):
+    tm.testing.write_run(tmp_path, None, trains=5)
+    out = tm.alloc((4, 3), int)
+
+    def outer(index, train_id, data):
+        before = tm.worker_id(), tm.rng()
+        tm.map(
+            lambda inner, _, value: out.__setitem__((index, inner), value),
+            [len(tm.trains(tmp_path))] * 3,
+        )
+        assert (tm.worker_id(), tm.rng()) == before
+
+    tm.map(outer, range(4), workers=2, backend=backend)
+    assert (out == 5).all()
+
+
+def test_a_daemon_process_may_call():
+    out = tm.alloc(3)
+    arguments = (lambda index, train_id, data: out.__setitem__(index, data), [1, 2, 3])
+    daemon = multiprocessing.get_context("fork").Process(target=tm.map, args=arguments, daemon=True)
+    daemon.start()
+    daemon.join()
+    daemon.close()
+    assert out.tolist() == [1, 2, 3]
+
+
+def test_no_hang_after_openmp_has_run():
+    pytest.importorskip("pyFAI")
+    out, _ = run("""
+        import os
+        os.environ["OMP_NUM_THREADS"] = "4"
+        import numpy as np, trainmap as tm
+        from pyFAI.integrator.azimuthal import AzimuthalIntegrator
+        integrator = AzimuthalIntegrator(0.1, 0, 0, pixel1=1e-4, pixel2=1e-4, wavelength=1e-10)
+        def profile(index, train_id, frame):
+            return integrator.integrate1d(frame, 20, method=("no", "csr", "cython")).intensity
+        frames = np.ones((6, 64, 64), np.float32)
+        expected = profile(0, 0, frames[0])
+        result = tm.reduce({"p": tm.Collect()}, tm.trains(frames).apply(profile), workers=2)
+        print(np.allclose(result["p"]["value"], expected))
+    """)
+    assert out == "True\n"
+
+
+def test_no_hang_while_another_thread_reads_hdf5(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((8, 20_000)), compression="lzf")
+    stop = threading.Event()
+
+    def read():
+        with h5py.File(tmp_path / "a.h5") as file:
+            while not stop.is_set():
+                file["x"][:]
+
+    thread = threading.Thread(target=read)
+    thread.start()
+    try:
+        for _ in range(5):
+            result = tm.reduce({"s": tm.Sum()}, tm.hdf5(tmp_path / "a.h5", "x"), timeout=60)
+            assert (result["s"]["sum"] == 8).all()
+    finally:
+        stop.set()
+        thread.join()
+
+
+module_level = np.zeros(4)
+
+
+def test_writes_to_ordinary_arrays_are_noticed():
+    lost, shared, constants = np.zeros(4), tm.alloc(4), np.ones(4)
+    nested = {"large": np.zeros((4, 1 << 19))}
+
+    def kernel(index, train_id, data):
+        shared[index] = module_level[index] = constants[index]
+        nested["large"][index] = 1
+        if index == 3:
+            np.add(lost, 1, out=lost)
+
+    with pytest.warns(RuntimeWarning, match="tm.alloc") as caught:
+        tm.map(kernel, range(4), workers=2)
+    named = {str(warning.message).split(" wrote to ")[1].split(",")[0] for warning in caught}
+    assert named == {"'lost'", "'module_level'", "\"nested['large']\""}
+    with warnings.catch_warnings(action="error"):
+        tm.map(kernel, range(4), backend="threads")
+
+
+def test_writes_to_an_inherited_dataset_are_noticed(tmp_path):
+    with h5py.File(tmp_path / "out.h5", "w") as file:
+        output = file.create_dataset("x", (4,), float)
+
+        def kernel(index, train_id, data):
+            output[index] = 1
+
+        with pytest.warns(RuntimeWarning, match="'output'.*tm.alloc"):
+            tm.map(kernel, range(4))
+
+
+def test_workers_do_not_share_the_global_random_stream():
+    np.random.seed(0)
+    draws = tm.alloc(3)
+
+    def kernel(index, train_id, data):
+        draws[index] = np.random.random()
+        wait_until(draws.all)
+
+    tm.map(kernel, range(3), workers=3)
+    assert len({*draws, np.random.random()}) == 4
+
+
+def test_rng_follows_the_seed_and_the_train(source):
+    def draws(source, **options):
+        out = tm.alloc((len(source), 2))
+
+        def kernel(index, train_id, data):
+            out[index] = tm.rng().random(), tm.rng().random()
+
+        tm.map(kernel, source, **options)
+        return out
+
+    first = draws(source[:9], workers=1)
+    assert len(np.unique(first)) == 18
+    for backend in LOCAL:
+        assert (draws(source[:9], workers=3, backend=backend) == first).all()
+    assert not np.isin(draws(source[:9], seed=1), first).any()
+    twice = draws(source[[4, 4]])
+    assert (twice[0] == first[4]).all() and (twice[1] != first[4]).all()
+    stepped = source.apply(lambda *train: tm.rng().random())[[4, 4]]
+    assert len({*(data for _, _, data in stepped), *twice.ravel()}) == 6
+    with pytest.raises(RuntimeError, match="inside a kernel"):
+        tm.rng()
+
+
+def test_output_of_kernels_is_printed_once():
+    out, _ = run("""
+        import trainmap as tm
+        print("before")
+        tm.map(lambda index, train_id, data: print(data), "a b c".split(), workers=1)
+    """)
+    assert out.split() == ["before", "a", "b", "c"]

@@ -1,0 +1,53 @@
+import ast
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+from leaks import run
+
+import trainmap as tm
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDERS = {"pkg": "trainmap", "functors": "trainmap/functors", "kernels": "trainmap/kernels"}
+
+
+def test_the_wheel_holds_every_module(tmp_path):
+    for name in (*FOLDERS, "setup.cfg", "pyproject.toml", "README.md"):
+        (shutil.copytree if name in FOLDERS else shutil.copy)(ROOT / name, tmp_path / name)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    [wheel] = (tmp_path / "dist").iterdir()
+    expected = {
+        f"{package}/{path.relative_to(ROOT / folder)}"
+        for folder, package in FOLDERS.items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert expected | {"trainmap/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+
+
+def test_heavy_libraries_are_imported_on_first_use():
+    out, _ = run("""
+        import sys, trainmap as tm
+        from trainmap import kernels
+        tm.map(lambda *train: None, [1])
+        print(*{"h5py", "numba", "xarray", "pandas", "extra_data", "tqdm"} & set(sys.modules))
+    """)
+    assert out == "\n"
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for module, prefix in ((tm, "tm"), (tm.kernels, "kernels"), (tm.testing, "testing")):
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+        assert [name for name in module.__all__ if f"{prefix}.{name}" not in reference] == []
+
+
+def test_functors_import_the_engine_only_lazily():
+    for path in (ROOT / "functors").rglob("*.py"):
+        depth = len(path.relative_to(ROOT).parts) - 1
+        imports = [
+            node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
+        ]
+        assert [node.module for node in imports if node.level > depth] == [], path
