@@ -258,7 +258,7 @@ def test_a_join_pairs_each_frame_with_its_pulse(corrected):
     truth, detector = corrected
     run = open_run(truth.folder)
     joined = tm.trains({"det": detector, "i0": run[truth.xgm], "delay": run[truth.motor]})
-    found = list(joined.pulses([0, 8], field="det.data").per_pulse("i0", like="det.data"))
+    found = list(joined.pulses([0, 8], field="det").per_pulse("i0", like="det"))
     there = truth.present.any(axis=1) & truth.xgm_present & truth.motor_present
     assert [train_id for _, train_id, _ in found] == truth.train_ids[there].tolist()
     for _, train_id, data in found:
