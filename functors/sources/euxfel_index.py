@@ -235,5 +235,6 @@ def _column(rows: _Rows, key: str, header: Header) -> Stored:
             )
     parts, shape = [(path, name) for path in rows.files], header.shape[1:]
     stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
+    stack.compressed = header.packed is not None
     field = Field(shape, header.dtype, bool(rows.framed), units=header.units)
     return Stored(stack, field, rows.first, rows.counts)

@@ -268,3 +268,8 @@ def test_a_join_pairs_each_frame_with_its_pulse(corrected):
         planted = truth.photons(train_id)[::2, 1][:, truth.mask[1] == 0]
         ours = data["det.data"][:, 1][:, truth.mask[1] == 0]
         np.testing.assert_allclose(ours, planted, rtol=0.05, atol=0.6)
+
+
+def test_the_planner_learns_what_is_compressed(corrected):
+    columns = tm.trains(corrected[1])._bind().columns
+    assert (columns["data"].compressed, columns["mask"].compressed) == (False, True)
