@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import numbers
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array, absent, blank, expand
+from ..functors.core.arrays import Array, blank, expand
 from ..functors.core.bundle import Bundle
 from ..functors.core.column import Column, Mapped, Selection, Values
 from ..functors.core.field import Field, Name
 from ..functors.core.stored import array_column
-from ..functors.errors import DataError
+from .scans import find_steps
+from .shaping import floats
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,6 +101,14 @@ class Bins(Grouping):
         if not np.isfinite(edges).all():
             raise ValueError("The edges of Bins must be finite, as the labels are their centres.")
 
+    def __repr__(self) -> str:
+        """Brief, and yet different for different edges, since `combine` compares it."""
+        edges = np.asarray(self.edges, "<f8") + 0.0
+        if len(edges) <= 4:
+            return f"Bins({self.field!r}, {edges.tolist()})"
+        span = f"{len(edges)} edges from {edges[0]:g} to {edges[-1]:g}"
+        return f"Bins({self.field!r}, <{span}, checksum {zlib.crc32(edges.tobytes()):08x}>)"
+
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         column = one_value(bundle, self.field, "by")
         edges = np.asarray(self.edges, float)
@@ -108,7 +119,7 @@ class Bins(Grouping):
 
 
 def _centre(edges: Array, centres: Array, values: Array) -> Array:
-    values = np.ma.filled(values.astype(float), np.nan)
+    values = floats(values)
     inside = (values >= edges[0]) & (values <= edges[-1])
     return np.where(inside, centres[edges[1:-1].searchsorted(values, "right")], np.nan)
 
@@ -117,9 +128,10 @@ def _centre(edges: Array, centres: Array, values: Array) -> Array:
 class Steps(Grouping):
     """Group by the steps of a motor scan. The labels are the steps' median positions.
 
-    A step is a run of at least `min_trains` trains in which the motor stays within `tolerance`.
-    Trains between steps are left out, and steps that return to a position are one group. By
-    default the tolerance is found from the gap between the motor's jitter and its moves.
+    The motor rests where the readings of `min_trains` trains in a row differ by at most
+    `tolerance`. Other trains are left out, and all rests at one position are one group. By default
+    the tolerance is about seven times the jitter, or 0 for exact readings. A motor that drifts or
+    does not rest is refused.
 
     Examples
     --------
@@ -134,6 +146,12 @@ class Steps(Grouping):
     tolerance: float | None = None
     min_trains: int = 2
 
+    def __post_init__(self) -> None:
+        if not (self.tolerance is None or 0 <= self.tolerance < np.inf):
+            raise ValueError(f"tolerance must be 0 or more, not {self.tolerance}.")
+        if not isinstance(self.min_trains, numbers.Integral) or self.min_trains < 1:
+            raise ValueError(f"min_trains must be an integer of at least 1, not {self.min_trains}.")
+
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         column = one_value(bundle, self.field, "by")
         if column.computes or column.field.framed:
@@ -144,64 +162,15 @@ class Steps(Grouping):
         values, counts = column.read(Selection(np.arange(len(bundle.ids))))
         labels = np.full(len(counts), np.nan)
         there = counts.nonzero()[0]
-        if (unknown := absent(values)) is not None:
-            there, values = there[~unknown], values[~unknown]
-        in_time = np.argsort(bundle.ids[there], kind="stable")
+        positions = floats(values)
+        there, positions = there[np.isfinite(positions)], positions[np.isfinite(positions)]
+        ids, in_time = np.unique(bundle.ids[there], return_index=True)
+        if len(ids) == len(there):  # IDs that recur do not tell the time.
+            there, positions = there[in_time], positions[in_time]
         if len(there):
-            labels[there[in_time]] = self._detect(np.asarray(values, float)[in_time])
+            labels[there] = find_steps(positions, self.tolerance, self.min_trains, self.field)
         field = dataclasses.replace(column.field, dtype=labels.dtype)
         return Labels(_dimension(self.field), array_column(labels, field=field))
-
-    def _detect(self, positions: Array) -> Array:
-        moves = np.abs(np.diff(positions))
-        tolerance = self._jitter(moves, positions) if self.tolerance is None else self.tolerance
-        runs = np.split(np.arange(len(positions)), (moves > tolerance).nonzero()[0] + 1)
-        steps = []
-        for run in runs:
-            centre = np.median(positions[run])
-            run = run[np.abs(positions[run] - centre) <= tolerance]
-            if len(run) >= self.min_trains:
-                steps.append((centre, run))
-        if sum(len(run) for _, run in steps) < len(positions) / 4:
-            raise DataError(
-                f"{self.field!r} does not rest in steps: it runs from {positions.min():g} to "
-                f"{positions.max():g}, and seldom stays within {tolerance:g} for "
-                f"{self.min_trains} trains. Give tolerance= or min_trains=, or use tm.Bins."
-            )
-        steps.sort(key=lambda step: float(step[0]))
-        place = np.cumsum(np.diff([centre for centre, _ in steps], prepend=steps[0][0]) > tolerance)
-        members: dict[int, list[Array]] = {}
-        for number, (_, run) in zip(place.tolist(), steps, strict=True):
-            members.setdefault(number, []).append(run)
-        labels = np.full(len(positions), np.nan)
-        for trains in map(np.concatenate, members.values()):
-            labels[trains] = np.median(positions[trains])
-        return labels
-
-    def _jitter(self, moves: Array, positions: Array) -> float:
-        """A size between the jitter and the real moves, which lie far apart in a step scan."""
-        sizes = np.sort(moves[moves > 0])
-        if not len(sizes):
-            return 0.0
-        still = len(moves) - len(sizes)
-        # At least a third of the trains rest, so the gap is not sought among the smallest moves.
-        lowest = max(len(moves) // 3 - still - 1, 0)
-        ratios = sizes[lowest + 1 :] / sizes[lowest:-1]
-        wide = (ratios >= 4).nonzero()[0] + lowest
-        if still >= len(moves) / 3:
-            # A motor that repeats its readings exactly: a small move is jitter only if it is undone.
-            first = sizes[wide[0]] if len(wide) else sizes[-1]
-            small = np.diff(positions)[(moves > 0) & (moves <= first)]
-            if len(small) < 4 or np.mean(small[1:] * small[:-1] < 0) < 0.5:
-                return 0.0
-            if not len(wide):
-                return 0.0 if np.ptp(positions) > 0 else float(first)
-        if len(wide):
-            return float(min(np.sqrt(sizes[wide[0]] * sizes[wide[0] + 1]), 4 * sizes[wide[0]]))
-        raise DataError(
-            f"The steps of {self.field!r} cannot be told from its jitter: it moves by "
-            f"{sizes[0]:g} to {sizes[-1]:g} between trains. Give tolerance=, or use tm.Bins."
-        )
 
 
 @dataclasses.dataclass(frozen=True)
