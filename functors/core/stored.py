@@ -131,7 +131,7 @@ class ArrayStore(Store):
             out[...] = array[rows]
 
 
-class _Masked(Column):
+class Masked(Column):
     """The values and the mask of a masked array."""
 
     def __init__(self, values: Column, mask: Column) -> None:
@@ -151,5 +151,5 @@ def array_column(array: Array, counts: Array | None = None, field: Field | None 
     if is_masked(array):
         flags = Field(field.shape, np.dtype(bool), field.framed)
         mask = array_column(np.ma.getmaskarray(array), counts, flags)
-        return _Masked(array_column(np.asarray(array), counts, field), mask)
+        return Masked(array_column(np.asarray(array), counts, field), mask)
     return Stored(ArrayStore(array), field, starts(counts), counts)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import glob
 import hashlib
 import os
@@ -26,6 +27,7 @@ from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
 from ..h5.part import Part
 from ..h5.stack import Stack
+from .written import written
 
 Path = str | os.PathLike[str]
 
@@ -39,7 +41,8 @@ def hdf5(
 ) -> Functor:
     """The rows of a dataset in one HDF5 file, or in several laid end to end.
 
-    External links and virtual datasets are followed. No file stays open.
+    External links and virtual datasets are followed. No file stays open. An output of `Write`
+    brings its own fields, train IDs and masks.
 
     Parameters
     ----------
@@ -79,15 +82,24 @@ def hdf5(
         if not names or not all(isinstance(name, str) for name in (*names, *names.values())):
             raise TypeError("dataset must be a name, or a list or dict with at least one name.")
     try:
-        fields = {key: _Series.of(paths, name) for key, name in names.items()}
-        if isinstance(train_ids, str):
-            by_file = zip(paths, *(series.parts for series in fields.values()), strict=True)
-            train_ids = _Ids([_ids_in(path, train_ids, groups) for path, *groups in by_file])
-        bundle = _bundle(fields, train_ids, rows_per_train, bare)
+        read = functools.partial(_read, paths)
+        plain = train_ids is None and rows_per_train is None
+        own = written(paths, names, bare, read) if plain else None
+        bundle = own or read(names, train_ids, rows_per_train, bare)
     finally:
         close_files()
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return Functor._of(bundle, f"hdf5({os.path.basename(paths[0])}{more})")
+
+
+def _read(
+    paths: list[str], names: Mapping[str, str | None], train_ids: Any, per_train: Any, bare: bool
+) -> Bundle:
+    fields = {key: _Series.of(paths, name) for key, name in names.items()}
+    if isinstance(train_ids, str):
+        by_file = zip(paths, *(series.parts for series in fields.values()), strict=True)
+        train_ids = _Ids([_ids_in(path, train_ids, groups) for path, *groups in by_file])
+    return _bundle(fields, train_ids, per_train, bare)
 
 
 def from_dataset(dataset: Any, *, train_ids: Any = None, rows_per_train: Any = None) -> Functor:

@@ -104,7 +104,7 @@ class _Output(Loose):
         self.key = name
 
     def items(self, selection: Selection) -> list[Any]:
-        items = []
+        items: list[Any] = []
         for result in self.call.results(selection):
             value = None if isinstance(result, Gap) else result.get(self.key)
             if value is None:

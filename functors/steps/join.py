@@ -43,7 +43,7 @@ def join(sources: Mapping[str, Functor], how: str) -> Functor:
         lost={key: int((counted & ~own).sum()) for key, own in zip(keys, has, strict=True)},
     )
     label = f"{how} join of {', '.join(keys)}"
-    return Functor(every[rows], build, label, parents, present=has[:, rows].any(axis=0))
+    return Functor(every[rows], build, label, parents, present=has[:, rows].sum(axis=0) > 0)
 
 
 def _check_overlap(keys: list[str], lists: list[Array], listed: Array, how: str) -> None:

@@ -94,4 +94,6 @@ def _ascending(part: int | range) -> int | range:
 
 
 def _gather(places: tuple[Array, ...], rows: Array) -> Array:
-    return rows[(..., *places)]
+    index: Any = (..., *places)
+    found: Array = rows[index]
+    return found

@@ -43,6 +43,13 @@ def fit(
     tiling: int | None,
 ) -> Plan:
     """The plan within `memory`. Its tiles are sized for `tiling` bytes, by default the same."""
+    for census in censuses:  # Before the outputs are sized, which takes a state of one group.
+        if not census.feed.reducer.pixelwise and census.feed.group_bytes > memory:
+            raise MemoryError(
+                f"{census.feed.name!r} needs {format_bytes(census.feed.group_bytes)} for one "
+                f"group, and memory= allows {format_bytes(memory)}. Narrow the rows with roi(), "
+                "or raise memory=."
+            )
     owned = {feed for sweep in passes for feed in sweep.owned}
     fixed = sum(census.output_bytes for census in censuses)
     fixed += sum(
@@ -102,8 +109,8 @@ def _needs(sweep: Pass, censuses: Sequence[Census]) -> _Needs:
             sent += size
     largest = 0
     for stream in sweep.streams:
-        rows = 1 if stream.counts is None else np.maximum(stream.counts, 1)
-        unit = int((stream.costs // rows).max(initial=0))
+        per_train = np.maximum(1 if stream.counts is None else stream.counts, 1)
+        unit = int((stream.costs // per_train).max(initial=0))
         largest = max(largest, unit, min(BLOCK_BYTES, int(stream.costs.sum())))
     return _Needs(held, sent, _BUFFERS * largest)
 

@@ -53,6 +53,7 @@ class Feed:
                         lead.counts is not None or not bundle.columns[found].field.framed
                     ):
                         others[key] = bundle.columns[found]
+        reducer = reducer.bind(lead.field, {key: column.field for key, column in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, lead))
         feed = cls(name, reducer, bundle.ids, lead, labels, where, pixels, weights, others)
         for other, column in feed.sides:
@@ -127,8 +128,8 @@ class Feed:
         else:
             row = np.arange(len(index)) - (counts.cumsum() - counts).repeat(counts)
         labels = [side(each.name, each.column) for each in self.labels]
-        weights = self.weights and side(self.reducer.weights, self.weights)
-        where = self.where and side(self.reducer.where, self.where)
+        weights = None if self.weights is None else side(self.reducer.weights, self.weights)
+        where = None if self.where is None else side(self.reducer.where, self.where)
         others = {name: side(name, column) for name, column in self.others.items()}
         hidden = None
         if self.pixels is not None:

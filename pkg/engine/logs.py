@@ -180,10 +180,18 @@ class _Tagging:
             _tag(record, worker)
         return not getattr(worker, "muted", False)
 
-    def _warn(self, message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+    def _warn(
+        self,
+        message: Any,
+        category: Any,
+        filename: str,
+        lineno: int,
+        file: Any = None,
+        line: str | None = None,
+    ) -> None:
         worker = current.scope
         if not isinstance(worker, Worker) or hasattr(message, "train_id"):
-            self._show(message, category, filename, lineno, *rest)
+            self._show(message, category, filename, lineno, file, line)
             return
         event = Warned(str(message), category, filename, lineno, worker.worker, worker.train_id)
         if _worth_showing(event, worker):
