@@ -68,6 +68,7 @@ class Reduction:
         self.totals: dict[int, Total] = {}
         self.done = 0
         self.changing = False
+        self._resumed = 0.0
         self._skips = 0
         self._outlets: dict[int, Outlet] = {}
         self._context = contextlib.ExitStack()
@@ -91,7 +92,7 @@ class Reduction:
                 census, outlet = self.censuses[number], self._outlets.get(number)
                 owned = number in sweep.owned
                 self.totals[number] = Total(census, sweep, owned, shared, spare, outlet)
-        self.done, self._skips = 0, len(self.call.ledger.skipped)
+        self.done, self._resumed, self._skips = 0, 0.0, len(self.call.ledger.skipped)
         self.changing = False
 
     def restore(self) -> None:
@@ -107,6 +108,7 @@ class Reduction:
                     self._outlets[number] = stack.enter_context(context)
             self.clear()
             self.restore()
+            self._resumed = self._coverage if self.done else 0.0
             for number, outlet in self._outlets.items():
                 outlet.resume(self.totals[number].receipts, self.finished)
             if not self.finished:
@@ -160,6 +162,10 @@ class Reduction:
     def finished(self) -> bool:
         return self.done == len(self.plan.shares) and not self.stale
 
+    @property
+    def _coverage(self) -> float:
+        return 1.0 if self.finished else float(self._sizes[: self.done].sum() / self._sizes.sum())
+
     def step(self) -> bool:
         """Work for a moment, and tell whether the totals have gained a share."""
         assert self._driver is not None
@@ -199,18 +205,17 @@ class Reduction:
             }
             datasets[census.feed.name] = dataset
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
-        coverage = (
-            1.0 if self.finished else float(self._sizes[: self.done].sum() / self._sizes.sum())
-        )
+        coverage = self._coverage
         totals, backend = self.totals.values(), self.call.backend
         report = self.call.report(
             self.bundle.ids,
             self.source._present & self._with_rows(),
             workers=self.plan.workers if backend.shares_memory else backend.workers,
             coverage=coverage,
+            resumed=self._resumed,
             shares=len(self.plan.shares),
             passes=len(self.plan.passes),
-            bytes_read=round(self.plan.bytes_to_read * coverage),
+            bytes_read=round(self.plan.bytes_to_read * (coverage - self._resumed)),
             lost=dict(self.bundle.lost),
             unlabelled={str(t.census.feed.name): t.unlabelled for t in totals if t.unlabelled},
         )

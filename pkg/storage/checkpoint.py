@@ -166,10 +166,6 @@ class Checkpointed(Reduction):
                 ledger.dropped.update(header["dropped"])
                 ledger.replays[:0] = header["replays"]
             self._skips = len(ledger.skipped)
-            ledger.replays.append(
-                f"Resumed from {self._path}, which held {self.done} of {len(self.plan.shares)} "
-                "shares."
-            )
         if self._unwritable and not self.finished:
             raise self._unwritable
         self._since = time.monotonic()

@@ -61,7 +61,8 @@ class Output:
             self._root.rmdir()
 
     def resume(self, receipts: Sequence[Arrays], finished: bool) -> None:
-        self._published = finished and _describe(self._path).get("id") == _identity(receipts)
+        if finished and receipts:
+            self._published = _describe(self._path)[0] == _identity(receipts)
         if not self._published:
             self._check_free()
         self._check_parts(receipts, "Put it back, or delete the checkpoint to start again.")
@@ -75,13 +76,15 @@ class Output:
     def publish(self, receipts: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
         names = [str(receipt["name"]) for receipt in receipts if receipt["size"]]
         used = {name.partition("/")[0] for name in names}
-        replaced = set(_describe(self._path).get("folders", ()))
+        replaced = _describe(self._path)[1] & {folder.name for folder in self._folders()}
         if not self._published:
             self._check_free()
             self._check_parts(receipts, "Do the workers and the caller see the same folder?")
             with new_file(self._path) as file:
                 self._present(file, receipts)
-                self._label(file.root, receipts, facts, sorted(used))
+                self._label(file.root, receipts, facts)
+                # With the old output's folders, in case this call is killed before it removes them.
+                file.root.attrs["folders"] = json.dumps(sorted(used | replaced))
                 file.root.flush()
                 file.check()
                 for name in used:
@@ -168,12 +171,10 @@ class Output:
                     layout[start : start + count] = source
                 start += count
             # HDF5 gives this value for the rows of a part that has gone.
-            fill = np.nan if blank.dtype.kind in "fc" else None
+            fill = np.array(np.nan, blank.dtype) if blank.dtype.kind in "fc" else None
             file.root.create_virtual_dataset(name, layout, fill)
 
-    def _label(
-        self, root: Any, receipts: Sequence[Arrays], facts: Mapping[str, Any], folders: list[str]
-    ) -> None:
+    def _label(self, root: Any, receipts: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
         ids, counts = self._trains(receipts)
         texts = dict(facts)
         index = {"trainId": ids, "count": counts, "skipped": texts.pop("skipped")}
@@ -195,7 +196,6 @@ class Output:
             format=FORMAT,
             version=VERSION,
             id=_identity(receipts),
-            folders=json.dumps(folders),
             fields=json.dumps(list(fields)),
             framed=int(fields[first].framed),
             signal=first,
@@ -212,15 +212,15 @@ def _identity(receipts: Sequence[Arrays]) -> str:
     return hashlib.sha256(names.encode()).hexdigest()[:32]
 
 
-def _describe(path: Path) -> dict[str, Any]:
+def _describe(path: Path) -> tuple[str, set[str]]:
     """The ``id`` and ``folders`` of an output, or nothing for any other file."""
     import h5py
 
     foreign = contextlib.suppress(OSError, KeyError, ValueError, TypeError)
     with foreign, open(path, "rb") as raw, h5py.File(raw) as file:
         if file.attrs["format"] == FORMAT:
-            return {"id": file.attrs["id"], "folders": json.loads(file.attrs["folders"])}
-    return {}
+            return file.attrs["id"], set(json.loads(file.attrs["folders"]))
+    return "", set()
 
 
 def _remove(folder: Path) -> None:

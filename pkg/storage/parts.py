@@ -104,8 +104,11 @@ class _Attempt:
         batches, self._batches = self._batches, []
         for batch in batches:
             self._trains.append(np.unique(batch.index, return_counts=True))
-            self._held.append(columns := self._parts.columns(batch))
+            columns = self._parts.columns(batch)
             self._bytes += sum(array.nbytes for array in columns.values())
+            if self._bytes <= self._parts.small:  # A view might keep a large block alive.
+                columns = {name: array.copy() for name, array in columns.items()}
+            self._held.append(columns)
         if self._bytes > self._parts.small:
             if self._table is None:
                 file = self._stack.enter_context(new_file(self._path))

@@ -112,6 +112,8 @@ class Write(Sink):
         ):
             raise ValueError(f"tm.Write would replace {path}, which it reads. Choose another path.")
         check_writable(path)
+        if path.exists() and not path.is_file():
+            raise FileExistsError(f"{path} is no ordinary file. Choose another path.")
         parts = Parts(
             parts_folder(path),
             fields,
