@@ -1,5 +1,40 @@
-"""Detector analyses, written on trainmap's public API alone."""
+"""Detector analyses, written on trainmap's public API alone.
 
+The classes are steps for ``apply_frames``, which chain in one pass. The functions `darks`,
+`find_hits`, `integrate`, `scan` and `xpcs` each run a whole analysis.
+"""
+
+from .azimuthal import Azimuthal, integrate
+from .constants import BadPixel, Constants
+from .correct import Correct
+from .dark import darks
+from .digitizer import Digitizer
+from .hits import find_hits
+from .layout import Layout
 from .lit import LitPixels
+from .photons import CommonMode, Mask, Photons, photon_list
+from .pump_probe import scan
+from .regions import CentreOfMass, RoiSums
+from .speckle import Rings, xpcs
 
-__all__ = ["LitPixels"]
+__all__ = [
+    "Azimuthal",
+    "BadPixel",
+    "CentreOfMass",
+    "CommonMode",
+    "Constants",
+    "Correct",
+    "Digitizer",
+    "Layout",
+    "LitPixels",
+    "Mask",
+    "Photons",
+    "Rings",
+    "RoiSums",
+    "darks",
+    "find_hits",
+    "integrate",
+    "photon_list",
+    "scan",
+    "xpcs",
+]

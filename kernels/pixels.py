@@ -36,7 +36,7 @@ def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array
 
 
 def flat(data: Array) -> Array:
-    """Contiguous (row, pixel) values of a type that numba takes. They are copied only if need be."""
+    """Contiguous (row, pixel) values of a type that numba takes. They are copied if need be."""
     values = np.asarray(data)
     dtype = values.dtype.newbyteorder("=")
     if dtype.kind == "b" or dtype == np.float16:
@@ -134,9 +134,8 @@ class PixelStep(tm.Step):
         if bound._bits and not (self.mask_bits is None and isinstance(field, Cleaned)):
             bound.wants = (*bound.wants, "mask")
         bound._fixed = _NO_FLAGS
-        if self.mask is not None:
-            fixed = spread(self.mask, bound.pixels, f"The mask of {name}")
-            bound._fixed = np.ascontiguousarray(fixed, np.uint32).reshape(1, -1)
+        if bound.mask is not None:
+            bound._fixed = bound.fixed(bound.pixels).astype(np.uint32, order="C").reshape(1, -1)
         return bound
 
     _bits: int
@@ -144,6 +143,12 @@ class PixelStep(tm.Step):
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         """Check the data and make the tables for it. This is called on a copy of the step."""
+
+    def fixed(self, field: tm.Field) -> Array:
+        """For each pixel, whether `mask` has it."""
+        if self.mask is None:
+            return np.zeros(field.shape, bool)
+        return spread(self.mask, field, f"The mask of {type(self).__name__}")
 
     def flags(self, data: Array, mask: Array | None) -> tuple[Array, np.uint32]:
         """Flags for no row, for all rows alike or for each, and the bits that mark a bad pixel."""

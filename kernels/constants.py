@@ -1,0 +1,222 @@
+"""Calibration constants, and their file."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import trainmap as tm
+
+from .layout import STAGES, Layout, as_layout
+from .pixels import Array
+
+_FORMAT, _VERSION = "trainmap-constants", 1
+_ARRAYS = ("offset", "noise", "gain", "mask", "thresholds")
+
+
+class BadPixel(enum.IntFlag):
+    """The bits of a mask, as the European XFEL numbers them.
+
+    Examples
+    --------
+    >>> int(kernels.BadPixel.OFFSET | kernels.BadPixel.NOISE)
+    3
+    """
+
+    OFFSET = 1 << 0
+    NOISE = 1 << 1
+    EVALUATION_ERROR = 1 << 2
+    NO_DARK_DATA = 1 << 3
+    NAN = 1 << 11
+    OUT_OF_RANGE = 1 << 12
+    GAIN_THRESHOLDING = 1 << 13
+    ZERO_DEVIATION = 1 << 14
+    WRONG_GAIN = 1 << 21
+    NON_STANDARD_SIZE = 1 << 22
+
+    def __invert__(self) -> Any:
+        """All other bits, including those without a name here."""
+        return ~int(self) & 0xFFFFFFFF
+
+
+class Constants:
+    """What `Correct` needs to know of a detector. Get it from `darks`, a file, or plain arrays.
+
+    Parameters
+    ----------
+    offset
+        The dark signal in ADU, of shape (stage, cell, *frame), where a frame is (module, slow
+        scan, fast scan) or has no module axis.
+    gain
+        The ADU for each photon: a number, one for each stage, or an array with the axes of
+        `offset`, of which any may have length 1. Without it, corrected data stays in ADU.
+    noise, mask
+        The dark's standard deviation and the `BadPixel` bits, given as `gain` is.
+    thresholds
+        For AGIPD: the two levels above which the second and third stage apply.
+    cells, modules
+        The cell IDs and module numbers along those axes. By default cells count from 0, but a
+        single one serves every frame.
+    layout
+        A `Layout` or its name. By default ``"agipd"`` with thresholds, else ``"plain"``.
+    units
+        What `gain` converts to.
+    report
+        How the constants were measured.
+
+    Examples
+    --------
+    >>> kernels.Constants(np.full((1, 4, 8, 8), 100), gain=2.5).save("constants.h5")
+    >>> kernels.Constants.load("constants.h5")
+    <Constants: 1 stages, 4 cells, frames of (8, 8); offset, gain>
+    """
+
+    def __init__(
+        self,
+        offset: ArrayLike,
+        *,
+        gain: ArrayLike | None = None,
+        noise: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        thresholds: ArrayLike | None = None,
+        cells: ArrayLike | None = None,
+        modules: Sequence[int] | None = None,
+        layout: Layout | str | None = None,
+        units: str = "photons",
+        report: tm.Report | None = None,
+    ) -> None:
+        self.offset: Array = np.asarray(offset, np.float32)
+        shape = self.offset.shape
+        if len(shape) < 3 or not self.offset.size or shape[0] > STAGES:
+            raise ValueError(
+                f"offset must have the axes (stage, cell, *frame) with 1 to {STAGES} stages, not "
+                f"shape {shape}. For a single dark image, pass image[None, None]."
+            )
+        self.layout = as_layout(layout or ("plain" if thresholds is None else "agipd"))
+        if thresholds is not None and (self.layout.gain != "plane" or shape[0] != STAGES):
+            raise ValueError("thresholds go with the layout 'agipd' and offsets for three stages.")
+        if mask is not None and np.asarray(mask).dtype.kind not in "biu":
+            raise ValueError(f"mask must hold integer bits, not {np.asarray(mask).dtype}.")
+        self.gain = _fitted("gain", gain, shape, np.float32)
+        self.noise = _fitted("noise", noise, shape, np.float32)
+        self.mask = _fitted("mask", mask, shape, np.uint32)
+        self.thresholds = _fitted("thresholds", thresholds, (2, *shape[1:]), np.float32)
+        if cells is None and shape[1] > 1:
+            cells = np.arange(shape[1])
+        self.cells = None if cells is None else _labels("cells", cells, shape[1])
+        if modules is not None and len(shape) < 4:
+            raise ValueError(f"modules= needs a module axis, which the shape {shape} lacks.")
+        self.modules: tuple[int, ...] | None = None
+        if modules is not None:
+            self.modules = tuple(_labels("modules", modules, shape[2]).tolist())
+        self.units = units
+        self.report = report
+
+    def replace(self, **changes: Any) -> Constants:
+        """A copy with other parameters, such as ``constants.replace(gain=gain)``."""
+        return Constants(**vars(self) | changes)
+
+    def to_result(self) -> tm.Result:
+        """The arrays with their labels, as the dataset ``"constants"`` that `save` writes."""
+        import xarray
+
+        image = self.offset.ndim - 2 - (self.modules is not None)
+        axes = ["slow_scan", "fast_scan"] if image == 2 else [f"dim_{n}" for n in range(image)]
+        dims = ["stage", "cell", *["module"] * (self.modules is not None), *axes]
+        units = {"gain": f"ADU/{self.units}", "mask": None}
+        variables = {}
+        for name in _ARRAYS:
+            if (array := getattr(self, name)) is not None:
+                own = ["boundary", *dims[1:]] if name == "thresholds" else dims
+                # An axis along which an array was given only once is left out.
+                kept = [
+                    n > 1 or full == 1
+                    for n, full in zip(array.shape, self.offset.shape, strict=True)
+                ]
+                unit = units.get(name, "ADU")
+                variables[name] = (
+                    [dim for dim, keep in zip(own, kept, strict=True) if keep],
+                    array[tuple(slice(None) if keep else 0 for keep in kept)],
+                    {"units": unit} if unit else {},
+                )
+        labels = {"stage": range(len(self.offset)), "cell": self.cells, "module": self.modules}
+        attrs = {"format": _FORMAT, "format_version": _VERSION, "corrected_units": self.units}
+        attrs["layout"] = json.dumps(dataclasses.asdict(self.layout), default=int)
+        coords = {dim: np.asarray(each) for dim, each in labels.items() if each is not None}
+        report = self.report or tm.Report(trains=0, processed=0)
+        return tm.Result({"constants": xarray.Dataset(variables, coords, attrs)}, report)
+
+    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
+        """Write an HDF5 file, whole or not at all. `options` are those of `Result.save`."""
+        self.to_result().save(path, **options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Constants:
+        """Read what `save` wrote, in this release or an earlier one."""
+        result = tm.load(path)
+        dataset = result.get("constants")
+        if dataset is None or dataset.attrs.get("format") != _FORMAT:
+            raise tm.DataError(f"{path} holds no constants, but the results {list(result)}.")
+        if (version := dataset.attrs.get("format_version")) != _VERSION:
+            raise tm.DataError(
+                f"{path} has constants of version {version}, and this release reads version "
+                f"{_VERSION}. Upgrade trainmap."
+            )
+        try:
+            given = {}
+            for name in set(_ARRAYS) & set(dataset.data_vars):
+                first, *rest = dataset["offset"].dims
+                dims = ["boundary" if name == "thresholds" else first, *rest]
+                given[name] = dataset[name].variable.set_dims(dims).values
+            for name, dim in (("cells", "cell"), ("modules", "module")):
+                if dim in dataset.coords:
+                    given[name] = dataset[dim].values
+            stated = json.loads(dataset.attrs["layout"])
+            layout = Layout(**stated | {key: tuple(stated[key]) for key in ("gain_bits", "codes")})
+            units = dataset.attrs["corrected_units"]
+            return cls(**given, layout=layout, units=units, report=result.report)
+        except (KeyError, TypeError, ValueError) as error:
+            raise tm.DataError(f"The constants in {path} are damaged: {error!r}") from error
+
+    def __repr__(self) -> str:
+        stages, cells, *frame = self.offset.shape
+        modules = "" if self.modules is None else f", modules {list(self.modules)}"
+        names = ", ".join(name for name in _ARRAYS if getattr(self, name) is not None)
+        return (
+            f"<Constants: {stages} stages, {cells} cells, frames of {(*frame,)}{modules}; {names}>"
+        )
+
+
+def _fitted(
+    name: str, values: ArrayLike | None, shape: tuple[int, ...], dtype: Any
+) -> Array | None:
+    if values is None:
+        return None
+    array = np.asarray(values).astype(dtype, copy=False)
+    given = array.shape
+    if array.ndim <= 1:
+        array = array.reshape(-1, *[1] * (len(shape) - 1))
+    if array.ndim != len(shape) or any(
+        n not in (1, m) for n, m in zip(array.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {given}, but must be a number, one for each stage, or of shape "
+            f"{shape} with 1 along any axis that it does not vary on."
+        )
+    if name in ("gain", "thresholds") and len(array) != shape[0]:
+        raise ValueError(f"{name} needs {shape[0]} entries along its first axis, not {len(array)}.")
+    return array
+
+
+def _labels(name: str, values: ArrayLike, length: int) -> Array:
+    labels = np.asarray(values)
+    if labels.shape != (length,) or labels.dtype.kind not in "iu" or len(set(labels)) < length:
+        raise ValueError(f"{name} must be {length} different integers, not {values!r}.")
+    return labels.astype(np.int64)
