@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 soak: $(VENV)/.dev
 	$(BIN)/pytest -q -m soak --timeout 3600
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.dev
@@ -33,4 +33,8 @@ $(VENV)/.demo: setup.cfg | $(BIN)/python
 
 $(VENV)/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[geometry,zarr,dask,mpi,dev]"
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install -q -e ".[bench]"
 	touch $@

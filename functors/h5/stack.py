@@ -111,6 +111,13 @@ class Stack(Store):
                 return part.chunk_rows()
         return 1
 
+    @functools.cached_property
+    def compressed(self) -> bool:  # type: ignore[override]
+        for part in itertools.compress(self.parts, self.lengths):
+            with contextlib.suppress(DataError), part.inspect() as (_, layout):
+                return bool(layout.filters) or layout.kind == "virtual"
+        return False
+
     @property
     def coupled(self) -> bool:  # type: ignore[override]
         return self.chunk_rows > 1

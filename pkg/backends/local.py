@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import queue
 import threading
 import time
@@ -85,7 +86,10 @@ class Threads(_InProcess):
         self._busy += 1
         if len(self._threads) < self._busy:
             arguments = (len(self._threads), self._job, self._tasks, self._events, self._stop)
-            self._threads.append(threading.Thread(target=_serve, args=arguments, daemon=True))
+            run = contextvars.copy_context().run  # It holds np.errstate, which a fork keeps too.
+            self._threads.append(
+                threading.Thread(target=run, args=(_serve, *arguments), daemon=True)
+            )
             self._threads[-1].start()
         self._tasks.put(task)
 

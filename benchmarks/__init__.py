@@ -1,0 +1,1 @@
+"""trainmap beside its peers. Run it with `make bench`."""

@@ -1,0 +1,51 @@
+"""Run the benchmarks, print their tables, and keep the raw figures as JSON."""
+
+import argparse
+import json
+import os
+
+# One thread each, for every contender. It also keeps pasha from hanging after pyFAI has run.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
+def main():
+    from . import data, tables
+    from .checks import CHECKS
+    from .jobs import JOBS
+    from .jobs.base import CONTENDERS
+    from .race import median, race
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default all: {', '.join([*JOBS, *CHECKS])}")
+    parser.add_argument("--peers", nargs="*", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cold-repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    names = arguments.names or [*JOBS, *CHECKS]
+    if unknown := set(names) - {*JOBS, *CHECKS}:
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}")
+
+    races, checks = {}, []
+    for name in names:
+        if name in JOBS:
+            wanted = {"trainmap", *arguments.peers}
+            races[name] = race(name, wanted, arguments.repeats, arguments.cold_repeats)
+            times = (
+                f"{each} {median(races[name], each):.3f}" for each in races[name]["contenders"]
+            )
+            print(f"{name}: {', '.join(times)}", flush=True)
+        else:
+            for row in CHECKS[name]():
+                checks.append(row)
+                print(f"{name}: {': '.join(row)}", flush=True)
+        output = data.FOLDER.parent / "figures.json"
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(json.dumps({"races": races, "checks": checks}, indent=1))
+    if races:
+        print("\n" + tables.render(races))
+    if checks:
+        print("\n" + tables.table(["check", "measured", "target"], checks))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+"""Figures that are no race against a peer. Each check yields (what, measured, target)."""
+
+from . import clusters, engine
+
+CHECKS = {
+    "start": engine.start,
+    "faults": engine.faults,
+    "scaling": engine.scaling,
+    "memory": engine.memory,
+    "five": engine.five_reducers,
+    "checkpoint": engine.checkpoint,
+    "dataflow": engine.dataflow,
+    "planning": engine.planning,
+    "driver": clusters.driver,
+    "clusters": clusters.clusters,
+}

@@ -1,0 +1,71 @@
+"""The synthetic runs that the benchmarks read. Each is written once and kept."""
+
+import functools
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import extra_data
+import h5py
+import hdf5plugin
+import numpy as np
+
+import trainmap as tm
+
+WORKERS = 2
+CELLS = 64
+FOLDER = Path(os.environ.get("TRAINMAP_BENCH_DATA", "bench-output/data")).resolve()
+
+RUNS = {
+    "raw": {"kind": "raw", "trains": 160, "frames": CELLS},
+    "corrected": {"kind": "corrected", "trains": 160, "frames": CELLS},
+    "photons": {"kind": "photons", "trains": 320, "frames": CELLS, "hit_rate": 0.1},
+    "small": {"detector": None, "trains": 20_000, "trains_per_file": 500},
+    "sixteen": {"kind": "dark", "trains": 80, "frames": 8, "modules": 16},
+    "jungfrau": {"detector": "jungfrau", "kind": "corrected", "trains": 64, "frames": 16},
+    "files": {"detector": None, "trains": 100_000, "trains_per_file": 100},
+}
+
+
+@functools.cache
+def truth(name):
+    folder = FOLDER / name
+    if not (folder / "truth.pickle").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        written = tm.testing.write_run(folder, **RUNS[name])
+        (folder / "truth.pickle").write_bytes(pickle.dumps(written))
+        os.sync()
+    return pickle.loads((folder / "truth.pickle").read_bytes())
+
+
+@functools.cache
+def run(name):
+    return extra_data.RunDirectory(truth(name).folder, parallelize=False)
+
+
+def key(name, key=None):
+    """The first module's frames, or another of its keys."""
+    return run(name)[truth(name).sources[0], key or truth(name).key]
+
+
+def bitshuffle_stack():
+    """1,280 frames of 512 × 1024 counts, as an EIGER writes them."""
+    path = FOLDER / "bitshuffle" / "stack.h5"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        frames = np.random.default_rng(0).poisson(0.2, (16, 512, 1024)).astype(np.uint16)
+        with h5py.File(path.with_suffix(".part"), "w") as file:
+            options = {"chunks": (1, 512, 1024), **hdf5plugin.Bitshuffle(cname="lz4")}
+            stack = file.create_dataset("data", (1280, 512, 1024), np.uint16, **options)
+            for at in range(0, len(stack), len(frames)):
+                stack[at : at + len(frames)] = np.roll(frames, at, axis=2)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def evict(paths):
+    """Drop these files from the page cache."""
+    for path in paths:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
