@@ -16,8 +16,9 @@ from ..functors.core.arrays import Array
 from ..functors.core.buffers import scratch
 
 _AT_ONCE = 8  # Rows for each pass over the counters.
-_STRIP_BYTES = 1 << 20
-_NARROWEST, _WIDEST = 32, 256
+# A strip stays in the second-level cache, and is wide enough to read its rows in long pieces.
+_STRIP_BYTES = 256 << 10
+_NARROWEST, _WIDEST = 64, 1024
 
 
 @jit

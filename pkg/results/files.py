@@ -20,6 +20,7 @@ from ..functors.core.arrays import Array
 from ..functors.errors import DataError
 from ..functors.store.commit import PathLike, commit_path
 from ..functors.store.plain import decode, encode
+from ..storage.parts import _Patient
 from .report import Report
 from .result import Result
 
@@ -45,20 +46,20 @@ def save(result: Result, path: PathLike, overwrite: bool) -> None:
         message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
         raise FileExistsError(errno.EEXIST, message)
     groups = _stored_names(result, _UNFIT_IN_GROUP)
-    # Through a Python file, a full disk is an ordinary OSError and leaves HDF5 in good order.
-    with (
-        commit_path(path) as temporary,
-        temporary.open("r+b") as raw,
-        h5netcdf.File(raw, "w") as file,
-    ):
-        contents = {
-            name: {"group": groups[name], **_write(file.create_group(groups[name]), dataset)}
-            for name, dataset in result.items()
-        }
-        file.attrs["format"] = FORMAT
-        file.attrs["version"] = VERSION
-        file.attrs["contents"] = _to_json(contents)
-        file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
+    with commit_path(path) as temporary, _Patient(temporary, "r+") as raw:
+        try:
+            with h5netcdf.File(raw, "w") as file:
+                contents = {
+                    name: {"group": groups[name], **_write(file.create_group(groups[name]), data)}
+                    for name, data in result.items()
+                }
+                file.attrs["format"] = FORMAT
+                file.attrs["version"] = VERSION
+                file.attrs["contents"] = _to_json(contents)
+                file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
+        finally:
+            if raw.error is not None:  # Any other error only follows from the lost write.
+                raise raw.error from None
 
 
 def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str]:

@@ -65,17 +65,26 @@ def check_reducer(reducer: Reducer, source: Any, *, rtol: float = 1e-9) -> None:
         index = index[Selection(index).get(feed.lead).counts > 0]
         if len(index) < 3:
             raise ValueError(f"check_reducer needs rows in 3 trains or more, not {len(index)}.")
-        trial = _Trial(dataclasses.replace(feed, reducer=_guarded(feed.reducer)), index, rtol)
+        taken: list[int] = []
+        trial = _Trial(
+            dataclasses.replace(feed, reducer=_guarded(feed.reducer, taken)), index, rtol
+        )
+        if not taken:
+            raise ValueError("check_reducer needs rows that by=, where= and weights= leave in.")
         trial.check_merging()
         if feed.reducer.pixelwise:
             trial.check_pixels()
 
 
-def _guarded(reducer: Reducer) -> Reducer:
-    """The same reducer, but it gets a copy of the rows and must leave that as it is."""
+def _guarded(reducer: Reducer, taken: list[int]) -> Reducer:
+    """The same reducer, but it gets a copy of the rows and must leave that as it is.
+
+    The size of each batch is added to `taken`.
+    """
 
     def update(state: Arrays, batch: Batch) -> Mapping[str, Array] | None:
         values = batch.values.copy()
+        taken.append(len(values))
         kept = reducer.update(state, dataclasses.replace(batch, values=values))
         if values.tobytes() != batch.values.tobytes():
             raise AssertionError(f"{reducer!r} changes batch.values, which other reducers share.")
@@ -91,8 +100,6 @@ class _Trial:
         self.feed, self.index, self.rtol = feed, index, rtol
         whole = self.state([index])
         self.keys: list[Key] = whole.keys
-        if not self.keys:
-            raise ValueError("check_reducer needs rows that by=, where= and weights= leave in.")
         self.expected = self.outputs(whole)
 
     def state(self, batches: Sequence[Array], feed: Feed | None = None) -> State:
