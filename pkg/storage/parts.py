@@ -72,12 +72,13 @@ class Parts:
                 if not floats:
                     columns[MASKS + name] = mask
             columns[name] = storable(np.asarray(values))
-        labels = {
-            "trainId": lambda: storable(self.ids[batch.index]),
-            "frame": lambda: batch.frame.astype(np.int64),
-            "pulseId": lambda: pulse_ids(batch),
-        }
-        return columns | {name: labels[name]() for name in self.labels}
+        if "trainId" in self.labels:
+            columns["trainId"] = storable(self.ids[batch.index])
+        if "frame" in self.labels:
+            columns["frame"] = batch.frame.astype(np.int64)
+        if "pulseId" in self.labels:
+            columns["pulseId"] = pulse_ids(batch)
+        return columns
 
 
 class _Discarded(Exception):

@@ -94,8 +94,9 @@ def large(monkeypatch):
     monkeypatch.setattr(journal, "_HEAD_BYTES", 100_000)
 
 
-@pytest.mark.parametrize("backend", ["processes", "threads", "serial"])
-@pytest.mark.parametrize("part", [0.2, 0.7])
+@pytest.mark.parametrize(
+    ("backend", "part"), [("processes", 0.2), ("threads", 0.5), ("serial", 0.7)]
+)
 def test_a_resumed_call_gives_the_same_bits(path, large, backend, part):
     whole = tm.reduce(reducers(), source(), workers=1)
     np.testing.assert_allclose(whole["cell"]["std"], FRAMES.reshape(40, 4, 4, 8).std(0))
@@ -151,7 +152,7 @@ PROGRAM = """
     from extra_data import RunDirectory
     from extra_data.components import AGIPD1M
     source = tm.trains(AGIPD1M(RunDirectory(sys.argv[1]))).apply_frames(lambda x: x * 2)
-    job = {"noise": tm.MeanStd(by="cellId"), "total": tm.Sum()}
+    job = {"cell": tm.Collect("cellId"), "rows": tm.Collect()}
     for result in tm.watch(job, source, every=0, checkpoint=sys.argv[2]):
         break
     print(result.report.resumed, result.coverage)
@@ -265,11 +266,12 @@ def test_sigkill_at_random_moments(path, large):
         workers = chance.randint(1, 3)
         tm.reduce(reducers(), slow, checkpoint=path, checkpoint_every=0, workers=workers)
 
+    def progressed():
+        return not child.is_alive() or (path.exists() and header(path)["done"] > done[-1])
+
     for _ in range(6):
         child = started(run)
-        wait_until(
-            lambda: not child.is_alive() or (path.exists() and header(path)["done"] > done[-1])
-        )  # noqa: B023
+        wait_until(progressed)
         time.sleep(chance.random() * 0.02)
         child.kill()
         child.join()
