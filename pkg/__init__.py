@@ -7,6 +7,7 @@ They are imported on first use, which keeps ``import trainmap`` quick.
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from ._version import VERSION
@@ -130,3 +131,10 @@ else:
 
 def __dir__() -> list[str]:
     return [*__all__, "kernels", "testing"]
+
+
+# Under MPI, a rank that raised before its first call would leave the others waiting for ever.
+if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:
+    from .backends.abort import abort_on_error as _abort_on_error
+
+    _abort_on_error()

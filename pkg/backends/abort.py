@@ -1,0 +1,43 @@
+"""Ending all MPI ranks when one cannot go on. It imports no MPI itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from typing import Any
+
+# An error that a rank has only heard of carries this attribute.
+ECHO = "_trainmap_echo"
+_ECHO_WAIT = 2.0
+_OUTPUT_WAIT = 0.2
+
+
+def abort() -> None:
+    """End every rank, if this process is one of several."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        time.sleep(_OUTPUT_WAIT)  # The launcher drops what it has not yet passed on.
+        mpi.COMM_WORLD.Abort(1)
+
+
+@functools.cache
+def abort_on_error() -> None:
+    """Have an uncaught exception end all ranks, which would otherwise wait for each other."""
+    show, process = sys.excepthook, os.getpid()
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if getattr(error, ECHO, False):  # Rank 0 is about to tell of it, once for all.
+            time.sleep(_ECHO_WAIT)
+        try:
+            show(kind, error, trace)
+        finally:
+            if os.getpid() == process:
+                abort()
+
+    sys.excepthook = hook
