@@ -398,7 +398,7 @@ def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     peak(1)
-    assert peak(640) < 1.5 * peak(64) < 64 * 2**18
+    assert peak(1280) < 1.5 * peak(128) < 128 * 2**18
 
 
 def test_bad_arguments(path):
