@@ -153,9 +153,9 @@ class Constants:
         report = self.report or tm.Report(trains=0, processed=0)
         return tm.Result({"constants": xarray.Dataset(variables, coords, attrs)}, report)
 
-    def save(self, path: str | os.PathLike[str], **options: Any) -> None:
-        """Write an HDF5 file, whole or not at all. `options` are those of `Result.save`."""
-        self.to_result().save(path, **options)
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write an HDF5 file, whole or not at all, as `tm.Result.save` does."""
+        self.to_result().save(path, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Constants:
@@ -174,7 +174,8 @@ class Constants:
             for name in set(_ARRAYS) & set(dataset.data_vars):
                 first, *rest = dataset["offset"].dims
                 dims = ["boundary" if name == "thresholds" else first, *rest]
-                given[name] = dataset[name].variable.set_dims(dims).values
+                absent = [dim for dim in dims if dim not in dataset[name].dims]
+                given[name] = dataset[name].expand_dims(absent).transpose(*dims).values
             for name, dim in (("cells", "cell"), ("modules", "module")):
                 if dim in dataset.coords:
                     given[name] = dataset[dim].values

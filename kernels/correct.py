@@ -11,12 +11,12 @@ import trainmap as tm
 
 from .constants import Constants
 from .layout import STAGES, planes, without_planes
-from .pixels import ALL_BITS, Array, Cleaned, PixelStep, Stored, blank, flat, shown
+from .pixels import ALL_BITS, Array, Cleaned, PixelStep, Stored, blank, flat, floating, shown
 
 # Most tiles have no pixel outside the first stage, and then need a third of the constants.
-_TILE = 1024
+_TILE = 2048
 # The constants of a band stay in the cache while all the frames of a block pass through it.
-_BAND = 16 * _TILE
+_BAND = 8 * _TILE
 _NO_CODE = 0xFFFFFFFF
 
 
@@ -98,7 +98,8 @@ def _by_code(
 
 
 @tm.jit
-def _one_stage(raw: Any, cells: Any, offset: Any, gain: Any, out: Any) -> None:
+def _one_stage(raw: Any, like: Any, cells: Any, offset: Any, gain: Any, out: Any) -> None:
+    """The arithmetic is in the type of `like`."""
     frames, modules, _, size = raw.shape
     for m in range(modules):
         for i in range(frames):
@@ -106,7 +107,7 @@ def _one_stage(raw: Any, cells: Any, offset: Any, gain: Any, out: Any) -> None:
             o = _constants_at(offset, 0, cells[i], m, 0, size)
             g = _constants_at(gain, 0, cells[i], m, 0, size)
             for p in range(size):
-                to[p] = (signal[p] - o[p]) / g[p]
+                to[p] = (like.dtype.type(signal[p]) - o[p]) / g[p]
 
 
 class Correct(PixelStep):
@@ -185,7 +186,9 @@ class Correct(PixelStep):
                 values = values[:, :, places]
             if values.shape[2:] != frame:
                 values = np.broadcast_to(values, values.shape[:2] + frame)
-            return np.require(values, requirements="CW").reshape(*values.shape[:2], -1, self.size)
+            return np.require(values, requirements=["C", "W"]).reshape(
+                *values.shape[:2], -1, self.size
+            )
 
         ones = np.ones([1] * constants.offset.ndim, np.float32)
         self.gain = table(ones if constants.gain is None else constants.gain)
@@ -197,8 +200,10 @@ class Correct(PixelStep):
             np.copyto(self.offset, np.nan, where=table(constants.mask) & bits != 0)
         if self.decided == "plane":
             assert constants.thresholds is not None
-            self.limits = table(constants.thresholds, slice(None))
-            np.copyto(self.offset, np.nan, where=~(self.limits[0] <= self.limits[1]))
+            limits = table(constants.thresholds, slice(None))
+            np.copyto(self.offset, np.nan, where=~(limits[0] <= limits[1]))
+            # The level of a pixel that is bad in every stage must not send its tile the long way.
+            self.limits = np.where(np.isnan(self.offset).all(axis=0), np.float32(np.inf), limits)
 
     @property
     def _coded(self) -> bool:
@@ -248,7 +253,7 @@ class Correct(PixelStep):
             coded = raw if gain is None else flat(gain).reshape(raw.shape)
             _by_code(raw, coded, *self._form(), cells, self.offset, self.gain, out)
         else:
-            _one_stage(raw, cells, self.offset, self.gain, out)
+            _one_stage(raw, np.empty(0, floating(raw.dtype)), cells, self.offset, self.gain, out)
         if len(flags) or not len(data):
             rows = flat(out)
             blank(rows, flags, bits, rows)

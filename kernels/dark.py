@@ -240,7 +240,7 @@ class _Dark:
 
 
 def _check_alike(stages: list[_Dark]) -> None:
-    first, cells = stages[0], [dark.cells() for dark in stages[: len(stages) * (len(stages) > 1)]]
+    first = stages[0]
     if first.layout.gain == "plane" and len(stages) == 2:
         raise ValueError("AGIPD needs one dark run, or one for each of its three stages.")
     if len(stages) > (1 if first.layout.gain == "none" else len(first.layout.codes)):
@@ -258,7 +258,7 @@ def _check_alike(stages: list[_Dark]) -> None:
                 f"The dark of stage {stage} has {shown(dark.pixels)}, but that of stage 0 has "
                 f"{shown(first.pixels)}. Use runs of the same detector and modules."
             )
-        own, theirs = cells[stage], cells[0]
+        own, theirs = dark.cells(), first.cells()
         if own is not None and theirs is not None and not np.array_equal(own, theirs):
             raise tm.DataError(_other_cells(stage, own, theirs))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Self
@@ -45,7 +46,7 @@ def flat(data: Array) -> Array:
         copied = tm.scratch(values.shape, dtype)
         copied[...] = values
         values = copied
-    return values.reshape(len(values), int(np.prod(values.shape[1:])))
+    return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
 def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -104,6 +105,8 @@ class PixelStep(tm.Step):
     """
 
     pixels: tm.Field
+    _bits: int
+    _static: Array
 
     def __init__(
         self,
@@ -133,13 +136,10 @@ class PixelStep(tm.Step):
         bound._bits = ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS
         if bound._bits and not (self.mask_bits is None and isinstance(field, Cleaned)):
             bound.wants = (*bound.wants, "mask")
-        bound._fixed = _NO_FLAGS
+        bound._static = _NO_FLAGS
         if bound.mask is not None:
-            bound._fixed = bound.fixed(bound.pixels).astype(np.uint32, order="C").reshape(1, -1)
+            bound._static = bound.fixed(bound.pixels).astype(np.uint32, order="C").reshape(1, -1)
         return bound
-
-    _bits: int
-    _fixed: Array
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         """Check the data and make the tables for it. This is called on a copy of the step."""
@@ -167,13 +167,13 @@ class PixelStep(tm.Step):
                 mask = None
         if not np.ma.isMaskedArray(data):
             if mask is None:
-                return self._fixed, np.uint32(1)
-            if not len(self._fixed):
+                return self._static, np.uint32(1)
+            if not len(self._static):
                 return flat(mask), np.uint32(self._bits)
         flags = tm.scratch((len(data), self.pixels.size), np.uint32)
         np.bitwise_and(0 if mask is None else flat(mask), np.uint32(self._bits), out=flags)
-        if len(self._fixed):
-            flags |= self._fixed
+        if len(self._static):
+            flags |= self._static
         if np.ma.isMaskedArray(data):
             flags |= flat(np.ma.getmaskarray(data))
         return flags, np.uint32(ALL_BITS)

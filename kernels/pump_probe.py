@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from .analysis import resolve
+from .analysis import beside, resolve
+from .photons import Mask
 from .pixels import Array, Name, plain
 from .regions import RoiSums, region_mask
 
@@ -93,6 +94,8 @@ def scan(
     step: tm.Step = _Renamed()
     if len(rows.shape) > 1 or roi is not None or mask is not None:
         step = _MeanOfImage(... if roi is None else roi, mask=mask, mask_bits=mask_bits)
+    elif (flags := beside(source, field, "mask")) and source.fields[flags].shape == rows.shape:
+        source = source.apply_frames(Mask(mask_bits), field=field)
     given = {"i0": i0, "delay": delay, "veto": veto}
     repeats = isinstance(pattern, list | tuple)
     if not repeats:
@@ -151,7 +154,7 @@ class _Renamed(tm.Step):
         return {_SIGNAL: data}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return self.rows
+        return dataclasses.replace(self.rows, dtype=field.dtype)
 
 
 class _MeanOfImage(RoiSums):

@@ -106,7 +106,7 @@ def _correlate(first: Array, second: Array) -> Array:
     somewhere = holes[0].any(axis=0) | holes[1].any(axis=0)
     # Most pixels are good in every frame, and need one product of matrices where others need four.
     a, b = first[:, ~somewhere].astype(float), second[:, ~somewhere].astype(float)
-    products, count = a @ b.T, np.float64(a.shape[1])
+    products, count = a @ b.T, np.array(float(a.shape[1]))
     sum_a, sum_b = a.sum(axis=1)[:, None], b.sum(axis=1)
     changing = somewhere & ~holes[0].all(axis=0) & ~holes[1].all(axis=0)
     if changing.any():
