@@ -172,8 +172,8 @@ class TopK(Reducer):
                 f"key= takes the name of a field, not a {type(key).__name__}. Compute the key "
                 "first, as apply_frames(lambda frames: {'key': ...})."
             )
-        self.k = int(k)
-        self.key = key
+        self.k: int = int(k)
+        self.key: Name | None = key
         self._key_units: str | None = None
 
     @property

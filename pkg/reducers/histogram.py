@@ -72,9 +72,9 @@ def _tally(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> Non
                 out[j] += weight * (a[j + 1] + b[j + 1] + c[j + 1] + d[j + 1])
             row = row[pixels // 4 * 4 :]
         for p in range(len(row)):
-            j = np.int64(table[row[p]]) - 1
-            if 0 <= j < bins:
-                out[j] += weight
+            at = np.int64(table[row[p]]) - 1
+            if 0 <= at < bins:
+                out[at] += weight
 
 
 @jit

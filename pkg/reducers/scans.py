@@ -7,9 +7,9 @@ import numpy as np
 from ..functors.core.arrays import Array
 from ..functors.errors import DataError
 
-# The tolerance, in units of a typical move that is undone: about seven standard deviations of
+# The tolerance, in units of the jitter's typical move: about seven standard deviations of
 # normal noise, or a few counts of an encoder that flickers now and then.
-_REACH_OF_NOISE = 8
+_REACH_OF_NOISE = 6.5
 _REACH_OF_FLICKER = 3
 _CLEAR_GAP = 20
 
@@ -58,17 +58,19 @@ def jitter(positions: Array) -> float:
     turns = np.minimum(sizes[1:], sizes[:-1])[_turns(changes)]
     if not len(turns):
         return 0.0
-    seldom = len(changes) < len(moves) / 2 and _turns(moves).any()
-    tolerance = (_REACH_OF_FLICKER if seldom else _REACH_OF_NOISE) * float(np.median(turns))
+    repeats = 1 - len(changes) / len(moves)
+    tolerance = _REACH_OF_FLICKER * float(np.median(turns))
+    if repeats <= 1 / 2 or not _turns(moves).any():
+        # The turns find the scale, and all the moves on that scale then measure it.
+        tolerance = _REACH_OF_NOISE * float(sizes[sizes <= 5 * tolerance].mean())
     small = sizes <= tolerance
-    if small.sum() < 3 or _turns(changes[small]).mean() < 1 / 3:
-        return 0.0
-    flickers = _turns(np.where(np.abs(moves) <= tolerance, moves, 0)).sum()
-    if len(changes) > len(moves) * 3 / 4 or flickers >= small.sum() / 8:
-        return tolerance
-    # Each reading is held for a while, so the small moves may be steps that go back and forth.
+    undone = small.sum() >= 3 and _turns(changes[small]).mean() >= 1 / 3
     apart = not small.all() and sizes[~small].min() >= _CLEAR_GAP * sizes[small].max()
-    return tolerance if apart else 0.0
+    if repeats < 1 / 4:
+        return tolerance if undone or apart else 0.0
+    # Where readings are held for a while, small moves may be steps that go back and forth.
+    flickers = _turns(np.where(np.abs(moves) <= tolerance, moves, 0)).sum() >= small.sum() / 8
+    return tolerance if undone and (flickers or apart) else 0.0
 
 
 def _turns(moves: Array) -> Array:

@@ -42,11 +42,7 @@ def combine(results: Iterable[Result]) -> Result:
         if not isinstance(result, Result):
             raise TypeError("tm.combine takes a list of results, from tm.reduce or tm.load.")
         for name, dataset in result.items():
-            if dataset.attrs.get("reducer") not in _RULES:
-                raise ValueError(
-                    f"{name!r} comes from {dataset.attrs.get('reducer', 'no reducer')}, whose "
-                    "outputs cannot be combined. Reduce tm.concat([...]) of the sources instead."
-                )
+            _require_rule(name, dataset)
         if combined is None:
             combined = result
             continue
@@ -63,6 +59,23 @@ def combine(results: Iterable[Result]) -> Result:
     if combined is None:
         raise ValueError("tm.combine needs at least one result.")
     return combined
+
+
+def _require_rule(name: Any, dataset: xarray.Dataset) -> None:
+    reducer = dataset.attrs.get("reducer", "no reducer")
+    if reducer not in _RULES:
+        raise ValueError(
+            f"{name!r} comes from {reducer}, whose outputs cannot be combined. "
+            "Reduce tm.concat([...]) of the sources instead."
+        )
+    outputs = _RULES[reducer][1].split()
+    if "weight" in dataset and reducer == "MeanStd":
+        outputs.append("weight")
+    if set(dataset.data_vars) != set(outputs):
+        raise ValueError(
+            f"{name!r} has the outputs {list(dataset.data_vars)}, but those of {reducer} are "
+            f"{outputs}. Combine results before you change them."
+        )
 
 
 def _groups(dataset: xarray.Dataset) -> tuple[Any, ...]:
@@ -112,9 +125,9 @@ def _combine(old: xarray.Dataset, new: xarray.Dataset) -> xarray.Dataset:
     ]
     sides = [_spread(dataset, names, levels, reducer in _JOINED) for dataset in (old, new)]
     with np.errstate(divide="ignore", invalid="ignore"):
-        arrays = _RULES[reducer](sides[0], sides[1], old) | levels
+        arrays = _RULES[reducer][0](sides[0], sides[1], old) | levels
     variables = {
-        name: (variable.dims, arrays.get(name, variable.values), dict(variable.attrs))  # type: ignore[call-overload]
+        name: (variable.dims, arrays.get(name, variable.values), dict(variable.attrs))
         for name, variable in old.variables.items()
     }
     return xarray.Dataset(
@@ -151,11 +164,12 @@ def _alike(*arrays: Array) -> list[Array]:
 
 def _add(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
     totals = {}
-    for name, a in one.items():
-        b, total = two[name], np.add(a, two[name])
+    for name in one:
+        a, b = one[name].reshape(-1), two[name].reshape(-1)
+        total = a + b
         if a.dtype.kind == b.dtype.kind == "i" and (((a ^ total) & (b ^ total)) < 0).any():
             total = a.astype(object) + b.astype(object)
-        totals[name] = np.asarray(total, object if type(total) is int else None)
+        totals[name] = total.reshape(one[name].shape)
     return totals
 
 
@@ -241,15 +255,18 @@ def _top(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
     return arrays
 
 
-_RULES: dict[str, Callable[[Arrays, Arrays, Any], Arrays]] = {
-    **dict.fromkeys(("Sum", "Count", "Histogram"), _add),
-    "Min": functools.partial(_extreme, "min"),
-    "Max": functools.partial(_extreme, "max"),
-    "MeanStd": _mean_std,
-    "Covariance": _covariance,
-    "Ratio": _ratio,
-    "Collect": _collect,
-    "TopK": _top,
+# For each reducer, how its outputs merge, and which they are.
+_RULES: dict[str, tuple[Callable[[Arrays, Arrays, Any], Arrays], str]] = {
+    "Sum": (_add, "sum count"),
+    "Count": (_add, "count"),
+    "Histogram": (_add, "count"),
+    "Min": (functools.partial(_extreme, "min"), "min count"),
+    "Max": (functools.partial(_extreme, "max"), "max count"),
+    "MeanStd": (_mean_std, "mean std count"),
+    "Covariance": (_covariance, "covariance count mean other_mean"),
+    "Ratio": (_ratio, " ".join(["ratio error", *RATIO_STATE])),
+    "Collect": (_collect, "value"),
+    "TopK": (_top, "value key"),
 }
 
 

@@ -24,7 +24,7 @@ class Result(Mapping[Any, "xarray.Dataset"]):
     """
 
     def __init__(self, datasets: Mapping[Any, xarray.Dataset], report: Report) -> None:
-        self._datasets = dict(datasets)
+        self._datasets: dict[Any, xarray.Dataset] = dict(datasets)
         self.report = report
 
     @property

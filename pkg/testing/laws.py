@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ _LAWS = {
     "batches": "the rows gave another result train by train than all at once. update must add "
     "to what the state holds, for each row's own group",
     "identity": "merging with an empty state changed the result. Each Slot's fill must stand "
-    "for no rows",
+    "for no rows, and merge must add the other state to the first, in place",
     "splitting": "two merged parts differ from the whole. merge must bring all of the other "
     "state into the first, in place",
     "associativity": "(a + b) + c differs from a + (b + c). merge must leave a state that can be "
@@ -65,34 +64,35 @@ def check_reducer(reducer: Reducer, source: Any, *, rtol: float = 1e-9) -> None:
         index = index[Selection(index).get(feed.lead).counts > 0]
         if len(index) < 3:
             raise ValueError(f"check_reducer needs rows in 3 trains or more, not {len(index)}.")
-        taken: list[int] = []
-        trial = _Trial(
-            dataclasses.replace(feed, reducer=_guarded(feed.reducer, taken)), index, rtol
-        )
-        if not taken:
+        guarded: Any = _Guarded(feed.reducer)
+        trial = _Trial(dataclasses.replace(feed, reducer=guarded), index, rtol)
+        if not guarded.rows_seen:
             raise ValueError("check_reducer needs rows that by=, where= and weights= leave in.")
         trial.check_merging()
         if feed.reducer.pixelwise:
             trial.check_pixels()
 
 
-def _guarded(reducer: Reducer, taken: list[int]) -> Reducer:
-    """The same reducer, but it gets a copy of the rows and must leave that as it is.
+class _Guarded:
+    """Stands in for a reducer, which gets a copy of the rows and must leave that as it is."""
 
-    The size of each batch is added to `taken`.
-    """
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+        self.rows_seen = 0
 
-    def update(state: Arrays, batch: Batch) -> Mapping[str, Array] | None:
+    def update(self, state: Arrays, batch: Batch) -> Mapping[str, Array] | None:
         values = batch.values.copy()
-        taken.append(len(values))
-        kept = reducer.update(state, dataclasses.replace(batch, values=values))
+        self.rows_seen += len(values)
+        kept = self._reducer.update(state, dataclasses.replace(batch, values=values))
         if values.tobytes() != batch.values.tobytes():
-            raise AssertionError(f"{reducer!r} changes batch.values, which other reducers share.")
+            raise AssertionError(f"{self!r} changes batch.values, which other reducers share.")
         return kept
 
-    guarded = copy.copy(reducer)
-    vars(guarded).update(update=update, merge=reducer.merge, finish=reducer.finish)
-    return guarded
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def __repr__(self) -> str:
+        return repr(self._reducer)
 
 
 class _Trial:

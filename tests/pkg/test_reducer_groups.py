@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trainmap as tm
+from trainmap.reducers.scans import find_steps
 
 EVEN = np.arange(10.0)
 UNEQUAL = np.array([0, 0.1, 0.2, 0.5, 1, 2, 5, 10, 100, 1000])
@@ -52,6 +53,15 @@ def test_jitter(levels, dwell, moving):
     for seed in range(3):
         noise = np.random.default_rng(seed).normal(0, 1e-4, len(positions))
         assert_steps(labels(positions + noise), truth, 3e-4)
+
+
+@pytest.mark.parametrize(("steps", "dwell"), [(1, 20), (3, 20), (10, 5)])
+def test_short_noisy_scans_are_found_whatever_the_noise_draws(steps, dwell):
+    positions, _ = scan(EVEN[:steps], dwell)
+    for seed in range(200):
+        noise = np.random.default_rng(seed).normal(0, 1e-4, len(positions))
+        found = find_steps(positions + noise, None, 2, "motor")
+        assert np.unique(found[found == found]).round(3).tolist() == EVEN[:steps].tolist()
 
 
 @pytest.mark.parametrize("levels", [EVEN, [4.0]], ids=["scan", "constant"])

@@ -220,6 +220,10 @@ def test_unlike_data_is_refused():
     for message, change in (changes | {"names": {"name": "t"}}).items():
         with pytest.raises(ValueError, match=message):
             tm.combine([total(), total(**change)])
+    derived = total()
+    derived["s"]["mean"] = derived["s"]["sum"] / derived["s"]["count"]
+    with pytest.raises(ValueError, match="before you change them"):
+        tm.combine([derived, derived])
     with pytest.raises(ValueError, match="at least one"):
         tm.combine([])
     with pytest.raises(TypeError, match="list of results"):
