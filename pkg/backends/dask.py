@@ -270,8 +270,7 @@ class Dask(Remote):
         try:
             with contextlib.suppress(Exception):
                 self._check_client()
-                if addresses := sorted(self._used & self._hosts.keys()):
-                    self._spawn(self._release(addresses, patience)).result(patience + 1)
+                self._spawn(self._release(patience)).result(patience + 1)
                 deadline = time.monotonic() + 1
                 while ending is Ending.AFTER_TRAIN and self._out and time.monotonic() < deadline:
                     events += self._collect(_ROLL_CALL)
@@ -284,5 +283,16 @@ class Dask(Remote):
                 self._job.release()
         return events
 
-    async def _release(self, addresses: list[str], patience: float) -> None:
-        await self._client.run(release, self._token, patience, workers=addresses, on_error="ignore")
+    async def _release(self, patience: float) -> None:
+        """End the job on its workers. Dask would wait long for one that leaves meanwhile."""
+        client, deadline = self._client, time.monotonic() + patience
+        while addresses := sorted(self._used & (await client.nthreads()).keys()):
+            options = {"workers": addresses, "on_error": "ignore"}
+            call = asyncio.ensure_future(client.run(release, self._token, patience, **options))
+            try:
+                while (await client.nthreads()).keys() >= set(addresses):
+                    done, _ = await asyncio.wait([call], timeout=_ROLL_CALL)
+                    if done or time.monotonic() > deadline:
+                        return
+            finally:
+                call.cancel()

@@ -18,8 +18,10 @@ from ..functors.h5.files import close_files
 from .remote import Runner
 from .shipping import Parcel, Shipment
 
+_Name = tuple[str, str]  # A job's token and a worker's ID, since workers may share a process.
+
 _lock = threading.Lock()
-_guests: dict[tuple[str, str], _Guest] = {}
+_guests: dict[_Name, _Guest] = {}
 # A task may still arrive after its job has ended.
 _ended: collections.deque[str] = collections.deque(maxlen=64)
 _thread = threading.local()
@@ -29,7 +31,8 @@ _VISIT = 1.0
 class _Guest:
     """A job on one worker. It has threads of its own, whose buffers go when they end."""
 
-    def __init__(self, shipment: Shipment, numbers: tuple[int, ...]) -> None:
+    def __init__(self, name: _Name, shipment: Shipment, numbers: tuple[int, ...]) -> None:
+        self.name = name
         self.runner = Runner(shipment)
         self.stop = [0]
         self.running = 0
@@ -57,6 +60,7 @@ class _Guest:
 
     def close_if_done(self) -> None:
         if self.stop[0] and not self.running:
+            del _guests[self.name]
             self.threads.shutdown(wait=False)
             close_files()
 
@@ -112,12 +116,14 @@ class Order:
             if shipment.token in _ended:
                 return []
             if name not in _guests:
-                _guests[name] = _Guest(shipment, self.numbers)
+                _guests[name] = _Guest(name, shipment, self.numbers)
                 host.loop.add_callback(_outlive, host, shipment.token)
             guest = _guests[name]
             guest.running += 1
         try:
-            return guest.threads.submit(guest.run, self.tasks, tell if self.traced else None).result()
+            return guest.threads.submit(
+                guest.run, self.tasks, tell if self.traced else None
+            ).result()
         finally:
             with _lock:
                 guest.running -= 1
@@ -135,9 +141,9 @@ async def _outlive(host: Any, token: str) -> None:
     _dismiss((token, host.id))
 
 
-def _dismiss(name: tuple[str, str]) -> _Guest | None:
+def _dismiss(name: _Name) -> _Guest | None:
     with _lock:
-        guest = _guests.pop(name, None)
+        guest = _guests.get(name)
         if guest is not None:
             guest.stop[0] = 1
             guest.close_if_done()

@@ -6,8 +6,10 @@ import atexit
 import contextlib
 import functools
 import heapq
+import math
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, Self
 
 from ..engine.errors import Packed
@@ -50,7 +52,7 @@ class _World:
         if mpi.COMM_WORLD.size == 1 and launched != "1":
             raise RuntimeError(
                 f"{launched} processes were started, but MPI sees this one alone, so each would do "
-                "all the work. Use the mpiexec of the library that mpi4py loads, or srun --mpi=pmix."
+                "all the work. Use the mpiexec of mpi4py's own library, or srun --mpi=pmix."
             )
         abort_on_error()
         self.link = Link(mpi)
@@ -75,23 +77,28 @@ class _World:
                 self.gone.add(message.rank)
         return message
 
-    def drain(self) -> None:
-        """Drop the events of jobs that are over."""
-        while self.receive():
-            pass
+    def wait_until(self, condition: Callable[[], bool], timeout: float = math.inf) -> bool:
+        """Take note of messages meanwhile. Any events among them are of jobs that are over."""
+
+        def poll() -> bool:
+            while self.receive():
+                pass
+            return condition()
+
+        return wait_for(poll, timeout)
 
     def _leave(self, mpi: Any) -> None:
-        """Tell the peers, so that none waits for a call that will not come, and sleep till they go."""
+        """Tell the peers, so that none waits for a further call, and sleep until they go too."""
         if os.getpid() != self.process or mpi.Is_finalized():
             return
         if self.call is not None:
             self.call.abandon()
-        if self.failed and not wait_for(lambda: self.drain() or not self.unstopped, GRACE):
+        if self.failed and not self.wait_until(lambda: not self.unstopped, GRACE):
             print(f"trainmap: rank {min(self.unstopped)} is stuck in a train.", file=sys.stderr)
             abort()
         for rank in self.peers:
             self.link.post(rank, Kind.GONE)
-        wait_for(lambda: self.drain() or (len(self.gone) == len(self.peers) and self.link.sent()))
+        self.wait_until(lambda: len(self.gone) == len(self.peers) and self.link.sent())
 
 
 _world = functools.cache(_World)
@@ -116,7 +123,7 @@ class MPI(Remote):
         if world.call is not None:
             world.call.abandon()
         if self._link.rank == 0:
-            wait_for(lambda: world.drain() or len(world.waiting | world.gone) == len(self._peers))
+            world.wait_until(lambda: len(world.waiting | world.gone) == len(self._peers))
         if world.gone:
             error = _mismatch(min(world.gone))
             self._dismiss(error)
@@ -161,7 +168,7 @@ class MPI(Remote):
         self._pace = Pace()
         self._own: list[Task] = []
         if self._peers:
-            wait_for(lambda: world.drain() or not world.unstopped)
+            world.wait_until(lambda: not world.unstopped)
             buffers = Parcel.of(shipment).buffers
             for rank in self._peers:
                 self._link.post(rank, Kind.JOB, [len(buffer) for buffer in buffers])

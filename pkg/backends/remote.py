@@ -104,6 +104,6 @@ class Runner:
         """Packed so that a class from a script or notebook comes home as itself."""
         packed = Packed.of(error)
         with contextlib.suppress(Exception):
-            body, *large = answer(error, self._classes).buffers
+            body, *large = answer(error.__reduce_ex__(5), self._classes).buffers
             return packed if large else dataclasses.replace(packed, pickled=body.tobytes())
         return packed

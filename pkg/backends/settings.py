@@ -38,7 +38,11 @@ class Settings:
             if logger.level and logger.name.partition(".")[0] not in _HOSTS
         }
         # Named, since loading a category would import its library on every node.
-        filters = [(*entry[:2], _name(entry[2]), *entry[3:]) for entry in warnings.filters]
+        filters = [
+            (action, text, _name(kind), module, line)
+            for action, text, kinds, module, line in warnings.filters
+            for kind in (kinds if isinstance(kinds, tuple) else [kinds])
+        ]
         floats = {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")}
         return cls({"root": logging.root.level} | levels, filters, floats)
 

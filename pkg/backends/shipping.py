@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import marshal
 import os
 import pickle
 import socket
+import sys
+import types
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
@@ -25,6 +28,7 @@ from .settings import Settings
 
 _IN_BAND = 1 << 14
 _ALIGNMENT = 16
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 # The user's classes that have gone out, so that their instances come back as themselves.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -75,6 +79,7 @@ class Shipment:
     """A job on its way. It opens anywhere, even where the job itself does not."""
 
     token: str
+    python: str
     files: list[str]
     parcel: Parcel
 
@@ -99,11 +104,16 @@ class Shipment:
             )
             raise
         _classes.update(packer.classes)
-        return cls(uuid.uuid4().hex, sorted(filter(os.path.exists, packer.files)), parcel)
+        return cls(uuid.uuid4().hex, _PYTHON, sorted(filter(os.path.exists, packer.files)), parcel)
 
     def open(self) -> tuple[Job, Settings, Mapping[int, type]]:
         """The job, the caller's settings, and the classes for `answer`."""
         node = socket.gethostname()
+        if self.python != _PYTHON:
+            raise RuntimeError(
+                f"The node {node} runs Python {_PYTHON}, and the caller {self.python}. Kernels "
+                "travel as bytecode, so use the same version everywhere."
+            )
         unseen = [path for path in self.files if not os.access(path, os.R_OK)]
         if unseen:
             more = f" (nor {len(unseen) - 1:,} more of the files)" if unseen[1:] else ""
@@ -146,11 +156,18 @@ class _Packer:
     def __init__(self) -> None:
         self.files: set[str] = set()
         self.classes: dict[int, type] = {}
+        self._compiled: set[types.CodeType] = set()
 
     def override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return self._array(value)
-        if isinstance(value, type):
+        if isinstance(value, types.CodeType):
+            # cloudpickle would drop the file's name from tracebacks and logs. A compiled loop is
+            # better without, or numba would cache it under a module that only this worker has.
+            return value not in self._compiled and (marshal.loads, (marshal.dumps(value),))
+        if hasattr(type(value), "_numba_type_") and hasattr(value, "__wrapped__"):
+            self._compiled.add(value.__wrapped__.__code__)
+        elif isinstance(value, type):
             if library(value.__module__) is None:
                 self.classes[id(value)] = value
         elif callable(getattr(type(value), "files", None)) and _is_ours(value):
@@ -165,7 +182,11 @@ class _Packer:
         root = array
         while isinstance(root.base, np.ndarray):
             root = root.base
-        if isinstance(root, np.memmap) and root.mode == "r" and type(array) in (np.ndarray, np.memmap):
+        if (
+            isinstance(root, np.memmap)
+            and root.mode == "r"
+            and type(array) in (np.ndarray, np.memmap)
+        ):
             path = str(root.filename)
             if array.size and os.path.isfile(path):  # It may be far larger than the memory.
                 self.files.add(path)
