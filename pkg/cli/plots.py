@@ -1,0 +1,200 @@
+"""The panels that pictures are made of. They are drawn without a display."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..functors.core.arrays import Array
+from ..functors.store.commit import commit
+from .display import counted, printable
+from .geometry import assemble
+
+BLUE, ORANGE, GREY = "#2a6fb0", "#d9600f", "#8c8c8c"
+PANEL = (5.2, 4.0)
+
+_STYLE = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "savefig.dpi": 120,
+}
+_SYMBOLS = {"^-1": "⁻¹", "^-2": "⁻²", "uJ": "µJ"}
+# Larger images are averaged in blocks, and longer series of points are thinned.
+_MOST_PIXELS = 640
+_MOST_POINTS = 20_000
+
+
+def text(value: object) -> str:
+    """Any text, safe from being read as a formula."""
+    return printable(value).replace("$", r"\$")
+
+
+def label(name: object, units: object = None) -> str:
+    shown = str(units)
+    for plain, symbol in _SYMBOLS.items():
+        shown = shown.replace(plain, symbol)
+    return text(f"{name} ({shown})" if units else name)
+
+
+@contextlib.contextmanager
+def figure(path: str, title: str) -> Iterator[Any]:
+    """A figure that is saved, whole or not at all, when the block ends."""
+    import matplotlib.figure
+    import matplotlib.style
+
+    with matplotlib.style.context(["default", _STYLE]):
+        made = matplotlib.figure.Figure(layout="constrained")
+        made.suptitle(text(title), fontweight="bold", wrap=True)
+        yield made
+        with commit(path) as file:
+            made.savefig(file, format=Path(path).suffix[1:].lower())
+
+
+def panels(figure: Any, count: int, columns: int = 3) -> list[Any]:
+    """Size the figure for so many panels, and give their axes."""
+    columns = 2 if count == 4 else min(count, columns)
+    rows = math.ceil(count / columns)
+    figure.set_size_inches(PANEL[0] * columns, PANEL[1] * rows + 0.3)
+    return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def image(axes: Any, array: Any, name: str, geometry: Any = None) -> None:
+    """A labelled array of two or more axes. Modules are assembled, or else laid side by side."""
+    values = np.asarray(array, np.float32)
+    modules = array["module"].values.tolist() if "module" in array.coords else None
+    placed = assemble(geometry, values, modules)
+    if placed is not None:
+        values, options = placed.image, {"extent": placed.extent, "origin": "lower"}
+        axes.set(xlabel="x (mm)", ylabel="y (mm)")
+    else:
+        values, names = _side_by_side(axes, values, array, modules)
+        rows, columns = values.shape
+        options = {"extent": (-0.5, columns - 0.5, rows - 0.5, -0.5)}
+        options["aspect"] = "equal" if 1 / 3 < rows / columns < 3 else "auto"
+        axes.set(ylabel=names[0], xlabel=names[1])
+    values = _coarse(values)
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [0.5, 99.5]) if len(finite) else (0, 1)
+    if low == high and len(finite):
+        low, high = finite.min(), finite.max()
+    drawn = axes.imshow(values, vmin=low, vmax=high, interpolation="auto", **options)
+    if placed is not None:
+        axes.invert_xaxis()  # Looking along the beam, x grows to the left.
+    axes.set_facecolor("#e8e8e8")
+    bar = axes.inset_axes((1.03, 0, 0.04, 1))
+    axes.figure.colorbar(drawn, cax=bar, label=label(name, array.attrs.get("units")))
+
+
+def _side_by_side(
+    axes: Any, values: Array, array: Any, modules: list[int] | None
+) -> tuple[Array, list[str]]:
+    names = [label(str(dim).replace("_", " "), "pixel") for dim in array.dims[-2:]]
+    stack = values.reshape(-1, *values.shape[-2:])
+    if len(stack) == 1:
+        return stack[0], names
+    rows, columns = stack.shape[1:]
+    across = int(rows >= columns)
+    size, gap = stack.shape[1 + across], max(1, stack.shape[1 + across] // 16)
+    margin = [(0, 0), (0, gap * (1 - across)), (0, gap * across)]
+    whole = np.concatenate(np.pad(stack, margin, constant_values=np.nan), axis=across)
+    numbers = modules if modules and len(modules) == len(stack) else range(len(stack))
+    step = math.ceil(len(stack) / 16)
+    centres = np.arange(len(stack)) * (size + gap) + (size - 1) / 2
+    (axes.set_xticks if across else axes.set_yticks)(centres[::step], numbers[::step])
+    outer = ", ".join(str(dim) for dim in array.dims[:-2] if array.sizes[dim] > 1)
+    names[across] = text(f"{outer} ({size} pixels each)")
+    return whole[:, :-gap] if across else whole[:-gap], names
+
+
+def _coarse(values: Array) -> Array:
+    steps = [math.ceil(size / _MOST_PIXELS) for size in values.shape]
+    margin = [(0, -size % step) for size, step in zip(values.shape, steps, strict=True)]
+    padded = np.pad(values, margin, constant_values=np.nan)
+    blocks = padded.reshape(len(padded) // steps[0], steps[0], -1, steps[1])
+    with warnings.catch_warnings(action="ignore"):  # A block may lie in a gap.
+        return np.asarray(np.nanmean(blocks, axis=(1, 3)))
+
+
+def along(array: Any, dim: Any) -> tuple[Array, str]:
+    """The places along an axis, and its label."""
+    if dim not in array.coords:
+        return np.arange(array.sizes[dim]), label(dim, "index")
+    places = array[dim].values
+    if places.dtype.kind not in "iuf":
+        places = np.array([text(place) for place in places])
+    return places, label("train ID" if dim == "trainId" else dim, array[dim].attrs.get("units"))
+
+
+def line(axes: Any, array: Any, name: str, error: Any = None, **style: Any) -> None:
+    """A labelled array of one axis."""
+    places, name_of_axis = along(array, array.dims[0])
+    scattered = places.dtype.kind == "U" or array.dims[0] == "trainId"
+    style = {"color": BLUE, "linewidth": 1.2, "linestyle": "" if scattered else "-"} | style
+    if scattered or len(places) <= 64:
+        style = {"marker": "o", "markersize": 3.5 if len(places) <= 500 else 1} | style
+    axes.errorbar(places, array.values, error, rasterized=len(places) > _MOST_POINTS, **style)
+    axes.set(xlabel=name_of_axis, ylabel=label(name, array.attrs.get("units")))
+    if places.dtype.kind in "iu":
+        _whole_ticks(axes)
+
+
+def _whole_ticks(axes: Any) -> None:
+    axes.locator_params(axis="x", integer=True, nbins=5)
+    axes.ticklabel_format(axis="x", style="plain")
+
+
+def lit_pixels(axes: Any, hits: Any) -> None:
+    """Each frame's count, with the hits marked and the limit that they exceed."""
+    trains, lit, hit = hits["trainId"].values, hits["lit"].values, hits["hit"].values
+    thinned = slice(None, None, math.ceil(len(lit) / _MOST_POINTS) or 1)
+    for chosen, colour, name in ((~hit, BLUE, "no hit"), (hit, ORANGE, "hit")):
+        some = chosen.nonzero()[0][:: math.ceil(chosen.sum() / _MOST_POINTS) or 1]
+        size = 4 if len(lit) < 2000 else 1.5
+        axes.plot(trains[some], lit[some], ".", markersize=size, color=colour, label=name)
+    axes.plot(trains[thinned], hits["limit"].values[thinned], color=GREY, lw=1, label="limit")
+    axes.set(xlabel="train ID", ylabel="lit pixels in a frame")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
+    axes.set_title(f"{counted(int(hit.sum()), 'hit')} in {counted(len(hit), 'frame')}")
+    axes.legend(ncols=3, loc="upper right", markerscale=2)
+    if trains.dtype.kind in "iu":
+        _whole_ticks(axes)
+
+
+def hit_rate(axes: Any, hits: Any) -> None:
+    """The share of hits over the run, in groups of enough frames to tell."""
+    judged = np.isfinite(hits["lit"].values)
+    trains, hit = hits["trainId"].values[judged], hits["hit"].values[judged]
+    groups = np.array_split(np.arange(len(hit)), np.clip(len(hit) // 50, 1, 60)) if len(hit) else []
+    rates = np.array([hit[group].mean() for group in groups])
+    errors = np.sqrt(rates * (1 - rates) / [len(group) for group in groups])
+    middles = [trains[group[len(group) // 2]] for group in groups]
+    axes.errorbar(middles, 100 * rates, 100 * errors, fmt="o-", ms=3.5, lw=1, color=ORANGE)
+    axes.set(xlabel="train ID", ylabel="hit rate (%)", ylim=(0, None))
+    axes.set_title(f"Hit rate: {100 * float(hits['rate']):.3g} %")
+    if trains.dtype.kind in "iu" and len(trains) and trains.max() > trains.min():
+        axes.set_xlim(trains.min(), trains.max())
+        _whole_ticks(axes)
+
+
+def profile(axes: Any, intensity: Any) -> None:
+    """I(q), on a logarithmic scale if it spans decades."""
+    line(axes, intensity, "intensity")
+    values = intensity.values[np.isfinite(intensity.values)]
+    if len(values) and values.min() > 0 and values.max() > 100 * values.min():
+        axes.set_yscale("log")
+
+
+def delay_curve(axes: Any, curve: Any, variable: str, name: str, **style: Any) -> None:
+    """One variable of a scan, with its standard error."""
+    line(axes, curve[variable], name, curve[f"{variable}_error"].values, capsize=2, **style)
