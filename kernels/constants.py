@@ -170,7 +170,7 @@ class Constants:
                 f"{_VERSION}. Upgrade trainmap."
             )
         try:
-            given = {}
+            given: dict[str, Any] = {}
             for name in set(_ARRAYS) & set(dataset.data_vars):
                 first, *rest = dataset["offset"].dims
                 dims = ["boundary" if name == "thresholds" else first, *rest]

@@ -133,6 +133,11 @@ class PixelStep(tm.Step):
         bound = copy.copy(self)  # The step may be added to other sources too.
         bound.pixels = field
         bound.prepare(field, stored)
+        if dict(zip(bound.pixels.axes, bound.pixels.shape, strict=True)).get("data_gain", 1) > 1:
+            raise tm.DataError(
+                f"{name} would take the gain plane of raw data for pixels. Apply Correct first, "
+                "or keep the signal plane with roi(0)."
+            )
         bound._bits = ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS
         if bound._bits and not (self.mask_bits is None and isinstance(field, Cleaned)):
             bound.wants = (*bound.wants, "mask")

@@ -123,6 +123,14 @@ def test_one_dark_of_one_module(tmp_path):
     assert found.units == "ADU"
 
 
+@pytest.mark.parametrize("runs", ["agipd"], indirect=True)
+def test_the_gain_plane_is_not_taken_for_pixels(runs):
+    raw = tm.trains(opened(runs[1]))
+    with pytest.raises(tm.DataError, match=r"roi\(0\)"):
+        kernels.find_hits(raw)
+    assert "lit" in raw.roi(0).apply_frames(kernels.LitPixels(6000)).fields
+
+
 def test_a_module_without_dark_data_is_flagged(runs):
     truth = runs[1]
     alone = truth.train_ids[truth.present[:, 0] & ~truth.present[:, 1]]
