@@ -15,6 +15,7 @@ from ..engine.machine import default_workers
 from ..engine.options import Options
 from .base import GRACE, Backend, Ending
 from .blas import one_blas_thread, one_openmp_thread
+from .forking import uninterrupted
 
 
 class _InProcess(Backend):
@@ -87,10 +88,10 @@ class Threads(_InProcess):
         if len(self._threads) < self._busy:
             arguments = (len(self._threads), self._job, self._tasks, self._events, self._stop)
             run = contextvars.copy_context().run  # It holds np.errstate, which a fork keeps too.
-            self._threads.append(
-                threading.Thread(target=run, args=(_serve, *arguments), daemon=True)
-            )
-            self._threads[-1].start()
+            thread = threading.Thread(target=run, args=(_serve, *arguments), daemon=True)
+            with uninterrupted():
+                thread.start()
+                self._threads.append(thread)
         self._tasks.put(task)
 
     def events(self, timeout: float) -> list[Any]:

@@ -51,19 +51,26 @@ class Wire:
 
     def receive(self, *, wait: bool, most: int = 1) -> list[Any]:
         """Up to `most` whole messages. Without `wait`, only those that have arrived."""
-        while not self.ended and len(self._messages) < most:
-            try:
-                size = self.socket.recv_into(self._wanted, 0, 0 if wait else socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                break
-            except ConnectionError:
-                size = 0
-            self.ended = size == 0
-            self._wanted = self._wanted[size:]
-            while not len(self._wanted):
-                self._wanted = next(self._reader)
+        try:
+            while not self.ended and len(self._messages) < most:
+                self._fill(0 if wait else socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
+        except BaseException:  # Such as Ctrl-C. The place in the stream is lost.
+            self.ended = True
+            raise
         messages, self._messages = self._messages, []
         return messages
+
+    def _fill(self, flags: int) -> None:
+        try:
+            size = self.socket.recv_into(self._wanted, 0, flags)
+        except ConnectionError:
+            size = 0
+        self.ended = size == 0
+        self._wanted = self._wanted[size:]
+        while not len(self._wanted):
+            self._wanted = next(self._reader)
 
     def _read(self) -> Generator[memoryview]:
         """Yields the memory to fill next."""

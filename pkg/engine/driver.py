@@ -176,12 +176,14 @@ class Driver:
         message = f"At {place}, the worker {lost.reason}."
         # A first death may have come from outside, and is no reason to give up a train.
         hopeless = lost.timed_out or again or not job.replayable or not self._options.retries
+        # Between kernels, even a map that may not repeat a train can go on from where it was.
+        resumable = job.replayable or (job.skips and not exact)
         if job.skips and exact and hopeless:
             self._ledger.skipped.setdefault(lost.first, f"The worker {lost.reason}.")
             deaths.clear()
         elif lost.timed_out and not exact and not task.careful and job.replayable:
             self._ledger.replays.append(f"At {place}, a block was slow, and ran train by train.")
-        elif job.replayable and not lost.timed_out and len(deaths) < self._options.retries:
+        elif resumable and not lost.timed_out and len(deaths) < self._options.retries:
             deaths.append(lost)
             self._ledger.replays.append(f"{message} The share was replayed.")
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
 from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -243,13 +244,15 @@ def execute(job: Job, task: Task, worker: Worker, *, remote: bool) -> Outcome | 
     outer, current.scope = current.scope, worker
     worker.seed, worker.ids = job.seed, job.ids
     worker.status[DONE] = task.done
+    process = os.getpid()
     start, reading, decoding = time.perf_counter(), clock.reading, clock.decoding
     try:
         worker.begin()
         payload = job.run(task, worker)
         worker.begin()
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) and not remote:
+        # A process that the kernel has forked ends here, as by sys.exit().
+        if (isinstance(error, KeyboardInterrupt) and not remote) or os.getpid() != process:
             raise
         failure = error
         if not isinstance(error, Exception | Stopped):

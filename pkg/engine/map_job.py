@@ -160,10 +160,11 @@ class _ForeignJob(KernelJob):
             except (Exception, SystemExit) as error:
                 error.add_note(f"trainmap: raised at index {index}, train {train_id}.")
                 raise
+            worker.begin(position, position + 1)
         return count
 
     def where(self, first: int, last: int) -> str:
-        return f"index {first}"
+        return f"index {first}" if first == last else f"the entry after index {first}"
 
     def advice(self, position: int) -> str:
         return ""

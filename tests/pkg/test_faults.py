@@ -492,3 +492,24 @@ def test_output_of_kernels_is_printed_once():
         tm.map(lambda index, train_id, data: print(data), "a b c".split(), workers=1)
     """)
     assert out.split() == ["before", "a", "b", "c"]
+
+
+def test_map_skips_a_train_that_kills_the_reader_of_its_block(source):
+    calls = tm.alloc(600, int)
+
+    def kernel(index, train_id, data):
+        calls[index] += 1
+
+    with pytest.warns(RuntimeWarning, match="1 train was skipped"):
+        report = tm.map(kernel, deadly_rows(source, 1307, DEATHS["code 3"]), on_error="skip")
+    assert list(report.skipped) == [1307] and calls.tolist() == [1] * 307 + [0] + [1] * 292
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_an_outcome_that_cannot_be_loaded_leaves_nothing(source):
+    with pytest.raises(ValueError, match="not a number"):
+        tm.reduce({"c": tm.Collect()}, source.apply(lambda *train: Unloadable()), workers=2)

@@ -144,3 +144,13 @@ def test_pashas_functors_are_sources(collection):
     assert ids.tolist() == list(range(100, 93, -1)) and report.processed == 7
     value = tm.reduce({"c": tm.Collect()}, collection)["c"]["value"]
     assert (value == np.arange(7) * 1.5).all() and (value["trainId"] == ids).all()
+
+
+def test_a_crash_in_a_functor_is_not_laid_on_the_entry_before():
+    class Crashing(Countdown):
+        def iterate(self, share):
+            yield 0, 100, 0.0
+            os._exit(1)
+
+    with pytest.raises(tm.WorkerDied, match="the entry after index 0"):
+        tm.PashaContext(1).map(lambda *entry: None, Crashing())
