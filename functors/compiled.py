@@ -32,7 +32,8 @@ class _Loop:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = self._function.__qualname__
-        importable = self._function.__module__ != "__main__" and "<" not in name
+        # Scripts, however they were started, have names like __main__.
+        importable = not self._function.__module__.startswith("__") and "<" not in name
         return name if importable else (_Loop, (self._function,))
 
 

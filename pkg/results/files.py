@@ -18,9 +18,9 @@ import numpy as np
 
 from ..functors.core.arrays import Array
 from ..functors.errors import DataError
-from ..functors.store.commit import PathLike, commit_path
+from ..functors.store.commit import PathLike
 from ..functors.store.plain import decode, encode
-from ..storage.parts import _Patient
+from ..storage.patient import commit_hdf5
 from .report import Report
 from .result import Result
 
@@ -46,20 +46,15 @@ def save(result: Result, path: PathLike, overwrite: bool) -> None:
         message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
         raise FileExistsError(errno.EEXIST, message)
     groups = _stored_names(result, _UNFIT_IN_GROUP)
-    with commit_path(path) as temporary, _Patient(temporary, "r+") as raw:
-        try:
-            with h5netcdf.File(raw, "w") as file:
-                contents = {
-                    name: {"group": groups[name], **_write(file.create_group(groups[name]), data)}
-                    for name, data in result.items()
-                }
-                file.attrs["format"] = FORMAT
-                file.attrs["version"] = VERSION
-                file.attrs["contents"] = _to_json(contents)
-                file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
-        finally:
-            if raw.error is not None:  # Any other error only follows from the lost write.
-                raise raw.error from None
+    with commit_hdf5(path) as raw, h5netcdf.File(raw, "w") as file:
+        contents = {
+            name: {"group": groups[name], **_write(file.create_group(groups[name]), data)}
+            for name, data in result.items()
+        }
+        file.attrs["format"] = FORMAT
+        file.attrs["version"] = VERSION
+        file.attrs["contents"] = _to_json(contents)
+        file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
 
 
 def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str]:

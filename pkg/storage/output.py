@@ -16,15 +16,14 @@ import numpy as np
 
 from ..functors.core.arrays import Array
 from ..functors.errors import DataError
+from ..functors.sources.written import FORMAT, MASKS, VERSION
 from ..functors.store.commit import commit
 from ..reducers.base import Arrays
-from .parts import MASKS, ROWS, NewFile, Parts, Table, file_dtype, joined, new_file, storable
+from .parts import ROWS, NewFile, Parts, Table, file_dtype, joined, new_file, storable
 
 if TYPE_CHECKING:
     import xarray
 
-FORMAT = "trainmap rows"
-VERSION = 1
 
 # Each call writes its parts to a folder of its own. One of these files in it says that no output
 # uses them yet. A folder without is never removed on a guess: its output may have been renamed.

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from zlib_ng import zlib_ng
+
+from ..functors.sources.written import MASKS
+from .patient import PatientFile, commit_hdf5from zlib_ng import zlib_ng
 
 from ..functors.core.arrays import Array, is_masked
 from ..functors.core.field import Field, Name
@@ -20,7 +22,6 @@ from ..functors.store.commit import commit_path
 from ..reducers.base import Arrays, Batch
 from ..reducers.collect import pulse_ids
 
-MASKS = "masks/"
 ROWS = "rows/"  # In a receipt, the rows of a share that is too small for a part.
 
 # Small rows share a chunk up to the first size. Above the second, each module has its own.
@@ -164,42 +165,15 @@ def file_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return result
 
 
-class _Patient(io.FileIO):
-    """Keeps a failed write from HDF5, which could then neither close the file nor say why."""
-
-    error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        end = self.tell() + len(view)
-        rest = view
-        try:
-            while len(rest) and self.error is None:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.error = error.with_traceback(None)
-        if len(rest):
-            self.seek(end)
-        return len(view)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.error = self.error or error.with_traceback(None)
-            return size or 0
-
-
 @dataclasses.dataclass(frozen=True)
 class NewFile:
     """An ``h5py.File``. Call `check` now and then, to stop early if the disk is full."""
 
     root: Any
-    _raw: _Patient
+    _raw: PatientFile
 
     def check(self) -> None:
-        if self._raw.error is not None:
-            raise self._raw.error
+        self._raw.check()
 
 
 @contextlib.contextmanager
@@ -207,10 +181,11 @@ def new_file(path: Path) -> Iterator[NewFile]:
     """An HDF5 file that gets its name once the block has ended without an error."""
     import h5py
 
-    with commit_path(path) as temporary, _Patient(temporary, "r+") as raw:
-        with h5py.File(raw, "w", libver=("v110", "v110"), track_order=True) as root:
-            yield (file := NewFile(root, raw))
-        file.check()
+    with (
+        commit_hdf5(path) as raw,
+        h5py.File(raw, "w", libver=("v110", "v110"), track_order=True) as root,
+    ):
+        yield NewFile(root, raw)
 
 
 class Table:
