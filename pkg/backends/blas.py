@@ -42,6 +42,20 @@ os.register_at_fork(after_in_child=lambda: setattr(_limits, "lock", threading.RL
 
 
 @contextlib.contextmanager
+def _in_control() -> Iterator[None]:
+    """Newer threadpoolctl ignores every thread but the first one that has limited OpenBLAS."""
+    import threadpoolctl
+
+    openblas = getattr(threadpoolctl, "OpenBLASController", None)
+    clear = getattr(openblas, "clear_controlling_thread", lambda force: None)
+    clear(force=True)
+    try:
+        yield
+    finally:
+        clear(force=True)
+
+
+@contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Limit BLAS, whose setting holds for the whole process, until the last caller is done.
 
@@ -50,14 +64,16 @@ def one_blas_thread() -> Iterator[None]:
     with _limits.lock:
         _limits.holders += 1
         if _limits.holders == 1 or _limits.modules != len(sys.modules):
-            _limits.held.append(_limits.limit("blas"))
+            with _in_control():
+                _limits.held.append(_limits.limit("blas"))
     try:
         yield
     finally:
         with _limits.lock:
             _limits.holders -= 1
             while _limits.held and not _limits.holders:
-                _limits.held.pop().restore_original_limits()
+                with _in_control():
+                    _limits.held.pop().restore_original_limits()
 
 
 def one_openmp_thread() -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.captured import _codes, _variables
+from ..engine.captured import nested_codes, variables_of
 from ..engine.shared import is_output
 from ..functors.core.column import Column
 from ..functors.core.stored import Store
@@ -64,10 +64,10 @@ def _members(value: Any) -> _Members:
 
 
 def _of_function(function: types.FunctionType) -> _Members:
-    found = _variables(function)
+    found = variables_of(function)
     if library(function.__globals__.get("__name__")) is not None:
         return [pair for pair in found if pair[0] in function.__code__.co_freevars]
-    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    names = {name for code in nested_codes(function.__code__) for name in code.co_names}
     modules = set()
     for name, value in found:  # It grows by what is used of the user's modules.
         mine = isinstance(value, types.ModuleType) and library(value.__name__) is None

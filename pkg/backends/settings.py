@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.job import Worker
-from ..engine.logs import Forwarder, _loggers
+from ..engine.logs import Forwarder, all_loggers
 from ..functors.core.scope import current
 from .blas import VARIABLES, one_blas_thread
 
@@ -34,7 +34,7 @@ class Settings:
     def here(cls) -> Settings:
         levels = {
             logger.name: logger.level
-            for logger in _loggers()
+            for logger in all_loggers()
             if logger.level and logger.name.partition(".")[0] not in _HOSTS
         }
         # Named, since loading a category would import its library on every node.

@@ -88,7 +88,7 @@ def _reach(
 
 def _members(value: Any, name: str) -> list[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
-        return _variables(value)
+        return variables_of(value)
     if isinstance(value, types.MethodType):
         return [(name, value.__func__), ("self", value.__self__)]
     if isinstance(value, functools.partial):
@@ -112,7 +112,7 @@ def _members(value: Any, name: str) -> list[tuple[str, Any]]:
     return [(f"{owner}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
 
 
-def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
+def variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:
     code = function.__code__
     found = list((function.__kwdefaults__ or {}).items())
     found += zip(
@@ -125,22 +125,22 @@ def _variables(function: types.FunctionType) -> list[tuple[str, Any]]:
             found.append((name, cell.cell_contents))
         except ValueError:  # Not yet assigned.
             continue
-    names = {name for inner in _codes(code) for name in inner.co_names}
+    names = {name for inner in nested_codes(code) for name in inner.co_names}
     return found + [
         (name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys())
     ]
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+            yield from nested_codes(constant)
 
 
 def _stores(code: types.CodeType) -> bool:
     stores = {dis.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
     calls = {"write_direct", "create_dataset", "resize"}
     return any(
-        stores & set(each.co_code[::2]) or calls & set(each.co_names) for each in _codes(code)
+        stores & set(each.co_code[::2]) or calls & set(each.co_names) for each in nested_codes(code)
     )

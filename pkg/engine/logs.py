@@ -33,7 +33,7 @@ class Warned(NamedTuple):
     train_id: Any
 
 
-def _loggers() -> list[logging.Logger]:
+def all_loggers() -> list[logging.Logger]:
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
 
@@ -64,7 +64,7 @@ class Forwarder(logging.Handler):
 
     def install(self) -> None:
         """Stand in for all handlers of this process, which are copies of the parent's."""
-        for logger in _loggers():
+        for logger in all_loggers():
             last = logger is logging.root or not logger.propagate
             if last or logger.handlers:
                 self._handlers[logger] = logger.handlers
@@ -202,7 +202,9 @@ class _Tagging:
         with self._lock:
             self._calls += 1
             if self._calls == 1:
-                self._handlers = [handler for logger in _loggers() for handler in logger.handlers]
+                self._handlers = [
+                    handler for logger in all_loggers() for handler in logger.handlers
+                ]
                 for handler in self._handlers:
                     handler.filters.insert(0, self)
                 if warnings.showwarning != self._warn:

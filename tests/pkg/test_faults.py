@@ -433,7 +433,8 @@ def test_writes_to_ordinary_arrays_are_noticed():
 
     with pytest.warns(RuntimeWarning, match="tm.alloc") as caught:
         tm.map(kernel, range(4), workers=2)
-    named = {str(warning.message).split(" wrote to ")[1].split(",")[0] for warning in caught}
+    texts = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    named = {each.split(" wrote to ")[1].split(",")[0] for each in texts}
     assert named == {"'lost'", "'module_level'", "\"nested['large']\""}
     with warnings.catch_warnings(action="error"):
         tm.map(kernel, range(4), backend="threads")

@@ -172,3 +172,18 @@ def test_a_pause_of_the_caller_is_no_timeout():
             resumed[()] = True
 
     assert tm.map(kernel, range(2), workers=2, timeout=2, progress=pause).processed == 2
+
+
+def test_blas_gets_one_thread_whichever_thread_calls():
+    out, _ = run("""
+        import concurrent.futures, threadpoolctl, trainmap as tm
+        def threads():
+            return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+        def kernel(*train):
+            print(threads())
+        threadpoolctl.threadpool_limits(2)
+        tm.map(kernel, [0])
+        concurrent.futures.ThreadPoolExecutor().submit(tm.map, kernel, [0]).result()
+        kernel()
+    """)
+    assert out.split() == ["1", "1", "2"]
