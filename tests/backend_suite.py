@@ -93,6 +93,20 @@ def same_bits_for_groups_that_shares_own(site):
 
 
 @everywhere
+def same_bits_for_a_detector_run(site):
+    def source():
+        shape = {"modules": 2, "module_shape": (16, 8), "rate": 0.5}
+        run = tm.testing.write_run(site.folder / "run", kind="photons", gaps=True, **shape)
+        return tm.trains(run.folder).select((run.sources[1], run.key))
+
+    reducers, frames = {"sum": tm.Sum(), "all": tm.Collect()}, site.leads and source()
+    if result := site.reduce(reducers, frames):
+        expected = tm.reduce(reducers, frames, backend="serial")
+        assert_same_bits(result, expected)
+        assert result.report.missing == expected.report.missing != []
+
+
+@everywhere
 def map_calls_the_kernel_once_for_each_train(site):
     path, ticks = site.folder / "calls", []
 

@@ -24,7 +24,7 @@ _LOCAL_MPI = {
 
 
 @contextlib.contextmanager
-def dask_client(workers, threads=1):
+def dask_client(workers, threads=1, **options):
     distributed = pytest.importorskip("distributed")
     with (
         distributed.LocalCluster(
@@ -34,6 +34,7 @@ def dask_client(workers, threads=1):
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
             silence_logs=100,
+            **options,
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):

@@ -1,5 +1,6 @@
 """A program for ``mpiexec``: ``mpi_ranks.py PART FOLDER [CASE ...]``."""
 
+import contextlib
 import json
 import os
 import signal
@@ -135,6 +136,22 @@ def huge_arrays(folder):
         found = result["all"]["value"].values[0]
         found -= 1
         print("equal", np.array_equal(found, constants), found.size)
+
+
+def stuck_in_a_train(folder):
+    def kernel(index, train_id, data):
+        if index == 0:
+            (folder / "stuck").touch()
+            time.sleep(1000)
+        while not (folder / "stuck").exists():
+            time.sleep(0.01)
+        raise OSError("A bad train.")
+
+    from trainmap.backends import mpi
+
+    mpi.GRACE = 0.1
+    with contextlib.suppress(OSError):
+        tm.map(kernel, VALUES, backend="mpi")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import signal
 import sys
 import time
 from typing import Any
@@ -18,12 +19,22 @@ _OUTPUT_WAIT = 0.2
 def abort() -> None:
     """End every rank, if this process is one of several."""
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                stream.flush()
-        time.sleep(_OUTPUT_WAIT)  # The launcher drops what it has not yet passed on.
-        mpi.COMM_WORLD.Abort(1)
+    if mpi and mpi.Is_initialized():
+        if not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+            _flush()
+            mpi.COMM_WORLD.Abort(1)
+    elif "MPI_LOCALNRANKS" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
+        # MPICH's launcher takes no exit code for a failure before MPI_Init, but only a signal.
+        _flush()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    time.sleep(_OUTPUT_WAIT)  # The launcher drops what it has not yet passed on.
 
 
 @functools.cache

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import backend_suite
 import h5py
 import numpy as np
 import psutil
@@ -184,3 +185,10 @@ def test_workers_join_and_leave(tmp_path):
             tm.map(kill_for_good, VALUES, backend=client, idempotent=True)
     with pytest.raises(ConnectionError, match="closed"):
         tm.reduce(ALL, VALUES, backend=client)
+
+
+def test_workers_may_be_threads_of_the_caller(tmp_path):
+    tm.map(lambda *_: None, [1], backend="serial")  # This thread has had a say on BLAS.
+    with dask_client(2, threads=2, processes=False, protocol="tcp") as client:
+        backend_suite.workers_have_one_blas_thread(backend_suite.Site(client, tmp_path))
+        backend_suite.logs_and_warnings_reach_the_caller(backend_suite.Site(client, tmp_path))

@@ -32,6 +32,7 @@ def test_a_restart_resumes_after_a_killed_rank(tmp_path):
     [
         (3, "uncaught_in_a_kernel", "raised at index 7, train 7"),
         (2, "uncaught_before_the_call", "OSError: This rank has no scratch folder"),
+        (3, "stuck_in_a_train", "rank 1 is stuck in a train"),
         (2, "one_call_too_few", "Rank 1 has ended without making this call"),
     ],
 )
