@@ -22,7 +22,7 @@ from .measuring import Bench, Row, verdict
 from .script import Script
 
 _MOST_WORKERS = 4096
-_TOO_SHORT = 0.2
+_TOO_SHORT = 0.5
 
 
 def bench(call: Invocation) -> Answer:
@@ -64,7 +64,8 @@ def bench(call: Invocation) -> Answer:
         "notes": notes,
     }
     sentences = [
-        f"{cache.capitalize()}: bound by {each.bound} ({each.reason}). Use --workers {each.workers}."
+        f"{cache.capitalize()}: bound by {each.bound} ({each.reason}). "
+        f"Use --workers {each.workers}."
         for cache, each in verdicts.items()
         if each is not None
     ]
@@ -99,7 +100,7 @@ def _notes(rows: Sequence[Row], counts: Sequence[int], forgets: bool | None) -> 
     if last.warm.report.seconds < _TOO_SHORT:
         notes.append(
             f"A job took only {last.warm.report.seconds:.2g} s, so starting it weighs on the "
-            "figures. More data gives better ones."
+            "figures. More data or --seconds give better ones."
         )
     return notes
 
@@ -141,7 +142,8 @@ def _draw(figure: Any, rows: list[dict[str, Any]], verdicts: dict[str, Any]) -> 
             bottom = [low + share for low, share in zip(bottom, shares, strict=True)]
         axes.set(ylabel="share of the time (%)", ylim=(0, 100))
         found = verdicts[cache]
-        axes.set_title(f"{cache.capitalize()}: bound by {found.bound}, use {found.workers}")
+        best = counted(found.workers, "worker")
+        axes.set_title(f"{cache.capitalize()}: bound by {found.bound}; use {best}")
     splits[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), reverse=True)
     for axes in (speed, *splits):
         axes.set_xticks(places, workers)

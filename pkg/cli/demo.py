@@ -29,39 +29,45 @@ def demo(call: Invocation) -> Answer:
     start, folder = time.monotonic(), Path(call.output)
     picture = str(folder / "demo.png")
     call.outputs.claim("--output", picture)
-    with _data_folder(folder, keep=call.keep, force=call.force) as data:
+    with (
+        _data_folder(folder, keep=call.keep, force=call.force) as data,
+        contextlib.ExitStack() as files,
+    ):
         print(f"Writing {format_bytes(SIZE.nbytes)} of synthetic AGIPD-1M runs ...", flush=True)
-        story = Story(data, SIZE, call.options | {"progress": False})
+        story = Story(data, SIZE, call.options | {"progress": False}, files)
         chapters = []
         for chapter in story.chapters():
             print(_line(chapter), flush=True)
             chapters.append(chapter)
-    with plots.figure(picture, "A synthetic AGIPD-1M experiment, from raw frames on") as figure:
+        speed = story.speed()
+    with plots.figure(
+        picture, "A synthetic AGIPD-1M experiment: from raw frames to results"
+    ) as figure:
         _draw(figure, story)
     failed = [chapter.name for chapter in chapters if not chapter.passed]
     notes = [_NO_GEOMETRY] * (story.geometry is None)
-    seconds, workers = time.monotonic() - start, max(each.report.workers for each in chapters)
+    seconds = time.monotonic() - start
     checks = [
-        {"name": name, "passed": passed, "finding": finding}
-        | {"seconds": report.seconds, "bytes": report.bytes_read, "throughput": report.throughput}
+        {"name": name, "passed": passed, "finding": finding, "seconds": report.seconds}
         for name, report, finding, passed in chapters
     ]
     lines = [
         *notes,
-        f"{len(chapters) - len(failed)} of {len(chapters)} checks passed, in {seconds:.0f} s with "
-        f"{counted(workers, 'worker')}. A first run spends much of that compiling.",
+        f"{len(chapters) - len(failed)} of {len(chapters)} checks passed in {seconds:.0f} s, "
+        "which on a first run includes compiling.",
+        f"Throughput: {format_bytes(speed.throughput)}/s of raw frames corrected and summed, by "
+        f"{counted(speed.workers, 'worker')}.",
         f"wrote {picture}" + f", and kept the runs in {folder}" * call.keep,
     ]
     facts = {"command": "demo", "passed": not failed, "checks": checks, "plot": picture}
+    facts |= {"throughput": speed.throughput, "workers": speed.workers}
     failure = f"These differ from the planted truth: {', '.join(failed)}." if failed else None
     return Answer(facts | {"seconds": seconds, "notes": notes}, "\n".join(lines), failure)
 
 
 def _line(chapter: Chapter) -> str:
-    speed = f"{format_bytes(chapter.report.throughput)}/s"
-    return (
-        f"  {'ok' if chapter.passed else 'WRONG':5} {chapter.name:16}{speed:>10}  {chapter.finding}"
-    )
+    mark = "ok" if chapter.passed else "WRONG"
+    return f"  {mark:5} {chapter.name:15} {chapter.report.seconds:5.1f} s  {chapter.finding}"
 
 
 @contextlib.contextmanager
@@ -99,11 +105,12 @@ def _draw(figure: Any, story: Story) -> None:
     if assembled:
         plots.image(axes["A"], story.image, "mean signal", story.geometry)
         axes["A"].set_title(f"Corrected frames: the mean of {story.hits['hit'].size}")
-        for ring in story.rings:
-            planted = axes["D"].axvline(ring, color=plots.GREY, linewidth=0.8, linestyle="--")
+        top = float(story.profile.max())
+        dashed = {"color": plots.GREY, "linewidth": 0.8, "linestyle": "--"}
+        axes["D"].vlines(story.rings, 0, 1.03 * top, label="planted rings", **dashed)
         plots.profile(axes["D"], story.profile)
-        axes["D"].set_ylim(0, 1.35 * float(story.profile.quantile(0.99)))
-        axes["D"].legend([planted], ["planted rings"], loc="upper right")
+        axes["D"].set_ylim(0, 1.2 * top)
+        axes["D"].legend(loc="upper left")
         axes["D"].set_title("Azimuthal profile")
     axes["E"].plot(truth.delays, truth.curve, "--", color=plots.GREY, lw=0.8, label="planted")
     plots.delay_curve(axes["E"], story.curve, "ratio", "on / off", linestyle="", label="measured")

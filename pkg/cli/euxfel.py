@@ -34,7 +34,9 @@ class Run:
     then `damaged` has the reason for each.
     """
 
-    def __init__(self, files: Sequence[str], *, lenient: bool, parallel: bool) -> None:
+    def __init__(
+        self, files: Sequence[str], cleanup: contextlib.ExitStack, *, lenient: bool, parallel: bool
+    ) -> None:
         from extra_data import DataCollection
 
         self.files = [os.path.abspath(file) for file in files]
@@ -43,6 +45,7 @@ class Run:
             try:
                 parallel = parallel and len(files) >= _PARALLEL_FROM
                 self.data = DataCollection.from_paths(self.files, parallelize=parallel)
+                cleanup.enter_context(self.data)
             except Exception as error:
                 if type(error) is not Exception:  # Its way to say that no file is usable.
                     raise

@@ -50,7 +50,9 @@ class Input:
     @functools.cached_property
     def run(self) -> Run:
         lenient = self.call.on_error != "raise"
-        return Run(self.files, lenient=lenient, parallel=self.call.backend != "mpi")
+        return Run(
+            self.files, self.call.cleanup, lenient=lenient, parallel=self.call.backend != "mpi"
+        )
 
     def main(self) -> tm.Functor:
         """The data to work on, whole."""

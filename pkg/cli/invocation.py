@@ -37,11 +37,14 @@ class Invocation:
         The command as a shell would take it.
     options
         Those for `tm.reduce`.
+    cleanup
+        What is closed when the command ends.
     """
 
     def __init__(self, args: argparse.Namespace, words: list[str], leads: bool) -> None:
         self._args = args
         self.leads = leads
+        self.cleanup = contextlib.ExitStack()
         self.line = shlex.join(["trainmap", *words])
         self.outputs = Outputs(bool(self.force), leads)
         given = {name: getattr(self, name) for name in _OPTIONS}
@@ -55,7 +58,7 @@ class Invocation:
     def of(cls, args: argparse.Namespace, words: list[str], leads: bool) -> Iterator[Invocation]:
         call = cls(args, words, leads)
         call._check()
-        with contextlib.ExitStack() as stack:
+        with call.cleanup as stack:
             file = call.log_file if leads else None
             stack.enter_context(logging_to(file, console=leads, verbose=call.verbose))
             log.info("%s", call.line)

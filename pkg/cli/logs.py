@@ -143,6 +143,9 @@ def logging_to(path: str | None, *, console: bool, verbose: bool) -> Iterator[No
         multiprocessing.set_start_method("fork", force=True)
         undo.callback(logging.root.setLevel, logging.root.level)
         logging.root.setLevel(logging.INFO if verbose or path else logging.WARNING)
+        opencl = logging.getLogger("silx.opencl")  # pyFAI's import asks for it, and none is used.
+        undo.callback(opencl.setLevel, opencl.level)
+        opencl.setLevel(logging.ERROR)
         for handler in [*map(_Handler, handlers)] or [logging.NullHandler()]:
             undo.callback(handler.close)
             undo.callback(logging.root.removeHandler, handler)

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import select
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -44,6 +45,8 @@ def _main(words: list[str]) -> int:
         with _stdout_to_stderr() if args.json else contextlib.nullcontext():
             answer = _run(args, words, ranks)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads():
+            raise
         line = errors.one_line(error, getattr(args, "script", None))
         code = errors.exit_code(error)
         if ranks.tells(error, line):
@@ -71,6 +74,12 @@ def _run(args: argparse.Namespace, words: list[str], ranks: Ranks) -> Answer | N
         command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         answer: Answer | None = command(call)
         return answer
+
+
+def _nobody_reads() -> bool:
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _say(line: str) -> None:

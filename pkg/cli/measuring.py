@@ -87,7 +87,7 @@ class Bench:
         most = min(fits, len(self._positions))
         trains, workers = 1, counts[0]
         took = self.job(self._positions[:1], workers).seconds
-        while took < each / 4 and trains < most:
+        while took < each / 2 and trains < most:
             trains = min(4 * trains, most)
             took = self.job(self._positions[:trains], workers).seconds
         for count in counts:

@@ -27,7 +27,8 @@ def draw(figure: Any, result: Mapping[Any, Any], geometry: Any) -> None:
     shown = shown[:_MOST_PANELS]
     for axes, (name, dataset, key) in zip(plots.panels(figure, len(shown) or 1), shown):  # noqa: B905
         notes = _panel(axes, dataset, key, geometry)
-        title = name if key in (name, "value", "count") else f"{name}: {key}"
+        title = name if key in (name, "value", "count") else f"{name}/{key}"
+        title = "std" if (name, key) == ("mean", "std") else title
         axes.set_title(plots.text(", ".join([str(title), *notes])))
 
 
@@ -53,7 +54,7 @@ def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
             notes.append(f"{dim} {array[dim].values[0]}")
             array = array.isel({dim: 0})
         else:
-            notes.append(f"mean over {dim}")
+            notes.append(f"averaged over {dim}")
             array = array.mean(dim, keep_attrs=True)
     while array.ndim > 3:  # Such as raw AGIPD's planes.
         notes.append(f"{array.dims[-3]} 0")

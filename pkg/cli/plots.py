@@ -31,7 +31,7 @@ _STYLE = {
 }
 _SYMBOLS = {"^-1": "⁻¹", "^-2": "⁻²", "uJ": "µJ"}
 # Larger images are averaged in blocks, and longer series of points are thinned.
-_MOST_PIXELS = 640
+_MOST_PIXELS = 520
 _MOST_POINTS = 20_000
 
 
@@ -166,7 +166,8 @@ def lit_pixels(axes: Any, hits: Any) -> None:
     axes.set(xlabel="train ID", ylabel="lit pixels in a frame")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
     axes.set_title(f"{counted(int(hit.sum()), 'hit')} in {counted(len(hit), 'frame')}")
-    axes.legend(ncols=3, loc="upper right", markerscale=2)
+    axes.yaxis.set_major_formatter("{x:,.6g}")
+    axes.legend(ncols=3, loc="upper right", markerscale=2, columnspacing=1, handletextpad=0.3)
     if trains.dtype.kind in "iu":
         _whole_ticks(axes)
 

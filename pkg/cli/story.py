@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.util
 from collections.abc import Iterator
@@ -53,7 +54,9 @@ def has_geometry() -> bool:
 class Story:
     """An AGIPD-1M sees powder rings in a pump-probe scan, after darks in its three gain stages."""
 
-    def __init__(self, folder: Path, size: Size, options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, size: Size, options: dict[str, Any], cleanup: contextlib.ExitStack
+    ) -> None:
         self.options = options
         alike: Any = {"frames": 2, "modules": size.modules, "module_shape": size.module_shape}
         for stage, name in enumerate(RUNS[:3]):
@@ -62,7 +65,7 @@ class Story:
         own = {"trains": size.steps * size.trains_per_step, "steps": size.steps, "rate": size.rate}
         self.truth = testing.write_run(folder / RUNS[3], "agipd", "raw", run=4, **own, **alike)
         files = [sorted(map(str, (folder / name).glob("*.h5"))) for name in RUNS]
-        runs = [Run(each, lenient=False, parallel=False) for each in files]
+        runs = [Run(each, cleanup, lenient=False, parallel=False) for each in files]
         *self.darks, self.raw = (run.frames(None, None) for run in runs)
         self.run = runs[3].data
         self.geometry = None
@@ -119,6 +122,10 @@ class Story:
         finding = f"{right:.3%} of a train's pixels give the planted photons"
         return Chapter("correct, reduce", result.report, finding, bool(right > 0.999))
 
+    def speed(self) -> tm.Report:
+        """The correction and the sum once more, now that their loops are compiled."""
+        return tm.reduce({"image": tm.Sum()}, self.frames, **self.options).report
+
     def _hits(self) -> Chapter:
         result = kernels.find_hits(self.frames, **self.options)
         self.hits = result["hits"]
@@ -131,7 +138,7 @@ class Story:
         step = kernels.Azimuthal(self.geometry, 400, distance=DISTANCE, wavelength=WAVELENGTH)
         result = kernels.integrate(self.frames, step, **self.options)
         self.profile = result["profile"]["intensity"]
-        radii = self.truth.ring_spacing * np.arange(1, 5)
+        radii = self.truth.ring_spacing * np.arange(1, 6)
         self.rings = 4e-9 * np.pi / WAVELENGTH * np.sin(np.arctan(radii / DISTANCE) / 2)
         reach, worst = np.diff(self.rings).min() / 3, 0.0
         for ring in self.rings:
