@@ -8,7 +8,7 @@ demo: $(VENV)/.demo
 	$(BIN)/trainmap demo --output demo-output --force
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 -m "not soak"
+	$(BIN)/pytest -q -n 2
 
 soak: $(VENV)/.dev
 	$(BIN)/pytest -q -m soak --timeout 3600

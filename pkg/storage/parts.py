@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -12,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from ..functors.sources.written import MASKS
-from .patient import PatientFile, commit_hdf5from zlib_ng import zlib_ng
+from zlib_ng import zlib_ng
 
 from ..functors.core.arrays import Array, is_masked
 from ..functors.core.field import Field, Name
-from ..functors.store.commit import commit_path
+from ..functors.sources.written import MASKS
 from ..reducers.base import Arrays, Batch
 from ..reducers.collect import pulse_ids
+from .patient import PatientFile, commit_hdf5
 
 ROWS = "rows/"  # In a receipt, the rows of a share that is too small for a part.
 
