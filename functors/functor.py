@@ -60,8 +60,9 @@ class Functor(FlowSteps, StoreSteps):
         Parameters
         ----------
         which
-            A slice or list of places in a train, or a mask that repeats along it. Or the hits of
-            a first pass: a `Collect` result, whose rows are kept, or only the true ones.
+            A slice or list of places in a train, a mask that repeats along it, or a mask over all
+            frames. Or the hits of a first pass: a `Collect` result, whose rows are kept, or only
+            the true ones.
         field
             The field whose frames are meant. All fields with the same frames follow it.
 

@@ -57,3 +57,14 @@ def absent(array: Array) -> Array | None:
         return mask
     nan: Array = np.isnan(np.asarray(array))
     return nan if mask is None else nan | mask
+
+
+def unknown(labels: Array) -> Array | None:
+    """`absent` for one value a row, of any type: None, NaT and pandas' NA count as well."""
+    if labels.dtype.hasobject:
+        items = labels.tolist()
+        return np.array([x is None or type(x).__name__ == "NAType" or x != x for x in items], bool)
+    if labels.dtype.kind in "mM":
+        never: Array = np.isnat(np.asarray(labels)) | np.ma.getmaskarray(labels)
+        return never
+    return absent(labels)

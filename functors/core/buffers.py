@@ -63,13 +63,15 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 def private_copy(value: object) -> object:
-    """A copy of an array that a user's function may change. Other values pass as they are."""
+    """A copy of an array, list or dict for a user's function to change. Others pass as they are."""
     if type(value) is np.ndarray:
         copy = scratch(value.shape, value.dtype)
         copy[...] = value
         return copy
     if isinstance(value, np.ndarray):
         return value.copy()
+    if type(value) is list:
+        return [private_copy(item) for item in value]
     if type(value) is dict:
         return {key: private_copy(item) for key, item in value.items()}
     return value

@@ -153,6 +153,10 @@ class Column:
         """The places that these rows had in their trains, before any frames were left out."""
         return row
 
+    def most_rows(self) -> Array | None:
+        """The rows in each train if no step drops it, or None where a step makes the rows."""
+        return self.counts
+
     def reads(self) -> dict[object, Array]:
         """The uncompressed bytes that each train costs, for each stored column behind this."""
         return self._input_reads
@@ -194,7 +198,17 @@ class Column:
         return entry, row[entry], there.astype(np.int64)
 
 
-class _Cropped(Column):
+class _RowByRow(Column):
+    """A column with one row for each row of its input."""
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        return self.inputs[0].numbers(index, row)
+
+    def most_rows(self) -> Array | None:
+        return self.inputs[0].most_rows()
+
+
+class _Cropped(_RowByRow):
     """A region that is cut out after reading."""
 
     def __init__(self, column: Column, region: Region) -> None:
@@ -209,11 +223,8 @@ class _Cropped(Column):
     def narrow(self, region: Region) -> Column:
         return _Cropped(self.inputs[0], compose(self.region, region))
 
-    def numbers(self, index: Array, row: Array) -> Array:
-        return self.inputs[0].numbers(index, row)
 
-
-class Mapped(Column):
+class Mapped(_RowByRow):
     """A function of the project's own, applied to each row of a column."""
 
     def __init__(self, column: Column, function: Callable[[Array], Array], field: Field) -> None:
@@ -223,9 +234,6 @@ class Mapped(Column):
     def read(self, selection: Selection) -> Values:
         array, counts = selection.get(self.inputs[0])
         return Values(self.function(array), counts)
-
-    def numbers(self, index: Array, row: Array) -> Array:
-        return self.inputs[0].numbers(index, row)
 
 
 def crop(column: Column, region: Region) -> Column:

@@ -32,6 +32,8 @@ class Rows:
 def as_array(value: Any) -> Array:
     """A value as an array. Text becomes objects, since its width would vary."""
     try:
+        if type(value) in (list, tuple) and np.ma.MaskedArray in set(map(type, value)):
+            value = np.ma.stack(value)
         array: Array = value if is_masked(value) else np.asarray(value)
     except ValueError:  # Ragged.
         array = np.empty((), object)
@@ -65,7 +67,8 @@ def conform(rows: Array, field: Field, what: str) -> Array:
         with warnings.catch_warnings(action="ignore"):
             cast = rows.astype(field.dtype)
             back = cast.astype(rows.dtype)
-        if np.all(((back == rows) & (cast == rows)) | ((back != back) & (rows != rows))):
+        same = ((back == rows) & (cast == rows)) | ((back != back) & (rows != rows))
+        if np.all(np.ma.filled(same, True)):
             return cast
     except (TypeError, ValueError, OverflowError):
         pass

@@ -75,6 +75,12 @@ class Reindexed(Column):
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(*self.change.source_rows(index, row))
 
+    def most_rows(self) -> Array | None:
+        if self.counts is not None:
+            return self.counts
+        most = self.inputs[0].most_rows()
+        return None if most is None else self.change.cost(most)
+
     def cuts(self) -> Array | None:
         return None if isinstance(self.change, Take) else super().cuts()
 

@@ -141,6 +141,9 @@ class Masked(Column):
         values, mask = (selection.get(column) for column in self.inputs)
         return Values(np.ma.MaskedArray(values.array, mask.array), values.counts)
 
+    def narrow(self, region: Region) -> Masked:
+        return Masked(*(column.narrow(region) for column in self.inputs))
+
 
 def array_column(array: Array, counts: Array | None = None, field: Field | None = None) -> Column:
     """A column of rows in memory: one a train, or `counts` of them."""

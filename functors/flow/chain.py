@@ -122,6 +122,11 @@ class _Chained(Column):
                 result[served] = column.numbers(own, row[served])
         return result
 
+    def most_rows(self) -> Array | None:
+        found = [None if column is None else column.most_rows() for column in self.columns]
+        known = sum(most is not None for most in found) == len(self.inputs)
+        return self.parts.join(found) if known else None
+
     def reads(self) -> dict[object, Array]:
         # The n-th stored columns of all sources share one array, so memory stays linear.
         lists = [list(column.reads().items()) if column else [] for column in self.columns]

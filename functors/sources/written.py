@@ -11,10 +11,10 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.bundle import Bundle
-from ..core.column import Column
-from ..core.field import Name
+from ..core.column import Column, Selection, Values
+from ..core.field import Name, Region
 from ..core.ids import as_ids, comparable
-from ..core.stored import Stored, Masked
+from ..core.stored import Masked, Stored
 from ..errors import DataError
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
@@ -31,6 +31,23 @@ class _Contents:
     fields: list[str]
     framed: bool
     datasets: dict[str, dict[str, Any]]
+
+
+class _Numbered(Column):
+    """Frames that know the places they had before only some of them were written."""
+
+    def __init__(self, column: Column, places: Column) -> None:
+        super().__init__(column.field, column.counts, [column])
+        self.places = places
+
+    def read(self, selection: Selection) -> Values:
+        return selection.get(self.inputs[0])
+
+    def narrow(self, region: Region) -> Column:
+        return _Numbered(self.inputs[0].narrow(region), self.places)
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        return self.places.read(Selection(index, row)).array
 
 
 def written(
@@ -77,6 +94,9 @@ def written(
         columns[key] = Stored(column.store, field, column.first, column.counts)
         if MASKS + key in masks:
             columns[key] = Masked(columns[key], bundle.columns[MASKS + key])
+    places = [key for key, name in (wanted | hidden).items() if name == "frame"]
+    if places and contents.framed and "frame" not in contents.fields:
+        columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
     return dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden))
 
 

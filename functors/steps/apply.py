@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -47,11 +48,17 @@ class Call(Column):
         """For each train a `Gap`, or what the kernel returned, by field."""
         return selection.once((self, "results"), self._run)
 
-    def learn(self, selection: Selection) -> _Outputs | None:
+    def learn(
+        self, wanted: set[Name | None], selection: Selection
+    ) -> tuple[_Outputs, set[Name | None]] | None:
+        """A train's outputs and which are vague, unless it tells nothing of the `wanted` ones."""
         [result] = self.results(selection)
         if isinstance(result, Gap):
             return None
-        return {name: describe(value) for name, value in result.items()}
+        vague = {name for name in {*result, *wanted} if _vague(result.get(name))}
+        if wanted and wanted <= vague:
+            return None
+        return {name: describe(value) for name, value in result.items()}, vague
 
     def _run(self, selection: Selection) -> list[Any]:
         results = self.bundle.items(selection)
@@ -85,6 +92,14 @@ class Call(Column):
                         "with the same keys, for every train."
                     )
         return fields
+
+
+def _vague(value: Any) -> bool:
+    """Whether a value stands for nothing, and so tells no shape or type: ``Rows([])``, for one."""
+    if isinstance(value, Rows):
+        array = np.asarray(value.array)
+        return array.shape == (0,) and array.dtype == float
+    return value is None or value is np.ma.masked
 
 
 def _kept(value: Any) -> Any:
@@ -131,7 +146,16 @@ def apply(bundle: Bundle, kernel: Callable[..., Any], stream: int, probe: Prober
 
 
 def _learn(call: Call, probe: Prober) -> _Outputs | None:
-    return probe(call.learn, call.bundle, call.bundle.present().nonzero()[0])
+    """The fields of the first train. For one that it leaves vague, later trains are asked."""
+    positions = call.bundle.present().nonzero()[0]
+    first = probe(functools.partial(call.learn, set()), call.bundle, positions)
+    if first is None:
+        return None
+    outputs, vague = first
+    while vague and (later := probe(functools.partial(call.learn, vague), call.bundle, positions)):
+        outputs |= {name: later[0][name] for name in vague - later[1]}
+        vague = vague & later[1]
+    return outputs
 
 
 def with_fields(bundle: Bundle, added: Mapping[Name, Column]) -> Bundle:

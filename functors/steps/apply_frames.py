@@ -171,6 +171,9 @@ class _Output(Column):
     def numbers(self, index: Array, row: Array) -> Array:
         return self.call.named[self.call.lead].numbers(index, row)
 
+    def most_rows(self) -> Array | None:
+        return self.call.named[self.call.lead].most_rows()
+
 
 def apply_frames(
     bundle: Bundle,

@@ -37,28 +37,41 @@ def framed(bundle: Bundle, field: Name | None) -> tuple[Name, Column, Array]:
 
 
 def frames(bundle: Bundle, which: Any, field: Name | None) -> Bundle:
-    _, column, counts = framed(bundle, field)
+    _, column, own = framed(bundle, field)
+    counts = own
+    for other in bundle.columns.values():  # In an outer join, they may have further trains.
+        if _follows(other, counts):
+            counts = np.maximum(counts, other.counts)  # type: ignore[arg-type]
     index, row = expand(counts)
     if hasattr(which, "coords"):
-        keep = _listed(which, bundle.ids, index, column.numbers(index, row))
-    elif isinstance(which, slice):
+        index, row = expand(own)
+        return keep_rows(bundle, own, _listed(which, bundle.ids, index, column.numbers(index, row)))
+    if isinstance(which, slice):
         if (which.step or 1) < 0:
             raise ValueError("Frames keep their order, so the slice's step must be positive.")
-        keep = np.zeros(len(row), bool)
-        for count in np.unique(counts):
-            keep |= (counts[index] == count) & np.isin(row, np.arange(count)[which])
-    else:
-        places = np.atleast_1d(which)
-        if places.ndim != 1 or (places.size and places.dtype.kind not in "biu"):
-            raise TypeError("Frames are chosen by a slice, places, a mask or a Collect result.")
-        if places.dtype.kind == "b":
-            keep = places[row % len(places)]
-        else:
-            most = int(counts.max(initial=0))
-            if most and ((places >= most) | (places < -most)).any():
-                raise IndexError(f"No train has more than {most} frames, but {which} are chosen.")
-            keep = np.isin(row, places) | np.isin(row - counts[index], places)
-    return keep_rows(bundle, counts, keep)
+        sizes, size = np.unique(counts, return_inverse=True)
+        ends = np.array([which.indices(n) for n in sizes.tolist()], np.int64).reshape(-1, 3)
+        start, stop, step = ends[size[index]].T
+        return keep_rows(
+            bundle, counts, (row >= start) & (row < stop) & ((row - start) % step == 0)
+        )
+    places, most = np.atleast_1d(which), int(counts.max(initial=0))
+    if places.ndim != 1 or (places.size and places.dtype.kind not in "biu"):
+        raise TypeError("Frames are chosen by a slice, places, a mask or a Collect result.")
+    if places.dtype.kind != "b":
+        if most and ((places >= most) | (places < -most)).any():
+            raise IndexError(f"No train has more than {most} frames, but {which} are chosen.")
+        places = places.astype(np.int64)
+        keep = np.isin(row, places) | np.isin(row - counts[index], places)
+        return keep_rows(bundle, counts, keep)
+    if not most or 0 < len(places) <= most:
+        return keep_rows(bundle, counts, places[row % max(len(places), 1)])
+    if len(places) != own.sum():
+        raise IndexError(
+            f"The mask has {len(places)} flags. It needs one for each of the {own.sum()} frames, "
+            f"or up to {most} that repeat along each train."
+        )
+    return keep_rows(bundle, own, places)
 
 
 def pulses(bundle: Bundle, pulse_ids: Any, field: Name | None) -> Bundle:
@@ -88,15 +101,16 @@ def keep_rows(bundle: Bundle, counts: Array, keep: Array) -> Bundle:
     """Keep the flagged rows of each field that has these counts, where it has any rows."""
     index, row = expand(counts)
     pick = Pick(counts, np.bincount(index[keep], minlength=len(counts)), row[keep])
-
-    def follows(column: Column) -> bool:
-        own = column.counts
-        if not column.field.framed or own is None:
-            return False
-        return bool(((own == counts) | (own == 0) | (counts == 0)).all())
-
-    columns = {name: pick.apply(c) if follows(c) else c for name, c in bundle.columns.items()}
+    columns = {n: pick.apply(c) if _follows(c, counts) else c for n, c in bundle.columns.items()}
     return dataclasses.replace(bundle, columns=columns)
+
+
+def _follows(column: Column, counts: Array) -> bool:
+    """Whether a column has these frames, in the trains where both have any."""
+    own = column.counts
+    if not column.field.framed or own is None:
+        return False
+    return bool(((own == counts) | (own == 0) | (counts == 0)).all())
 
 
 def _listed(hits: Any, ids: Array, index: Array, numbers: Array) -> Array:

@@ -12,6 +12,7 @@ from ..core.arrays import Array, blank, starts
 from ..core.bundle import Bundle
 from ..core.column import Column, Selection, Values
 from ..core.field import Field, Name
+from ..core.ids import look_up
 from ..core.stored import array_column
 from ..errors import DataError
 from .frames import frame_pulse_ids, framed
@@ -65,8 +66,16 @@ class _PerPulse(Column):
         names = (self.name, "pulseId")
         own = beside(frames, np.ones(len(frames), np.int64), self.inputs[1], self.ids, names)
         listed = beside(trains, np.ones(len(trains), np.int64), self.inputs[2], self.ids, names)
-        same = np.ma.filled(listed[train] == own.reshape(len(own), 1), False)
-        return np.where(same.any(axis=1), same.argmax(axis=1), -1)
+        # Each pair of a train and a pulse ID becomes one number, so that a search finds it.
+        own, width = own.reshape(len(own)), listed.shape[1]
+        wanted, code = np.unique(np.asarray(own), return_inverse=True)
+        usable = np.isin(np.asarray(listed), wanted) & ~np.ma.getmaskarray(listed)
+        places = usable.ravel().nonzero()[0]
+        pairs = places // width * len(wanted) + wanted.searchsorted(np.asarray(listed)[usable])
+        pairs, first = np.unique(pairs, return_index=True)
+        slot = np.append(places[first] % width, -1)
+        found = slot[look_up(train * len(wanted) + code, pairs, "pulse_ids=")]
+        return np.where(np.ma.getmaskarray(own), -1, found)
 
     def _check(self, slot: Array, slots: int, index: Array, holder: str) -> None:
         if (slot >= slots).any():
@@ -77,6 +86,9 @@ class _PerPulse(Column):
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.like.numbers(index, row)
+
+    def most_rows(self) -> Array | None:
+        return self.like.counts if self.counts is None else self.counts
 
     def advise(self, selection: Selection) -> None:
         pass

@@ -177,6 +177,7 @@ class Cached(Column):
         self.ids = blocks.manifest["ids"]
         self.name = [*blocks.manifest["names"], "dropped"][part]
         self._numbers = about["numbers"]
+        self._most: Array | None = about.get("most", self.counts)
 
     def __fingerprint__(self) -> dict[str, Any]:
         return {"source": self.blocks.manifest["key"], "field": self.name}
@@ -208,10 +209,13 @@ class Cached(Column):
         return Values(array, counts)
 
     def numbers(self, index: Array, row: Array) -> Array:
-        if self._numbers is None or self.counts is None:
+        if self._numbers is None or self._most is None:
             return row
-        numbers: Array = self._numbers[starts(self.counts)[index] + row]
+        numbers: Array = self._numbers[starts(self._most)[index] + row]
         return numbers
+
+    def most_rows(self) -> Array | None:
+        return self._most
 
     def reads(self) -> dict[object, Array]:
         if not self.computes and self.counts is not None:

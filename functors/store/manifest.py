@@ -60,15 +60,16 @@ def _rows(column: Column, trains: int) -> Array:
 
 
 def _describe(column: Column) -> dict[str, Any]:
-    numbers = None
-    if column.field.framed and column.counts is not None:
-        index, row = expand(column.counts)
+    numbers, most = None, column.most_rows()
+    if column.field.framed and most is not None:
+        index, row = expand(most)
         numbers = column.numbers(index, row)
         numbers = None if np.array_equal(numbers, row) else numbers
     field = column.field
     return {
         "field": vars(field) | {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)},
         "counts": column.counts,
+        "most": most,
         "numbers": numbers,
         "loose": _is_loose(column),
         "rows": None,

@@ -12,6 +12,7 @@ from ..functors.core.arrays import Array
 from ..functors.core.bundle import BLOCK_BYTES, train_bytes
 from .census import Census
 from .cutting import tiles
+from .feed import part_read_again
 from .machine import format_bytes
 from .plan import Pass, Plan, Share
 
@@ -24,6 +25,8 @@ _TILE_STATE = 32 << 20
 _SMALLEST_PIECE = 16 << 10
 _SMALLEST_SHARE = 8 << 20
 _MOST_TILES = 1 << 16
+# Tiles that the memory does not call for may add this much to the bytes read.
+_MOST_AGAIN = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +67,9 @@ def fit(
     each = sent = 1
     for sweep in tiled:
         needs, part = _needs(sweep, censuses), _largest_tile(sweep, censuses)
-        buffers = (
-            needs.buffers if _dear(sweep, censuses) else min(needs.buffers, _BUFFERS * BLOCK_BYTES)
+        buffers = max(
+            math.ceil(needs.buffers * max(part, sweep.again)),
+            min(needs.buffers, _BUFFERS * BLOCK_BYTES),
         )
         each = max(each, math.ceil((needs.held + needs.sent) * part) + buffers)
         sent = max(sent, math.ceil(needs.sent * part))
@@ -101,7 +105,7 @@ def _needs(sweep: Pass, censuses: Sequence[Census]) -> _Needs:
     for number in sweep.feeds:
         census = censuses[number]
         rows, groups = share_sizes(sweep, number, census)
-        size = int((groups * census.feed.group_bytes + rows * census.feed.row_bytes).max(initial=0))
+        size = int((groups * census.feed.group_bytes + rows * census.row_bytes).max(initial=0))
         held += size
         if number in sweep.owned:
             sent += int(groups.max(initial=0)) * sum(part.nbytes for part in census.blank.values())
@@ -119,9 +123,11 @@ def share_sizes(sweep: Pass, number: int, census: Census) -> tuple[Array, Array]
     """For each range of a pass, a reducer's rows, and the most groups that they can be in."""
     if sweep.order is None:
         rows = np.diff(np.append(0, census.rows.cumsum())[sweep.bounds])
+        met = census.groups_within(sweep.bounds)
     else:
         rows = np.diff(sweep.bounds)
-    groups = np.minimum(np.maximum(rows, 1), census.groups)
+        met = np.full(len(rows), census.groups)
+    groups = np.minimum(np.maximum(rows, 1), met)
     if number in sweep.owned and sweep.order is not None and census.code is not None:
         first, last = (
             census.code[sweep.order[at]] for at in (sweep.bounds[:-1], sweep.bounds[1:] - 1)
@@ -133,11 +139,6 @@ def share_sizes(sweep: Pass, number: int, census: Census) -> tuple[Array, Array]
 def _tileable(feeds: Sequence[int], censuses: Sequence[Census]) -> bool:
     shapes = {censuses[number].feed.lead.field.shape for number in feeds}
     return len(shapes) == 1 and all(censuses[number].feed.reducer.pixelwise for number in feeds)
-
-
-def _dear(sweep: Pass, censuses: Sequence[Census]) -> bool:
-    """Whether each of the pass's tiles reads whole rows."""
-    return len(sweep.tiles) == 1 or any(censuses[n].feed.lead.computes for n in sweep.feeds)
 
 
 def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
@@ -154,19 +155,22 @@ def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
         return [part for each in parts for part in _tile(each, censuses, room)]
     leads = [censuses[number].feed.lead for number in feeds]
     field, ranges = leads[0].field, len(sweep.bounds) - 1
+    again = part_read_again([censuses[number].feed for number in feeds])
     count = 1
     if sweep.owned:
         count = math.ceil(size / max((room - needs.buffers) / _AT_ONCE, room / (4 * _AT_ONCE), 1))
         count = max(count, math.ceil(4 / max(ranges, 1)))
-    if not any(lead.computes for lead in leads):
+    if again < _MOST_AGAIN:
         # Modules are stored apart, and so are the pieces of rows that are not compressed.
         free = len(field.modules or [0])
         if sweep.owned and not any(lead.compressed for lead in leads):
             free = max(free, field.nbytes // _SMALLEST_PIECE)
+        free = min(free, int(_MOST_AGAIN / max(again, 1e-9)))
         total = sum(int(stream.costs.sum()) for stream in sweep.streams)
         wanted = min(_ENOUGH_SHARES, total // _SMALLEST_SHARE) // max(ranges, 1)
         count = max(count, min(free, max(wanted, math.ceil(size / _TILE_STATE))))
-    return [dataclasses.replace(sweep, tiles=tiles(field.shape, min(count, _MOST_TILES)))]
+    regions = tiles(field.shape, min(count, _MOST_TILES))
+    return [dataclasses.replace(sweep, tiles=regions, again=again)]
 
 
 def _only(sweep: Pass, feeds: Sequence[int]) -> Pass:
@@ -190,7 +194,11 @@ def _bytes_read(sweep: Pass, censuses: Sequence[Census]) -> int:
         feeds = [censuses[number].feed for number in stream.feeds]
         columns = [column for feed in feeds for column in feed.columns]
         total += int(train_bytes(columns, len(stream.costs)).sum())
-    return total * (len(sweep.tiles) if _dear(sweep, censuses) else 1)
+    times = 1 + (len(sweep.tiles) - 1) * sweep.again
+    lead = censuses[sweep.feeds[0]].feed.lead
+    if lead.compressed:  # Each tile decodes the whole of the modules that it touches.
+        times = max(times, len(sweep.tiles) / len(lead.field.modules or [0]))
+    return round(total * times)
 
 
 def _refusal(censuses: Sequence[Census], needed: int, memory: int) -> MemoryError:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..functors.core.arrays import Array, absent, concatenate, expand, starts
+from ..functors.core.arrays import Array, concatenate, expand, starts, unknown
 from ..functors.core.bundle import cut, train_bytes
 from ..functors.core.column import Column, Selection, walk
 from ..functors.core.stored import array_column
@@ -19,6 +19,9 @@ from ..reducers.base import Arrays, Batch
 from .feed import Feed
 
 OnBad = Callable[[int, DataError], None]
+
+_SHORT_RANGES = 256
+_WORTH_COUNTING = 1 << 20
 
 
 class Labeller:
@@ -57,10 +60,8 @@ class Labeller:
     def code(self, column: Column, counts: Array | None) -> tuple[Array, Array | None]:
         """A stored column's labels in order, and each row's place among them, or -1."""
         values, have = self.load(column).read(Selection(np.arange(self._trains)))
-        unknown = absent(values)
-        if values.dtype.hasobject:
-            unknown = np.array([item is None or item != item for item in values.tolist()], bool)
-        known = np.ones(len(values), bool) if unknown is None else ~unknown
+        lacking = unknown(values)
+        known = np.ones(len(values), bool) if lacking is None else ~lacking
         if counts is not None:
             known &= (counts > 0).repeat(have)
         code = np.full(len(values) + 1, -1)
@@ -86,6 +87,8 @@ class Census:
         The groups that the stored labels make.
     rows
         The rows of each train, or a guess.
+    grows
+        Whether no memory is set aside for kept rows, which then take what is spare as they come.
     """
 
     feed: Feed
@@ -93,6 +96,7 @@ class Census:
     code: Array | None
     groups: int
     rows: Array
+    grows: bool = False
 
     @classmethod
     def of(cls, feed: Feed, labeller: Labeller) -> Census:
@@ -118,21 +122,49 @@ class Census:
                 seen, code[own >= 0] = np.unique(own[own >= 0], return_inverse=True)
                 groups = len(seen)
         known = [each for each in levels if each is not None]
+        most = feed.lead.most_rows()
         return cls(
             dataclasses.replace(feed, labels=tuple(labels)),
             tuple(known) if len(known) == len(levels) else None,
             code,
             max(groups, 1),
-            _guess_rows(feed.lead, len(feed.ids)),
+            np.ones(len(feed.ids), np.int64) if most is None else most,
         )
+
+    def within(self, memory: int) -> Census:
+        """Rows that are chosen during the work, such as hits, may fit where all would not."""
+        feed = self.feed
+        chosen = feed.reducer.per_row and (feed.where is not None or feed.lead.counts is None)
+        return dataclasses.replace(self, grows=chosen and 4 * self.kept_bytes > memory)
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory to set aside for each row."""
+        return 0 if self.grows else self.feed.row_bytes
 
     @property
     def state_bytes(self) -> int:
         return self.groups * self.feed.group_bytes
 
+    def groups_within(self, bounds: Array) -> Array:
+        """The groups that each range of trains meets. In a scan that is a few of them."""
+        ranges = len(bounds) - 1
+        if self.code is None or self.state_bytes < _WORTH_COUNTING:
+            return np.full(ranges, self.groups)
+        rows = np.diff(np.append(0, self.rows.cumsum())[bounds])
+        pairs = np.arange(ranges).repeat(rows) * self.groups + self.code
+        met = np.bincount(np.unique(pairs[self.code >= 0]) // self.groups, minlength=ranges)
+        return np.maximum(met, 1)
+
+    @functools.cached_property
+    def short_state_bytes(self) -> int:
+        """The state of a short range of trains."""
+        bounds = np.arange(_SHORT_RANGES + 1) * len(self.rows) // _SHORT_RANGES
+        return int(self.groups_within(bounds).max()) * self.feed.group_bytes
+
     @property
     def kept_bytes(self) -> int:
-        return int(self.rows.sum()) * self.feed.row_bytes
+        return int(self.rows.sum()) * self.row_bytes
 
     @property
     def output_bytes(self) -> int:
@@ -178,11 +210,3 @@ def _rehearse(feed: Feed) -> None:
             state.places([(None,) * len(feed.labels)])
         states[0].merge(*states[1].snapshot())
         states[0].update(batch)
-
-
-def _guess_rows(column: Column, trains: int) -> Array:
-    """Where a step decides, as many rows as the field had before it, or else one."""
-    while column.counts is None and column.inputs and column.inputs[0].field.framed:
-        column = column.inputs[0]
-    known = column.counts is not None and len(column.counts) == trains
-    return column.counts if known and column.counts is not None else np.ones(trains, np.int64)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..functors.core.align import beside, check_pair
-from ..functors.core.arrays import Array, absent, is_masked
-from ..functors.core.bundle import Bundle
+from ..functors.core.arrays import Array, is_masked, unknown
+from ..functors.core.bundle import Bundle, train_bytes
 from ..functors.core.column import Column, Selection, crop
 from ..functors.core.field import Name, Region
 from ..reducers.base import Batch, Reducer, Slot
@@ -136,9 +136,9 @@ class Feed:
             hidden = ~_true(side(self.reducer.where, self.pixels))
 
         checked = [*labels, *(array for array in (weights, where) if array is not None)]
-        lacking = [mask for mask in map(_unknown, checked) if mask is not None]
-        unknown = functools.reduce(np.logical_or, lacking) if lacking else None
-        keep = None if unknown is None else ~unknown
+        masks = [mask for mask in map(unknown, checked) if mask is not None]
+        lacking = functools.reduce(np.logical_or, masks) if masks else None
+        keep = None if lacking is None else ~lacking
         if where is not None:
             keep = _true(where) if keep is None else keep & _true(where)
         if keep is not None and not keep.all():
@@ -155,19 +155,35 @@ class Feed:
             weights = None if weights is None else np.array(weights, np.float64)
             frame = self.lead.numbers(index, row)
             state.update(Batch(*_unmask(values, hidden), group, weights, index, frame, others))
-        return 0 if unknown is None else int(unknown.sum())
+        return 0 if lacking is None else int(lacking.sum())
 
 
-def _unknown(values: Array) -> Array | None:
-    if values.dtype.hasobject:
-        return np.array([item is None or item != item for item in values.tolist()], bool)
-    return absent(values)
+def part_read_again(feeds: Sequence[Feed]) -> float:
+    """The part of their bytes that feeds read for each tile, however small it is.
+
+    That is all that a step needs, even for a label, and rows that are cropped after reading.
+    """
+    if any(feed.lead.computes for feed in feeds):
+        return 1.0
+    pixel = tuple(range(min(size, 1)) for size in feeds[0].lead.field.shape)
+    cropped: dict[Column, Column] = {}
+    least, total = (
+        int(train_bytes([c for feed in each for c in feed.columns], len(feeds[0].ids)).sum())
+        for each in ([feed.narrow(pixel, cropped) for feed in feeds], feeds)
+    )
+    return min(least / max(total, 1), 1.0)
 
 
 def _true(values: Array) -> Array:
-    unknown = absent(values)
-    true = np.asarray(values).astype(bool)
-    return true if unknown is None else true & ~unknown
+    plain, lacking = np.asarray(values), unknown(values.ravel())
+    if plain.dtype.kind in "OSUT" and any(isinstance(x, str | bytes) for x in plain.flat):
+        raise TypeError(
+            "where= needs true or false, but its field holds text, of which even 'no' is true. "
+            "Compare it in apply_frames(), or group by it."
+        )
+    if lacking is not None:
+        plain = np.where(lacking.reshape(plain.shape), False, plain)
+    return plain.astype(bool)
 
 
 def _unmask(values: Array, mask: Array | None) -> tuple[Array, Array | None]:

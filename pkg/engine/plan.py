@@ -39,6 +39,8 @@ class Pass:
         All rows, by their numbers across the source, sorted by group.
     tiles
         Regions of the rows. None stands for whole rows.
+    again
+        The part of a range's bytes that each of its tiles reads, besides its own pixels.
     """
 
     streams: tuple[Stream, ...]
@@ -47,6 +49,7 @@ class Pass:
     order: Array | None = None
     by: str = "train"
     tiles: tuple[Region | None, ...] = (None,)
+    again: float = 0.0
 
     @property
     def feeds(self) -> list[int]:

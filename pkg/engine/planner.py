@@ -15,12 +15,14 @@ from ..functors.core.arrays import Array
 from ..functors.core.bundle import BLOCK_BYTES, BLOCK_ROWS, train_bytes
 from .census import Census, Labeller
 from .cutting import even_bounds, good_cuts
+from .feed import part_read_again
 from .plan import Pass, Stream
 
 # A state above this is not copied for each share, if shares can own its groups instead.
 LARGE_STATE = 8 << 20
 LARGE_COUPLED_STATE = 256 << 20
 LARGE_KEPT = 32 << 20
+_LARGEST_MERGED = 4 << 30
 
 # A share reads at least this much, and this many times the state that it sends back.
 _SHARE_BYTES = 8 << 20
@@ -73,7 +75,20 @@ def _wants_owner(census: Census) -> bool:
     grouped = census.code is not None and census.groups > 1
     if census.kept_bytes > LARGE_KEPT:
         return grouped or (feed.reducer.pixelwise and feed.lead.field.size > 1)
-    return grouped and census.state_bytes > _large(census)
+    return grouped and census.state_bytes > _large(census) and not _few_owners(census)
+
+
+def _few_owners(census: Census) -> bool:
+    """Whether groups such as on and off would give far fewer shares than trains, at a fair cost."""
+    lead, owners = census.feed.lead, census.groups
+    if census.state_bytes > _LARGEST_MERGED or census.short_state_bytes > LARGE_COUPLED_STATE:
+        return False
+    if census.feed.reducer.pixelwise and part_read_again([census.feed]) < 0.5:
+        if not lead.compressed:
+            return False  # Tiles give as many shares as are wanted.
+        owners *= len(lead.field.modules or [0])
+    total = int(train_bytes(census.feed.columns, len(census.rows)).sum())
+    return _count_shares(census.short_state_bytes, total) > 4 * owners
 
 
 def _large(census: Census) -> int:
@@ -151,10 +166,11 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
         and _same(censuses[number].code, draft.code)
         and not censuses[number].feed.reducer.per_row
     )
-    shares = _count_shares([censuses[n] for n in members if n not in owned], int(costs.sum()))
+    merged = [censuses[number] for number in members if number not in owned]
+    sent = sum(c.short_state_bytes if draft.code is None else c.state_bytes for c in merged)
+    shares = _count_shares(sent, int(costs.sum()))
     columns = [column for number in members for column in censuses[number].feed.columns]
     if any(column.opaque for column in columns):  # Its cost is unknown, and may be large.
-        sent = sum(censuses[number].state_bytes for number in members if number not in owned)
         shares = max(shares, int(np.clip((64 << 20) // max(sent, 1), 8, 256)))
     if draft.code is None:
         if any(censuses[number].feed.reducer.ordered for number in members):
@@ -164,15 +180,19 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
     size = sum(censuses[n].state_bytes + censuses[n].kept_bytes for n in owned)
     if any(column.coupled for column in columns):
         shares = min(shares, 4)
+    order = np.argsort(draft.code, kind="stable")
+    if not owned:  # Then a group may be cut, and sixteen cells still fill a large node.
+        bounds = np.unique(np.arange(shares + 1) * len(order) // shares)
+        return Pass(streams, owned, bounds, order, draft.by)
     shares = max(shares, min(-(-size // max(_large(censuses[members[0]]), 1)), _MOST_SHARES * 64))
     rows = np.bincount(draft.code + 1)  # Rows without a label come first.
     bounds = np.unique(np.append(0, rows.cumsum())[even_bounds(rows, min(shares, len(rows)))])
-    return Pass(streams, owned, bounds, np.argsort(draft.code, kind="stable"), draft.by)
+    return Pass(streams, owned, bounds, order, draft.by)
 
 
-def _count_shares(merged: Sequence[Census], total: int) -> int:
-    """As many as the merging of these reducers' states allows."""
-    sent = max(sum(census.state_bytes for census in merged), 1)
+def _count_shares(sent: int, total: int) -> int:
+    """As many as merging allows, if each share sends back `sent` bytes of state."""
+    sent = max(sent, 1)
     few = min(8, total // (2 * sent))
     many = min(total // _SHARE_BYTES, max(_MOST_SHARES, total // _LARGEST_SHARE))
     return max(1, few, min(many, total // (_READ_PER_STATE * sent)))

@@ -67,6 +67,7 @@ class ReduceJob(Job):
             if number in spouts:
                 continue
             rows, groups = (int(each[share.range]) for each in self._sizes[share.sweep][number])
+            rows = 0 if self.censuses[number].grows else rows
             planned = groups * feed.group_bytes + rows * feed.row_bytes
             spare = self.plan._spare / (2 * len(self.censuses) * self.plan.workers)
             states[number] = feed.new_state(groups, rows, planned + spare)
@@ -144,8 +145,9 @@ class ReduceJob(Job):
         leads = list(dict.fromkeys(feed.lead for feed in feeds.values()))
         block_rows = stream.block_rows
         part = 1.0
-        if len(sweep.tiles) > 1 and not any(lead.computes for lead in leads):
+        if len(sweep.tiles) > 1:
             part = leads[0].field.size / self.censuses[stream.feeds[0]].feed.lead.field.size
+            part = max(part, sweep.again)
             block_rows = min(int(block_rows / part), BLOCK_ROWS)
         index, row = _entries(sweep, stream, start, stop, block_rows)
         if task.skip:

@@ -60,8 +60,8 @@ class Reduction:
         labeller = Labeller(len(source), self._unreadable)
         feeds = [Feed.of(name, reducer, self.bundle) for name, reducer in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
-        self.censuses = [Census.of(feed, labeller) for feed in feeds]
         budget = default_memory() if memory is None else parse_bytes(memory)
+        self.censuses = [Census.of(feed, labeller).within(budget) for feed in feeds]
         passes = make_passes(self.censuses, labeller)
         self.plan: Plan = fit(passes, self.censuses, budget, call.backend.workers, tiling)
         self._sizes = _share_sizes(self.plan, len(source))

@@ -80,7 +80,8 @@ class Total:
             census, region = self.census, self.tiles[tile]
             feed = census.feed if region is None else census.feed.narrow(region, {})
             limit = census.state_bytes + census.kept_bytes + self._spare / len(self.tiles)
-            self.states[tile] = feed.new_state(census.groups, int(census.rows.sum()), limit)
+            rows = 0 if census.grows else int(census.rows.sum())
+            self.states[tile] = feed.new_state(census.groups, rows, limit)
         return self.states[tile]
 
     def dataset(self, *, final: bool) -> xarray.Dataset:

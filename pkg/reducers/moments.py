@@ -65,14 +65,30 @@ def _finish_exact(
 
 
 @jit
+def _follow_heavy(k: Any, s: Any, q: Any, n: Any, row: Any, w: float) -> None:
+    """A value that outweighs all before it becomes the shift, as they may have been outliers."""
+    for p in range(len(row)):
+        x = np.float64(row[p])
+        if 0 < n[p] < w and abs(x) < np.inf:
+            a = k[p] - x
+            q[p] += a * (2 * s[p] + n[p] * a)
+            s[p] += n[p] * a
+            k[p] = x
+
+
+@jit
 def _add_shifted(
     shift: Any, total: Any, squares: Any, weight: Any, rows: Any, group: Any, weights: Any
 ) -> bool:
     """A pixel's first finite value becomes its shift. Tells whether there was a NaN."""
     holes = False
     for i in range(len(rows)):
-        g, row, w = group[i], rows[i], weights[i]
+        g, row = group[i], rows[i]
         k, s, q, n = shift[g], total[g], squares[g], weight[g]
+        w = 1.0
+        if len(weights):
+            w = weights[i]
+            _follow_heavy(k, s, q, n, row, w)
         for p in range(len(row)):
             x = np.float64(row[p])
             near = x if (n[p] == 0) & (abs(x) < np.inf) else k[p]
@@ -153,7 +169,7 @@ class MeanStd(Counting):
             return
         if batch.mask is not None:
             rows = np.where(flat(batch.mask), np.nan, rows)
-        weights = np.ones(len(rows)) if batch.weights is None else batch.weights
+        weights = np.empty(0) if batch.weights is None else batch.weights
         if (weights < 0).any():
             raise DataError(f"{self!r} got a negative weight, {weights.min()}.")
         holes = _add_shifted(*(flat(state[name]) for name in _SHIFTED), rows, batch.group, weights)
