@@ -13,7 +13,7 @@ from . import geometry, plots
 from .delivery import deliver
 from .display import Answer, counted
 from .errors import UsageError
-from .inputs import Input, choose_trains, prepare
+from .inputs import Input, choose_trains, described, prepare
 from .invocation import Invocation
 from .logs import log
 
@@ -23,15 +23,16 @@ _STAGES = ("high gain", "medium gain", "low gain")
 
 
 def _frames(call: Invocation, found: Input, *, masked: bool) -> tm.Functor:
-    source = choose_trains(call, found.main())
-    field = next(iter(source.select("data").fields.values()))
-    raw = found.kind == "run" and field.modules is not None and field.dtype == np.uint16
+    whole = choose_trains(call, found.main())
+    stored = described(whole)
+    raw = found.kind == "run" and stored.modules is not None and stored.dtype == np.uint16
     if raw and call.constants is None:
         advice = f"{call.title} is raw. Correct it with --constants, from 'trainmap dark'."
-        if len(field.shape) > 3 and call.roi is None:  # Its gain plane would count as signal.
+        kept = stored if call.roi is None else described(whole.roi(call.roi))
+        if len(kept.shape) > 3:  # Its gain plane would count as signal.
             raise UsageError(advice)
         log.warning("%s", advice)
-    return prepare(call, source, masked=masked)
+    return prepare(call, whole, masked=masked)
 
 
 def _mean_image(result: tm.Result) -> tm.Result:
@@ -86,9 +87,9 @@ def dark(call: Invocation) -> Answer | None:
 
 def noise_histogram(axes: Any, constants: kernels.Constants) -> None:
     assert constants.noise is not None
-    edges = np.linspace(0, np.nanmax(constants.noise) or 1, 81)
+    span = (0.0, float(np.nanmax(constants.noise)) or 1.0)
     for name, noise in zip(_STAGES, constants.noise, strict=False):
-        axes.stairs(np.histogram(noise, len(edges) - 1, edges[[0, -1]])[0], edges, label=name)
+        axes.stairs(*np.histogram(noise, 80, span), label=name)
     axes.set(xlabel="noise (ADU)", ylabel="pixels in all cells", yscale="log")
     if len(constants.noise) > 1:
         axes.legend()
@@ -165,7 +166,7 @@ def scan(call: Invocation) -> Answer | None:
         i0,
         delay,
         pattern=call.pattern,
-        bins=call.bins and np.linspace(*call.bins[:2], call.bins[2] + 1),
+        bins=call.bins and np.linspace(call.bins[0], call.bins[1], call.bins[2] + 1),
         tolerance=call.tolerance,
         absorption=call.absorption,
         slots=call.slots,
@@ -187,4 +188,8 @@ def scan(call: Invocation) -> Answer | None:
         both.set_title("Pumped and unpumped")
         both.legend()
 
-    return deliver(call, result, draw, f"{counted(curve.sizes['delay'], 'delay')}")
+    chosen = slow.run.chosen if slow.kind == "run" else {"--i0": call.i0, "--motor": call.motor}
+    used = {"i0": chosen["--i0"], "motor": chosen["--motor"]}
+    curve.attrs |= used
+    headline = f"{counted(curve.sizes['delay'], 'delay')} of {used['motor']}; I0 from {used['i0']}"
+    return deliver(call, result, draw, headline, **used)

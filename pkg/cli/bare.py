@@ -51,7 +51,7 @@ def traced(found: list[Extent]) -> Iterator[None]:
                 note(file, start, length)
             return length
 
-        os.pread, os.preadv = traced_pread, traced_preadv  # type: ignore[assignment]
+        os.pread, os.preadv = traced_pread, traced_preadv
         try:
             yield
         finally:

@@ -19,6 +19,8 @@ _FLAGS = {
     r"\b(memory|stage|workers|timeout)=(?=\d)": r"--\1 ",
     r"\b(memory|layout|tolerance|modules|timeout|distance|wavelength|slots)=(?=\W|$)": r"--\1",
     r"\bmask_bits=0": "--mask-bits 0",
+    r"To pass over those, use source\S+ ids\)\]": "A range of IDs passes over those",
+    r"(Say which dataset of .* to read)": r"\1, with --dataset",
     r" To replay that train under a debugger.*": "",
 }
 

@@ -24,14 +24,13 @@ XGM_KEY, MOTOR_KEY = "data.intensityTD", "actualPosition"
 _PARALLEL_FROM = 200
 # A motor has moved if its range is this many times its usual change from train to train.
 _MOVED = 20
-_LEAST_TRAINS = 100
 
 
 class Run:
     """A run's files, as EXtra-data opens them.
 
     EXtra-data leaves out a file that it cannot open. Here that is an error unless `lenient`, and
-    then `damaged` has the reason for each.
+    then `damaged` has the reason for each. `chosen` has the key that was found for each flag.
     """
 
     def __init__(
@@ -41,6 +40,7 @@ class Run:
 
         self.files = [os.path.abspath(file) for file in files]
         self.data: Any = None
+        self.chosen: dict[str, str] = {}
         with contextlib.redirect_stderr(io.StringIO()):
             try:
                 parallel = parallel and len(files) >= _PARALLEL_FROM
@@ -125,7 +125,8 @@ class Run:
         key = key or keys[0]
         if key not in source:
             raise UsageError(f"{found[0]} has no key {key!r}. {near_matches(key, keys)}")
-        log.info("%s: %s,%s", flag, found[0], key)
+        self.chosen[flag] = f"{found[0]},{key}"
+        log.info("%s %s", flag, self.chosen[flag])
         return tm.trains(source[key])
 
     def only(self, what: str, flag: str, candidates: list[str]) -> tm.Functor:
@@ -151,7 +152,7 @@ class Run:
         if len(values) < 2:
             return False
         # In a short run, even a steady sweep covers few times its own step.
-        times = _MOVED if len(values) >= _LEAST_TRAINS else min(_MOVED, len(values) / 2)
+        times = min(_MOVED, len(values) / 2)
         return bool(np.ptp(values) > times * np.median(np.abs(np.diff(values))))
 
 

@@ -12,6 +12,7 @@ import trainmap as tm
 
 from ..functors.core.arrays import Array
 from .errors import Failure
+from .inputs import described
 
 _BY_MODULE_SHAPE = {
     (512, 128): "AGIPD_1MGeometry",
@@ -31,16 +32,18 @@ class Assembled(NamedTuple):
 
 def load(path: str | None, source: tm.Functor) -> Any:
     """The path of a ``.poni`` file, or the EXtra-geom geometry that fits the source's frames."""
-    if path is None or path.lower().endswith(".poni"):
-        return path
+    if path is None:
+        return None
     if path != "example" and not (os.path.isfile(path) and os.path.getsize(path) < _LARGEST_FILE):
         raise Failure(f"--geometry {path} is no geometry file: it is absent, or over 16 MB.")
+    if path.lower().endswith(".poni"):
+        return path
     try:
         import extra_geom
     except ImportError:
         raise Failure("--geometry needs EXtra-geom: pip install 'trainmap[geometry]'.") from None
 
-    field = next(iter(source.select("data").fields.values()))
+    field = described(source)
     name = _BY_MODULE_SHAPE.get(field.shape[-2:])  # type: ignore[arg-type]
     if name is None:
         raise Failure(

@@ -15,6 +15,7 @@ from ..functors.core.column import Column, walk
 from ..functors.core.stored import Stored
 from ..functors.h5.files import close_files, opened
 from ..functors.h5.names import _MOST_LISTED, _listing
+from ..functors.h5.part import Part
 from ..functors.h5.stack import Stack
 from .display import Answer, counted, printable, table
 from .inputs import Input
@@ -129,7 +130,7 @@ def stacks(column: Column) -> Iterator[tuple[Stored, Stack]]:
 
 def storage_of(column: Column) -> dict[str, Any]:
     """Describing a file lists its chunks, so the first and the last stand for all."""
-    parts = []
+    parts: list[Part] = []
     for _, stack in stacks(column):
         filled = [part for part, rows in zip(stack.parts, stack.lengths, strict=True) if rows]
         parts += dict.fromkeys(filled[:1] + filled[-1:])

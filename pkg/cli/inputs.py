@@ -132,6 +132,11 @@ def _is_euxfel(path: str, lenient: bool = False) -> bool:
         raise
 
 
+def described(source: tm.Functor) -> tm.Field:
+    """The description of a source's frames."""
+    return source._bind().column("data").field
+
+
 def choose_trains(call: Invocation, source: tm.Functor) -> tm.Functor:
     """Follow ``--trains``, ``--train-ids`` and the choices of frames."""
     ids = source.train_ids

@@ -146,7 +146,8 @@ def logging_to(path: str | None, *, console: bool, verbose: bool) -> Iterator[No
         opencl = logging.getLogger("silx.opencl")  # pyFAI's import asks for it, and none is used.
         undo.callback(opencl.setLevel, opencl.level)
         opencl.setLevel(logging.ERROR)
-        for handler in [*map(_Handler, handlers)] or [logging.NullHandler()]:
+        wrapped: list[logging.Handler] = [_Handler(handler) for handler in handlers]
+        for handler in wrapped or [logging.NullHandler()]:
             undo.callback(handler.close)
             undo.callback(logging.root.removeHandler, handler)
             logging.root.addHandler(handler)

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import plots
 
-_SHOWN = ("mean", "median", "sum", "ratio", "quantile", "min", "max", "covariance", "value")
+_SHOWN = ("covariance", "ratio", "mean", "median", "sum", "quantile", "min", "max", "value")
 _MOST_PANELS = 9
 _MOST_LINES = 8
 _MOST_MODULES = 64
@@ -17,7 +17,7 @@ _MOST_AVERAGED = 1 << 26
 
 
 def draw(figure: Any, result: Mapping[Any, Any], geometry: Any) -> None:
-    shown = []
+    shown: list[tuple[Any, Any, Any]] = []
     for name, dataset in result.items():
         numeric = [key for key, array in dataset.items() if array.dtype.kind in "biuf"]
         first = next((key for key in (*_SHOWN, *numeric) if key in numeric), None)
@@ -43,7 +43,8 @@ def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
         counts = array.sum(others).values
         axes.stairs(counts, dataset["edges"].values, fill=True, color=plots.BLUE)
         axes.set(xlabel=plots.label("value", dataset["bin"].attrs.get("units")), ylabel="count")
-        axes.set_yscale("log" if counts.max() > 0 else "linear")
+        if counts.any() and counts.max() > 100 * counts[counts > 0].min():
+            axes.set_yscale("log")
         return [f"summed over {', '.join(others)}"] * bool(others)
     array = array.squeeze([d for d in array.dims if array.sizes[d] == 1 and d != "module"])
     # Groups have labels, and come before the axes of a frame.
@@ -64,7 +65,9 @@ def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
         shown = plots.label(f"{float(array):.6g}", array.attrs.get("units"))
         axes.text(0.5, 0.5, shown, size=18, ha="center", transform=axes.transAxes)
     elif array.ndim == 1:
-        error = dataset["error"].values.ravel() if key == "ratio" and "error" in dataset else None
+        error: Any = (
+            dataset["error"].values.ravel() if key == "ratio" and "error" in dataset else None
+        )
         plots.line(axes, array, key, error if np.size(error) == array.size else None)
     elif set(array.dims) <= set(pixels):
         plots.image(axes, array, key, geometry)
@@ -85,7 +88,7 @@ def _family(axes: Any, array: Any, key: str) -> None:
         for number, place in enumerate(places):
             shown = f" {place:.6g}" if places.dtype.kind == "f" else f" {place}"
             plots.line(axes, array.isel({few: number}), key, color=f"C{number}", label=shown)
-        axes.legend(title=name)
+        axes.legend(title=name, frameon=True, framealpha=0.9, edgecolor="none")
         return
     drawn = axes.imshow(array.values.astype(np.float32), aspect="auto", origin="lower")
     for axis, dim in zip((axes.yaxis, axes.xaxis), array.dims, strict=True):
@@ -94,4 +97,4 @@ def _family(axes: Any, array: Any, key: str) -> None:
         form = ".4g" if places.dtype.kind == "f" else ""
         axis.set_ticks(ticks, [format(place, form) for place in places[ticks]])
         axis.set_label_text(name)
-    axes.figure.colorbar(drawn, label=plots.label(key, array.attrs.get("units")))
+    plots.colour_bar(axes, drawn, key, array)

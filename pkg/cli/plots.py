@@ -92,6 +92,10 @@ def image(axes: Any, array: Any, name: str, geometry: Any = None) -> None:
     if placed is not None:
         axes.invert_xaxis()  # Looking along the beam, x grows to the left.
     axes.set_facecolor("#e8e8e8")
+    colour_bar(axes, drawn, name, array)
+
+
+def colour_bar(axes: Any, drawn: Any, name: str, array: Any) -> None:
     bar = axes.inset_axes((1.03, 0, 0.04, 1))
     axes.figure.colorbar(drawn, cax=bar, label=label(name, array.attrs.get("units")))
 

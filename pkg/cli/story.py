@@ -101,7 +101,7 @@ class Story:
         truth = self.truth
         found = self.constants = kernels.darks(self.darks, gain=truth.gain, **self.options)
         assert found.mask is not None and found.report is not None
-        planted, flagged = truth.mask != 0, found.mask.any(axis=(0, 1))
+        planted, flagged = truth.mask != 0, np.asarray(found.mask.any(axis=(0, 1)))
         off = np.abs(found.offset - truth.offset)[:, :, ~planted].mean()
         caught, wrongly = int(flagged[planted].sum()), flagged[~planted].mean()
         finding = f"offsets within {off:.2f} ADU, {caught} of {planted.sum()} bad pixels found"

@@ -229,6 +229,7 @@ def test_dask_by_address_and_by_file(cli, data):
     script("""
         import trainmap as tm
 
+        @tm.jit
         def double(values):
             return 2 * values
 

@@ -130,6 +130,7 @@ def test_from_darks_to_a_delay_curve(cli, raw):
     assert np.abs(constants.offset - raw.offset).mean() < 1
 
     cli("hits", raw.folder, ok=False).refused(2, "is raw", "--constants")
+    cli("hits", raw.folder, "--roi", "0:32", ok=False).refused(2, "is raw")
     found = cli("hits", raw.folder, "--constants", "dark.h5", "--plot", "--json").json
     result = tm.load("hits-r5.h5")
     assert result["hits"]["hit"].values.tolist() == raw.hits.ravel().tolist()
@@ -148,10 +149,10 @@ def test_from_darks_to_a_delay_curve(cli, raw):
 def test_scan_finds_its_sources_or_lists_them(cli, corrected, tmp_path):
     shutil.copytree(corrected.folder, "proc", ignore=shutil.ignore_patterns("*DA01*"))
     cli("scan", "proc", ok=False).refused(1, "no XGM", "--aux")
-    shutil.copytree(corrected.folder, "raw")
 
-    def add_motor(name, values):
-        for path in Path("raw").glob("*DA01*"):
+    def add_motor(old, new, name, values):
+        shutil.copytree(old, new)
+        for path in Path(new).glob("*DA01*"):
             with h5py.File(path, "a") as file:
                 for section in ("CONTROL", "INDEX"):
                     file.copy(f"{section}/{corrected.motor[0]}", f"{section}/{name}")
@@ -162,11 +163,13 @@ def test_scan_finds_its_sources_or_lists_them(cli, corrected, tmp_path):
                 del group["dataSourceId"]
                 group["dataSourceId"] = [*listed, f"CONTROL/{name}".encode()]
 
-    add_motor("SPB/MOTOR/X", lambda values: values - np.rint(2 * values) / 2)
+    add_motor(
+        corrected.folder, "raw", "SPB/MOTOR/X", lambda values: values - np.rint(2 * values) / 2
+    )
     found = cli("scan", "proc", "--aux", "raw", "--json").json["result"]["scan"]
     assert found["delay"]["values"] == pytest.approx(corrected.delays, abs=0.01)
-    add_motor("SPB/MOTOR/Y", lambda values: 10 * values)
-    words = ["scan", "proc", "--aux", "raw", "--force"]
+    add_motor("raw", "two", "SPB/MOTOR/Y", lambda values: 10 * values)
+    words = ["scan", "proc", "--aux", "two", "--force"]
     cli(*words, ok=False).refused(2, "--motor", "SPB/MOTOR/Y", corrected.motor[0])
     found = cli(*words, "--motor", "motor/y", "--json").json["result"]["scan"]
     assert found["delay"]["values"] == pytest.approx(10 * corrected.delays, abs=0.1)
