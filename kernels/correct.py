@@ -155,6 +155,7 @@ class Correct(PixelStep):
                     "constants.replace(gain=...), or pass stage=0 if no pixel leaves the first."
                 )
         self.constants: Constants | None = constants
+        self.has_own_bits = constants.mask is not None
         self.stage = stage
         self.cells = constants.cells
         self.units = "ADU" if constants.gain is None else constants.units

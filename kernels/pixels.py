@@ -105,6 +105,7 @@ class PixelStep(tm.Step):
     """
 
     pixels: tm.Field
+    has_own_bits = False  # Whether `mask_bits` has a use without the field.
     _bits: int
     _static: Array
 
@@ -139,7 +140,9 @@ class PixelStep(tm.Step):
                 "or keep the signal plane with roi(0)."
             )
         bound._bits = ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS
-        if bound._bits and not (self.mask_bits is None and isinstance(field, Cleaned)):
+        if self.mask_bits and not self.has_own_bits:
+            bound.needs = (*bound.needs, "mask")
+        elif self.mask_bits or (self.mask_bits is None and not isinstance(field, Cleaned)):
             bound.wants = (*bound.wants, "mask")
         bound._static = _NO_FLAGS
         if bound.mask is not None:

@@ -47,8 +47,9 @@ class Masked(Job):
         return 3 * int(self.frames.nbytes)
 
     def trainmap(self):
-        source = tm.trains(self.frames).apply_frames(kernels.Mask())
-        total = tm.reduce({"s": tm.Sum()}, source, workers=WORKERS)["s"]
+        source = tm.trains(data.run(self.run)[self.frames.source])
+        source = source.apply_frames(kernels.Mask(field="image.data"))
+        total = tm.reduce({"s": tm.Sum("image.data")}, source, workers=WORKERS)["s"]
         return total["sum"].values, total["count"].values
 
     def pasha(self):

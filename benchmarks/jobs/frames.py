@@ -16,7 +16,7 @@ class Lit(Job):
     title, run, floor, goal = "lit pixels", "corrected", 3, 5
 
     def trainmap(self):
-        source = tm.trains(self.frames).apply_frames(kernels.LitPixels(0.7, mask_bits=0))
+        source = tm.trains(self.frames).apply_frames(kernels.LitPixels(0.7))
         return [
             tm.reduce({"lit": tm.Collect("lit")}, source, workers=WORKERS)["lit"]["value"].values
         ]
@@ -66,7 +66,7 @@ class Azimuthal(Job):
         )
 
     def trainmap(self):
-        step = kernels.Azimuthal(self.integrator, self.bins, mask_bits=0)
+        step = kernels.Azimuthal(self.integrator, self.bins)
         source = tm.trains(self.frames).apply_frames(step)
         return [
             tm.reduce({"i": tm.Collect("intensity")}, source, workers=WORKERS)["i"]["value"].values

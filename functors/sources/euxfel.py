@@ -74,7 +74,9 @@ def _sources(run: Any, names: Iterable[str]) -> list[Any]:
 
 
 def _key(value: Any) -> Bundle:
-    extras = IMAGE_EXTRAS if value.index_group == "image" else {}
+    # Without the mask, which steps would apply unasked: a key's values are EXtra-data's.
+    image = value.index_group == "image"
+    extras = {name: key for name, key in IMAGE_EXTRAS.items() if image and name != "mask"}
     ids, found = _read(value, [_request(value, [value.key], extras.values())])
     keys = found[value.source]
     hidden: dict[Name, Column] = {

@@ -247,7 +247,7 @@ def test_photon_lists_hold_the_planted_photons(truth):
 
 def test_one_module_counts_as_it_does_within_the_detector(truth):
     run = RunDirectory(truth.folder)
-    one = tm.trains(run[truth.sources[0], truth.key]).apply_frames(kernels.LitPixels(0.7))
+    one = tm.trains(run[truth.sources[0]]).apply_frames(kernels.LitPixels(0.7, field=truth.key))
     whole = tm.trains({"det": AGIPD1M(run)}).by_id(truth.train_ids[truth.present[:, 0]])
     first = np.zeros((2, 32, 32), bool)
     first[1] = True
@@ -275,3 +275,12 @@ def test_importing_kernels_loads_no_heavy_library():
         "print({'numba', 'xarray', 'pandas', 'h5py', 'pyFAI', 'extra_data'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_single_key_is_not_masked_unasked(tmp_path):
+    truth = tm.testing.write_run(tmp_path, module_shape=(16, 8))
+    key = RunDirectory(tmp_path)[truth.sources[0], truth.key]
+    lit = tm.reduce({"lit": tm.Collect("lit")}, tm.trains(key).apply_frames(kernels.LitPixels(0.7)))
+    assert (lit["lit"]["value"] == (key.ndarray() > 0.7).sum(axis=(1, 2))).all()
+    with pytest.raises(tm.DataError, match="needs a field 'mask'"):
+        tm.trains(key).apply_frames(kernels.LitPixels(0.7, mask_bits=1))
