@@ -137,22 +137,28 @@ def verdict(rows: Sequence[Row], cache: str, compressed: bool) -> Verdict | None
         return None
     best = max(timing.report.throughput for _, timing in timed)
     row, timing = next(each for each in timed if each[1].report.throughput >= _NEARLY_BEST * best)
-    report = timing.report
-    times = {phase: seconds / report.workers for phase, seconds in report.times.items()}
+    report, warm = timing.report, row.warm.report
+    times = {phase: seconds / warm.workers for phase, seconds in warm.times.items()}
     parts = {
         "disk": times["reading"],
         "decompression": times["decoding"],
         "kernel": times["kernel"],
-        "merging": report.times["merging"],
+        "merging": warm.times["merging"],
     }
     if compressed and not times["decoding"]:
         # Other libraries decode as they read, so all beyond the bare read is put down to that.
-        parts["disk"] = min(timing.bare or 0.0, times["reading"])
+        parts["disk"] = min(row.warm.bare or 0.0, times["reading"])
         parts["decompression"] = times["reading"] - parts["disk"]
+    if cache == "cold":
+        # The system reads ahead during other phases, so the wait shows only against the warm run.
+        waited = max(report.seconds - warm.seconds, 0.0)
+        parts["disk"] = min(max(parts["disk"] + waited, timing.bare or 0.0), report.seconds)
     bound = max(parts, key=lambda name: parts[name])
     doing = {"disk": "reading" if cache == "cold" else "reading from the cache"}
     doing |= {"kernel": "the kernel"}
-    reason = f"{doing.get(bound, bound)} takes {parts[bound] / report.seconds:.0%} of the time"
+    reason = (
+        f"{doing.get(bound, bound)} takes {min(parts[bound] / report.seconds, 1):.0%} of the time"
+    )
     if timing.bare:
         reason += f", and a bare read {timing.bare / report.seconds:.0%}"
     return Verdict(bound, reason, row.workers)

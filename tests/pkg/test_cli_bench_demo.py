@@ -85,6 +85,16 @@ def test_the_verdict(busy, compressed, bound):
     assert (found.bound, found.workers) == (bound, 4) and verdict(rows, "cold", False) is None
 
 
+@pytest.mark.parametrize(("seconds", "bound"), [(1.1, "kernel"), (3, "disk")])
+def test_what_a_cold_run_adds_is_the_disk(seconds, bound):
+    times = {"reading": 0.1, "decoding": 0, "kernel": 0.9, "merging": 0}
+    warm = tm.Report(trains=1, processed=1, bytes_read=1, seconds=1, times=times)
+    cold = dataclasses.replace(warm, seconds=seconds)
+    assert (
+        verdict([Row(1, 1, 1, 1, Timing(warm, 0.1), Timing(cold, 0.3))], "cold", False)[0] == bound
+    )
+
+
 @pytest.fixture
 def small(monkeypatch):
     monkeypatch.setattr(demo, "SIZE", story.Size(2, (64, 64), 24, 4, 8, 0.3))
