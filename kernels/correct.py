@@ -193,18 +193,23 @@ class Correct(PixelStep):
 
         ones = np.ones([1] * constants.offset.ndim, np.float32)
         self.gain = table(ones if constants.gain is None else constants.gain)
-        self.offset = table(constants.offset).copy()
+        self.offset = table(constants.offset)
         bits = np.uint32(ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS)
-        # Folding all that is bad into the offsets spares the loops a test.
-        np.copyto(self.offset, np.nan, where=(self.gain == 0) | ~np.isfinite(self.gain))
+        bad = [(self.gain == 0) | ~np.isfinite(self.gain)]
         if constants.mask is not None:
-            np.copyto(self.offset, np.nan, where=table(constants.mask) & bits != 0)
+            bad.append(table(constants.mask) & bits != 0)
         if self.decided == "plane":
             assert constants.thresholds is not None
-            limits = table(constants.thresholds, slice(None))
-            np.copyto(self.offset, np.nan, where=~(limits[0] <= limits[1]))
+            self.limits = table(constants.thresholds, slice(None))
+            bad.append(~(self.limits[0] <= self.limits[1]))
+        if any(flags.any() for flags in bad):
+            # Folding all that is bad into the offsets spares the loops a test.
+            self.offset = self.offset.copy()
+            for flags in bad:
+                np.copyto(self.offset, np.nan, where=flags)
+        if self.decided == "plane" and (dead := np.isnan(self.offset).all(axis=0)).any():
             # The level of a pixel that is bad in every stage must not send its tile the long way.
-            self.limits = np.where(np.isnan(self.offset).all(axis=0), np.float32(np.inf), limits)
+            self.limits = np.where(dead, np.float32(np.inf), self.limits)
 
     @property
     def _coded(self) -> bool:

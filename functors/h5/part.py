@@ -141,7 +141,9 @@ class Part:
             stamp = reader.layout.stamp
             if stamp is None or stamp.inode in writing():
                 self._reader = None
-        with contextlib.suppress(DataError):
+        with contextlib.suppress(DataError), contextlib.ExitStack() as held:
+            if self.on_disk and self._reader is None:  # Other keys are in the same file.
+                held.enter_context(opened(self.path, keep=True))
             self.current().prepare(first, stop)
 
     def advise(self, rows: Array, box: Box, last: int) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ..core.arrays import Array, starts
 from ..core.field import Field
 from ..core.stored import Stored
 from ..errors import DataError
+from ..h5.files import stamp_of
 from ..h5.stack import Stack
 from .euxfel_file import FileIndex, Header, dataset_name, read_headers, read_index
 from .forked import forked_map
@@ -23,6 +25,11 @@ from .forked import forked_map
 _SEQUENCE = re.compile(r"-S\d+\.h5$")
 # Planning allocates for each row, so an index that claims more in one file is checked first.
 _PLAUSIBLE_ROWS = 1 << 22
+
+# A notebook wraps one run again and again, so the indexes of unchanged files are kept.
+_remembered: dict[object, FileIndex] = {}
+_MOST_REMEMBERED = 1024
+_SETTLING_NS = 3_000_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -205,8 +212,26 @@ def _scan(requests: Iterable[Request], lenient: bool = False) -> dict[str, FileI
     for request in requests:
         for path in request.files:
             wanted[path][request.source] = None if request.groups is None else list(request.groups)
-    found = forked_map(_try_index if lenient else read_index, list(wanted.items()))
-    return {path: index for path, index in zip(wanted, found, strict=True) if index is not None}
+    keys = {path: _settled(path, sources) for path, sources in wanted.items()}
+    found = {path: _remembered.get(key) for path, key in keys.items()}
+    unread = [(path, wanted[path]) for path, index in found.items() if index is None]
+    read = forked_map(_try_index if lenient else read_index, unread)
+    if len(_remembered) + len(unread) > _MOST_REMEMBERED:
+        _remembered.clear()
+    for (path, _), index in zip(unread, read, strict=True):
+        found[path] = index
+        if index is not None and keys[path] is not None:
+            _remembered[keys[path]] = index
+    return {path: index for path, index in found.items() if index is not None}
+
+
+def _settled(path: str, sources: Mapping[str, list[str] | None]) -> object:
+    """What identifies a reading of an index, or None if the file is too new for its times to tell."""
+    try:
+        stamp = stamp_of(path)
+    except DataError:
+        return None
+    return (path, stamp, repr(sources)) if time.time_ns() - stamp.changed > _SETTLING_NS else None
 
 
 def _try_index(path: str, wanted: Mapping[str, list[str] | None]) -> FileIndex | None:

@@ -203,7 +203,8 @@ class Cells(Store):
         breaks = (np.diff(rows) != 1) | (cell[1:] == 0) | (not out.flags.c_contiguous)
         for start, stop in _runs(breaks, len(rows)):
             cells = range(int(cell[start]), int(cell[stop - 1]) + 1)
-            self.trains.read(train[start : start + 1], (cells, *box), out[None, start:stop])
+            frames = out[start:stop].reshape(1, stop - start, *out.shape[1:])
+            self.trains.read(train[start : start + 1], (cells, *box), frames)
 
     def _gather(self, train: Array, cell: Array, box: tuple[range, ...], out: Array) -> None:
         trains, place = np.unique(train, return_inverse=True)

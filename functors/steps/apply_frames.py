@@ -16,6 +16,7 @@ from ..core.bundle import Bundle, Prober
 from ..core.column import Column, Selection, Values
 from ..core.field import Field, Name
 from ..core.loose import as_array, conform
+from ..core.stored import array_column
 from ..errors import DataError
 from .apply import with_fields
 from .roi import field_names
@@ -188,14 +189,16 @@ def apply_frames(
         return bundle
     as_dict = isinstance(field, list) or len(names) > 1
     keywords: dict[str, Name | None] = {}
-    sweep = bundle.columns[names[0]].sweep
+    inputs, sweep = bundle, bundle.columns[names[0]].sweep
     if isinstance(function, Step):
-        stored = functools.partial(_stored, bundle, names[0])
+        loaded: dict[Name, Column] = {}
+        stored = functools.partial(_stored, bundle, names[0], loaded)
         function = function.bind(bundle.columns[names[0]].field, stored)
+        inputs = dataclasses.replace(bundle, columns={**bundle.columns, **loaded})
         keywords = _keywords(bundle, names[0], function)
         if function.sweep is not None and keywords.get(function.sweep):
-            sweep = bundle.column(keywords[function.sweep])
-    trial = _Call(bundle, function, names, as_dict, keywords)
+            sweep = inputs.column(keywords[function.sweep])
+    trial = _Call(inputs, function, names, as_dict, keywords)
     outputs: _Outputs | None
     if probe is None:
         fields = {name: column.field for name, column in trial.named.items()}
@@ -208,7 +211,7 @@ def apply_frames(
         return dataclasses.replace(bundle, vacant=True)
     if None in outputs and len(names) > 1:
         raise DataError("A function of several fields must return a dict that names its outputs.")
-    call = _Call(bundle, function, names, as_dict, keywords, outputs)
+    call = _Call(inputs, function, names, as_dict, keywords, outputs)
     added = {key or call.lead: _Output(call, key, each, sweep) for key, each in outputs.items()}
     return with_fields(bundle, added)
 
@@ -224,11 +227,15 @@ def _keywords(bundle: Bundle, name: Name, step: Step) -> dict[str, Name | None]:
     return keywords
 
 
-def _stored(bundle: Bundle, name: Name, key: str) -> Array | None:
+def _stored(bundle: Bundle, name: Name, loaded: dict[Name, Column], key: str) -> Array | None:
+    """All rows of a field. They go into `loaded` too, so that no block need read them again."""
     found = bundle.sibling(name, key)
     if found is None or bundle.columns[found].computes:
         return None
     try:
-        return bundle.columns[found].read(Selection(np.arange(len(bundle.ids)))).array
+        array, counts = bundle.columns[found].read(Selection(np.arange(len(bundle.ids))))
     except DataError:  # Left to the train that it belongs to, which the caller may skip.
         return None
+    if found != name:  # A loaded column would forget its frames' places.
+        loaded[found] = array_column(array, counts, bundle.columns[found].field)
+    return array

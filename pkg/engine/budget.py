@@ -12,9 +12,10 @@ from ..functors.core.arrays import Array
 from ..functors.core.bundle import BLOCK_BYTES, train_bytes
 from .census import Census
 from .cutting import tiles
-from .feed import part_read_again
+from .feed import part_read_again, tileable
 from .machine import format_bytes
 from .plan import Pass, Plan, Share
+from .planner import SHARE_BYTES, TILE_BYTES
 
 # A worker holds its input, a step's output and one more copy.
 _BUFFERS = 3
@@ -23,7 +24,6 @@ _AT_ONCE = 8
 _ENOUGH_SHARES = 512
 _TILE_STATE = 32 << 20
 _SMALLEST_PIECE = 16 << 10
-_SMALLEST_SHARE = 8 << 20
 _MOST_TILES = 1 << 16
 # Tiles that the memory does not call for may add this much to the bytes read.
 _MOST_AGAIN = 0.25
@@ -136,20 +136,15 @@ def share_sizes(sweep: Pass, number: int, census: Census) -> tuple[Array, Array]
     return rows, groups
 
 
-def _tileable(feeds: Sequence[int], censuses: Sequence[Census]) -> bool:
-    shapes = {censuses[number].feed.lead.field.shape for number in feeds}
-    return len(shapes) == 1 and all(censuses[number].feed.reducer.pixelwise for number in feeds)
-
-
 def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
     needs = _needs(sweep, censuses)
     size, feeds = needs.held + needs.sent, sweep.feeds
-    if not _tileable(feeds, censuses):
+    if not tileable([censuses[number].feed for number in feeds]):
         if size + needs.buffers <= room:
             return [sweep]
         # Too large for whole rows, so the largest reducer gets a further pass that can be tiled.
         large = max(feeds, key=lambda n: censuses[n].state_bytes + censuses[n].kept_bytes)
-        if large not in sweep.owned or not _tileable([large], censuses):
+        if large not in sweep.owned or not censuses[large].feed.reducer.pixelwise:
             return [sweep]
         parts = [_only(sweep, [large]), _only(sweep, [n for n in feeds if n != large])]
         return [part for each in parts for part in _tile(each, censuses, room)]
@@ -163,11 +158,14 @@ def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
     if again < _MOST_AGAIN:
         # Modules are stored apart, and so are the pieces of rows that are not compressed.
         free = len(field.modules or [0])
-        if sweep.owned and not any(lead.compressed for lead in leads):
-            free = max(free, field.nbytes // _SMALLEST_PIECE)
+        if not any(lead.compressed for lead in leads):
+            free = max(free, field.nbytes // (_SMALLEST_PIECE if sweep.owned else TILE_BYTES))
         free = min(free, int(_MOST_AGAIN / max(again, 1e-9)))
         total = sum(int(stream.costs.sum()) for stream in sweep.streams)
-        wanted = min(_ENOUGH_SHARES, total // _SMALLEST_SHARE) // max(ranges, 1)
+        wanted = min(_ENOUGH_SHARES, total // SHARE_BYTES) // max(ranges, 1)
+        wanted = max(
+            wanted, min(field.nbytes // TILE_BYTES, total // BLOCK_BYTES // max(ranges, 1))
+        )
         count = max(count, min(free, max(wanted, math.ceil(size / _TILE_STATE))))
     regions = tiles(field.shape, min(count, _MOST_TILES))
     return [dataclasses.replace(sweep, tiles=regions, again=again)]

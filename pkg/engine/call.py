@@ -120,6 +120,7 @@ def prepare(columns: Iterable[Column]) -> None:
     """Let the columns do what every worker would otherwise do again."""
     for column in walk(columns):
         column.prepare()
+    close_files()
 
 
 def warn_of_skips(report: Report) -> None:

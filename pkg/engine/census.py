@@ -123,8 +123,13 @@ class Census:
                 groups = len(seen)
         known = [each for each in levels if each is not None]
         most = feed.lead.most_rows()
+        # One read of a label such as the pulse ID costs less than one for each block.
+        others = {
+            name: labeller.load(column) if _is_label(column, feed) else column
+            for name, column in feed.others.items()
+        }
         return cls(
-            dataclasses.replace(feed, labels=tuple(labels)),
+            dataclasses.replace(feed, labels=tuple(labels), others=others),
             tuple(known) if len(known) == len(levels) else None,
             code,
             max(groups, 1),
@@ -191,6 +196,11 @@ class Census:
             name: np.broadcast_to(array[0, ...], array.shape[1 : array.ndim - len(shape)] + shape)
             for name, array in outputs.items()
         }
+
+
+def _is_label(column: Column, feed: Feed) -> bool:
+    small = not column.field.shape and column.field.dtype.kind in "iu"
+    return small and not column.computes and feed.lead.field.framed and column is not feed.lead
 
 
 def _rehearse(feed: Feed) -> None:

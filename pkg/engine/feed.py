@@ -158,6 +158,12 @@ class Feed:
         return 0 if lacking is None else int(lacking.sum())
 
 
+def tileable(feeds: Sequence[Feed]) -> bool:
+    """Whether these feeds can all take the same regions of their rows."""
+    shapes = {feed.lead.field.shape for feed in feeds}
+    return len(shapes) == 1 and all(feed.reducer.pixelwise for feed in feeds)
+
+
 def part_read_again(feeds: Sequence[Feed]) -> float:
     """The part of their bytes that feeds read for each tile, however small it is.
 

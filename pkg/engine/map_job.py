@@ -20,7 +20,7 @@ from .cutting import even_bounds, good_cuts
 from .driver import Driver
 from .job import DONE, Dropped, Job, Task, Worker
 
-_SHARES = 256
+_SHARES = 128
 _SHARE_BYTES = 256 << 20
 _BLOCK_TRAINS = 256
 

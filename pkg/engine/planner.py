@@ -15,7 +15,7 @@ from ..functors.core.arrays import Array
 from ..functors.core.bundle import BLOCK_BYTES, BLOCK_ROWS, train_bytes
 from .census import Census, Labeller
 from .cutting import even_bounds, good_cuts
-from .feed import part_read_again
+from .feed import part_read_again, tileable
 from .plan import Pass, Stream
 
 # A state above this is not copied for each share, if shares can own its groups instead.
@@ -25,10 +25,14 @@ LARGE_KEPT = 32 << 20
 _LARGEST_MERGED = 4 << 30
 
 # A share reads at least this much, and this many times the state that it sends back.
-_SHARE_BYTES = 8 << 20
+SHARE_BYTES = 64 << 20
 _READ_PER_STATE = 64
+_SMALL_STATE = 2 << 20
 _MOST_SHARES = 1024
 _LARGEST_SHARE = 4 << 30
+# Rows above this are tiled where that is free, so that a tile's state stays in the cache.
+TILE_BYTES = 256 << 10
+_TILES_FOR_RANGES = 4
 # Write makes a file for each share, and h5py holds all of them open to read the whole.
 _MOST_PARTS = 512
 
@@ -132,8 +136,14 @@ def _stream(members: Sequence[int], censuses: Sequence[Census]) -> Stream:
     feeds = [censuses[number].feed for number in members]
     columns = [column for feed in feeds for column in feed.columns]
     counts = feeds[0].counts if all(feed.counts is not None for feed in feeds) else None
-    made = [censuses[n].rows * censuses[n].feed.lead.field.nbytes for n in members]
-    costs = np.maximum.reduce([train_bytes(columns, len(feeds[0].ids)), *made])
+    # What a step makes of a block has to fit in the cache beside it.
+    made = {
+        feed.lead: censuses[number].rows * feed.lead.field.nbytes
+        for number, feed in zip(members, feeds, strict=True)
+    }
+    costs = train_bytes(columns, len(feeds[0].ids))
+    costs = costs + sum(size for lead, size in made.items() if lead.computes)
+    costs = np.maximum.reduce([costs, *made.values()])
     rows = 1 if counts is None else max(int(counts.sum()), 1)
     block_rows = int(np.clip(round(BLOCK_BYTES * rows / max(int(costs.sum()), 1)), 1, BLOCK_ROWS))
     return Stream(tuple(members), counts, costs, block_rows)
@@ -170,6 +180,8 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
     sent = sum(c.short_state_bytes if draft.code is None else c.state_bytes for c in merged)
     shares = _count_shares(sent, int(costs.sum()))
     columns = [column for number in members for column in censuses[number].feed.columns]
+    if draft.code is None and _wide([censuses[number] for number in members]):
+        shares = max(shares // _TILES_FOR_RANGES, 1)
     if any(column.opaque for column in columns):  # Its cost is unknown, and may be large.
         shares = max(shares, int(np.clip((64 << 20) // max(sent, 1), 8, 256)))
     if draft.code is None:
@@ -190,9 +202,22 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
     return Pass(streams, owned, bounds, order, draft.by)
 
 
+def _wide(censuses: Sequence[Census]) -> bool:
+    """Whether the rows will be tiled at no cost, which gives shares without more states to merge."""
+    feeds = [census.feed for census in censuses]
+    return (
+        tileable(feeds)
+        and part_read_again(feeds) < 0.01
+        and not any(feed.lead.compressed for feed in feeds)
+        and feeds[0].lead.field.nbytes >= _TILES_FOR_RANGES * TILE_BYTES
+    )
+
+
 def _count_shares(sent: int, total: int) -> int:
     """As many as merging allows, if each share sends back `sent` bytes of state."""
     sent = max(sent, 1)
-    few = min(8, total // (2 * sent))
-    many = min(total // _SHARE_BYTES, max(_MOST_SHARES, total // _LARGEST_SHARE))
+    # A short run gets a few all the same, in a number that common worker counts divide.
+    few = min(8, total // ((2 if sent < _SMALL_STATE else _READ_PER_STATE // 2) * sent))
+    few = 1 << few.bit_length() >> 1
+    many = min(total // SHARE_BYTES, max(_MOST_SHARES, total // _LARGEST_SHARE))
     return max(1, few, min(many, total // (_READ_PER_STATE * sent)))

@@ -36,17 +36,37 @@ def _add_integers(total: Any, rows: Any, group: Any) -> None:
 
 @jit
 def _add_floats(total: Any, absent: Any, rows: Any, group: Any, weights: Any) -> None:
-    for i in range(len(rows)):
-        out, row, weight = total[group[i]], rows[i], weights[i]
-        holes = False
-        for p in range(len(out)):
-            x = np.float64(row[p])
-            out[p] += x * weight if x == x else 0.0
-            holes |= x != x
-        if holes:
-            lacking = absent[group[i]]
+    """The rows are added in turn, so taking four at a time changes no bit."""
+    i = 0
+    while i < len(rows):
+        out, holes = total[group[i]], False
+        if i + 3 < len(rows) and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+            a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+            wa, wb, wc, wd = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
             for p in range(len(out)):
-                lacking[p] += row[p] != row[p]
+                sum_ = out[p] + _term(a[p], wa) + _term(b[p], wb)
+                out[p] = sum_ + _term(c[p], wc) + _term(d[p], wd)
+                holes |= (a[p] != a[p]) | (b[p] != b[p]) | (c[p] != c[p]) | (d[p] != d[p])
+            if holes:
+                lacking = absent[group[i]]
+                for p in range(len(out)):
+                    lacking[p] += (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
+            i += 4
+        else:
+            a, wa = rows[i], weights[i]
+            for p in range(len(out)):
+                out[p] += _term(a[p], wa)
+                holes |= a[p] != a[p]
+            if holes:
+                lacking = absent[group[i]]
+                for p in range(len(out)):
+                    lacking[p] += a[p] != a[p]
+            i += 1
+
+
+@jit
+def _term(value: Any, weight: float) -> Any:
+    return np.float64(value) * weight if value == value else 0.0
 
 
 class Counting(Reducer):

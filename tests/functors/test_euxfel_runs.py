@@ -311,3 +311,15 @@ def test_the_work_of_a_child_that_dies_is_repeated():
 
     assert forked_map(square, [(n,) for n in range(100)]) == [n * n for n in range(100)]
     assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_remembered_index_follows_its_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainmap.functors.sources.euxfel_index._SETTLING_NS", 0)
+    truth = tm.testing.write_run(tmp_path, None, trains=5)
+    run = open_run(tmp_path)
+    with run:
+        key = run[truth.xgm]
+    assert [len(list(tm.trains(key))) for _ in range(2)] == [5, 5]
+    with h5py.File(key.files[0].filename, "r+") as file:
+        file[f"INDEX/{truth.xgm[0]}/data/count"][2] = 0
+    assert [index for index, _, _ in tm.trains(key)] == [0, 1, 3, 4]
