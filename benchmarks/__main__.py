@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import traceback
 
 # One thread each, for every contender. It also keeps pasha from hanging after pyFAI has run.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
@@ -25,19 +26,25 @@ def main():
     if unknown := set(names) - {*JOBS, *CHECKS}:
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
 
-    races, checks = {}, []
-    for name in names:
+    races, checks, failed = {}, [], []
+
+    def measure(name):
         if name in JOBS:
             wanted = {"trainmap", *arguments.peers}
-            races[name] = race(name, wanted, arguments.repeats, arguments.cold_repeats)
-            times = (
-                f"{each} {median(races[name], each):.3f}" for each in races[name]["contenders"]
-            )
+            races[name] = result = race(name, wanted, arguments.repeats, arguments.cold_repeats)
+            times = (f"{each} {median(result, each):.3f}" for each in result["contenders"])
             print(f"{name}: {', '.join(times)}", flush=True)
         else:
             for row in CHECKS[name]():
                 checks.append(row)
                 print(f"{name}: {': '.join(row)}", flush=True)
+
+    for name in names:
+        try:
+            measure(name)
+        except Exception:  # The others are still worth their time.
+            traceback.print_exc()
+            failed.append(name)
         output = data.FOLDER.parent / "figures.json"
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(json.dumps({"races": races, "checks": checks}, indent=1))
@@ -45,6 +52,8 @@ def main():
         print("\n" + tables.render(races))
     if checks:
         print("\n" + tables.table(["check", "measured", "target"], checks))
+    if failed:
+        raise SystemExit(f"These failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

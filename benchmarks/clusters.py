@@ -14,7 +14,7 @@ from .jobs.raw import MeanStd
 from .measure import medians, timed
 from .race import local_cluster
 
-REPEATS = 80
+REPEATS = 50
 
 
 def long_job(**options):
@@ -51,7 +51,7 @@ class Ballast(tm.Reducer):
 
 def driver():
     """Under Dask, the caller's time includes the scheduler's, which runs in its process."""
-    source = tm.trains(data.key("raw")).repeat(4)
+    source = tm.trains(data.key("raw")).repeat(2)
     stack, client = local_cluster()
     with stack:
         for name, options in (("processes", {"workers": WORKERS}), ("Dask", {"backend": client})):

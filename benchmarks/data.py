@@ -18,9 +18,9 @@ CELLS = 64
 FOLDER = Path(os.environ.get("TRAINMAP_BENCH_DATA", "bench-output/data")).resolve()
 
 RUNS = {
-    "raw": {"kind": "raw", "trains": 160, "frames": CELLS},
-    "corrected": {"kind": "corrected", "trains": 160, "frames": CELLS},
-    "photons": {"kind": "photons", "trains": 320, "frames": CELLS, "hit_rate": 0.1},
+    "raw": {"kind": "raw", "trains": 320, "frames": CELLS, "trains_per_file": 160},
+    "corrected": {"kind": "corrected", "trains": 320, "frames": CELLS, "trains_per_file": 160},
+    "photons": {"kind": "photons", "trains": 192, "frames": CELLS, "hit_rate": 0.1},
     "small": {"detector": None, "trains": 20_000, "trains_per_file": 500},
     "sixteen": {"kind": "dark", "trains": 80, "frames": 8, "modules": 16},
     "jungfrau": {"detector": "jungfrau", "kind": "corrected", "trains": 64, "frames": 16},

@@ -124,7 +124,7 @@ def scaling():
     short, long = (peak_memory(call) / 1e6 for call in calls)
     yield "memory at ten times the trains", f"{short:.0f} MB, then {long:.0f} MB", "flat"
     peaks = []
-    for trains in (32, 320):
+    for trains in (19, 190):
         with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
             job = {"w": tm.Write(Path(folder, "out.h5"))}, photons[:trains]
             peaks.append(peak_memory(lambda job=job: tm.reduce(*job, workers=WORKERS)) / 1e6)
@@ -166,7 +166,7 @@ def five_reducers():
 
 def checkpoint():
     """Long enough for commits at the default interval, besides the last one."""
-    source = tm.trains(data.key("raw")).roi(0).repeat(150)
+    source = tm.trains(data.key("raw")).roi(0).repeat(70)
 
     def call(keep):
         with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
@@ -183,7 +183,7 @@ class Trains:
 
     def __init__(self, frames):
         self.path, self.name = frames.files[0].filename, frames.hdf5_data_path
-        self.length, self.dataset = len(frames.train_ids), None
+        self.length, self.dataset = len(frames.files[0].train_ids), None
 
     def __len__(self):
         return self.length
@@ -211,7 +211,7 @@ def dataflow():
         from torch.utils.data import DataLoader
 
         loaders = (
-            lambda: tm.trains(frames).prefetch(WORKERS),
+            lambda: tm.trains(frames)[: len(Trains(frames))].prefetch(WORKERS),
             lambda: DataLoader(Trains(frames), batch_size=None, num_workers=WORKERS),
         )
         ours, theirs = medians([lambda each=each: sum(1 for _ in each()) for each in loaders])

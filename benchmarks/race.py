@@ -14,6 +14,8 @@ from .jobs import JOBS
 from .jobs.base import CONTENDERS
 from .measure import peak_memory, timed
 
+SLOW_ROUND = 15  # Seconds, beyond which a job gets fewer rounds.
+
 
 def local_cluster():
     from distributed import Client, LocalCluster
@@ -86,6 +88,8 @@ def race(name, wanted, repeats, cold_repeats):
             ours = answer if ours is None else ours
             if answer is not None:
                 job.agree(ours, answer)
+        if sum(each["first"] for each in figures.values()) > SLOW_ROUND:
+            repeats, cold_repeats = min(repeats, 3), min(cold_repeats, 1)
         for cache, count in (("warm", repeats), ("cold", cold_repeats if job.paths else 0)):
             for _ in range(count):
                 for each, runner in runners.items():

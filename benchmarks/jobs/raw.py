@@ -71,6 +71,12 @@ class MeanStd(Job):
 class Median(Job):
     title, run, floor, goal = "exact median per cell", "raw", 8, 20
 
+    def setup(self):
+        """The first file alone, since the peers take long."""
+        super().setup()
+        self.trains //= 2
+        self.frames = self.frames[: self.trains]
+
     def trainmap(self):
         source = tm.trains(self.frames).roi(0)
         result = tm.reduce({"dark": tm.Median(by="cellId")}, source, workers=WORKERS)

@@ -226,7 +226,7 @@ def _scan(requests: Iterable[Request], lenient: bool = False) -> dict[str, FileI
 
 
 def _settled(path: str, sources: Mapping[str, list[str] | None]) -> object:
-    """What identifies a reading of an index, or None if the file is too new for its times to tell."""
+    """What identifies a reading of an index. None if the file is too new for its times to tell."""
     try:
         stamp = stamp_of(path)
     except DataError:

@@ -72,6 +72,11 @@ def _index(column: Column, index: Any) -> Column:
         return Mapped(
             column, operator.itemgetter(rest), dataclasses.replace(column.field, coords={})
         )
+    if not shape:  # Only new axes can be added to a single value.
+        longer = dataclasses.replace(field, shape=(*field.shape, 1), dims=None)
+        column = Mapped(column, operator.itemgetter((..., None)), longer)
+        shape, parts = (1,), [np.zeros(result, np.int64)]
+        region.append(range(1))
     # Index arrays: each chosen pixel's place within the box around all of them.
     places = [grid[tuple(parts)] for grid in np.broadcast_arrays(*np.indices(shape, sparse=True))]
     if np.prod(result):

@@ -25,7 +25,7 @@ LARGE_KEPT = 32 << 20
 _LARGEST_MERGED = 4 << 30
 
 # A share reads at least this much, and this many times the state that it sends back.
-SHARE_BYTES = 64 << 20
+SHARE_BYTES = 48 << 20
 _READ_PER_STATE = 64
 _SMALL_STATE = 2 << 20
 _MOST_SHARES = 1024
@@ -203,7 +203,7 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
 
 
 def _wide(censuses: Sequence[Census]) -> bool:
-    """Whether the rows will be tiled at no cost, which gives shares without more states to merge."""
+    """Whether tiles will be free, and so give shares without more states to merge."""
     feeds = [census.feed for census in censuses]
     return (
         tileable(feeds)

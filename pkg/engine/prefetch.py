@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import multiprocessing.util
-import os
 import pickle
-from collections.abc import Iterator
+import weakref
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -27,6 +24,7 @@ from .shared import shared_array
 
 # While the loop takes one share from each worker, each can fill another.
 _SLOTS_PER_WORKER = 2
+_MOST_LENT = 3
 # Only the pages that are used take memory, so a slot leaves room for items that grow.
 _LEAST_SLOT_BYTES = 32 << 20
 _ALIGNMENT = 64
@@ -47,11 +45,12 @@ class _Fetch(Job):
     bundle: Bundle
     shares: list[Array]
     slots: list[Array]
+    slot_of: Array
 
     def run(self, task: Task, worker: Worker) -> _Parcel:
         selection = Selection(self.shares[task.number], scope=worker)
         items, _ = self.guarded(task, worker, selection, self.bundle.items, self.bundle.items)
-        slot = self._slot(task.number)
+        slot = self.slots[self.slot_of[task.number]]
         spans: list[tuple[int, int]] = []
 
         def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -66,18 +65,6 @@ class _Fetch(Job):
 
         return _Parcel(pickle.dumps(items, 5, buffer_callback=stays_in_pickle), spans)
 
-    def unpack(self, number: int, parcel: _Parcel) -> list[Any]:
-        """A share's items, copied out of its slot so that they outlive it."""
-        used = self._slot(number)[: parcel.spans[-1][1] if parcel.spans else 0]
-        own = scratch(used.shape, np.uint8)
-        own[...] = used
-        buffers = [own[start:stop] for start, stop in parcel.spans]
-        items: list[Any] = pickle.loads(parcel.body, buffers=buffers)
-        return items
-
-    def _slot(self, number: int) -> Array:
-        return self.slots[number % len(self.slots)]
-
     def advice(self, position: int) -> str:
         return " To debug it, loop without prefetch()."
 
@@ -89,13 +76,46 @@ def prefetch(source: Source, positions: Array, seed: int, workers: int | None) -
     with Call(Options(workers=workers, progress=False, seed=seed)) as call:
         window = _SLOTS_PER_WORKER * call.backend.workers
         job = _job(prepared(call.bind(cast(Functor, source))), positions, seed, window)
-        with _running(
-            Driver(job, call.backend, call.options, call.ledger, window=window)
-        ) as driver:
-            while not driver.finished:
-                if (outcome := driver.next()) is not None:
-                    number, parcel, _ = outcome
-                    yield from as_items(job.bundle, job.shares[number], job.unpack(number, parcel))
+        slots = _Slots(job)
+        with Driver(job, call.backend, call.options, call.ledger, window=window) as driver:
+            for number, share in enumerate(job.shares):
+                slots.assign(number + window)
+                while (outcome := driver.next()) is None:
+                    pass
+                yield from as_items(job.bundle, share, slots.unpack(number, outcome.payload))
+
+
+class _Slots:
+    """The loop's side of the buffers. It lends them to items, or copies if too many are kept."""
+
+    def __init__(self, job: _Fetch) -> None:
+        self._job = job
+        self._free = list(range(len(job.slots)))[::-1]
+        self._lent: dict[int, weakref.ref[Array]] = {}
+        self._assigned = 0
+
+    def assign(self, shares: int) -> None:
+        """Give a slot to each of the first so many shares, before it can start."""
+        for slot in [slot for slot, loan in self._lent.items() if loan() is None]:
+            del self._lent[slot]
+            self._free.append(slot)
+        while self._assigned < min(shares, len(self._job.shares)):
+            self._job.slot_of[self._assigned] = self._free.pop()
+            self._assigned += 1
+
+    def unpack(self, number: int, parcel: _Parcel) -> list[Any]:
+        slot = int(self._job.slot_of[number])
+        used = self._job.slots[slot][: parcel.spans[-1][1] if parcel.spans else 0]
+        if len(self._lent) < _MOST_LENT and len(used):
+            own = np.frombuffer(used.data, np.uint8)  # Every view of it keeps this array alive.
+            self._lent[slot] = weakref.ref(own)
+        else:
+            own = scratch(used.shape, np.uint8)
+            own[...] = used
+            self._free.append(slot)
+        buffers = [own[start:stop] for start, stop in parcel.spans]
+        items: list[Any] = pickle.loads(parcel.body, buffers=buffers)
+        return items
 
 
 def _job(bundle: Bundle, positions: Array, seed: int, slots: int) -> _Fetch:
@@ -110,25 +130,6 @@ def _job(bundle: Bundle, positions: Array, seed: int, slots: int) -> _Fetch:
         lingers=True,
         bundle=bundle,
         shares=[positions[block] for block in blocks],
-        slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[:slots]],
+        slots=[shared_array((size,), np.dtype(np.uint8)) for _ in blocks[: slots + _MOST_LENT]],
+        slot_of=shared_array((len(blocks),), np.dtype(np.int64)),
     )
-
-
-@contextlib.contextmanager
-def _running(driver: Driver) -> Iterator[Driver]:
-    """The driver's context, for a loop that may be left half done.
-
-    A program that ends waits for its children, so they are stopped first. And a forked copy of
-    the loop, if it is collected, must leave this process's workers alone.
-    """
-    stack, owner = contextlib.ExitStack(), os.getpid()
-    stack.enter_context(driver)
-    at_exit = multiprocessing.util.Finalize(None, stack.close, exitpriority=0)
-    try:
-        yield driver
-    except BaseException as error:
-        if os.getpid() == owner:
-            stack.__exit__(type(error), error, error.__traceback__)
-        raise
-    finally:
-        at_exit()

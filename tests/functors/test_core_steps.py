@@ -63,6 +63,10 @@ def test_nested_rois_index_as_numpy(data):
     assert np.array_equal(values(pickle.loads(pickle.dumps(source))), expected)
 
 
+def test_a_single_value_can_gain_an_axis():
+    assert np.array_equal(values(tm.trains(np.arange(3)).roi(None)), [[0], [1], [2]])
+
+
 def test_selection():
     source = tm.trains(np.arange(5), train_ids=[10, 11, 13, 14, 15])
     mask = xr.DataArray([True, False, True], {"trainId": [15, 14, 10]})

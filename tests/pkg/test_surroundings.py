@@ -176,7 +176,7 @@ def test_a_pause_of_the_caller_is_no_timeout():
 
 def test_blas_gets_one_thread_whichever_thread_calls():
     out, _ = run("""
-        import concurrent.futures, threadpoolctl, trainmap as tm
+        import concurrent.futures, numpy, threadpoolctl, trainmap as tm
         def threads():
             return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
         def kernel(*train):
