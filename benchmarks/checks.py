@@ -1,6 +1,6 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine
+from . import clusters, engine, loops
 
 CHECKS = {
     "start": engine.start,
@@ -11,6 +11,7 @@ CHECKS = {
     "checkpoint": engine.checkpoint,
     "dataflow": engine.dataflow,
     "planning": engine.planning,
+    "vectors": loops.vectors,
     "driver": clusters.driver,
     "clusters": clusters.clusters,
 }

@@ -14,7 +14,7 @@ from .jobs.raw import MeanStd
 from .measure import medians, timed
 from .race import local_cluster
 
-REPEATS = 50
+REPEATS = 30
 
 
 def long_job(**options):

@@ -20,7 +20,7 @@ import trainmap as tm
 
 from . import data
 from .data import WORKERS
-from .measure import medians, peak_memory
+from .measure import medians, peak_memory, system_memory
 
 
 def python(code, *arguments, **options):
@@ -146,7 +146,9 @@ def memory():
     size = 16 * 352 * 512 * 128 * 24
     for workers in (2, 32):
         job = {"m": tm.MeanStd("det", by="cell")}, source
-        peak = peak_memory(lambda job=job, n=workers: tm.reduce(*job, workers=n))
+        peak = peak_memory(
+            lambda job=job, n=workers: tm.reduce(*job, workers=n), gauge=system_memory
+        )
         title = (
             f"peak memory over the result's {size / 1e9:.1f} GB: 16 × 352 cells, {workers} workers"
         )

@@ -30,14 +30,21 @@ def tree_memory(pid):
     return total * 1024
 
 
-def peak_memory(call, pid=None):
+def system_memory(pid):
+    """All private and shared memory. Unlike a process's, it has shared pages that nobody maps."""
+    with open("/proc/meminfo") as file:
+        sizes = {line.split(":")[0]: int(line.split()[1]) for line in file}
+    return 1024 * (sizes["AnonPages"] + sizes["Shmem"] + sizes["PageTables"])
+
+
+def peak_memory(call, pid=None, gauge=tree_memory):
     """The most memory that a process and its descendants gain during a call."""
     pid = pid or os.getpid()
-    samples, stop = [tree_memory(pid)], threading.Event()
+    samples, stop = [gauge(pid)], threading.Event()
 
     def sample():
         while not stop.wait(0.005):
-            samples.append(tree_memory(pid))
+            samples.append(gauge(pid))
 
     thread = threading.Thread(target=sample)
     thread.start()

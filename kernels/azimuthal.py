@@ -16,7 +16,39 @@ from .pixels import Array, PixelStep, Stored, flat, plain
 
 MOST_BINS = 1 << 20
 # Neighbouring pixels share a bin. Each adds to its own copy of it, so none waits for another.
-_LANES = 4
+_LANES = 8
+
+
+@tm.jit
+def _scatter(
+    row: Any, flag: Any, bits: Any, slots: Any, weights: Any, sums: Any, lost: Any
+) -> None:
+    for p in range(len(row)):
+        x = row[p]
+        if x == x and not (len(flag) and flag[p] & bits):
+            sums[slots[p]] += x
+        else:
+            lost[slots[p]] += weights[p]
+
+
+@tm.jit
+def _scatter_four(rows: Any, slots: Any, weights: Any, sums: Any, lost: Any) -> None:
+    """The same additions for four frames, which share one look-up and one test a pixel."""
+    r0, r1, r2, r3 = rows[0], rows[1], rows[2], rows[3]
+    s0, s1, s2, s3 = sums[0], sums[1], sums[2], sums[3]
+    for p in range(len(r0)):
+        slot, a, b, c, d = slots[p], r0[p], r1[p], r2[p], r3[p]
+        if (a == a) & (b == b) & (c == c) & (d == d):
+            s0[slot] += a
+            s1[slot] += b
+            s2[slot] += c
+            s3[slot] += d
+        else:
+            for i in range(4):
+                if rows[i, p] == rows[i, p]:
+                    sums[i, slot] += rows[i, p]
+                else:
+                    lost[i, slot] += weights[p]
 
 
 @tm.jit
@@ -25,33 +57,26 @@ def _unsplit(
 ) -> None:
     """`norm` starts from all pixels and loses the bad ones, in integers so that this is exact."""
     bins = len(whole)
-    sums = np.empty((bins + 1) * _LANES)
-    lost = np.empty((bins + 1) * _LANES, np.int64)
-    for i in range(len(rows)):
-        row = rows[i]
-        sums[:] = 0
-        lost[:] = 0
-        if len(flags):
-            flag = flags[i % len(flags)]
-            for p in range(len(row)):
-                x = row[p]
-                if x == x and not flag[p] & bits:
-                    sums[slots[p]] += x
-                else:
-                    lost[slots[p]] += weights[p]
+    sums = np.empty((4, (bins + 1) * _LANES))
+    lost = np.empty((4, (bins + 1) * _LANES), np.int64)
+    first = 0
+    while first < len(rows):
+        count = 4 if first + 4 <= len(rows) and not len(flags) else 1
+        sums[:count] = 0
+        lost[:count] = 0
+        if count == 4:
+            _scatter_four(rows[first : first + 4], slots, weights, sums, lost)
         else:
-            for p in range(len(row)):
-                x = row[p]
-                if x == x:
-                    sums[slots[p]] += x
-                else:
-                    lost[slots[p]] += weights[p]
-        for b in range(bins):
-            total, left = 0.0, whole[b]
-            for lane in range(_LANES):
-                total += sums[b * _LANES + lane]
-                left -= lost[b * _LANES + lane]
-            signal[i, b], norm[i, b] = total, left
+            flag = flags[first % len(flags)] if len(flags) else flags.reshape(-1)
+            _scatter(rows[first], flag, bits, slots, weights, sums[0], lost[0])
+        for i in range(count):
+            for b in range(bins):
+                total, left = 0.0, whole[b]
+                for lane in range(_LANES):
+                    total += sums[i, b * _LANES + lane]
+                    left -= lost[i, b * _LANES + lane]
+                signal[first + i, b], norm[first + i, b] = total, left
+        first += count
 
 
 @tm.jit

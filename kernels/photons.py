@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -32,6 +32,12 @@ class Mask(PixelStep):
 
     def __init__(self, mask_bits: int | None = None, **masks: Any) -> None:
         super().__init__(mask_bits=mask_bits, **masks)
+
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        bound = super().bind(field, stored)
+        if type(self) is Mask and self.mask is None and "mask" in bound.wants:
+            bound.needs = ("mask",)  # Without it, this step would do nothing and not say so.
+        return bound
 
     def __call__(self, data: Array, mask: Array | None = None) -> Array:
         rows = self.cleaned(data, mask)

@@ -26,7 +26,7 @@ class Job:
 
     @property
     def paths(self):
-        return [file.filename for file in self.frames.files]
+        return sorted(file.filename for file in self.frames.files)
 
     @property
     def nbytes(self):

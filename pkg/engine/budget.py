@@ -23,7 +23,7 @@ _BUFFERS = 3
 _AT_ONCE = 8
 _ENOUGH_SHARES = 512
 _TILE_STATE = 32 << 20
-_SMALLEST_PIECE = 16 << 10
+_SMALLEST_PIECE = 128 << 10  # Below this, the calls to the system begin to show.
 _MOST_TILES = 1 << 16
 # Tiles that the memory does not call for may add this much to the bytes read.
 _MOST_AGAIN = 0.25

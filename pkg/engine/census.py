@@ -136,6 +136,17 @@ class Census:
             np.ones(len(feed.ids), np.int64) if most is None else most,
         )
 
+    def check_names(self) -> None:
+        """Refuse what xarray would refuse only once all the work is done."""
+        feed = self.feed
+        taken = {*feed.lead.field.axes, *(() if feed.reducer.per_row else self.blank)}
+        for each in feed.labels:
+            if each.name in taken:
+                raise ValueError(
+                    f"{feed.name!r} has an output or axis called {each.name!r}, so no group "
+                    "dimension can have that name. Use .rename() on the source."
+                )
+
     def within(self, memory: int) -> Census:
         """Rows that are chosen during the work, such as hits, may fit where all would not."""
         feed = self.feed

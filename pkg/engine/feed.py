@@ -105,7 +105,11 @@ class Feed:
             return cropped[column]
 
         pixels = self.pixels and narrowed(self.pixels)
-        return dataclasses.replace(self, lead=narrowed(self.lead), pixels=pixels)
+        others = {
+            name: narrowed(column) if column.field.shape == self.lead.field.shape else column
+            for name, column in self.others.items()
+        }
+        return dataclasses.replace(self, lead=narrowed(self.lead), pixels=pixels, others=others)
 
     def new_state(self, groups: int = 1, rows: int = 0, limit: float = np.inf) -> State:
         state = State(self.reducer, self.slots, groups, rows, limit)

@@ -64,6 +64,8 @@ class Reduction:
         self.censuses = [Census.of(feed, labeller).within(budget) for feed in feeds]
         passes = make_passes(self.censuses, labeller)
         self.plan: Plan = fit(passes, self.censuses, budget, call.backend.workers, tiling)
+        for census in self.censuses:
+            census.check_names()
         self._sizes = _share_sizes(self.plan, len(source))
         self.totals: dict[int, Total] = {}
         self.done = 0

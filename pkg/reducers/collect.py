@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..functors.core.arrays import is_masked
 from ..functors.core.field import Field, Name
 from .base import About, Arrays, Batch, Reducer, Slot
+from .shaping import with_gaps
 
 if TYPE_CHECKING:
     import xarray
@@ -49,8 +51,11 @@ class Collect(Reducer):
             if (outputs["pulseId"] >= 0).any():
                 coords["pulseId"] = outputs["pulseId"]
         coords |= {name: labels[outputs["group"]] for name, labels in about.groups.items()}
+        value = outputs["value"]
+        if is_masked(value):
+            value = with_gaps(np.asarray(value), np.ma.getmaskarray(value))
         return About(about.field, {}, about.train_ids).dataset(
-            {"value": outputs["value"]},
+            {"value": value},
             dims={"value": ("trainId", *about.field.axes)},
             coords={name: ("trainId", values) for name, values in coords.items()},
             units={"value": about.field.units},

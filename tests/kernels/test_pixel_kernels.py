@@ -282,5 +282,6 @@ def test_a_single_key_is_not_masked_unasked(tmp_path):
     key = RunDirectory(tmp_path)[truth.sources[0], truth.key]
     lit = tm.reduce({"lit": tm.Collect("lit")}, tm.trains(key).apply_frames(kernels.LitPixels(0.7)))
     assert (lit["lit"]["value"] == (key.ndarray() > 0.7).sum(axis=(1, 2))).all()
-    with pytest.raises(tm.DataError, match="needs a field 'mask'"):
-        tm.trains(key).apply_frames(kernels.LitPixels(0.7, mask_bits=1))
+    for step in (kernels.LitPixels(0.7, mask_bits=1), kernels.Mask()):
+        with pytest.raises(tm.DataError, match="needs a field 'mask'"):
+            tm.trains(key).apply_frames(step)

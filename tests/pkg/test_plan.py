@@ -99,3 +99,33 @@ def test_no_rows_give_empty_results(source):
     result = tm.reduce({"s": tm.Sum(), "m": tm.MeanStd(), "c": tm.Collect()}, source)
     assert not result["s"]["count"].any() and np.isnan(result["m"]["mean"]).all()
     assert len(result["c"]["value"]) == result.report.processed == 0
+
+
+def test_a_label_named_like_an_output_is_refused_before_any_work():
+    with pytest.raises(ValueError, match="called 'count'.*rename"):
+        tm.plan({"s": tm.Sum(by="count")}, {"data": np.ones(3), "count": np.arange(3)})
+
+
+def test_collected_integers_stay_exact_beside_masked_ones():
+    rows = np.ma.MaskedArray([2**60 + 1, 5], [False, True])
+    first, second = tm.reduce({"c": tm.Collect()}, rows)["c"]["value"].values
+    assert first == 2**60 + 1 and np.isnan(second)
+
+
+def test_a_region_narrows_the_further_fields_of_a_reducer():
+    class Product(tm.Reducer):
+        pixelwise, needs = True, ("other",)
+
+        def state(self, field):
+            return {"sum": tm.Slot(field.shape, np.int64)}
+
+        def update(self, state, batch):
+            state["sum"][0] += (batch.values * batch.beside["other"]).sum(axis=0)
+
+        def merge(self, state, other):
+            state["sum"] += other["sum"]
+
+    rows = np.random.default_rng(0).integers(0, 9, (2, 16, 1 << 18))
+    job = {"p": Product()}, {"data": rows[0], "other": rows[1]}
+    assert "regions" in repr(tm.plan(*job))
+    assert (tm.reduce(*job)["p"]["sum"] == (rows[0] * rows[1]).sum(axis=0)).all()

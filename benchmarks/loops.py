@@ -1,0 +1,40 @@
+"""Whether the hot loops compile to vector instructions on this CPU."""
+
+import re
+
+import numba
+import numpy as np
+
+from trainmap.functors.h5 import decode
+from trainmap.kernels import correct, lit
+from trainmap.reducers import moments, selection, sums
+
+
+def rows(dtype):
+    return np.empty((0, 0), dtype)
+
+
+def row(dtype):
+    return np.empty(0, dtype)
+
+
+def vectors():
+    words, floats, wide, group = rows("u2"), rows("f4"), rows("i8"), row("i8")
+    loops = {
+        "integer sum": (sums._add_integers, wide, words, group),
+        "float sum": (sums._add_floats, rows("f8"), wide, floats, group, row("f8")),
+        "integer moments": (moments._add_exact, wide, wide, words, group),
+        "float moments": (moments._add_shifted, *[rows("f8")] * 4, floats, group, row("f8")),
+        "median": (selection._count_below, words, row("u2"), row("u2")),
+        "lit pixels": (lit._count, floats, rows("u4"), np.uint32(1), np.float32(1), group, group),
+        "correction": (correct._first_stage, row("u2"), row("u2"), *[row("f4")] * 4),
+        "unshuffle": (decode._unshuffle_2, row("u1"), row("u2")),
+    }
+    found = []
+    for name, (loop, *arguments) in loops.items():
+        fresh = numba.njit(error_model="numpy")(loop.__wrapped__)  # Cached code cannot be shown.
+        fresh(*arguments)
+        code = fresh.inspect_llvm(fresh.signatures[0])
+        lanes = map(int, re.findall(r"= (?:f?add|f?cmp|fsub|or)\b[^<\n]*<(\d+) x ", code))
+        found.append(f"{name} {max(lanes, default=1)}")
+    yield "values in one vector operation of the compiled loops", ", ".join(found), "above 1"
