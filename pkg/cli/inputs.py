@@ -172,7 +172,9 @@ def _hits_in(path: str) -> Any:
 def prepare(call: Invocation, source: tm.Functor, *, masked: bool = False) -> tm.Functor:
     """Correct, mask and narrow the frames. With `masked`, a stored mask counts by default."""
     from trainmap import kernels
+    from trainmap.kernels.analysis import beside, resolve
 
+    masked = masked and beside(source, resolve(source, None)[0], "mask") is not None
     masks = {"mask": _mask_in(call.mask), "mask_bits": call.mask_bits}
     narrow_first = call.constants is None and call.mask is None
     if call.roi is not None and narrow_first:
