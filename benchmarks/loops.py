@@ -22,11 +22,11 @@ def vectors():
     words, floats, wide, group = rows("u2"), rows("f4"), rows("i8"), row("i8")
     loops = {
         "integer sum": (sums._add_integers, wide, words, group),
-        "float sum": (sums._add_floats, rows("f8"), wide, floats, group, row("f8")),
+        "float sum": (sums._add_floats, rows("f8"), wide, floats, group, None),
         "integer moments": (moments._add_exact, wide, wide, words, group),
         "float moments": (moments._add_shifted, *[rows("f8")] * 4, floats, group, row("f8")),
         "median": (selection._count_below, words, row("u2"), row("u2")),
-        "lit pixels": (lit._count, floats, rows("u4"), np.uint32(1), np.float32(1), group, group),
+        "lit pixels": (lit._count, floats, rows("u4"), np.uint32(1), np.float32(1), False),
         "correction": (correct._first_stage, row("u2"), row("u2"), *[row("f4")] * 4),
         "unshuffle": (decode._unshuffle_2, row("u1"), row("u2")),
     }

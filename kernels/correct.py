@@ -223,7 +223,7 @@ class Correct(PixelStep):
             raise tm.DataError("Some frames have no cellId, so their constants are unknown.")
         cells = np.asarray(cells).reshape(-1)
         order = self.cells.argsort()
-        places: Array = order[self.cells.searchsorted(cells, sorter=order).clip(max=len(order) - 1)]
+        places: Array = order.take(self.cells.searchsorted(cells, sorter=order), mode="clip")
         if (unknown := self.cells[places] != cells).any():
             raise tm.DataError(
                 f"The data has the cells {_listed(cells)}, but the constants have "

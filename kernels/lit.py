@@ -13,7 +13,8 @@ from .pixels import Array, PixelStep, Stored, finite, flat, plain
 
 
 @tm.jit
-def _count(rows: Any, flags: Any, bits: Any, threshold: Any, lit: Any, good: Any) -> None:
+def _count(rows: Any, flags: Any, bits: Any, threshold: Any, scaled: bool) -> Any:
+    lit, good = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
     for i in range(len(rows)):
         row = rows[i]
         # Counters of 32 bits put twice as many pixels in a vector.
@@ -26,10 +27,11 @@ def _count(rows: Any, flags: Any, bits: Any, threshold: Any, lit: Any, good: Any
                 there = np.int32(there + ((x == x) & used))
         else:
             for p in range(len(row)):
-                x = row[p]
-                above = np.int32(above + (x > threshold))
-                there = np.int32(there + (x == x))
+                above = np.int32(above + (row[p] > threshold))
+            for p in range(len(row) if scaled else 0):
+                there = np.int32(there + (row[p] == row[p]))
         lit[i], good[i] = above, there
+    return lit, good
 
 
 class LitPixels(PixelStep):
@@ -64,7 +66,7 @@ class LitPixels(PixelStep):
     def __init__(self, threshold: float, *, scaled: bool = False, **masks: Any) -> None:
         super().__init__(**masks)
         self.threshold = finite(threshold, "The threshold")
-        self.scaled = scaled
+        self.scaled = bool(scaled)
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         if field.size >= 2**31:
@@ -72,8 +74,7 @@ class LitPixels(PixelStep):
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
         rows = flat(data)
-        lit, good = np.empty((2, len(rows)), np.int64)
-        _count(rows, *self.flags(data, mask), self._level(rows.dtype), lit, good)
+        lit, good = _count(rows, *self.flags(data, mask), self._level(rows.dtype), self.scaled)
         if self.scaled:
             return {"lit": lit * rows.shape[1] / np.where(good > 0, good, np.nan)}
         return {"lit": lit}

@@ -39,10 +39,10 @@ def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array
 def flat(data: Array) -> Array:
     """Contiguous (row, pixel) values of a type that numba takes. They are copied if need be."""
     values = np.asarray(data)
-    dtype = values.dtype.newbyteorder("=")
-    if dtype.kind == "b" or dtype == np.float16:
+    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
+    if dtype.char in "?e":
         dtype = np.dtype(np.uint8 if dtype.kind == "b" else np.float32)
-    if values.dtype != dtype or not values.flags.c_contiguous:
+    if values.dtype is not dtype or not values.flags.c_contiguous:
         copied = tm.scratch(values.shape, dtype)
         copied[...] = values
         values = copied

@@ -32,7 +32,7 @@ def beside(
     A train's single value serves all its rows. Where `other` has nothing, the rows are blank.
     """
     array, others = selection.get(other)
-    if (counts == others).all():
+    if counts.tobytes() == others.tobytes():  # Far quicker than ==, for the few rows of a block.
         return array
     if other.field.framed:
         check_rows(counts, others, ids[selection.index], names)

@@ -14,6 +14,10 @@ from .field import Field, Region, as_index, compose, narrowed, whole
 from .scope import Scope
 
 T = TypeVar("T")
+# Reads a run of some rows that were chosen before into an array.
+Fill = Callable[[slice, Array], None]
+
+_SLIGHT_BYTES = 256
 
 
 class Gap(enum.Enum):
@@ -102,6 +106,8 @@ class Column:
         Whether a whole row must be decoded to give part of it.
     coupled
         Whether neighbouring rows are decoded together, so that scattered rows are dear.
+    slight
+        Whether its rows, and all behind them, are so small that it is best to read many at once.
     sweep
         A column whose equal values are best read together, such as the memory cell.
     """
@@ -126,9 +132,18 @@ class Column:
     def coupled(self) -> bool:
         return any(column.coupled for column in self.inputs)
 
+    @functools.cached_property
+    def slight(self) -> bool:
+        small = self.field.nbytes <= _SLIGHT_BYTES and not self.field.dtype.hasobject
+        return small and not self.computes and all(column.slight for column in self.inputs)
+
     def read(self, selection: Selection) -> Values:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
         raise NotImplementedError
+
+    def filler(self, selection: Selection) -> Fill | None:
+        """What reads runs of the selection's rows, if it is quicker than a `read` for each."""
+        return None
 
     def items(self, selection: Selection) -> list[Any]:
         """What a kernel gets for each of the selected trains, or `Gap.MISSING`."""

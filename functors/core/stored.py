@@ -10,7 +10,7 @@ import numpy as np
 from .arrays import Array, is_masked, starts
 from .buffers import scratch
 from .clock import clock
-from .column import Column, Selection, Values
+from .column import Column, Fill, Selection, Values
 from .field import Field, Region, as_index, compose, narrowed, whole
 
 
@@ -32,6 +32,10 @@ class Store:
         may be strided along its first axis.
         """
         raise NotImplementedError
+
+    def filler(self, rows: Array, box: tuple[range, ...]) -> Fill:
+        """`read` for runs of these rows. A store may look them all up beforehand."""
+        return lambda run, out: self.read(rows[run], box, out)
 
     def prepare(self, first: Array, counts: Array) -> None:
         """Do what workers should inherit, before these runs of rows are read."""
@@ -86,6 +90,20 @@ class Stored(Column):
             start = time.perf_counter()
             self.store.read(rows, self._box, out[self._restore])
             clock.reading += time.perf_counter() - start
+
+    def filler(self, selection: Selection) -> Fill:
+        return self.filler_of(self._rows(selection)[0])
+
+    def filler_of(self, rows: Array) -> Fill:
+        """`fill` for runs of these rows of the store."""
+        read = self.store.filler(rows, self._box)
+
+        def fill(run: slice, out: Array) -> None:
+            start = time.perf_counter()
+            read(run, out[self._restore])
+            clock.reading += time.perf_counter() - start
+
+        return fill
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)

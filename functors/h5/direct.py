@@ -19,7 +19,7 @@ from .decode import CorruptError, Decoder
 from .files import decoded, descriptor, truncated
 from .layout import Layout
 from .library import Box, Reader, unreadable
-from .runs import bytes_of, fetch_soon, in_memory, read_bytes, read_runs
+from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_listed, read_runs
 from .tiles import Tile, tiles
 
 _MOST_STAGED = 4 << 20
@@ -54,6 +54,22 @@ class Direct(Reader):
                 raise
             except OSError as error:
                 raise DataError(f"{self.layout} cannot be read: {error}") from error
+
+    def runs(self, rows: Array, box: Box) -> Array | None:
+        """Where the box of each row begins in the file, if it is one long run of plain bytes."""
+        tile, *others = tiles(*self.geometry, box)
+        plain = self.table.regular and not self.layout.filters and tile.crop is None
+        if not plain or others or len(tile.starts) > 1 or tile.length < REQUEST_BYTES:
+            return None
+        offsets: Array = self._offsets(rows, tile) + tile.starts
+        return offsets
+
+    def read_at(self, offsets: list[int], out: Array) -> None:
+        """Read rows from where `runs` found them. Its errors are not worded for users."""
+        stride = out.strides[0]
+        places, lengths = range(0, len(out) * stride, stride), [out.nbytes // len(out)] * len(out)
+        with descriptor(self.layout.path, self.stamp) as handle:
+            read_listed(handle.file, offsets, places, lengths, bytes_of(out).data)
 
     def _read(self, file: int, rows: Array, wanted: list[Tile], out: Array) -> None:
         for tile in wanted:

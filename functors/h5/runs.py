@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,7 +28,7 @@ def read_runs(file: int, offsets: Array, places: Array, length: int, target: Arr
     """
     memory = target.data
     if length >= REQUEST_BYTES or len(offsets) <= _FEW:
-        _read_listed(file, offsets.tolist(), places.tolist(), [length] * len(offsets), memory)
+        read_listed(file, offsets.tolist(), places.tolist(), [length] * len(offsets), memory)
         return
     apart = (offsets[1:] - offsets[:-1] != length) | (places[1:] - places[:-1] != length)
     bounds = np.concatenate(([0], apart.nonzero()[0] + 1, [len(offsets)]))
@@ -36,13 +37,11 @@ def read_runs(file: int, offsets: Array, places: Array, length: int, target: Arr
         _gather(file, offsets, places, length, target)
     else:
         lengths = (bounds[1:] - first) * length
-        _read_listed(
-            file, offsets[first].tolist(), places[first].tolist(), lengths.tolist(), memory
-        )
+        read_listed(file, offsets[first].tolist(), places[first].tolist(), lengths.tolist(), memory)
 
 
-def _read_listed(
-    file: int, offsets: list[int], places: list[int], lengths: list[int], memory: memoryview
+def read_listed(
+    file: int, offsets: list[int], places: Sequence[int], lengths: list[int], memory: memoryview
 ) -> None:
     """One request for each stretch of runs that are adjacent in the file."""
     start = end = offsets[0]
@@ -87,7 +86,7 @@ def _gather(file: int, offsets: Array, places: Array, length: int, target: Array
         size = int(at[-1]) + length
         buffer = scratch((size,), np.uint8)
         lengths = np.diff(at[first], append=size).tolist()
-        _read_listed(file, source[first].tolist(), at[first].tolist(), lengths, buffer.data)
+        read_listed(file, source[first].tolist(), at[first].tolist(), lengths, buffer.data)
         _windows(target, length)[places[start:stop]] = _windows(buffer, length)[at]
 
 

@@ -16,8 +16,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ..core.arrays import Array, starts
 from ..core.buffers import scratch
+from ..core.column import Fill
 from ..core.stored import Store
 from ..errors import DataError
+from .direct import Direct
 from .files import open_for_writing
 from .layout import Layout
 from .library import Box
@@ -132,6 +134,30 @@ class Stack(Store):
                 scattered = scratch((len(places), *out.shape[1:]), out.dtype)
                 part.read(local, box, scattered, last)
                 out[places] = scattered
+
+    def filler(self, rows: Array, box: Box) -> Fill:
+        readers, found = np.full(len(rows), None), np.zeros(len(rows), np.int64)
+        with contextlib.suppress(DataError):
+            for part, places, local, last in self._split(rows) if len(rows) and all(box) else ():
+                reader = part.reader()
+                if not isinstance(reader, Direct) or last >= reader.layout.shape[0]:
+                    continue
+                if (runs := reader.runs(local, box)) is not None:
+                    readers[places], found[places] = reader, runs
+        owners, offsets = readers.tolist(), found.tolist()
+
+        def fill(run: slice, out: Array) -> None:
+            reader = owners[run.start]
+            same = reader is not None and owners[run].count(reader) == len(out)
+            if same and out.dtype == reader.layout.dtype and out[:1].flags.c_contiguous:
+                try:
+                    reader.read_at(offsets[run], out)
+                    return
+                except (DataError, OSError, EOFError):
+                    pass  # The usual way follows a changed file, or says what is wrong.
+            self.read(rows[run], box, out)
+
+        return fill
 
     def advise(self, rows: Array, box: Box) -> None:
         if len(rows) and all(box):

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array, is_masked
 from ..core.buffers import scratch
-from ..core.column import Column, Selection, Values
+from ..core.column import Column, Fill, Selection, Values
 from ..core.field import Field, Region, narrowed
 from ..core.stored import Store, Stored
 
@@ -72,6 +72,20 @@ class Modules(Column):
         if mask is not None:
             return Values(np.ma.MaskedArray(out, mask.reshape(out.shape)), counts)
         return Values(out, counts)
+
+    def filler(self, selection: Selection) -> Fill | None:
+        entry, row, _ = self.locate(selection)
+        index = selection.index[entry]
+        if not self.complete and not all(part.counts[index].all() for part in self.inputs):
+            return None
+        fills = [part.filler_of(part.first[index] + row) for part in self.inputs]
+
+        def fill(run: slice, out: Array) -> None:
+            planes = out if self.field.modules is not None else out[:, None]
+            for place, each in enumerate(fills):
+                each(run, planes[:, place])
+
+        return fill
 
     def narrow(self, region: Region) -> Modules:
         parts, within = self.inputs, region

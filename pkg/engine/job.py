@@ -106,6 +106,10 @@ class Worker(Scope):
         self._block = (first, last, allowance)
         self.leave()
 
+    def focus(self, trains: Sequence[int]) -> None:
+        """Note work on other trains, with the same allowance."""
+        self.begin(min(trains), max(trains), self._block[2])
+
     def enter(self, index: int, key: tuple[object, ...] | None) -> None:
         if self.stop[0]:
             raise Stopped

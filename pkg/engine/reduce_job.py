@@ -5,29 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..functors.core.arrays import Array, expand
-from ..functors.core.bundle import BLOCK_BYTES, BLOCK_ROWS, cut
+from ..functors.core.arrays import Array
 from ..functors.core.column import Column, Selection
 from ..functors.core.reindex import flags
 from ..reducers.base import Arrays
+from .blocks import Blocks
 from .budget import share_sizes
 from .canvas import Canvas
 from .census import Census
 from .feed import Feed
 from .job import Dropped, Job, Task, Worker
-from .plan import Pass, Plan, Share, Stream
+from .plan import Plan, Share
 from .sink import SpoutMaker
 from .state import Key, State
-
-# A share of several groups takes them in turn within this many trains, so its reads lie close.
-_WINDOW_TRAINS = 64
-_OPAQUE_TRAINS = 256
-_ADVISE_BYTES = 32 << 20
 
 
 class Part(NamedTuple):
@@ -75,9 +70,10 @@ class ReduceJob(Job):
         bad: set[int] = set()
         for stream in sweep.streams:
             mine = {number: feeds[number] for number in stream.feeds}
-            work = functools.partial(self._take_in, mine, states, unlabelled)
-            trial = functools.partial(self._try, mine)
-            for selection in self._blocks(share, stream, mine, task, worker):
+            blocks = Blocks(sweep, stream, mine, self.censuses[stream.feeds[0]].feed, self.gate)
+            work = functools.partial(self._take_in, blocks, worker, states, unlabelled)
+            trial = functools.partial(self._try, blocks, worker)
+            for selection in blocks.spans(share, task.skip, worker):
                 # After a skip the share will run again, but it goes on to find all bad trains.
                 if bad:
                     selection = selection.subset(~np.isin(selection.index, list(bad)))
@@ -108,21 +104,25 @@ class ReduceJob(Job):
 
     def _take_in(
         self,
-        feeds: Mapping[int, Feed],
+        blocks: Blocks,
+        worker: Worker,
         states: Mapping[int, State],
         unlabelled: dict[int, int],
         selection: Selection,
     ) -> None:
-        for number, feed in feeds.items():
-            unlabelled[number] += feed.take_in(states[number], selection)
+        for part, feeds in blocks.turns(selection):
+            if blocks.span > 1:
+                worker.focus(part.index.tolist())
+            for number, feed in feeds.items():
+                unlabelled[number] += feed.take_in(states[number], part)
         if self.gate is not None and selection.row is None:
             dropped = selection.index[flags(self.gate, selection)]
-            if len(dropped) and isinstance(selection.scope, Worker):
-                selection.scope.emit(Dropped(dropped.tolist()))
+            if len(dropped):
+                worker.emit(Dropped(dropped.tolist()))
 
-    def _try(self, feeds: Mapping[int, Feed], selection: Selection) -> None:
-        states = {number: feed.new_state() for number, feed in feeds.items()}
-        self._take_in(feeds, states, dict.fromkeys(feeds, 0), selection)
+    def _try(self, blocks: Blocks, worker: Worker, selection: Selection) -> None:
+        states = {number: feed.new_state() for number, feed in blocks.feeds.items()}
+        self._take_in(blocks, worker, states, dict.fromkeys(states, 0), selection)
 
     def _part(self, number: int, share: Share, state: Any, unlabelled: int) -> Part:
         sweep = self.plan.passes[share.sweep]
@@ -136,55 +136,3 @@ class ReduceJob(Job):
             return Part(state.keys, state.finish(), unlabelled)
         self.canvases[number].paint(state.keys, sweep.tiles[share.tile], state.finish())
         return Part(state.keys, None, unlabelled)
-
-    def _blocks(
-        self, share: Share, stream: Stream, feeds: Mapping[int, Feed], task: Task, worker: Worker
-    ) -> Iterator[Selection]:
-        sweep = self.plan.passes[share.sweep]
-        start, stop = sweep.bounds[share.range : share.range + 2].tolist()
-        leads = list(dict.fromkeys(feed.lead for feed in feeds.values()))
-        block_rows = stream.block_rows
-        part = 1.0
-        if len(sweep.tiles) > 1:
-            part = leads[0].field.size / self.censuses[stream.feeds[0]].feed.lead.field.size
-            part = max(part, sweep.again)
-            block_rows = min(int(block_rows / part), BLOCK_ROWS)
-        index, row = _entries(sweep, stream, start, stop, block_rows)
-        if task.skip:
-            keep = ~np.isin(index, list(task.skip))
-            index, row = index[keep], None if row is None else row[keep]
-        if row is None:
-            most = _OPAQUE_TRAINS if any(lead.opaque for lead in leads) else BLOCK_ROWS
-            blocks = cut(stream.costs[index], int(BLOCK_BYTES / part), most)
-        else:
-            blocks = [slice(at, at + block_rows) for at in range(0, len(index), block_rows)]
-        everything = Selection(index, row, worker)
-        ahead = _ADVISE_BYTES // BLOCK_BYTES
-        for number, block in enumerate(blocks):
-            # Scattered rows defeat the system's read-ahead, so it is told what comes next.
-            if number % ahead == 0 and (sweep.order is not None or part < 1):
-                last = blocks[min(number + 2 * ahead, len(blocks)) - 1]
-                first = blocks[min(number + ahead, len(blocks) - 1)] if number else block
-                coming = everything.subset(slice(first.start, last.stop))
-                for lead in leads:
-                    lead.advise(coming)
-            yield everything.subset(block)
-
-
-def _entries(
-    sweep: Pass, stream: Stream, start: int, stop: int, block_rows: int
-) -> tuple[Array, Array | None]:
-    """A range's trains, or its single rows if a train is more than a block or is not all in it."""
-    counts = stream.counts
-    if counts is None:
-        return np.arange(start, stop), None
-    if sweep.order is None:
-        index = start + counts[start:stop].nonzero()[0]
-        if counts[index].max(initial=0) <= block_rows:
-            return index, None
-        train, row = expand(counts[index])
-        return index[train], row
-    rows, ends = sweep.order[start:stop], counts.cumsum()
-    index = ends.searchsorted(rows, "right")
-    order = np.argsort(index // _WINDOW_TRAINS, kind="stable")
-    return index[order], (rows - ends[index] + counts[index])[order]

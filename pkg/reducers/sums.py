@@ -42,18 +42,19 @@ def _add_floats(total: Any, absent: Any, rows: Any, group: Any, weights: Any) ->
         out, holes = total[group[i]], False
         if i + 3 < len(rows) and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
             a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
-            wa, wb, wc, wd = weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
+            wa, wb = _weight(weights, i), _weight(weights, i + 1)
+            wc, wd = _weight(weights, i + 2), _weight(weights, i + 3)
             for p in range(len(out)):
-                sum_ = out[p] + _term(a[p], wa) + _term(b[p], wb)
-                out[p] = sum_ + _term(c[p], wc) + _term(d[p], wd)
-                holes |= (a[p] != a[p]) | (b[p] != b[p]) | (c[p] != c[p]) | (d[p] != d[p])
+                w, x, y, z = a[p], b[p], c[p], d[p]
+                out[p] = out[p] + _term(w, wa) + _term(x, wb) + _term(y, wc) + _term(z, wd)
+                holes |= (w != w) | (x != x) | (y != y) | (z != z)
             if holes:
                 lacking = absent[group[i]]
                 for p in range(len(out)):
                     lacking[p] += (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
             i += 4
         else:
-            a, wa = rows[i], weights[i]
+            a, wa = rows[i], _weight(weights, i)
             for p in range(len(out)):
                 out[p] += _term(a[p], wa)
                 holes |= a[p] != a[p]
@@ -65,7 +66,17 @@ def _add_floats(total: Any, absent: Any, rows: Any, group: Any, weights: Any) ->
 
 
 @jit
-def _term(value: Any, weight: float) -> Any:
+def _weight(weights: Any, row: int) -> Any:
+    """Without weights, this and `_term` compile to a loop that has no multiplication."""
+    if weights is None:
+        return None
+    return weights[row]
+
+
+@jit
+def _term(value: Any, weight: Any) -> Any:
+    if weight is None:
+        return np.float64(value if value == value else np.float32(0))
     return np.float64(value) * weight if value == value else 0.0
 
 
@@ -123,8 +134,7 @@ class Sum(Counting):
         super().update(state, batch)
         rows, total = loop_rows(batch.values), flat(state["sum"])
         if total.dtype.kind == "f":
-            weights = np.ones(len(rows)) if batch.weights is None else batch.weights
-            _add_floats(total, flat(state["absent"]), rows, batch.group, weights)
+            _add_floats(total, flat(state["absent"]), rows, batch.group, batch.weights)
             return
         if rows.itemsize == 8:
             _add_integers(flat(state["high"]), rows >> 32, batch.group)
