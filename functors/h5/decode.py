@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import struct
 import sys
 from typing import Any
 
@@ -13,6 +10,7 @@ import numpy as np
 from ..compiled import jit
 from ..core.arrays import Array
 from ..core.buffers import scratch
+from . import bitshuffle
 
 # Spare room keeps zlib-ng in its fast loop up to the end of a chunk.
 _SLACK = 320
@@ -25,14 +23,16 @@ class CorruptError(Exception):
 class Decoder:
     """Decodes the chunks of one dataset, each to `size` bytes.
 
-    Without `compiled` it does not import numba, which costs more than a small dataset takes.
+    Without `compiled`, shuffle does not import numba, which costs more than a small dataset takes.
     """
 
     def __init__(self, filters: list[str], itemsize: int, size: int, compiled: bool) -> None:
         self.size = size
         self.itemsize = itemsize
-        self.shuffled = "shuffle" in filters and itemsize > 1
         self.bitshuffled = "bitshuffle-lz4" in filters
+        self.shuffled = ("shuffle" in filters or self.bitshuffled) and itemsize > 1
+        if self.bitshuffled:
+            bitshuffle.compile_loops()
         self.zlib: Any = None
         if "deflate" in filters:
             from zlib_ng import zlib_ng
@@ -45,10 +45,20 @@ class Decoder:
 
     def decode(self, data: bytes, out: Array | None = None) -> Array:
         """The chunk's bytes, in `out` if that is given."""
-        if self.bitshuffled:
+        plain = self._expand(data)
+        if self.shuffled:
             out = scratch((self.size,), np.uint8) if out is None else out
-            _undo_bitshuffle(data, self.itemsize, out)
-            return out
+            self._unshuffle(plain, out)
+        elif out is not None:
+            out[...] = plain
+        return plain if out is None else out
+
+    def _expand(self, data: bytes) -> Array:
+        if self.bitshuffled:
+            planes = scratch((self.size,), np.uint8)
+            if fault := bitshuffle.to_planes(data, planes.reshape(self.itemsize, -1)):
+                raise CorruptError(fault)
+            return planes
         if self.zlib is not None:
             try:
                 data = self.zlib.decompress(data, 15, self.size + _SLACK)
@@ -56,13 +66,7 @@ class Decoder:
                 raise CorruptError(error) from None
         if len(data) != self.size:
             raise CorruptError(f"it holds {len(data)} bytes instead of {self.size}")
-        plain = np.frombuffer(data, np.uint8)
-        if self.shuffled:
-            out = scratch((self.size,), np.uint8) if out is None else out
-            self._unshuffle(plain, out)
-        elif out is not None:
-            out[...] = plain
-        return plain if out is None else out
+        return np.frombuffer(data, np.uint8)
 
     def _unshuffle(self, planes: Array, out: Array) -> None:
         if self.loop is not None and (words := out.view(_WORDS[self.itemsize])).flags.aligned:
@@ -104,42 +108,3 @@ def _unshuffle_8(planes: Array, out: Array) -> None:
 
 _LOOPS = {2: _unshuffle_2, 4: _unshuffle_4, 8: _unshuffle_8}
 _WORDS = {size: np.dtype(f"u{size}") for size in _LOOPS}
-
-
-@functools.cache
-def bitshuffle_function() -> Any:
-    """The C decoder inside hdf5plugin's filter, or None. It is not public, so it may vanish."""
-    import hdf5plugin
-
-    try:
-        # Older releases use the LZ4 decoder that trusts its input.
-        if int(hdf5plugin.version.split(".")[0]) < 5:
-            return None
-        library = ctypes.CDLL(hdf5plugin.get_config().registered_filters["bshuf"])
-        function = library.bshuf_decompress_lz4
-    except (AttributeError, KeyError, OSError, ValueError):
-        return None
-    function.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_size_t] * 3
-    function.restype = ctypes.c_int64
-    return function
-
-
-def _undo_bitshuffle(data: bytes, itemsize: int, out: Array) -> None:
-    """The C decoder is not told where its input ends, so every length is checked here first."""
-    items = len(out) // itemsize
-    length_at = struct.Struct(">I").unpack_from
-    try:
-        total, block_bytes = struct.unpack_from(">QI", data)
-        block = block_bytes // itemsize
-        if total != len(out) or not block or block % 8 or block_bytes > max(total, 1 << 24):
-            raise CorruptError("its bitshuffle header is wrong")
-        end = 12
-        for _ in range(items // block + (items % block >= 8)):
-            end += 4 + length_at(data, end)[0]
-    except struct.error:
-        raise CorruptError("its LZ4 blocks run past its end") from None
-    if end + items % 8 * itemsize > len(data):
-        raise CorruptError("its LZ4 blocks run past its end")
-    source = np.frombuffer(data, np.uint8).ctypes.data + 12
-    if bitshuffle_function()(source, out.ctypes.data, items, itemsize, block) < 0:
-        raise CorruptError("an LZ4 block does not decode")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .decode import bitshuffle_function
+from .bitshuffle import lz4_function
 from .files import ChangedError, Stamp, stamp_of, truncated
 
 DEFLATE, SHUFFLE, BITSHUFFLE = 1, 2, 32008
@@ -159,8 +159,8 @@ def _unsafe_filters(filters: tuple[Filter, ...], itemsize: int) -> str | None:
     names = [entry.name for entry in filters]
     if names not in ([], ["deflate"], ["shuffle"], ["shuffle", "deflate"], ["bitshuffle-lz4"]):
         return f"there is no direct decoder for {' + '.join(names)}"
-    if names == ["bitshuffle-lz4"] and bitshuffle_function() is None:
-        return "this release of hdf5plugin does not lend its bitshuffle decoder"
+    if names == ["bitshuffle-lz4"] and lz4_function() is None:
+        return "this release of hdf5plugin does not lend its LZ4 decoder"
     for entry in filters:
         size = {SHUFFLE: entry.options[:1], BITSHUFFLE: entry.options[2:3]}.get(entry.code)
         if size not in (None, (itemsize,)):
