@@ -64,7 +64,7 @@ def _decode(lz4: Any, data: Any, block: int, planes: Any) -> int:
     for first in range(0, whole, block):
         count, length = min(block, whole - first), 0
         for byte in data[at : at + 4]:
-            length = length << 8 | np.int64(byte)
+            length = length << 8 | int(byte)
         at += 4
         if at + length > len(data) or length >= 1 << 31:
             return 1
