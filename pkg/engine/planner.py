@@ -7,6 +7,7 @@ budget changes only what cannot change a bit: how many shares run at once, and t
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -217,7 +218,8 @@ def _count_shares(sent: int, total: int) -> int:
     """As many as merging allows, if each share sends back `sent` bytes of state."""
     sent = max(sent, 1)
     # A short run gets a few all the same, in a number that common worker counts divide.
-    few = min(8, total // ((2 if sent < _SMALL_STATE else _READ_PER_STATE // 2) * sent))
+    # With large states, the root balances the workers' time against the caller's merging.
+    few = min(8, total // (2 * sent) if sent < _SMALL_STATE else math.isqrt(total // (4 * sent)))
     few = 1 << few.bit_length() >> 1
     many = min(total // SHARE_BYTES, max(_MOST_SHARES, total // _LARGEST_SHARE))
     return max(1, few, min(many, total // (_READ_PER_STATE * sent)))

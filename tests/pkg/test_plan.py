@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trainmap as tm
+from trainmap import kernels
 
 TRAINS, CELLS = 12, 16
 
@@ -129,3 +130,9 @@ def test_a_region_narrows_the_further_fields_of_a_reducer():
     job = {"p": Product()}, {"data": rows[0], "other": rows[1]}
     assert "regions" in repr(tm.plan(*job))
     assert (tm.reduce(*job)["p"]["sum"] == (rows[0] * rows[1]).sum(axis=0)).all()
+
+
+def test_a_short_run_with_a_large_state_is_shared_all_the_same():
+    frames = tm.trains(np.broadcast_to(np.float32(1), (128, 1024, 1024)))
+    source = frames.apply_frames(kernels.Mask(mask_bits=0))
+    assert len(tm.plan({"image": tm.Sum()}, source, workers=2).shares) == 2
