@@ -32,7 +32,8 @@ _MOST_LISTED = 64  # A longer container gets one digest for all that it holds.
 _SHORT = 60
 _BLOCK = 1 << 22
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
-_CLASS_NOISE = {"_abc_impl", "_is_protocol", "_field_defaults", "_fields"}
+_CLASS_NOISE = {"_abc_impl", "_is_protocol", "_field_defaults", "_fields", "__repr__"}
+_CLASS_NOISE |= {"__annotate__", "__annotate_func__"}  # From Python 3.14, they hold line numbers.
 
 _Parts = Iterable[tuple[str, Any]]
 
@@ -201,7 +202,7 @@ class _Walk:
         parts: list[tuple[str, Any]] = [(f"the bases of {name}", kind.__bases__)]
         for key, item in sorted(vars(kind).items()):
             special = key.startswith("__") and not isinstance(item, FunctionType)
-            if not special and key not in _CLASS_NOISE and key != "__repr__":
+            if not special and key not in _CLASS_NOISE:
                 parts.append((f"{name}.{key}", item))
         return name, parts
 
