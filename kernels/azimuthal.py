@@ -16,7 +16,8 @@ from .pixels import Array, PixelStep, Stored, flat, plain
 
 MOST_BINS = 1 << 20
 # Neighbouring pixels share a bin. Each adds to its own copy of it, so none waits for another.
-_LANES = 8
+# More copies would push the sums out of the first-level cache.
+_LANES = 4
 
 
 @tm.jit
