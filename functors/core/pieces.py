@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from .arrays import concatenate
+from .arrays import Array, concatenate
 from .buffers import scratch
 from .column import Column, Selection, Values
 
@@ -18,10 +18,8 @@ class _Piece(Selection):
     __slots__ = ("_readers", "_whole", "entries")
 
     def __init__(self, whole: Selection, entries: slice, readers: dict[Column, _Reader]) -> None:
-        row, repeat = (
-            None if each is None else each[entries] for each in (whole.row, whole.repeat)
-        )
-        super().__init__(whole.index[entries], row, whole.scope, whole.origin[entries], repeat)
+        part = whole.subset(entries)
+        super().__init__(part.index, part.row, part.scope, part.origin, part.repeat)
         self.entries = entries
         self._whole = whole
         self._readers = readers
@@ -38,22 +36,29 @@ class _Piece(Selection):
 def _reader(column: Column, whole: Selection) -> _Reader:
     if column.slight:
         array, counts = whole.get(column)
-    elif (fill := column.filler(whole)) is not None:
-        array, counts = None, column.locate(whole)[2]
-    else:
+        return _by_rows(counts, array.__getitem__)
+    fill, field = column.filler(whole), column.field
+    if fill is None:
         return column.read
-    ends, field = [0, *counts.cumsum().tolist()], column.field
 
-    def read(piece: _Piece) -> Values:
-        rows = slice(ends[piece.entries.start], ends[piece.entries.stop])
-        if array is not None:
-            return Values(array[rows], counts[piece.entries])
+    def read(rows: slice) -> Array:
         out = scratch((rows.stop - rows.start, *field.shape), field.dtype)
-        if fill is not None and out.size:
+        if out.size:
             fill(rows, out)
-        return Values(out, counts[piece.entries])
+        return out
 
-    return read
+    return _by_rows(column.locate(whole)[2], read)
+
+
+def _by_rows(counts: Array, read: Callable[[slice], Array]) -> _Reader:
+    """The reader of pieces, given the rows of each entry and what reads a run of all rows."""
+    ends = [0, *counts.cumsum().tolist()]
+
+    def values(piece: _Piece) -> Values:
+        entries = piece.entries
+        return Values(read(slice(ends[entries.start], ends[entries.stop])), counts[entries])
+
+    return values
 
 
 def pieces(whole: Selection, cuts: Sequence[slice], kept: Iterable[Column]) -> Iterator[Selection]:

@@ -136,9 +136,12 @@ class Stack(Store):
                 out[places] = scattered
 
     def filler(self, rows: Array, box: Box) -> Fill:
+        usual = super().filler(rows, box)
+        if not len(rows) or not all(box):
+            return usual
         readers, found = np.full(len(rows), None), np.zeros(len(rows), np.int64)
         with contextlib.suppress(DataError):
-            for part, places, local, last in self._split(rows) if len(rows) and all(box) else ():
+            for part, places, local, last in self._split(rows):
                 reader = part.reader()
                 if not isinstance(reader, Direct) or last >= reader.layout.shape[0]:
                     continue
@@ -155,7 +158,7 @@ class Stack(Store):
                     return
                 except (DataError, OSError, EOFError):
                     pass  # The usual way follows a changed file, or says what is wrong.
-            self.read(rows[run], box, out)
+            usual(run, out)
 
         return fill
 

@@ -73,12 +73,14 @@ class Blocks:
         everything = Selection(index, row, scope)
         spans = self._cut(everything, self.span)
         ahead = max(_ADVISE_BYTES // (self.span * BLOCK_BYTES), 1)
+        # Scattered rows defeat the system's read-ahead, so it is told what comes next.
+        scattered = self._sweep.order is not None or self._part < 1
         for number, span in enumerate(spans):
-            # Scattered rows defeat the system's read-ahead, so it is told what comes next.
-            if number % ahead == 0 and (self._sweep.order is not None or self._part < 1):
-                coming = spans[number + ahead if number else 0 : number + 2 * ahead]
-                for lead in self._leads if coming else ():
-                    lead.advise(everything.subset(slice(coming[0].start, coming[-1].stop)))
+            coming = spans[number + ahead if number else 0 : number + 2 * ahead]
+            if scattered and coming and number % ahead == 0:
+                hint = everything.subset(slice(coming[0].start, coming[-1].stop))
+                for lead in self._leads:
+                    lead.advise(hint)
             yield everything.subset(span)
 
     def turns(self, span: Selection) -> Iterator[tuple[Selection, Mapping[int, Feed]]]:
