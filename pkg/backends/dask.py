@@ -56,7 +56,7 @@ class _Batch:
     order: Order
     host: _Host
     future: Any
-    fetching: Any = None
+    fetching: Any = None  # The event loop holds its tasks only weakly.
 
 
 class Dask(Remote):
@@ -114,9 +114,13 @@ class Dask(Remote):
             await asyncio.sleep(_ROLL_CALL)
 
     async def _fetch(self, batch: _Batch, news: queue.SimpleQueue[Any]) -> None:
+        """Ends when the future is released, and must never be cancelled.
+
+        A client's fetches share one request, and if that is cancelled, all later ones fail.
+        """
         try:
             news.put((batch, await batch.future))
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             news.put((batch, error))
 
     def _muster(self, threads: dict[str, int]) -> list[Any]:
@@ -148,7 +152,6 @@ class Dask(Remote):
         batch.host.batches.remove(batch)
         batch.host.reserved = False
         self._out -= 1
-        batch.fetching.cancel()
         batch.future.release()
 
     @property
@@ -236,7 +239,7 @@ class Dask(Remote):
         if isinstance(news, KilledWorker):
             return self._lose(batch)
         self._forget(batch)
-        if isinstance(news, Exception):
+        if isinstance(news, BaseException):
             self._check_client()
             raise RuntimeError(
                 f"Dask could not run a task on {batch.host.address}: {summary(news)}. Every worker "

@@ -98,6 +98,24 @@ def test_ctrl_c_cancels_and_leaves_the_client_usable(client, tmp_path):
     assert_counted_once(tm.reduce(ALL, VALUES, backend=client))
 
 
+def test_the_client_outlives_many_calls_that_end_while_results_arrive(client):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def kernel(index, train_id, data):
+        if index == 3:
+            os.kill(caller, signal.SIGINT)
+        time.sleep(0.005)
+
+    caller = os.getpid()
+    try:
+        for _ in range(25):
+            with pytest.raises(KeyboardInterrupt):
+                tm.map(kernel, np.arange(25_600), backend=client)
+            assert tm.reduce({"s": tm.Sum()}, np.arange(4), backend=client)["s"]["sum"] == 6
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
 def test_the_shares_of_a_killed_worker_count_once(client, tmp_path):
     def kernel(index, train_id, data):
         if index == 30 and not (tmp_path / "killed").exists():
