@@ -14,12 +14,14 @@ from .core.arrays import Array
 from .core.bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .core.column import Gap, Selection, walk
 from .core.field import Field, Name
+from .declared import fingerprinted
 from .h5.files import close_files
 
 MOST_STEPS = 64
 _TRAINS_AT_ONCE = 256
 
 
+@fingerprinted("Source", derived="_label _present _probes _drops _depth")
 class Source(pasha.functor.Functor):  # type: ignore[misc]
     """Train IDs, and a recipe for the bundle of columns behind them.
 
@@ -61,6 +63,11 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
                 close_files()  # A step may have read labels.
             present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
+
+    def __fingerprint__(self) -> dict[str, object]:
+        if self._fixed is not None:
+            return {"contents": self._fixed}
+        return {"train_ids": self._ids, "step": self._build, "sources": self._parents}
 
     @classmethod
     def _of(cls, bundle: Bundle, label: str) -> Self:
@@ -165,5 +172,6 @@ def _own_trains_first(
     return probe(trial, bundle, positions)
 
 
+@fingerprinted("_same")
 def _same(bundle: Bundle) -> Bundle:
     return bundle

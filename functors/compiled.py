@@ -6,7 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from .declared import fingerprinted
 
+
+@fingerprinted("Loop", derived=" ".join([*functools.WRAPPER_ASSIGNMENTS, "__wrapped__"]))
 class _Loop:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -29,6 +32,9 @@ class _Loop:
 
     def __call__(self, *args: Any) -> Any:
         return self._compiled(*args)
+
+    def __fingerprint__(self) -> dict[str, object]:
+        return {"function": self._function}
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         name = self._function.__qualname__

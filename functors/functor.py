@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .core.field import Name
+from .declared import fingerprinted
 from .flow.methods import FlowSteps
 from .steps import apply, frames, pulses, roi, select
 from .steps.apply_frames import Step, apply_frames
 from .store.methods import StoreSteps
 
 
+@fingerprinted("Functor")
 class Functor(FlowSteps, StoreSteps):
     """A collection of trains that workers can share. Make one with `trains` or `hdf5`.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .analysis import with_more
 from .geometry import Geometry
 from .pixels import Array, PixelStep, Stored, flat, plain
@@ -96,6 +97,11 @@ def _split(
             signal[i, b], norm[i, b] = total, weight
 
 
+@fingerprinted(
+    "Azimuthal",
+    "axis axis_units dummy geometry grain mask npt polarization_factor radial ranges "
+    "solid_angle split tables unit",
+)
 class Azimuthal(PixelStep):
     """Adds each frame's ``signal``, ``norm`` and their ratio ``intensity``, along pyFAI's q axis.
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .layout import STAGES, Layout, as_layout
 from .pixels import Array
 
@@ -46,6 +47,7 @@ class BadPixel(enum.IntFlag):
         return ~int(self) & 0xFFFFFFFF
 
 
+@fingerprinted("Constants", "cells gain layout mask modules noise offset report thresholds units")
 class Constants:
     """What `Correct` needs to know of a detector. Get it from `darks`, a file, or plain arrays.
 

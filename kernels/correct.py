@@ -9,6 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .constants import Constants
 from .layout import STAGES, planes, without_planes
 from .pixels import ALL_BITS, Array, Cleaned, PixelStep, Stored, blank, flat, floating, shown
@@ -110,6 +111,11 @@ def _one_stage(raw: Any, like: Any, cells: Any, offset: Any, gain: Any, out: Any
                 to[p] = (like.dtype.type(signal[p]) - o[p]) / g[p]
 
 
+@fingerprinted(
+    "Correct",
+    "cells constants decided gain has_own_bits layout limits needs offset pixels planes size "
+    "stage sweep units",
+)
 class Correct(PixelStep):
     """Replaces raw frames by float32 ``(value - offset) / gain`` for each pixel's stage and cell.
 

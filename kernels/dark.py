@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .analysis import beside, in_turn, resolve
 from .constants import BadPixel, Constants
 from .layout import STAGES, Layout, as_layout, codes_of, planes, values_of, without_planes
@@ -137,6 +138,7 @@ def darks(
     )
 
 
+@fingerprinted("Decode", "layout")
 class _Decode(tm.Step):
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -148,6 +150,7 @@ class _Decode(tm.Step):
         )
 
 
+@fingerprinted("Cells", "found")
 class _Cells(tm.Step):
     """Reads the cell IDs when it is added."""
 

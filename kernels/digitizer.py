@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, plain, shown
 
 
@@ -67,6 +68,9 @@ def _edges(pulses: Any, threshold: Any, edges: Any, counts: Any) -> None:
         counts[k] = count
 
 
+@fingerprinted(
+    "Digitizer", "baseline interleave length max_edges quiet sign starts threshold window"
+)
 class Digitizer(PixelStep):
     """Subtracts a trace's baseline, cuts it into ``pulses``, and adds the ``integral`` of each.
 

@@ -13,6 +13,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .pixels import Array, finite, shown
 
 
@@ -24,6 +25,7 @@ def _pyfai(module: str) -> Any:
         raise ImportError(message, name=error.name) from error
 
 
+@fingerprinted("Geometry", "integrator module_shape numbers places")
 @dataclasses.dataclass(frozen=True)
 class Geometry:
     """A pyFAI integrator, whose image has any modules one below the other.

@@ -6,11 +6,13 @@ import dataclasses
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .pixels import Array, shown
 
 STAGES = 3
 
 
+@fingerprinted("Layout", "codes gain gain_bits value_bits zero")
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Where raw data keeps each pixel's value and gain stage.

@@ -9,6 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, flat, plain
 
 
@@ -34,6 +35,7 @@ def _count(rows: Any, flags: Any, bits: Any, threshold: Any, scaled: bool) -> An
     return lit, good
 
 
+@fingerprinted("LitPixels", "scaled threshold")
 class LitPixels(PixelStep):
     """Adds ``lit``: the number of good pixels above a threshold in each frame.
 

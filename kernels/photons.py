@@ -9,10 +9,12 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .analysis import beside, resolve
 from .pixels import Array, Cleaned, Name, PixelStep, Stored, finite, shown
 
 
+@fingerprinted("Mask")
 class Mask(PixelStep):
     """Replaces the frames by floats with NaN in the bad pixels, which reducers then leave out.
 
@@ -113,6 +115,7 @@ def _subtract_medians(
                             own[p] -= shift
 
 
+@fingerprinted("CommonMode", "block limit")
 class CommonMode(Mask):
     """Subtracts from each ASIC the median of its good pixels. Bad pixels become NaN.
 
@@ -163,6 +166,7 @@ def _round_to_photons(values: Any, adu: Any, shift: Any, zero: Any) -> None:
         values[p] = zero if count < zero else count
 
 
+@fingerprinted("Photons", "adu_per_photon rounding")
 class Photons(Mask):
     """Replaces the frames by whole photons, none below 0. They are floats, with NaN where bad.
 
@@ -199,6 +203,7 @@ class Photons(Mask):
         return Cleaned.of(self.pixels, dtype=field.dtype, units="photons")
 
 
+@fingerprinted("Listing", "name pulses size")
 @dataclasses.dataclass(frozen=True)
 class _Listing:
     name: Name

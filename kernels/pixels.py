@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
+
 Array = NDArray[Any]
 Name = str | tuple[str, str]
 Stored = Callable[[str], Array | None]
@@ -22,6 +24,7 @@ ALL_BITS = 0xFFFFFFFF
 _NO_FLAGS = np.zeros((0, 0), np.uint32)
 
 
+@fingerprinted("Cleaned")
 class Cleaned(tm.Field):
     """A field whose bad pixels are NaN already, so that later kernels leave the mask unread."""
 
@@ -95,6 +98,7 @@ def blank(rows: Any, flags: Any, bits: Any, out: Any) -> None:
                 to[p] = row[p]
 
 
+@fingerprinted("PixelStep", "_bits _static field mask mask_bits needs pixels wants")
 class PixelStep(tm.Step):
     """A step that leaves out NaN, masked values, a fixed mask and the ``mask`` field.
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .analysis import beside, resolve
 from .photons import Mask
 from .pixels import Array, Name, plain
@@ -145,6 +146,7 @@ def _single(values: Any, name: str) -> tm.Functor:
         raise ValueError(f"{name} must be a single key, such as run[source, key].") from None
 
 
+@fingerprinted("Renamed", "rows")
 class _Renamed(tm.Step):
     def bind(self, field: tm.Field, stored: Any) -> tm.Step:
         self.rows = field
@@ -157,6 +159,7 @@ class _Renamed(tm.Step):
         return dataclasses.replace(self.rows, dtype=field.dtype)
 
 
+@fingerprinted("MeanOfImage")
 class _MeanOfImage(RoiSums):
     """Modules see different parts of the pattern, so a frame needs all of them."""
 
@@ -182,6 +185,7 @@ class _MeanOfImage(RoiSums):
         return plain(field, units=self.pixels.units)
 
 
+@fingerprinted("Unpadded", "padding slots")
 @dataclasses.dataclass
 class _Unpadded(tm.Step):
     padding: float
@@ -194,6 +198,7 @@ class _Unpadded(tm.Step):
         return dataclasses.replace(self.slots, dtype=field.dtype)
 
 
+@fingerprinted("Flags", "inverted")
 @dataclasses.dataclass
 class _Flags(tm.Step):
     """1 or 0, and NaN where it is unknown."""

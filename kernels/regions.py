@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, flat, plain, shown, spread
 
 # Pixel p is added to lane p % _LANES. That fixes the order of the additions, yet fills vectors.
@@ -83,6 +84,7 @@ def labelled(labels: ArrayLike, field: tm.Field) -> tuple[Array, list[Array]]:
     return names, np.split(inside, starts[1:])
 
 
+@fingerprinted("RoiSums", "first names regions spans")
 class RoiSums(PixelStep):
     """Adds ``roi_sum``, the sum of the good pixels in each region, and their number ``roi_pixels``.
 
@@ -155,6 +157,7 @@ def _moments(rows: Any, threshold: Any, positions: Any, out: Any) -> None:
             out[i, axis] = lanes[axis].sum()
 
 
+@fingerprinted("CentreOfMass", "names positions table threshold")
 class CentreOfMass(PixelStep):
     """Adds ``centre``, the mean position of a frame's signal, and its sum ``mass``.
 

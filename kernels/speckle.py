@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.declared import fingerprinted
 from .analysis import resolve
 from .geometry import Geometry
 from .pixels import Array, Name, PixelStep, Stored, plain
@@ -22,6 +23,7 @@ MOST_VALUES = 1 << 27
 _MOST_PULSES = 4096
 
 
+@fingerprinted("Rings", "_axis _edges _geometry _symbol _unit")
 class Rings:
     """Rings between edges of q, for `xpcs`. A ring holds its lower edge and not its upper one.
 
@@ -77,6 +79,7 @@ class Rings:
         return {self._axis: ("ring", centres, {"units": self._symbol})}
 
 
+@fingerprinted("Gather", "order")
 class _Gather(PixelStep):
     """Keeps the rings' pixels alone, ring after ring."""
 
@@ -133,6 +136,7 @@ def _along_lags(matrices: Array) -> Array:
     return means
 
 
+@fingerprinted("TwoTime", "bounds frames paired")
 @dataclasses.dataclass(frozen=True)
 class _TwoTime:
     """The kernel of a train. `paired` flags the trains whose ``before`` is the previous one."""

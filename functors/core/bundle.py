@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
+from ..declared import fingerprinted
 from ..errors import near_matches
 from .arrays import Array, occurrences
 from .column import Column, Gap, Selection
@@ -48,6 +49,7 @@ class FieldError(KeyError, ValueError):
         return str(self.args[0])
 
 
+@fingerprinted("Bundle")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bundle:
     """Named columns over the same trains.
@@ -88,6 +90,19 @@ class Bundle:
         if (self.ids[1:] > self.ids[:-1]).all():
             return np.zeros(len(self.ids), np.int64)
         return occurrences(self.ids)
+
+    def __fingerprint__(self) -> dict[str, object]:
+        return {
+            "aliases": self.aliases,
+            "columns": self.columns,
+            "form": self.form,
+            "gate": self.gate,
+            "hidden": self.hidden,
+            "ids": self.ids,
+            "lost": self.lost,
+            "vacant": self.vacant,
+            "order": tuple(self.columns),
+        }
 
     def find(self, name: Name) -> Name | None:
         """The field that a name or alias stands for, if any."""
@@ -137,6 +152,7 @@ class Bundle:
         """The columns that `items` reads."""
         return [self.columns[name] for name in self.visible] + ([self.gate] if self.gate else [])
 
+    @fingerprinted("Bundle.take", "positions")
     def take(self, positions: Array, ids: Array | None = None) -> Bundle:
         """The bundle of these trains. Position -1 is a train without data, and needs `ids`."""
         change = Take(positions)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..declared import fingerprinted
 from .arrays import Array, expand
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .scope import Scope
@@ -88,6 +89,7 @@ class Selection:
         return self.inner(entries, self.index[entries], row)
 
 
+@fingerprinted("Column", "computes counts field inputs opaque")
 class Column:
     """One field over all the trains of a source. It is immutable, and pickles without handles.
 
@@ -223,6 +225,7 @@ class _RowByRow(Column):
         return self.inputs[0].most_rows()
 
 
+@fingerprinted("Cropped", "region sweep")
 class _Cropped(_RowByRow):
     """A region that is cut out after reading."""
 
@@ -239,6 +242,7 @@ class _Cropped(_RowByRow):
         return _Cropped(self.inputs[0], compose(self.region, region))
 
 
+@fingerprinted("Mapped", "function")
 class Mapped(_RowByRow):
     """A function of the project's own, applied to each row of a column."""
 

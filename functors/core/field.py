@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..declared import fingerprinted
 from .arrays import Array
 
 Name = str | tuple[str, str]
@@ -17,6 +18,7 @@ Name = str | tuple[str, str]
 Region = tuple[int | range, ...]
 
 
+@fingerprinted("Field", "coords dims dtype framed modules shape units")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     """The description of a field's rows.

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..declared import fingerprinted
 from ..errors import DataError
 from .arrays import Array, concatenate, expand, is_masked
 from .column import Column, Gap, Selection, Values
 from .field import Field
 
 
+@fingerprinted("Rows", "array")
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Marks what an `apply` step returns as several rows of its train, rather than one.
@@ -78,6 +80,7 @@ def conform(rows: Array, field: Field, what: str) -> Array:
     )
 
 
+@fingerprinted("Loose", "ids name")
 class Loose(Column):
     """A column that makes one object for each train. Subclasses implement `items`.
 

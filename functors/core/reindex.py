@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..declared import fingerprinted
 from .arrays import Array, occurrences, starts
 from .column import Column, Gap, Selection, Values
 from .field import Region
@@ -39,6 +40,7 @@ class Reindex:
         return Reindexed(column, self)
 
 
+@fingerprinted("Reindexed", "change sweep")
 class Reindexed(Column):
     def __init__(self, column: Column, change: Reindex, *inputs: Column) -> None:
         super().__init__(column.field, change.counts(column), [column, *inputs])
@@ -91,6 +93,7 @@ class Reindexed(Column):
         self.inputs[0].advise(self._translate(selection)[0])
 
 
+@fingerprinted("Take", "_again _holes positions")
 class Take(Reindex):
     """Train ``i`` is the input's train ``positions[i]``, or has no data where that is -1."""
 
@@ -126,6 +129,7 @@ class Take(Reindex):
         return column.take(self.positions) or Reindexed(column, self)
 
 
+@fingerprinted("Pick", "_first had kept rows")
 class Pick(Reindex):
     """Train ``i`` keeps ``kept[i]`` of its ``had[i]`` rows, whose places are listed in `rows`."""
 
@@ -157,6 +161,7 @@ class Pick(Reindex):
         return index, self.rows[self._first[index] + row]
 
 
+@fingerprinted("Drop", "gate")
 class Drop(Reindex):
     """Trains lose their data where a computed column of flags is true."""
 
@@ -174,6 +179,7 @@ class Drop(Reindex):
         return _Gated(column, self, self.gate)
 
 
+@fingerprinted("Gated")
 class _Gated(Reindexed):
     change: Drop
 

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from ..declared import fingerprinted
 from .arrays import Array, is_masked, starts
 from .buffers import scratch
 from .clock import clock
@@ -48,6 +49,7 @@ class Store:
         return ()
 
 
+@fingerprinted("Stored", "_box _restore first region store stored_field")
 class Stored(Column):
     """A store and its index: train ``i`` owns ``counts[i]`` rows from ``first[i]``.
 
@@ -135,6 +137,7 @@ class Stored(Column):
         return self.first[selection.index[entry]] + row, counts
 
 
+@fingerprinted("ArrayStore", "array")
 class ArrayStore(Store):
     """Rows along the first axis of an array."""
 
@@ -149,6 +152,7 @@ class ArrayStore(Store):
             out[...] = array[rows]
 
 
+@fingerprinted("Masked")
 class Masked(Column):
     """The values and the mask of a masked array."""
 

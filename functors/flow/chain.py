@@ -15,6 +15,7 @@ from ..core.bundle import Bundle
 from ..core.column import Column, Gap, Selection, Values
 from ..core.field import Field, Name, Region
 from ..core.loose import conform
+from ..declared import fingerprinted
 from ..errors import DataError
 from .groups import ragged
 from .stack import gather
@@ -22,6 +23,7 @@ from .stack import gather
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
+@fingerprinted("Parts", "again first sizes")
 class _Parts:
     """Which source each train comes from."""
 
@@ -58,6 +60,7 @@ class _Parts:
         return np.concatenate([np.zeros(n, np.int64) if own is None else own for own, n in pairs])
 
 
+@fingerprinted("Chained", "columns name parts sweep")
 class _Chained(Column):
     """One column for each source, or None for a source without data."""
 
@@ -174,6 +177,7 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords)
 
 
+@fingerprinted("chained", "ids")
 def chained(*bundles: Bundle, ids: Array) -> Bundle:
     parts = _Parts(np.array([len(bundle.ids) for bundle in bundles], np.int64), ids)
     real = {n: b for n, b in enumerate(bundles) if b.present().any() and not b.vacant}

@@ -13,6 +13,7 @@ from ..core.arrays import Array, expand, starts
 from ..core.bundle import Bundle
 from ..core.column import Column, Selection, Values, crop
 from ..core.field import Field, Name, Region
+from ..declared import fingerprinted
 from ..errors import DataError
 from ..steps.roi import field_names
 from .fields import add_field
@@ -29,6 +30,7 @@ class _Layout(NamedTuple):
     counts: Array
 
 
+@fingerprinted("Cutter", "again columns ids seed sizes spacing")
 class _Cutter:
     """The windows of fields with the same rows. With a `seed`, each train has one, at random."""
 
@@ -118,6 +120,7 @@ class _Cutter:
         return result
 
 
+@fingerprinted("Windows", "cutter fill")
 class _Windows(Column):
     def __init__(self, column: Column, cutter: _Cutter, fill: Any) -> None:
         own = column.field
@@ -158,6 +161,7 @@ class _Windows(Column):
         super().advise(selection)
 
 
+@fingerprinted("Valid", "cutter")
 class _Valid(Column):
     def __init__(self, cutter: _Cutter) -> None:
         field = Field((cutter.spacing.length,), np.dtype(bool), framed=cutter.seed is None)
@@ -172,6 +176,7 @@ class _Valid(Column):
         return Values(layout.rows >= 0, layout.counts)
 
 
+@fingerprinted("row_windows", "field fill seed spacing valid")
 def row_windows(
     bundle: Bundle,
     spacing: Spacing,

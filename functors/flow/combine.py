@@ -14,6 +14,7 @@ import numpy as np
 from ..core.arrays import Array, starts
 from ..core.bundle import Bundle
 from ..core.ids import comparable
+from ..declared import fingerprinted
 from ..functor import Functor
 from ..steps.join import side_by_side
 from ..wrap import trains
@@ -189,6 +190,7 @@ def _interleaved(parts: Sequence[Functor], lists: list[Array], drawn: Array, nam
     return _concat(parts, name)._take(positions, "")
 
 
+@fingerprinted("_zipped", "keys")
 def _zipped(*bundles: Bundle, keys: list[str]) -> Bundle:
     return side_by_side(dict(builtins.zip(keys, bundles, strict=True)), len(keys), {})
 

@@ -15,11 +15,13 @@ from ..core.column import Column, Gap, Mapped, Selection, Values
 from ..core.field import Field, Name
 from ..core.reindex import Drop, flags
 from ..core.stored import array_column
+from ..declared import fingerprinted
 from ..steps.apply import Call, apply, with_fields
 
 FLAG = Field((), np.dtype(bool))
 
 
+@fingerprinted("select", "fields")
 def select(bundle: Bundle, fields: Sequence[Name]) -> Bundle:
     names = [bundle.resolve(field) for field in fields]
     hidden = bundle.hidden - set(names)
@@ -38,6 +40,7 @@ def renamed(names: Sequence[Name], changes: Mapping[Name, Name]) -> list[Name]:
     return result
 
 
+@fingerprinted("rename", "names")
 def rename(bundle: Bundle, names: Mapping[Name, str]) -> Bundle:
     changes: dict[Name, Name] = {bundle.resolve(old): new for old, new in names.items()}
     columns = dict(
@@ -60,6 +63,7 @@ def add_field(bundle: Bundle, name: str, column: Column, remedy: str) -> Bundle:
     return with_fields(bundle, {name: column})
 
 
+@fingerprinted("with_ids", "name")
 def with_ids(bundle: Bundle, name: str) -> Bundle:
     there = bundle.present()
     field = Field((), bundle.ids.dtype)
@@ -77,6 +81,7 @@ def has_data(bundle: Bundle) -> Column:
     return array_column(bundle.present())
 
 
+@fingerprinted("HasData", "cheap_first gate")
 class _HasData(Column):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(FLAG, None, bundle.used())
@@ -108,6 +113,7 @@ def _alone(bundle: Bundle, field: Name | None) -> Bundle:
     return Bundle(bundle.ids, {"data": bundle.column(field)}, "bare", gate=bundle.gate)
 
 
+@fingerprinted("keep_if", "field predicate stream")
 def keep_if(
     bundle: Bundle, predicate: Callable[..., Any], field: Name | None, stream: int
 ) -> Bundle:
@@ -116,10 +122,12 @@ def keep_if(
     return gated(bundle, call if field is None else _Untested(call, bundle.present()))
 
 
+@fingerprinted("_verdict")
 def _verdict(predicate: Callable[..., Any], *train: Any) -> dict[Name, Any] | None:
     return {} if predicate(*train) else None
 
 
+@fingerprinted("Untested", "call present")
 class _Untested(Column):
     """Flags the trains that fail a test of one field, and those that lack the field."""
 
@@ -133,6 +141,7 @@ class _Untested(Column):
         return Values(failed & self.present[selection.index], np.ones(len(selection), np.int64))
 
 
+@fingerprinted("apply_field", "field function stream")
 def apply_field(
     bundle: Bundle, function: Callable[[Any], Any], field: Name | None, stream: int, probe: Prober
 ) -> Bundle:
@@ -143,6 +152,7 @@ def apply_field(
     return dataclasses.replace(rest, columns={**rest.columns, name: mapped.columns["data"]})
 
 
+@fingerprinted("_mapped")
 def _mapped(function: Callable[[Any], Any], index: int, train_id: Any, data: Any) -> Any:
     value = function(data)
     return None if value is None else {"data": value}

@@ -16,6 +16,7 @@ from ..core.bundle import Bundle, Prober
 from ..core.column import Column, Gap, Mapped, Selection, Values, crop, walk
 from ..core.field import Field, Name, Region, whole
 from ..core.loose import Loose
+from ..declared import fingerprinted
 from ..errors import DataError
 from .fields import FLAG, add_field, gated, has_data
 from .order import Spacing, batches, entries
@@ -32,6 +33,7 @@ class _Slots(NamedTuple):
     sizes: Array
 
 
+@fingerprinted("Groups", "first length members sizes")
 class Groups:
     """Group ``i`` has ``sizes[i]`` slots. `members` lists the train in each, or -1 for padding.
 
@@ -66,6 +68,7 @@ class Groups:
         return result
 
 
+@fingerprinted("Grouped", "fill frames groups ids name ragged stacked")
 class Grouped(Column):
     """A field of each member, stacked. `frames` is the members' number of rows, if it has them.
 
@@ -182,6 +185,7 @@ def ragged(columns: Iterable[Column]) -> bool:
     return any(isinstance(c, Loose) or (isinstance(c, Grouped) and c.ragged) for c in walk(columns))
 
 
+@fingerprinted("grouped", "groups ids stacked")
 def grouped(
     bundle: Bundle,
     groups: Groups,
@@ -282,6 +286,7 @@ def anchor(spacing: Spacing) -> int:
     return 0 if spacing.pad == "end" else spacing.length - 1
 
 
+@fingerprinted("windows", "fill groups ids spacing stacked valid")
 def windows(
     bundle: Bundle,
     groups: Groups,
@@ -306,5 +311,6 @@ def windows(
     return result.take(np.where(lacking, -1, np.arange(len(ids))), ids) if lacking.any() else result
 
 
+@fingerprinted("_lacks")
 def _lacks(needed: slice, valid: Array) -> Array:
     return np.asarray(~valid[:, needed].all(axis=1))

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from ..core.arrays import Array
+from ..declared import fingerprinted
 
 T = TypeVar("T")
 
@@ -78,6 +79,7 @@ def batches(keyed: Iterable[tuple[Hashable, T]], size: int, remainder: bool) -> 
         yield from waiting.values()
 
 
+@fingerprinted("Spacing", "length pad step")
 @dataclasses.dataclass(frozen=True)
 class Spacing:
     """Where windows lie in runs of trains or rows."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..core.arrays import Array
+from ..declared import fingerprinted
 from ..errors import DataError
 from .layout import Layout
 from .library import Box, Reader
@@ -16,6 +17,7 @@ from .names import find_dataset
 from .part import Part
 
 
+@fingerprinted("LivePart", derived="dataset only_in")
 class LivePart(Part):
     """It uses the user's handle while that is open, and the file's path afterwards."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.buffers import scratch
+from ..declared import fingerprinted
 from ..errors import DataError
 from .direct import Direct, Filtered
 from .files import ChangedError, opened
@@ -21,6 +22,7 @@ from .virtual import Virtual
 _MOST_NESTED = 8
 
 
+@fingerprinted("Part", derived="_reader checks depth owner")
 class Part:
     """A dataset, named by its file. It holds no handle.
 

@@ -18,6 +18,7 @@ from ..core.arrays import Array, starts
 from ..core.buffers import scratch
 from ..core.column import Fill
 from ..core.stored import Store
+from ..declared import fingerprinted
 from ..errors import DataError
 from .direct import Direct
 from .files import open_for_writing
@@ -26,6 +27,7 @@ from .library import Box
 from .part import Part, native
 
 
+@fingerprinted("Expected", "dtype origin shape")
 @dataclasses.dataclass(frozen=True)
 class _Expected:
     """The rows that every part must have, and where that was learnt."""
@@ -45,6 +47,7 @@ class _Expected:
             )
 
 
+@fingerprinted("Stack", "_ends _files chunk_rows dtype lengths offsets parts shape")
 class Stack(Store):
     """The rows of several datasets, given as ``(file, dataset name)``.
 

@@ -15,6 +15,7 @@ from ..core.column import Selection
 from ..core.field import Field
 from ..core.ids import as_ids
 from ..core.loose import Loose, describe
+from ..declared import fingerprinted
 
 _PARTS = 256
 
@@ -47,6 +48,7 @@ def as_train(entry: Any, position: int) -> tuple[Any, Any, Any]:
     return position, position, entry[0] if len(entry) == 1 else entry
 
 
+@fingerprinted("Entries", "functor places shares")
 class _Entries(Loose):
     def __init__(self, functor: Any) -> None:
         self.functor = functor

@@ -15,6 +15,7 @@ from ..core.field import Field, Name, Region
 from ..core.ids import trains_of_rows
 from ..core.loose import Loose, Rows, describe
 from ..core.stored import array_column
+from ..declared import fingerprinted
 
 
 def array_bundle(array: Array, axis: int, train_ids: Any, rows_per_train: Any) -> Bundle:
@@ -25,6 +26,7 @@ def array_bundle(array: Array, axis: int, train_ids: Any, rows_per_train: Any) -
     return Bundle(ids, {"data": array_column(array, counts)}, "bare")
 
 
+@fingerprinted("Labelled", "first labelled")
 class _Labelled(Column):
     """Plain rows for steps and reducers, and labelled ones for kernels."""
 
@@ -85,6 +87,7 @@ def xarray_bundle(value: Any, axis: int | str | None, train_ids: Any, rows: Any)
     return Bundle(ids, columns, "bare" if bare else "dict")
 
 
+@fingerprinted("Items", "key sequence")
 class _Items(Loose):
     """The items of a sequence, or one key of each."""
 

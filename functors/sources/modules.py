@@ -13,6 +13,7 @@ from ..core.buffers import scratch
 from ..core.column import Column, Fill, Selection, Values
 from ..core.field import Field, Region, narrowed
 from ..core.stored import Store, Stored
+from ..declared import fingerprinted
 
 # The mask of a module that is absent: every bit, so that any choice of bits excludes it.
 ABSENT_BITS = -1
@@ -30,6 +31,7 @@ def _runs(changes: Array, length: int) -> Iterator[tuple[int, int]]:
     return zip(bounds[:-1], bounds[1:], strict=True)  # noqa: RUF007
 
 
+@fingerprinted("Modules", "blank complete")
 class Modules(Column):
     """One key of each module. Each is read straight into its place in the rows.
 
@@ -100,6 +102,7 @@ class Modules(Column):
         return Modules(self.field, _taken(self.counts, positions), parts, self.blank)
 
 
+@fingerprinted("Absence", "absent")
 class Absence(Column):
     """The mask of data that has none stored. `absent` has a flag for each train and module."""
 
@@ -132,6 +135,7 @@ class Absence(Column):
         return Absence(self.field, _taken(self.counts, positions), _taken(self.absent, positions))
 
 
+@fingerprinted("FromAnyModule", "stages")
 class FromAnyModule(Column):
     """One value a frame, such as its cell ID, from the first module that has the train.
 
@@ -169,6 +173,7 @@ class FromAnyModule(Column):
         return FromAnyModule([part.take(positions) for part in self.inputs], self.stages)
 
 
+@fingerprinted("MaskedOut", "bits value")
 class MaskedOut(Column):
     """Data with `value` wherever the mask has any of `bits` (None for all)."""
 
@@ -195,6 +200,7 @@ class MaskedOut(Column):
         return type(self)(data, mask, self.bits, self.value)
 
 
+@fingerprinted("Cells", "cells chunk_rows compressed coupled trains")
 class Cells(Store):
     """The frames of a store whose rows are trains with an axis of `cells`.
 

@@ -15,6 +15,7 @@ from ..core.column import Column, Selection, Values
 from ..core.field import Name, Region
 from ..core.ids import as_ids, comparable
 from ..core.stored import Masked, Stored
+from ..declared import fingerprinted
 from ..errors import DataError
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
@@ -33,6 +34,7 @@ class _Contents:
     datasets: dict[str, dict[str, Any]]
 
 
+@fingerprinted("Numbered", "places")
 class _Numbered(Column):
     """Frames that know the places they had before only some of them were written."""
 

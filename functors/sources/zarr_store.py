@@ -18,6 +18,7 @@ from ..core.bundle import Bundle
 from ..core.field import Field, as_index
 from ..core.ids import trains_of_rows
 from ..core.stored import Store, Stored
+from ..declared import fingerprinted
 from ..errors import DataError, near_matches
 from ..functor import Functor
 from ..store.recent import by_chunk
@@ -180,6 +181,10 @@ class _Last(threading.local):
     rows: Array = np.empty(0)
 
 
+@fingerprinted(
+    "ZarrStore",
+    "_files _first _forkable _last _opened _store _zipped address chunk_rows coupled paths shapes",
+)
 class ZarrStore(Store):
     """The rows of some arrays, end to end."""
 

@@ -16,12 +16,14 @@ from ..core.field import Field, Name
 from ..core.loose import Loose, Rows, as_array, describe
 from ..core.reindex import Drop
 from ..core.scope import current
+from ..declared import fingerprinted
 from ..errors import DataError
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
 
 
+@fingerprinted("Call", "bundle kernel outputs stream")
 class Call(Column):
     """Runs a kernel on each train. As a column, it flags the trains that are dropped."""
 
@@ -112,6 +114,7 @@ def _outline(fields: Mapping[Name | None, Any]) -> str:
     return kinds.get(None) or str(kinds)
 
 
+@fingerprinted("Output", "call key")
 class _Output(Loose):
     def __init__(self, call: Call, name: Name | None, field: Field) -> None:
         super().__init__(field, None, call.bundle.ids, name or "data", call)
@@ -129,6 +132,7 @@ class _Output(Loose):
         return items
 
 
+@fingerprinted("apply", "kernel stream")
 def apply(bundle: Bundle, kernel: Callable[..., Any], stream: int, probe: Prober) -> Bundle:
     outputs = _learn(Call(bundle, kernel, stream), probe)
     call = Call(bundle, kernel, stream, outputs)

@@ -17,6 +17,7 @@ from ..core.column import Column, Selection, Values
 from ..core.field import Field, Name
 from ..core.loose import as_array, conform
 from ..core.stored import array_column
+from ..declared import fingerprinted
 from ..errors import DataError
 from .apply import with_fields
 from .roi import field_names
@@ -24,6 +25,7 @@ from .roi import field_names
 _Outputs = dict[Name | None, Field]
 
 
+@fingerprinted("Step")
 class Step:
     """A function for `Functor.apply_frames` that declares what it needs.
 
@@ -70,6 +72,7 @@ class Step:
         return field
 
 
+@fingerprinted("Call", "as_dict function ids keywords lead named names opaque outputs")
 class _Call(Column):
     """Runs the function once for each selection, for all its outputs."""
 
@@ -157,6 +160,7 @@ class _Call(Column):
         return outputs
 
 
+@fingerprinted("Output", "call key sweep")
 class _Output(Column):
     def __init__(self, call: _Call, key: Name | None, field: Field, sweep: Column | None) -> None:
         super().__init__(field, call.counts, [call])
@@ -176,6 +180,7 @@ class _Output(Column):
         return self.call.named[self.call.lead].most_rows()
 
 
+@fingerprinted("apply_frames", "field function probe")
 def apply_frames(
     bundle: Bundle,
     function: Callable[..., Any],

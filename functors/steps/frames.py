@@ -13,6 +13,7 @@ from ..core.column import Column, Selection
 from ..core.field import Name
 from ..core.ids import as_ids, look_up
 from ..core.reindex import Pick
+from ..declared import fingerprinted
 from ..errors import DataError
 
 
@@ -36,6 +37,7 @@ def framed(bundle: Bundle, field: Name | None) -> tuple[Name, Column, Array]:
     return name, column, column.counts
 
 
+@fingerprinted("frames", "field which")
 def frames(bundle: Bundle, which: Any, field: Name | None) -> Bundle:
     _, column, own = framed(bundle, field)
     counts = own
@@ -74,6 +76,7 @@ def frames(bundle: Bundle, which: Any, field: Name | None) -> Bundle:
     return keep_rows(bundle, own, places)
 
 
+@fingerprinted("pulses", "field pulse_ids")
 def pulses(bundle: Bundle, pulse_ids: Any, field: Name | None) -> Bundle:
     name, _, counts = framed(bundle, field)
     found = frame_pulse_ids(bundle, name)

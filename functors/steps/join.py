@@ -13,6 +13,7 @@ from ..core.column import Column, Selection, Values
 from ..core.field import Field, Name
 from ..core.ids import comparable, look_up
 from ..core.reindex import Drop, flags
+from ..declared import fingerprinted
 from ..errors import DataError
 from ..functor import Functor
 
@@ -64,6 +65,7 @@ def _check_overlap(keys: list[str], lists: list[Array], listed: Array, how: str)
     )
 
 
+@fingerprinted("_joined", "ids keys lost positions required")
 def _joined(
     *bundles: Bundle,
     keys: list[str],
@@ -112,6 +114,7 @@ def _within(key: str, name: Name) -> str:
     return ".".join([key, name] if isinstance(name, str) else [key, *name])
 
 
+@fingerprinted("AnyOf")
 class _AnyOf(Column):
     def __init__(self, gates: Sequence[Column]) -> None:
         super().__init__(Field((), np.dtype(bool)), None, gates)

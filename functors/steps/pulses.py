@@ -14,10 +14,12 @@ from ..core.column import Column, Selection, Values
 from ..core.field import Field, Name
 from ..core.ids import look_up
 from ..core.stored import array_column
+from ..declared import fingerprinted
 from ..errors import DataError
 from .frames import frame_pulse_ids, framed
 
 
+@fingerprinted("PerPulse", "ids like name slots")
 class _PerPulse(Column):
     """Reads the slots, and the frames' pulse IDs if given, but never the frames."""
 
@@ -94,6 +96,7 @@ class _PerPulse(Column):
         pass
 
 
+@fingerprinted("per_pulse", "field like pulse_ids slots")
 def per_pulse(bundle: Bundle, field: Name, like: Name | None, slots: Any, pulse_ids: Any) -> Bundle:
     name = bundle.resolve(field)
     pulses = bundle.column(name).field

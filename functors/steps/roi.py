@@ -14,6 +14,7 @@ from ..core.arrays import Array
 from ..core.bundle import Bundle
 from ..core.column import Column, Mapped, crop
 from ..core.field import Field, Name, whole
+from ..declared import fingerprinted
 
 
 def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Name]:
@@ -27,6 +28,7 @@ def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Nam
     return [bundle.resolve(name) for name in field]
 
 
+@fingerprinted("roi", "field index")
 def roi(bundle: Bundle, index: Any, field: Name | Sequence[Name] | None) -> Bundle:
     columns = dict(bundle.columns)
     for name in field_names(bundle, field):
@@ -98,6 +100,7 @@ def _ascending(part: int | range) -> int | range:
     return range(0) if not part else part[::-1] if part.step < 0 else part
 
 
+@fingerprinted("_gather")
 def _gather(places: tuple[Array, ...], rows: Array) -> Array:
     index: Any = (..., *places)
     found: Array = rows[index]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base import Source
 from ..core.bundle import Bundle, Prober
+from ..declared import fingerprinted
 from ..errors import DataError
 from .cached import Blocks
 from .commit import check_writable
-from .fingerprint import ABSENT, FILE, digest, fingerprint
+from .fingerprint import ABSENT, FILE, SECOND, digest, fingerprint, first_set
 from .manifest import describe
 from .shelves import MANIFEST, Folder, Memory, load, save
 
 
+@fingerprinted("Cache", derived="folder compress _memory")
 class Cache:
     """The recipe of a cached functor. It binds its source only if something is left to compute."""
 
@@ -30,55 +33,86 @@ class Cache:
         return {"source": self.source, "version": self.version}
 
     def __call__(self, probe: Prober) -> Bundle:
-        entries = fingerprint(self.__fingerprint__())
-        files = {label: entries.pop(label) for label in list(entries) if label.startswith(FILE)}
-        recipe = digest(entries)
+        job = _Job.of(fingerprint(self.__fingerprint__()))
         if self.folder is None:
-            return self._in_memory(recipe, files, probe)
-        return self._on_disk(self.folder, recipe, files, probe)
+            return self._in_memory(job, probe)
+        return self._on_disk(self.folder, job, probe)
 
-    def _describe(self, bundle: Bundle, recipe: str, files: dict[str, str]) -> dict[str, Any]:
+    def _describe(self, bundle: Bundle, job: _Job) -> dict[str, Any]:
         source = self.source
         about = {"label": source._label, "present": source._present, "drops": source._drops}
-        return describe(bundle, _key(recipe, files)) | about | {"files": files}
+        return describe(bundle, job.key) | about | {"files": job.files, "second": job.second}
 
-    def _in_memory(self, recipe: str, files: dict[str, str], probe: Prober) -> Bundle:
-        if self._memory is None or not _suits(self._memory[0], recipe, files):
+    def _in_memory(self, job: _Job, probe: Prober) -> Bundle:
+        if self._memory is None or not job.suits(self._memory[0]):
             bundle = self.source._bind(probe)
-            manifest = self._describe(bundle, recipe, files)
+            manifest = self._describe(bundle, job)
             self._memory = manifest, Memory(len(manifest["bounds"]) - 1), bundle
         # The bundle stays, for workers that are not forked and so start with an empty shelf.
         return Blocks(*self._memory).bundle()
 
-    def _on_disk(self, root: Path, recipe: str, files: dict[str, str], probe: Prober) -> Bundle:
-        folder = root / _key(recipe, files)
-        if ABSENT in files.values() and not (folder / MANIFEST).exists():
+    def _on_disk(self, root: Path, job: _Job, probe: Prober) -> Bundle:
+        folder = root / job.key
+        if not (folder / MANIFEST).exists() and (root / job.first_key / MANIFEST).exists():
+            folder = root / job.first_key
+        if ABSENT in job.files.values() and not (folder / MANIFEST).exists():
             # Files that are gone cannot have changed, so the latest cache that knew them serves.
             others = sorted(
-                root.glob(f"{recipe}-*/{MANIFEST}"), key=lambda p: -p.stat().st_mtime_ns
+                root.glob(f"{job.recipe}-*/{MANIFEST}"), key=lambda p: -p.stat().st_mtime_ns
             )
             for other in others:
-                if _suits(_manifest(other.parent), recipe, files):
+                if job.suits(_manifest(other.parent)):
                     return open_cache([other.parent])[0]
         manifest = _manifest(folder) if (folder / MANIFEST).exists() else None
         if manifest is not None and (shelf := Folder(folder, manifest)).complete():
             return Blocks(manifest, shelf, None).bundle()
         bundle = self.source._bind(probe)
         if manifest is None:
-            manifest = self._describe(bundle, recipe, files)
+            manifest = self._describe(bundle, job)
             save(folder / MANIFEST, [manifest], "cache")
         else:
             check_writable(folder / MANIFEST)
         return Blocks(manifest, Folder(folder, manifest, self.compress), bundle).bundle()
 
 
-def _key(recipe: str, files: Mapping[str, str]) -> str:
-    return f"{recipe}-{digest(files)[:16]}"
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """A fingerprint as a cache uses it: a digest of each set, and the files apart."""
 
+    recipe: str
+    second: str
+    files: dict[str, str]
 
-def _suits(manifest: Mapping[str, Any], recipe: str, files: Mapping[str, str]) -> bool:
-    same = (now in (ABSENT, manifest["files"].get(label)) for label, now in files.items())
-    return manifest["key"].startswith(recipe) and all(same)
+    @classmethod
+    def of(cls, entries: Mapping[str, str]) -> _Job:
+        files, first, second = {}, {}, {}
+        for label, text in entries.items():
+            if label.startswith((FILE, SECOND + FILE)):
+                files[label] = text
+            elif label.startswith(SECOND):
+                second[label] = text
+            else:
+                first[label] = text
+        return cls(digest(first), digest(second), files)
+
+    @property
+    def key(self) -> str:
+        """The name of the cache's folder."""
+        return f"{self.recipe}-{digest(self.files | {SECOND: self.second})[:16]}"
+
+    @property
+    def first_key(self) -> str:
+        """The name that release 5be12cd gave the folder, from the first set alone."""
+        return f"{self.recipe}-{digest(first_set(self.files))[:16]}"
+
+    def suits(self, manifest: Mapping[str, Any]) -> bool:
+        """Whether a cache was made for this job, as far as its files are still there to tell."""
+        if not manifest["key"].startswith(self.recipe):
+            return False
+        if manifest.get("second", self.second) != self.second:
+            return False
+        files = self.files if "second" in manifest else first_set(self.files)
+        return all(now in (ABSENT, manifest["files"].get(label)) for label, now in files.items())
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

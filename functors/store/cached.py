@@ -15,6 +15,7 @@ from ..core.bundle import Bundle
 from ..core.column import Column, Gap, Selection, Values, walk
 from ..core.field import Field
 from ..core.loose import Loose
+from ..declared import fingerprinted
 from ..errors import DataError
 from .manifest import all_columns
 from .recent import by_chunk
@@ -163,6 +164,7 @@ def _is_row(item: Any, field: Field) -> bool:
     return bool(shaped and item.shape[field.framed :] == field.shape and item.dtype == field.dtype)
 
 
+@fingerprinted("Cached", derived="part ids _most _numbers compressed coupled")
 class Cached(Column):
     """It looks the same whether the cache is empty or full, so both get the same plan."""
 
@@ -240,6 +242,7 @@ def _take(array: Array, rows: Array) -> Array:
     return np.take(array, rows, axis=0, out=out, mode="clip")  # "raise" would buffer.
 
 
+@fingerprinted("Objects")
 class _Objects(Cached, Loose):
     """What a user's function returned, as it returned it."""
 

@@ -1,7 +1,8 @@
 """Telling whether a job is the one that a checkpoint or cache was made for, and what changed.
 
-An object can say what identifies it with a ``__fingerprint__()`` method that returns a dict.
-Otherwise its pickled state counts, without its ``functools.cached_property`` values.
+The project's own classes declare their entries with `declared.fingerprinted`. Any other object
+can return them from a ``__fingerprint__()`` method. Otherwise its pickled state counts, without
+its ``functools.cached_property`` values.
 """
 
 from __future__ import annotations
@@ -19,15 +20,17 @@ from typing import Any
 
 import numpy as np
 
-from ..base import Source
 from ..core.arrays import Array, is_masked
-from ..core.bundle import Bundle
 from ..core.column import Column
 from ..core.stored import Store
+from ..declared import Sorted, StandIn, declaration_of, sort_attributes
 from .bytecode import essence, library, surroundings
 
 FILE = "file "
 ABSENT = "absent"
+SECOND = "+"  # The labels of the second set begin with it.
+RELEASE = "trainmap"  # The label of the release number, which is recorded but not compared.
+_HAS_SECOND = {SECOND: "checked"}  # It tells an empty second set from a file that has none.
 _MOST_LISTED = 64  # A longer container gets one digest for all that it holds.
 _SHORT = 60
 _BLOCK = 1 << 22
@@ -47,16 +50,28 @@ def fingerprint(value: Any) -> dict[str, str]:
     walk = _Walk()
     named = type(value) is dict and all(isinstance(key, str) for key in value)
     walk.run(sorted(value.items()) if named else [("value", value)])
-    return walk.entries | {FILE + path: _stamp(path) for path in sorted(walk.files)}
+    first_files = set(walk.files)
+    first = walk.entries | {FILE + path: _stamp(path) for path in sorted(first_files)}
+    second = walk.second_set()
+    second |= {FILE + path: _stamp(path) for path in sorted(walk.files - first_files)}
+    return first | _HAS_SECOND | {SECOND + label: text for label, text in second.items()}
+
+
+def first_set(entries: Mapping[str, str]) -> dict[str, str]:
+    """The entries that release 5be12cd gives for the same value."""
+    return {label: text for label, text in entries.items() if not label.startswith(SECOND)}
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str], most: int = 8) -> list[str]:
     """What changed between two fingerprints, in at most `most` phrases and a count of the rest."""
+    if SECOND not in old:
+        new = first_set(new)
     changed, others = [], []
     for label in {**old, **new}:
         before, after = old.get(label), new.get(label)
-        if before == after:
+        if before == after or label == RELEASE:
             continue
+        label = label.removeprefix(SECOND)
         if before is None or after is None:
             others.append(f"{label} is {'new' if before is None else 'no longer used'}")
         elif before.startswith("#") or after.startswith("#"):
@@ -96,13 +111,24 @@ class _Walk:
         self.entries: dict[str, str] = {}
         self.files: set[str] = set()
         self._seen: dict[int, tuple[Any, str]] = {}  # It holds the objects, so IDs stay theirs.
+        self._substitutes: dict[int, tuple[Any, Any]] = {}
         self._names: collections.Counter[str] = collections.Counter()
+        self._later: list[tuple[str, Any]] = []  # The parts of the second set.
+
+    def second_set(self) -> dict[str, str]:
+        """Walk what was put off. It comes last, so as not to shift the numbers in any label."""
+        self.entries = {}
+        while self._later:
+            parts, self._later = self._later, []
+            self.run(parts)
+        return self.entries
 
     def run(self, parts: _Parts) -> None:
         todo: list[tuple[str, Any, str | None]] = [(k, v, None) for k, v in parts]
         todo.reverse()
         while todo:
             label, value, pool = todo.pop()
+            value = self._substitute(value)
             inner: list[tuple[str, Any]] = []
             text = _plain(value)
             if text is None and id(value) in self._seen:
@@ -120,6 +146,17 @@ class _Walk:
                 self.entries[label] = text if len(text) <= _SHORT else _hash(text)
                 pool = label if len(inner) > _MOST_LISTED else None
             todo.extend((name, item, pool) for name, item in reversed(inner))
+
+    def _substitute(self, value: Any) -> Any:
+        """What counts in place of a value. That is mostly the value itself."""
+        declaration = declaration_of(type(value))
+        if declaration is None or declaration.counts_as is None:
+            return value
+        if id(value) not in self._substitutes:
+            other = declaration.counts_as(value)
+            other = value if other is value else self._substitute(other)
+            self._substitutes[id(value)] = value, other
+        return self._substitutes[id(value)][1]
 
     def _name(self, name: str) -> str:
         self._names[name] += 1
@@ -143,8 +180,10 @@ class _Walk:
         if isinstance(value, type):
             return self._class(value)
         kind = type(value)
-        name = self._name(kind.__name__.lstrip("_"))
-        parts = [(f"{name}.{key}", item) for key, item in self._state(value).items()]
+        name = self._name(value.tag if kind is StandIn else _tag(kind, kind.__name__.lstrip("_")))
+        first, second = self._sets(value)
+        parts = [(f"{name}.{key}", item) for key, item in first.items()]
+        self._later += [(f"{name}.{key}", item) for key, item in second.items()]
         if library(kind.__module__) is None:
             return name, [(f"the class of {name}", kind), *parts]
         return name, parts
@@ -158,7 +197,10 @@ class _Walk:
         if self._outer is not None and self._outer._outer is not None:  # Keys may hold their set.
             return type(value).__name__
         walk.run([("key", value)])
-        return digest(walk.entries)
+        text = digest(walk.entries)
+        if second := walk.second_set():
+            self._later.append((f"the key {text}", digest(second)))
+        return text
 
     def _array(self, value: Any, label: str) -> tuple[str, _Parts]:
         if is_masked(value):
@@ -181,7 +223,7 @@ class _Walk:
     def _function(self, function: FunctionType) -> tuple[str, _Parts]:
         # A decorator copies __module__ from what it wraps, so ask where the code really is.
         package = library(function.__globals__.get("__name__"))
-        title = function.__code__.co_qualname
+        title = _tag(function, function.__code__.co_qualname)
         if package is not None and "<" not in title:
             return f"{title} of {package}", ()
         name = self._name(f"function {function.__name__}")
@@ -206,21 +248,34 @@ class _Walk:
                 parts.append((f"{name}.{key}", item))
         return name, parts
 
-    def _state(self, value: Any) -> Mapping[str, Any]:
-        """What identifies an object, by name."""
+    def _sets(self, value: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """What identifies an object, by name: the first set and the second."""
         if isinstance(value, Store | Column):
             self.files.update(map(os.path.abspath, value.files()))
+        if isinstance(value, StandIn):
+            return value.entries, {}
+        declared = declared_attributes(value)
+        if declared is None:
+            return self._state(value), {}
+        if isinstance(value, functools.partial):
+            first = {"function": value.func, "arguments": value.args} | _by_name(declared.first)
+            return first | declared.changed, declared.second | declared.undeclared
         if hasattr(type(value), "__fingerprint__"):
-            return dict(value.__fingerprint__())
-        if isinstance(value, Source):
-            if value._fixed is not None:
-                return {"contents": value._fixed}
-            return {"train_ids": value._ids, "step": value._build, "sources": value._parents}
-        if isinstance(value, Bundle):
-            return _attributes(value) | {"order": tuple(value.columns)}
+            return dict(value.__fingerprint__()) | declared.changed, declared.second
+        if declaration_of(type(value)) is None:
+            # A subclass that declares nothing, such as a user's: its own attributes count too.
+            first, second = declared.first | declared.undeclared, declared.second
+        else:
+            first, second = declared.first, declared.second | declared.undeclared
         if isinstance(value, Store) and value.files():
             # Private attributes are handles and tables that were read from those files.
-            return {key: item for key, item in _attributes(value).items() if key[0] != "_"}
+            first = {key: item for key, item in first.items() if key[0] != "_"}
+        return _by_name(first) | declared.changed, second
+
+    def _state(self, value: Any) -> Mapping[str, Any]:
+        """What identifies an object of which the project declares nothing."""
+        if hasattr(type(value), "__fingerprint__"):
+            return dict(value.__fingerprint__())
         known = _wrapped(value) or self._of_library(value)
         return _attributes(value) if known is None else known
 
@@ -252,6 +307,27 @@ class _Walk:
             flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
             return {"type": str(value.dtype), "shape": tuple(value.shape), "values": flat}
         return None
+
+
+def declared_attributes(value: object) -> Sorted | None:
+    """How the attributes of an object, or the keywords of a partial, count, if that is declared."""
+    owners = [value.func] if isinstance(value, functools.partial) else type(value).__mro__[::-1]
+    declarations = [found for owner in owners if (found := declaration_of(owner)) is not None]
+    if not declarations:
+        return None
+    if isinstance(value, functools.partial):
+        return sort_attributes(value, value.keywords, declarations)
+    attributes = vars(value) if hasattr(type(value), "__fingerprint__") else _attributes(value)
+    return sort_attributes(value, attributes, declarations)
+
+
+def _tag(owner: object, default: str) -> str:
+    declaration = declaration_of(owner)
+    return default if declaration is None else declaration.tag
+
+
+def _by_name(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entries[name] for name in sorted(entries)}
 
 
 class _Text(str):
@@ -315,7 +391,7 @@ def _wrapped(value: Any) -> Mapping[str, Any] | None:
             return {"function": inner.py_func, "fastmath": options.get("fastmath")}
     if isinstance(value, staticmethod | classmethod):
         return {"function": value.__func__}
-    if type(value).__name__ in ("_Loop", "_lru_cache_wrapper", "_ArrayFunctionDispatcher"):
+    if type(value).__name__ in ("_lru_cache_wrapper", "_ArrayFunctionDispatcher"):
         return {"function": value.__wrapped__}
     return None
 

@@ -16,6 +16,7 @@ from ..core.bundle import Bundle
 from ..core.column import Column
 from ..core.field import Field, Name, as_index
 from ..core.stored import Store, Stored
+from ..declared import fingerprinted
 from ..errors import DataError
 from ..functor import Functor
 from .cache import open_cache
@@ -179,6 +180,7 @@ def _check_all(folder: Path, names: list[ChunkName]) -> tuple[dict[str, Field], 
     return fields, np.array([not isinstance(result, str) for result in results], bool)
 
 
+@fingerprinted("ChunkStore", "_fields _names _recent chunk_rows first folder key")
 class ChunkStore(Store):
     """One key of all the chunks, end to end."""
 

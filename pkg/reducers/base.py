@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from ..functors.core.arrays import Array
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 
 if TYPE_CHECKING:
     import xarray
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Arrays = dict[str, Array]
 
 
+@fingerprinted("Slot", "dtype fill kept shape")
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """One array of a reducer's state, as it is for a single group.
@@ -130,6 +132,7 @@ class About:
         return tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
 
 
+@fingerprinted("Reducer", "by field weights where")
 class Reducer:
     """The base of all reducers. A subclass writes `state`, `update` and `merge`.
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..functors.core.arrays import is_masked
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .shaping import with_gaps
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import xarray
 
 
+@fingerprinted("Collect")
 class Collect(Reducer):
     """Every row, as ``value``, in the source's order along the dimension ``trainId``.
 

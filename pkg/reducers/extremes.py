@@ -11,6 +11,7 @@ import numpy as np
 from ..functors.compiled import jit
 from ..functors.core.arrays import Array, occurrences
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .collect import pulse_ids
 from .numeric import flat, loop_rows, require_real
@@ -81,6 +82,7 @@ class _Extreme(Counting):
         )
 
 
+@fingerprinted("Min")
 class Min(_Extreme):
     """The ``min`` of each pixel, and the ``count`` of its values. NaN is left out.
 
@@ -96,6 +98,7 @@ class Min(_Extreme):
     _output = "min"
 
 
+@fingerprinted("Max")
 class Max(_Extreme):
     """The ``max`` of each pixel, and the ``count`` of its values. Otherwise as `Min`.
 
@@ -129,6 +132,7 @@ def _row_sums(rows: Any, sums: Any) -> None:
         sums[i] = lanes.sum() if some else np.nan
 
 
+@fingerprinted("TopK", "_key_units k key")
 class TopK(Reducer):
     """The `k` rows with the largest keys, as ``value`` and ``key`` along the dimension ``rank``.
 

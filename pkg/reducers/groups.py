@@ -16,6 +16,7 @@ from ..functors.core.bundle import Bundle
 from ..functors.core.column import Column, Mapped, Selection, Values
 from ..functors.core.field import Field, Name
 from ..functors.core.stored import array_column
+from ..functors.declared import fingerprinted
 from .scans import find_steps
 from .shaping import floats
 
@@ -76,6 +77,7 @@ def one_value(bundle: Bundle, name: Name, option: str) -> Column:
     return column.narrow((0,) * len(column.field.shape)) if column.field.shape else column
 
 
+@fingerprinted("Bins", "edges field")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bins(Grouping):
     """Group by the bin that a field's value falls in. The labels are the bins' centres.
@@ -124,6 +126,7 @@ def _centre(edges: Array, centres: Array, values: Array) -> Array:
     return np.where(inside, centres[edges[1:-1].searchsorted(values, "right")], np.nan)
 
 
+@fingerprinted("Steps", "field min_trains tolerance")
 @dataclasses.dataclass(frozen=True)
 class Steps(Grouping):
     """Group by the steps of a motor scan. The labels are the steps' median positions.
@@ -173,6 +176,7 @@ class Steps(Grouping):
         return Labels(_dimension(self.field), array_column(labels, field=field))
 
 
+@fingerprinted("Pattern", "name sequence")
 @dataclasses.dataclass(frozen=True)
 class Pattern(Grouping):
     """Group frames by a pattern of labels that repeats along each train. None leaves one out.

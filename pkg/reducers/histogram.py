@@ -16,6 +16,7 @@ from ..functors.compiled import jit
 from ..functors.core.arrays import Array
 from ..functors.core.buffers import scratch
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, require_real
 from .shaping import native
@@ -130,6 +131,7 @@ class _Placer:
         return places, self._same
 
 
+@fingerprinted("Histogram", "bins per_pixel range")
 class Histogram(Reducer):
     """The ``count`` of values in each bin, or the sum of their weights, as from ``np.histogram``.
 

@@ -13,6 +13,7 @@ import numpy as np
 from ..functors.compiled import jit
 from ..functors.core.buffers import scratch
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from ..functors.errors import DataError
 from .base import About, Arrays, Batch, Slot
 from .numeric import flat, loop_rows, require_real
@@ -122,6 +123,7 @@ def _merge_shifted(k: Any, s: Any, q: Any, n: Any, k2: Any, s2: Any, q2: Any, n2
 _SHIFTED = ("shift", "sum", "squares", "weight")
 
 
+@fingerprinted("MeanStd", "ddof")
 class MeanStd(Counting):
     """The ``mean``, ``std`` and ``count`` of each pixel. NaN is left out.
 

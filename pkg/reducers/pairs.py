@@ -10,6 +10,7 @@ import numpy as np
 from ..functors.compiled import jit
 from ..functors.core.arrays import Array
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from ..functors.errors import DataError
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, require_real
@@ -90,6 +91,7 @@ def finish_ratios(state: Arrays) -> Arrays:
     return {"ratio": ratio, "error": error, **state}
 
 
+@fingerprinted("Ratio", "_below denominator")
 class Ratio(Reducer):
     """The ``ratio`` of the sums of two fields, ``R = sum(x) / sum(y)``, for each pixel.
 
@@ -238,6 +240,7 @@ def _totals(state: Arrays) -> tuple[Array, Array, Array]:
     )
 
 
+@fingerprinted("Covariance", "_second ddof other")
 class Covariance(Reducer):
     """The ``covariance`` of each pixel of a field with each pixel of itself, or of another field.
 

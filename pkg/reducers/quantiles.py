@@ -11,6 +11,7 @@ from ..functors.compiled import jit
 from ..functors.core.arrays import Array, is_masked
 from ..functors.core.buffers import scratch
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, require_real
 from .selection import neighbours
@@ -66,6 +67,7 @@ class _Ranked(Reducer):
         return out.reshape(groups, len(qs), *value.shape[1:])
 
 
+@fingerprinted("Median")
 class Median(_Ranked):
     """The exact ``median`` of each pixel, as from ``np.nanmedian``.
 
@@ -96,6 +98,7 @@ class Median(_Ranked):
         return about.dataset(outputs, units={"median": about.field.units})
 
 
+@fingerprinted("Quantile", "q")
 class Quantile(_Ranked):
     """The exact ``quantile`` of each pixel, as from ``np.nanquantile``. Otherwise as `Median`.
 

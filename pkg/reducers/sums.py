@@ -9,6 +9,7 @@ import numpy as np
 from ..functors.compiled import jit
 from ..functors.core.arrays import Array
 from ..functors.core.field import Field
+from ..functors.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, per_group, require_real
 
@@ -105,6 +106,7 @@ class Counting(Reducer):
         return np.subtract(per_group(state["rows"], absent), absent)
 
 
+@fingerprinted("Sum")
 class Sum(Counting):
     """The ``sum`` of the rows, and the ``count`` of values that went into each pixel.
 
@@ -171,6 +173,7 @@ def _carry(state: Arrays) -> None:
     state["sum"] &= 0xFFFFFFFF
 
 
+@fingerprinted("Count")
 class Count(Counting):
     """The ``count`` of values that are not masked, for each pixel, or the sum of their weights.
 

@@ -17,7 +17,7 @@ from ..engine.reduction import Reduction
 from ..functors.errors import DataError
 from ..functors.functor import Functor
 from ..functors.store.commit import PathLike, check_writable
-from ..functors.store.fingerprint import differences, digest, fingerprint
+from ..functors.store.fingerprint import RELEASE, differences, digest, fingerprint, first_set
 from ..reducers.base import Reducer
 from .guards import BeforeTermination, exclusive
 from .journal import Journal
@@ -71,7 +71,7 @@ class Checkpointed(Reduction):
             self._unwritable = error  # That is no matter if the checkpoint is finished.
         # This comes before any step runs here, and perhaps changes a value that it has captured.
         job = {"source": source, "reducers": reducers, "seed": call.options.seed}
-        self._identity = fingerprint({**job, "version": version}) | {"trainmap": VERSION}
+        self._identity = fingerprint({**job, "version": version}) | {RELEASE: VERSION}
         header = self._header()
         tiling = None if header is None else header["tiling"]
         try:
@@ -122,7 +122,8 @@ class Checkpointed(Reduction):
         ]
         feeds = [census.feed for census in self.censuses]
         states = [(feed.name, dict(feed.slots)) for feed in feeds]
-        return digest(fingerprint({"passes": passes, "states": states, "ids": self.bundle.ids}))
+        entries = fingerprint({"passes": passes, "states": states, "ids": self.bundle.ids})
+        return digest(first_set(entries))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

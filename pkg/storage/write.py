@@ -13,6 +13,7 @@ import numpy as np
 from ..engine.sink import Outlet, Sink
 from ..functors.core.column import walk
 from ..functors.core.field import Field, Name
+from ..functors.declared import fingerprinted
 from ..functors.store.commit import PathLike, check_writable
 from .guards import exclusive
 from .output import Output, parts_folder
@@ -27,6 +28,7 @@ _GZIP_LEVEL = 2  # zlib-ng's level 1 has fixed codes, and makes noise larger.
 _TAKEN = ("", ".", "index", "masks", "small")
 
 
+@fingerprinted("Write", derived="needs _level _overwrite")
 class Write(Sink):
     """Stream rows to an HDF5 file, in the source's order, without holding them in memory.
 
