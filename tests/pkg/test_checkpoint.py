@@ -8,7 +8,6 @@ import random
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -25,7 +24,6 @@ from trainmap.storage import checkpoint, journal
 
 FRAMES = np.random.default_rng(5).normal(100, 10, (160, 4, 8))
 CELLS = np.tile(np.arange(4), 40)
-KEPT = Path(__file__).parents[1] / "formats" / "checkpoint-1"
 
 
 def source(frames=FRAMES):
@@ -532,39 +530,3 @@ def test_bad_arguments(tmp_path, path):
         tm.reduce({"x": tm.Collect()}, [object(), object()], checkpoint=path)
     tm.plan(reducers(), source(), checkpoint=path)
     assert not os.listdir(tmp_path)
-
-
-class Total(tm.Reducer):
-    """A reducer whose state is the same in every release."""
-
-    def state(self, field):
-        return {"total": tm.Slot(field.shape), "row": tm.Slot(field.shape, kept=True)}
-
-    def update(self, state, batch):
-        np.add.at(state["total"], batch.group, batch.values)
-        return {"row": batch.values}
-
-    def merge(self, state, other):
-        state["total"] += other["total"]
-
-    def finish(self, state, groups):
-        last = [state["row"][state["group"] == group][-1:].sum(0) for group in range(groups)]
-        return {"total": state["total"], "last": np.array(last)}
-
-
-def test_version_1_opens(tmp_path, path):
-    """The kept file is of this job on ``np.arange(12.0).reshape(6, 2)``."""
-    shutil.copytree(KEPT, tmp_path, dirs_exist_ok=True)
-    job = {"x": Total(by="kind")}
-    zeros = {"data": np.zeros((6, 2)), "kind": np.array(list("ababab"))}
-    with pytest.raises(tm.CheckpointError, match="another job"):
-        tm.reduce(job, zeros, checkpoint=path)
-    # Fingerprints and plans may differ between releases, so the file is told that it is this job's.
-    tm.reduce(job, zeros, checkpoint=tmp_path / "now")
-    arrays, meta = read_npz(path, kind="checkpoint")
-    now = header(tmp_path / "now")
-    meta["header"] |= {key: now[key] for key in ("identity", "plan", "tiling", "done")}
-    write_npz(path, arrays, meta, kind="checkpoint", compress=False)
-    result = tm.reduce(job, zeros, checkpoint=path)["x"]
-    assert result["total"].values.tolist() == [[12, 15], [18, 21]]
-    assert result["last"].sel(kind="b").values.tolist() == [10, 11]

@@ -1,0 +1,228 @@
+"""What release 0.1.0 stored opens as it is. inputs.py tells how kept work is told from new work."""
+
+import importlib.metadata
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from release import jobs, values
+
+import trainmap as tm
+from trainmap import kernels
+
+pytestmark = pytest.mark.filterwarnings("ignore:1 train was skipped")
+
+CACHED = [name for name, job in jobs.JOBS.items() if job.cached]
+
+
+class Sample:
+    """One job's stored work, and what the release made of it."""
+
+    def __init__(self, name, samples, facts):
+        self.job = jobs.JOBS[name]
+        self.folder = samples / name
+        self.facts = facts["jobs"][name]
+        self._written_with = facts
+
+    def restore(self, kind):
+        """Put the stored work into the current folder, if its fingerprint can hold here."""
+        python = self._written_with["python"]
+        if self.facts["bytecode"] and list(sys.version_info[:2]) != python:
+            pytest.skip("its fingerprint holds bytecode of Python {}.{}".format(*python))
+        for library in self.facts["libraries"]:
+            version = self._written_with["libraries"][library]
+            if importlib.metadata.version(library) != version:
+                pytest.skip(f"its fingerprint holds the version of {library}, {version}")
+        shutil.copytree(self.folder / kind, ".", dirs_exist_ok=True)
+
+    def check(self, result, kind, exact=True):
+        found = values.of_result(result)
+        if Path("out.h5").exists():
+            found |= values.of_output("out.h5")
+        expected = values.load(self.folder / f"{kind}.npz")
+        assert values.differing(found, expected, exact) == []
+
+    def resume(self, **options):
+        self.restore("interrupted")
+        result = self.job.run(checkpoint="job.ckpt", **options)
+        self.check(result, "interrupted", exact=not self.job.uses_blas)
+        assert result.report.resumed == pytest.approx(self.facts["resumed"])
+        assert set(jobs.NOTED) <= set(self.facts["noted"]["interrupted"])
+        return result
+
+    def replay(self, kind):
+        self.restore(kind)
+        result = jobs.collect(self.job.source().cache("cache"))
+        self.check(result, kind)
+        assert set(jobs.NOTED) <= set(self.facts["noted"][kind])
+        assert len(list(Path("cache").iterdir())) == 1, "a new cache was begun"
+
+
+@pytest.fixture
+def sample(name, samples, facts, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "inputs").symlink_to(samples / "inputs")
+    jobs.NOTED.clear()
+    yield Sample(name, samples, facts)
+    shutil.rmtree(tmp_path)  # Some checkpoints are large.
+
+
+@pytest.mark.parametrize("name", jobs.JOBS)
+def test_an_interrupted_checkpoint_resumes_with_its_work_kept(sample):
+    sample.resume()
+
+
+@pytest.mark.parametrize("name", ["every-reducer", "owned-by-group", "write-parts", "chain"])
+def test_a_checkpoint_resumes_on_several_workers(sample):
+    sample.resume(backend="processes", workers=2)
+
+
+class Stop(Exception):
+    pass
+
+
+@pytest.mark.parametrize("name", ["hdf5", "owned-by-region", "cell-by-cell", "write-parts"])
+def test_a_resumed_checkpoint_survives_a_second_interruption(sample):
+    def stop(done, total):
+        if done >= 0.7 * total:
+            raise Stop
+
+    sample.restore("interrupted")
+    with pytest.raises(Stop):
+        sample.job.run(checkpoint="job.ckpt", checkpoint_every=0, progress=stop)
+    result = sample.job.run(checkpoint="job.ckpt")
+    sample.check(result, "interrupted")
+    assert result.report.resumed > sample.facts["resumed"]
+
+
+@pytest.mark.parametrize("name", [*jobs.REDUCERS, *jobs.WRITES, "darks", "find-hits", "scan"])
+def test_a_finished_checkpoint_gives_its_result_again(sample):
+    sample.restore("finished")
+    result = sample.job.run(checkpoint="job.ckpt")
+    sample.check(result, "finished", exact=not sample.job.uses_blas)
+    assert result.report.resumed == 1
+
+
+@pytest.mark.parametrize("name", ["hdf5"])
+def test_a_checkpoint_is_still_refused_for_another_job(sample):
+    sample.restore("interrupted")
+    with pytest.raises(tm.CheckpointError, match="seed changed"):
+        sample.job.run(checkpoint="job.ckpt", seed=1)
+    with pytest.raises(tm.CheckpointError, match="another job"):
+        jobs.collect(jobs.stored("counts"), checkpoint="job.ckpt")
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_whole_cache_replays_without_running_its_steps(sample):
+    sample.replay("whole")
+    assert jobs.NOTED == []
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_half_filled_cache_is_completed(sample):
+    sample.replay("half")
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_a_cache_opens_without_its_source(sample, name, request):
+    if name in ("run-folder", "run", "run-source", "run-key", "outer-join"):
+        reason = "a reduction stores nothing for trains without data, so the cache is incomplete"
+        request.applymarker(pytest.mark.xfail(raises=tm.DataError, strict=False, reason=reason))
+    sample.check(jobs.collect(tm.chunks(sample.folder / "whole" / "cache")), "whole")
+
+
+@pytest.mark.parametrize("name", [*jobs.REDUCERS, *jobs.WRITES, *jobs.KERNELS])
+def test_a_fresh_run_agrees_with_the_release(sample):
+    sample.check(sample.job.run(), "fresh", exact=False)
+
+
+@pytest.fixture
+def another_release(monkeypatch):
+    """Replace the release number in every module that has it, those imported later included."""
+
+    def replace(old, new):
+        for name, module in list(sys.modules.items()):
+            if name.partition(".")[0] == "trainmap":
+                holders = [k for k, v in vars(module).items() if type(v) is str and v == old]
+                vars(module).update(dict.fromkeys(holders, new))
+
+    number = tm.__version__
+    replace(number, "99.0.0")
+    yield "99.0.0"
+    replace("99.0.0", number)
+
+
+@pytest.mark.xfail(strict=False, reason="the release number is still compared")
+@pytest.mark.parametrize("name", ["every-reducer", "write-small", "apply", "correct"])
+def test_a_checkpoint_resumes_under_another_release_number(sample, another_release):
+    for dataset in sample.resume().values():
+        assert json.loads(dataset.attrs["versions"])["trainmap"] == another_release
+
+
+@pytest.mark.parametrize("name", ["agipd", "apply", "correct"])
+def test_a_cache_replays_under_another_release_number(sample, another_release):
+    sample.replay("whole")
+
+
+@pytest.mark.parametrize("name", [*jobs.REDUCERS, "agipd", "table", "azimuthal", "scan", "xpcs"])
+def test_a_saved_result_loads(sample):
+    result = tm.load(sample.folder / "finished" / "result.h5")
+    sample.check(result, "finished")
+    assert result.report.backend == "serial" and result.report.shares > 1
+
+
+@pytest.mark.parametrize("name", ["every-reducer"])
+def test_a_saved_result_combines_with_a_new_one(sample):
+    old, new = tm.load(sample.folder / "finished" / "result.h5"), sample.job.run()
+    names = [name for name in old if name not in ("median", "quantile")]
+    parts = [tm.Result({name: each[name] for name in names}, each.report) for each in (old, new)]
+    both = tm.combine(parts)
+    np.testing.assert_allclose(both["sum"]["sum"], old["sum"]["sum"] + new["sum"]["sum"])
+    np.testing.assert_allclose(both["mean"]["mean"], both["sum"]["sum"] / both["sum"]["count"])
+    np.testing.assert_array_equal(both["min"]["min"], old["min"]["min"])
+    assert both["rows"].sizes["trainId"] == 2 * old["rows"].sizes["trainId"]
+
+
+@pytest.mark.parametrize("name", jobs.WRITES)
+def test_an_output_opens_as_a_source(sample):
+    source = tm.hdf5(sample.folder / "finished" / "out.h5")
+    expected = values.load(sample.folder / "finished.npz")
+    for field in {"data", "image", "i0", "cellId"} & {n.removeprefix("output: ") for n in expected}:
+        rows = tm.reduce({"rows": tm.Collect(field)}, source, backend="serial")["rows"]
+        np.testing.assert_array_equal(rows["value"], expected[f"output: {field}"])
+        np.testing.assert_array_equal(rows["trainId"], expected["output: trainId"])
+
+
+@pytest.mark.parametrize("name", ["write-parts"])
+def test_an_output_is_replaced_together_with_its_parts(sample):
+    sample.restore("finished")
+    old_parts = list(Path("out.h5.parts").rglob("*.h5"))
+    tm.reduce({"out": tm.Write("out.h5", overwrite=True)}, np.arange(3), backend="serial")
+    assert old_parts and not any(part.exists() for part in old_parts)
+
+
+def test_constants_load(samples):
+    path = samples / "inputs" / "constants.h5"
+    constants = kernels.Constants.load(path)
+    with h5py.File(path) as file:
+        for name in ("offset", "noise", "gain", "mask", "thresholds"):
+            stored = file["constants"][name][:]
+            np.testing.assert_array_equal(np.ravel(getattr(constants, name)), stored.ravel())
+    assert constants.offset.shape == (3, 4, 2, 4, 4)
+    assert (list(constants.cells), list(constants.modules)) == ([0, 1, 2, 3], [0, 1])
+    assert constants.layout.gain == "plane" and constants.units == "photons"
+
+
+def test_chunks_open_and_take_further_records(samples, tmp_path):
+    folder = shutil.copytree(samples / "inputs" / "chunks", tmp_path / "chunks")
+    with tm.ChunkWriter(folder) as writer:
+        writer.append({"image": jobs.numbers(2, 3) + 8, "step": 8, "note": "x" * 8})
+    records = [data for _, _, data in tm.chunks(folder)]
+    assert sorted(record["step"] for record in records) == list(range(9))
+    for record in records:
+        np.testing.assert_array_equal(record["image"], jobs.numbers(2, 3) + record["step"])
+        assert record["note"] == "x" * record["step"]
