@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import zarr
-from release import jobs
+from release import commands, jobs
 
 import trainmap as tm
 from trainmap import kernels
@@ -29,6 +29,11 @@ def write(folder):
     _write_runs(folder)
     np.save(folder / "frames.npy", frames[:8])
     zarr.create_array(folder / "frames.zarr", data=frames, chunks=(4, 4, 4), compressors=None)
+    for train in range(8):
+        rows = frames[train : 2 * train + 1]
+        zarr.create_array(folder / "clips.zarr", name=f"clip{train}", data=rows, compressors=None)
+    (folder / "script.py").write_text(commands.SCRIPT)
+    (folder / "detector.poni").write_text(commands.PONI)
     lines = [f"{train},{train / 8},{'ab'[train % 2]}\n" for train in jobs.IDS]
     (folder / "table.csv").write_text("".join(["train,x,kind\n", *lines]))
     with tm.ChunkWriter(folder / "chunks", capacity=3) as writer:
@@ -75,6 +80,7 @@ def _write_runs(folder):
     tm.testing.write_run(folder / "corrected", gaps=True, steps=2, trains_per_file=4, **small)
     tm.testing.write_run(folder / "raw", kind="raw", **small)
     tm.testing.write_run(folder / "jungfrau", "jungfrau", "raw", **small | {"modules": 1})
+    tm.testing.write_run(folder / "jungfrau-dark", "jungfrau", "dark", **small | {"trains": 64})
     for stage in range(3):
         options = small | {"trains": 64, "gain_stage": stage}
         tm.testing.write_run(folder / f"dark{stage}", kind="dark", **options)
@@ -89,6 +95,8 @@ def alter(folder):
             file.visititems(_alter_dataset)
     np.load(folder / "frames.npy", mmap_mode="r+")[...] += 1
     zarr.open_array(folder / "frames.zarr", mode="r+")[...] += 1
+    for _, array in zarr.open_group(folder / "clips.zarr", mode="r+").arrays():
+        array[...] += 1
     assert sizes == {path: path.stat().st_size for path in folder.rglob("*")}
     _set_times(folder)
 

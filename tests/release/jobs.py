@@ -215,10 +215,10 @@ def agipd(name="corrected", **options):
     return AGIPD1M(run(name), **options)
 
 
-def jungfrau():
+def jungfrau(name="jungfrau"):
     from extra_data.components import JUNGFRAU
 
-    return tm.trains(JUNGFRAU(run("jungfrau"), raw=True))
+    return tm.trains(JUNGFRAU(run(name), raw=True))
 
 
 def detector():
@@ -256,6 +256,12 @@ def pandas_source(frame=False):
 
 def open_dataset():
     return tm.trains(h5py.File(f"{INPUTS}/part0.h5")["frames"])
+
+
+def pasha_source():
+    import pasha.functor
+
+    return tm.trains(pasha.functor.NdarrayFunctor(numbers(8, 3)))
 
 
 def constants():
@@ -342,6 +348,10 @@ def darks(runs, **options):
     return kernels.darks(runs, gain=[60, 2, 0.5], **options).to_result()
 
 
+def one_dark(run, **options):
+    return kernels.darks(run, **options).to_result()
+
+
 REDUCERS = {
     "every-reducer": reduction(long_trains, every_reducer, planned="shares by train"),
     "every-grouping": reduction(long_trains, every_grouping),
@@ -405,6 +415,7 @@ SOURCES = {
     "list": witnessed(lambda: tm.trains([{"x": 0.5 * at, "n": at} for at in range(8)])),
     "xarray": witnessed(xarray_source),
     "xarray-dataset": witnessed(lambda: xarray_source(dataset=True)),
+    "pasha": witnessed(pasha_source),
     "series": witnessed(pandas_source),
     "data-frame": witnessed(lambda: pandas_source(frame=True)),
     "table": witnessed(lambda: tm.table(f"{INPUTS}/table.csv")),
@@ -417,6 +428,7 @@ SOURCES = {
     "hdf5-virtual": Job(lambda: tm.hdf5(f"{INPUTS}/virtual.h5", "frames")),
     "h5py-dataset": Job(open_dataset),
     "zarr": Job(lambda: tm.zarr(f"{INPUTS}/frames.zarr", rows_per_train=4)),
+    "zarr-group": Job(lambda: tm.zarr(f"{INPUTS}/clips.zarr")),
     "run-folder": Job(lambda: tm.trains(f"{INPUTS}/corrected").select((MODULE, "image.data"))),
     "run": Job(lambda: tm.trains(run("corrected").select([(MODULE, "image.data"), MOTOR]))),
     "run-source": Job(lambda: tm.trains(run("corrected")[MODULE])),
@@ -489,12 +501,22 @@ KERNELS = {
         lambda: {"image": tm.Sum(), "lit": tm.Collect("lit")},
     ),
     "darks": analysis(lambda: [agipd(f"dark{stage}", raw=True) for stage in range(3)], darks),
+    "darks-jungfrau": analysis(lambda: jungfrau("jungfrau-dark"), one_dark),
     "find-hits": analysis(corrected, kernels.find_hits, window=8),
     "integrate": analysis(
         stored, kernels.integrate, lambda: kernels.Azimuthal(integrator(), 3), per_frame=True
     ),
     "scan": analysis(
         detector, kernels.scan, lambda: run("corrected")[XGM], lambda: run("corrected")[MOTOR]
+    ),
+    "scan-in-bins": analysis(
+        stored,
+        kernels.scan,
+        lambda: stored("energy", None),
+        lambda: stored("delay", None),
+        pattern=["on", "off", "dark", None],
+        bins=[-0.5, 0.5, 2.5],
+        roi=np.s_[:2],
     ),
     "xpcs": analysis(stored, kernels.xpcs, lambda: np.eye(4, dtype=int) + 1, uses_blas=True),
     "xpcs-rings": analysis(

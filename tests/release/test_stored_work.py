@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from release import jobs, values
+from release import commands, jobs, values
 
 import trainmap as tm
 from trainmap import kernels
@@ -23,7 +23,7 @@ class Sample:
     """One job's stored work, and what the release made of it."""
 
     def __init__(self, name, samples, facts):
-        self.job = jobs.JOBS[name]
+        self.job = jobs.JOBS.get(name)  # None for a command.
         self.folder = samples / name
         self.facts = facts["jobs"][name]
         self._written_with = facts
@@ -57,7 +57,7 @@ class Sample:
     def replay(self, kind):
         self.restore(kind)
         result = jobs.collect(self.job.source().cache("cache"))
-        self.check(result, kind)
+        self.check(result, kind, exact=kind == "whole")
         assert set(jobs.NOTED) <= set(self.facts["noted"][kind])
         assert len(list(Path("cache").iterdir())) == 1, "a new cache was begun"
 
@@ -105,6 +105,12 @@ def test_a_finished_checkpoint_gives_its_result_again(sample):
     result = sample.job.run(checkpoint="job.ckpt")
     sample.check(result, "finished", exact=not sample.job.uses_blas)
     assert result.report.resumed == 1
+
+
+@pytest.mark.parametrize("name", commands.COMMANDS)
+def test_a_command_finds_its_finished_checkpoint(sample, name):
+    sample.restore("finished")
+    sample.check(commands.run(name), "finished")
 
 
 @pytest.mark.parametrize("name", ["hdf5"])

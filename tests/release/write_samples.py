@@ -10,6 +10,8 @@ The archive holds `inputs`, `facts.json`, and for each job:
     NAME/finished       its finished checkpoint, its output, and its saved result
     NAME/whole, half    a complete cache of its source, and one of the first half
     NAME/*.npz          what the release itself made of each, and of a fresh run
+
+A command has only the finished checkpoint and its result.
 """
 
 import contextlib
@@ -25,7 +27,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from release import inputs, jobs, surface, values
+from release import commands, inputs, jobs, surface, values
 
 import trainmap as tm
 
@@ -80,6 +82,12 @@ def store_work(root):
                 jobs.collect(cached[: len(cached) // 2])
 
 
+def store_commands(root):
+    for name in commands.COMMANDS:
+        with within(root, root / name / "finished"):
+            np.savez(root / name / "finished.npz", **values.of_result(commands.run(name)))
+
+
 def alter_inputs(root):
     inputs.alter(root / "inputs")
 
@@ -91,6 +99,11 @@ def outcome(result):
 
 def record_outcomes(root):
     facts = {name: record(root, name, job) for name, job in jobs.JOBS.items()}
+    for name in commands.COMMANDS:
+        with tempfile.TemporaryDirectory() as folder, within(root, Path(folder)):
+            fresh = values.of_result(commands.run(name))
+        assert values.differing(fresh, values.load(root / name / "finished.npz")), name
+        facts[name] = ties(root / name / "finished")
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     about = {"python": list(sys.version_info[:2]), "libraries": versions, "jobs": facts}
     (root / "facts.json").write_text(json.dumps(about, indent=1))
@@ -162,7 +175,14 @@ def main():
     warnings.filterwarnings("ignore", "1 train was skipped")
     with tempfile.TemporaryDirectory() as root:
         # A process for each stage, so that none remembers the files as they were before.
-        for stage in (write_inputs, store_work, alter_inputs, record_outcomes, pack):
+        for stage in (
+            write_inputs,
+            store_work,
+            store_commands,
+            alter_inputs,
+            record_outcomes,
+            pack,
+        ):
             process = multiprocessing.get_context("fork").Process(target=stage, args=[Path(root)])
             process.start()
             process.join()
