@@ -19,7 +19,7 @@ bench: $(VENV)/.bench
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	.ci/typecheck $(BIN)/mypy
+	.ci/check-source $(BIN)
 
 clean:
 	rm -rf $(VENV) build demo-output bench-output

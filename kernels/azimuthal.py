@@ -10,7 +10,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .analysis import with_more
 from .geometry import Geometry
 from .pixels import Array, PixelStep, Stored, flat, plain

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .layout import STAGES, Layout, as_layout
 from .pixels import Array
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .constants import Constants
 from .layout import STAGES, planes, without_planes
 from .pixels import ALL_BITS, Array, Cleaned, PixelStep, Stored, blank, flat, floating, shown

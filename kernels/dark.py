@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .analysis import beside, in_turn, resolve
 from .constants import BadPixel, Constants
 from .layout import STAGES, Layout, as_layout, codes_of, planes, values_of, without_planes

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, plain, shown
 
 

@@ -6,7 +6,7 @@ import dataclasses
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .pixels import Array, shown
 
 STAGES = 3

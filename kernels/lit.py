@@ -9,7 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, flat, plain
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .analysis import beside, resolve
 from .pixels import Array, Cleaned, Name, PixelStep, Stored, finite, shown
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 
 Array = NDArray[Any]
 Name = str | tuple[str, str]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .pixels import Array, PixelStep, Stored, finite, flat, plain, shown, spread
 
 # Pixel p is added to lane p % _LANES. That fixes the order of the additions, yet fills vectors.

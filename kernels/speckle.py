@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.declared import fingerprinted
+from ..functors.runtime.declared import fingerprinted
 from .analysis import resolve
 from .geometry import Geometry
 from .pixels import Array, Name, PixelStep, Stored, plain

@@ -43,7 +43,7 @@ def the_programs_own_messages_stay_apart(site):
 
 
 def arrays_travel_in_pieces(site):
-    from trainmap.backends import mpi_link
+    from trainmap.backends.mpi import link as mpi_link
 
     whole, mpi_link.PIECE = mpi_link.PIECE, 10_007
     ramp = np.arange(50_000.0)
@@ -147,7 +147,7 @@ def stuck_in_a_train(folder):
             time.sleep(0.01)
         raise OSError("A bad train.")
 
-    from trainmap.backends import mpi
+    from trainmap.backends.mpi import leader as mpi
 
     mpi.GRACE = 0.1
     with contextlib.suppress(OSError):

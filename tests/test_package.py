@@ -1,4 +1,3 @@
-import ast
 import shutil
 import subprocess
 import sys
@@ -24,7 +23,9 @@ def test_the_wheel_holds_every_module(tmp_path):
         for folder, package in FOLDERS.items()
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert expected | {"trainmap/py.typed"} <= set(zipfile.ZipFile(wheel).namelist())
+    assert expected | {"trainmap/py.typed", "trainmap/__init__.pyi"} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )
 
 
 def test_heavy_libraries_are_imported_on_first_use():
@@ -42,12 +43,3 @@ def test_every_public_name_is_documented():
     for module, prefix in ((tm, "tm"), (tm.kernels, "kernels"), (tm.testing, "testing")):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
         assert [name for name in module.__all__ if f"{prefix}.{name}" not in reference] == []
-
-
-def test_functors_import_the_engine_only_lazily():
-    for path in (ROOT / "functors").rglob("*.py"):
-        depth = len(path.relative_to(ROOT).parts) - 1
-        imports = [
-            node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
-        ]
-        assert [node.module for node in imports if node.level > depth] == [], path

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ..compiled import jit
-from ..core.arrays import Array
+from ..runtime.arrays import Array
+from ..runtime.jit import jit
 
 _HEADER = struct.Struct(">QI")
 _FAULTS = (None, "its LZ4 blocks run past its end", "an LZ4 block does not decode")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array
+from ..runtime.arrays import Array
 from .layout import Layout
 
 _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 0x08, 0x10

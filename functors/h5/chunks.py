@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import Array
 from ..errors import DataError
+from ..runtime.arrays import Array
 from .btree import list_btree
 from .layout import Layout, grid_of
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..compiled import jit
-from ..core.arrays import Array
-from ..core.buffers import scratch
+from ..runtime.arrays import Array
+from ..runtime.buffers import scratch
+from ..runtime.jit import jit
 from . import bitshuffle
 
 # Spare room keeps zlib-ng in its fast loop up to the end of a chunk.

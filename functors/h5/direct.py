@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.buffers import scratch
-from ..core.clock import clock
 from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.buffers import scratch
+from ..runtime.clock import clock
 from .chunks import DOUBTFUL, list_chunks
 from .decode import CorruptError, Decoder
+from .extents import Tile, tiles
 from .files import decoded, descriptor, truncated
 from .layout import Layout
 from .library import Box, Reader, unreadable
 from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_listed, read_runs
-from .tiles import Tile, tiles
 
 _MOST_STAGED = 4 << 20
 _COMPILED_FROM = 1 << 20

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..errors import DataError
+from ..runtime.handles import on_close
 
 _MOST_FILES = 256
 
@@ -119,8 +120,7 @@ _pool = _Pool()
 decoded = _Decoded()
 
 
-def close_files() -> None:
-    """Close every file that was kept open. One that is being read closes when that read ends."""
+def _close_all() -> None:
     _pool.shrink(0)
     decoded.chunks.clear()
 
@@ -134,9 +134,10 @@ def forget_dataset(owner: object) -> None:
 
 def _after_fork() -> None:
     _pool.lock = threading.RLock()
-    close_files()
+    _close_all()
 
 
+on_close(_close_all)
 os.register_at_fork(after_in_child=_after_fork)
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.clock import clock
-from ..core.field import as_index
+from ..columns.field import as_index
 from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.clock import clock
 from .files import forget_dataset, library_file
 from .layout import Layout, check_unchanged, grid_of
 from .names import LIBRARY_ERRORS, find_dataset

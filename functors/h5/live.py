@@ -8,13 +8,13 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from ..core.arrays import Array
-from ..declared import fingerprinted
 from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
+from .dataset import Part
 from .layout import Layout
 from .library import Box, Reader
 from .names import find_dataset
-from .part import Part
 
 
 @fingerprinted("LivePart", derived="dataset only_in")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.buffers import scratch
+from ..runtime.arrays import Array
+from ..runtime.buffers import scratch
 
 # A request costs about as much as copying this many bytes.
 REQUEST_BYTES = 8192

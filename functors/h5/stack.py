@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..core.arrays import Array, starts
-from ..core.buffers import scratch
-from ..core.column import Fill
-from ..core.stored import Store
-from ..declared import fingerprinted
+from ..columns.column import Fill
+from ..columns.stored import Store
 from ..errors import DataError
+from ..runtime.arrays import Array, starts
+from ..runtime.buffers import scratch
+from ..runtime.declared import fingerprinted
+from .dataset import Part, native
 from .direct import Direct
 from .files import open_for_writing
 from .layout import Layout
 from .library import Box
-from .part import Part, native
 
 
 @fingerprinted("Expected", "dtype origin shape")
@@ -124,7 +124,7 @@ class Stack(Store):
         return False
 
     @property
-    def coupled(self) -> bool:  # type: ignore[override]
+    def multi_row_chunks(self) -> bool:  # type: ignore[override]
         return self.chunk_rows > 1
 
     def read(self, rows: Array, box: Box, out: Array) -> None:

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.buffers import scratch
 from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.buffers import scratch
 from .files import most_files, open_for_writing
 from .layout import Layout, check_unchanged
 from .library import Box, Reader
 
 if TYPE_CHECKING:
-    from .part import Part
+    from .dataset import Part
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,20 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, starts
-from ..core.bundle import Bundle
-from ..core.column import Column
-from ..core.field import Field, Name
-from ..core.ids import as_ids, comparable, trains_of_rows
-from ..core.stored import Stored
+from ..columns.bundle import Bundle
+from ..columns.column import Column
+from ..columns.field import Field, Name
+from ..columns.ids import as_ids, comparable, trains_of_rows
+from ..columns.stored import Stored
 from ..errors import DataError
 from ..functor import Functor
-from ..h5.files import Stamp, close_files, opened, stamp_of
+from ..h5.dataset import Part
+from ..h5.files import Stamp, opened, stamp_of
 from ..h5.layout import Layout
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
-from ..h5.part import Part
 from ..h5.stack import Stack
+from ..runtime.arrays import Array, starts
+from ..runtime.handles import close_files
 from .written import written
 
 Path = str | os.PathLike[str]

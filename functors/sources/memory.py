@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, starts
-from ..core.buffers import private_copy
-from ..core.bundle import Bundle
-from ..core.column import Column, Gap, Selection, Values
-from ..core.field import Field, Name, Region
-from ..core.ids import trains_of_rows
-from ..core.loose import Loose, Rows, describe
-from ..core.stored import array_column
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Gap, Selection, Values
+from ..columns.field import Field, Name, Region
+from ..columns.ids import trains_of_rows
+from ..columns.objects import Loose, Rows, describe
+from ..columns.stored import array_column
+from ..runtime.arrays import Array, starts
+from ..runtime.buffers import private_copy
+from ..runtime.declared import fingerprinted
 
 
 def array_bundle(array: Array, axis: int, train_ids: Any, rows_per_train: Any) -> Bundle:

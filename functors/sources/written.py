@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.bundle import Bundle
-from ..core.column import Column, Selection, Values
-from ..core.field import Name, Region
-from ..core.ids import as_ids, comparable
-from ..core.stored import Masked, Stored
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Selection, Values
+from ..columns.field import Name, Region
+from ..columns.ids import as_ids, comparable
+from ..columns.stored import Masked, Stored
 from ..errors import DataError
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
 
 FORMAT = "trainmap rows"
 VERSION = 1

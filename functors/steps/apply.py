@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.buffers import private_copy
-from ..core.bundle import Bundle, Prober
-from ..core.column import Column, Gap, Selection, Values
-from ..core.field import Field, Name
-from ..core.loose import Loose, Rows, as_array, describe
-from ..core.reindex import Drop
-from ..core.scope import current
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle, Prober
+from ..columns.column import Column, Gap, Selection, Values
+from ..columns.field import Field, Name
+from ..columns.objects import Loose, Rows, as_array, describe
+from ..columns.reindex import Drop
 from ..errors import DataError
+from ..runtime.buffers import private_copy
+from ..runtime.declared import fingerprinted
+from ..runtime.scope import current
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
@@ -138,14 +138,14 @@ def apply(bundle: Bundle, kernel: Callable[..., Any], stream: int, probe: Prober
     call = Call(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
         columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}
-        return Bundle(bundle.ids, columns, "bare", gate=call, lost=bundle.lost)
+        return Bundle(bundle.ids, columns, "bare", dropped=call, lost=bundle.lost)
     drop = Drop(call)
     columns = {name: drop.apply(column) for name, column in bundle.columns.items()}
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
     return dataclasses.replace(
         with_fields(dataclasses.replace(bundle, columns=columns), added),
-        gate=call,
-        vacant=bundle.vacant or outputs is None,
+        dropped=call,
+        fields_unknown=bundle.fields_unknown or outputs is None,
     )
 
 

@@ -9,67 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from ..core.align import beside, check_pair
-from ..core.arrays import Array
-from ..core.buffers import private_copy
-from ..core.bundle import Bundle, Prober
-from ..core.column import Column, Selection, Values
-from ..core.field import Field, Name
-from ..core.loose import as_array, conform
-from ..core.stored import array_column
-from ..declared import fingerprinted
+from ..columns.align import beside, check_pair
+from ..columns.bundle import Bundle, Prober
+from ..columns.column import Column, Selection, Values
+from ..columns.field import Field, Name
+from ..columns.objects import as_array, conform
+from ..columns.stored import array_column
 from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.buffers import private_copy
+from ..runtime.declared import fingerprinted
 from .apply import with_fields
 from .roi import field_names
+from .step import Step
 
 _Outputs = dict[Name | None, Field]
-
-
-@fingerprinted("Step")
-class Step:
-    """A function for `Functor.apply_frames` that declares what it needs.
-
-    When the step is added it is called on zero rows. That tells its fields, raises its errors
-    before any work, and compiles its loops before the workers start. It must not change its input.
-
-    Attributes
-    ----------
-    field
-        The field to work on, unless `apply_frames` is given one.
-    needs, wants
-        Keys such as ``"cellId"`` or ``"mask"``. The fields of those names beside `field` arrive
-        as keyword arguments, one row for each row. A wanted one that does not exist is None.
-    sweep
-        One of those keys, if rows with the same value should be processed together.
-
-    Examples
-    --------
-    >>> class Brightest(tm.Step):
-    ...     def __call__(self, data):
-    ...         return {"peak": data.max(axis=1)}
-    >>> tm.trains(np.ones((5, 3), np.uint16)).apply_frames(Brightest()).fields["peak"].dtype
-    dtype('uint16')
-    """
-
-    field: Name | Sequence[Name] | None = None
-    needs: tuple[str, ...] = ()
-    wants: tuple[str, ...] = ()
-    sweep: str | None = None
-
-    def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:
-        raise NotImplementedError
-
-    def bind(self, field: Field, stored: Callable[[str], Array | None]) -> Step:
-        """Refuse data that does not suit the step, and return the step to run on it.
-
-        ``stored(key)`` reads all rows of a small field beside `field`, or gives None if there is
-        none or a step computes it.
-        """
-        return self
-
-    def describe(self, name: str | None, field: Field) -> Field:
-        """Add units, dimension names or coordinates to an output. A bare one's name is None."""
-        return field
 
 
 @fingerprinted("Call", "as_dict function ids keywords lead named names opaque outputs")
@@ -213,7 +167,7 @@ def apply_frames(
         there = bundle.present() if trial.counts is None else trial.counts > 0
         outputs = probe(trial.learn, bundle, there.nonzero()[0])
     if outputs is None:
-        return dataclasses.replace(bundle, vacant=True)
+        return dataclasses.replace(bundle, fields_unknown=True)
     if None in outputs and len(names) > 1:
         raise DataError("A function of several fields must return a dict that names its outputs.")
     call = _Call(inputs, function, names, as_dict, keywords, outputs)

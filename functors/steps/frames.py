@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, expand
-from ..core.bundle import Bundle
-from ..core.column import Column, Selection
-from ..core.field import Name
-from ..core.ids import as_ids, look_up
-from ..core.reindex import Pick
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Selection
+from ..columns.field import Name
+from ..columns.ids import as_ids, look_up
+from ..columns.reindex import Pick
 from ..errors import DataError
+from ..runtime.arrays import Array, expand
+from ..runtime.declared import fingerprinted
 
 
 def framed(bundle: Bundle, field: Name | None) -> tuple[Name, Column, Array]:

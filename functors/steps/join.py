@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.bundle import Bundle
-from ..core.column import Column, Selection, Values
-from ..core.field import Field, Name
-from ..core.ids import comparable, look_up
-from ..core.reindex import Drop, flags
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Selection, Values
+from ..columns.field import Field, Name
+from ..columns.ids import comparable, look_up
+from ..columns.reindex import Drop, flags
 from ..errors import DataError
 from ..functor import Functor
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
 
 
 def join(sources: Mapping[str, Functor], how: str) -> Functor:
@@ -84,7 +84,7 @@ def side_by_side(bundles: Mapping[str, Bundle], required: int, lost: Mapping[str
     A train that one of the first `required` bundles drops is dropped from all.
     """
     parts = list(bundles.values())
-    gates = [bundle.gate for bundle in parts[:required] if bundle.gate is not None]
+    gates = [bundle.dropped for bundle in parts[:required] if bundle.dropped is not None]
     gate = _AnyOf(gates) if gates else None
     drop = gate and Drop(gate)
     columns: dict[Name, Column] = {}
@@ -106,8 +106,10 @@ def side_by_side(bundles: Mapping[str, Bundle], required: int, lost: Mapping[str
         if "data" in bundle.columns and key not in columns:
             aliases[key] = f"{key}.data"
         lost = {**lost, **{f"{key}.{inner}": count for inner, count in bundle.lost.items()}}
-    vacant = any(bundle.vacant for bundle in parts)
-    return Bundle(parts[0].ids, columns, "dict", frozenset(hidden), aliases, gate, lost, vacant)
+    fields_unknown = any(bundle.fields_unknown for bundle in parts)
+    return Bundle(
+        parts[0].ids, columns, "dict", frozenset(hidden), aliases, gate, lost, fields_unknown
+    )
 
 
 def _within(key: str, name: Name) -> str:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array
-from ..core.bundle import Bundle
-from ..core.column import Column, Mapped, crop
-from ..core.field import Field, Name, whole
-from ..declared import fingerprinted
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Mapped, crop
+from ..columns.field import Field, Name, whole
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
 
 
 def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Name]:

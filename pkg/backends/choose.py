@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 
-from ..engine.options import Options
-from .base import Backend
+from ..workers.backend import Backend
+from ..workers.options import Options
 from .local import Serial, Threads
-from .processes import Processes
+from .processes.pool import Processes
 
 _LOCAL = {"processes": Processes, "threads": Threads, "serial": Serial}
 
@@ -17,12 +17,12 @@ def choose_backend(options: Options) -> Backend:
     if isinstance(wanted, str) and wanted in _LOCAL:
         return _LOCAL[wanted](options)
     if isinstance(wanted, str) and wanted == "mpi":
-        from .mpi import MPI
+        from .mpi.leader import MPI
 
         return MPI(options)
     distributed = sys.modules.get("distributed")
     if distributed is not None and isinstance(wanted, distributed.Client):
-        from .dask import Dask
+        from .dask.client import Dask
 
         return Dask(options)
     raise ValueError(

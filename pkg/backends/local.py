@@ -9,13 +9,13 @@ import threading
 import time
 from typing import Any
 
-from ..engine.job import Failed, Job, Task, Worker, execute
-from ..engine.logs import tagging
-from ..engine.machine import default_workers
-from ..engine.options import Options
-from .base import GRACE, Backend, Ending
-from .blas import one_blas_thread, one_openmp_thread
-from .forking import uninterrupted
+from ..functors.runtime.machine import default_workers
+from ..workers.backend import GRACE, Backend, Ending
+from ..workers.blas import one_blas_thread, one_openmp_thread
+from ..workers.job import Failed, Job, Task, Worker, execute
+from ..workers.logs import tagging
+from ..workers.options import Options
+from .processes.child import uninterrupted
 
 
 class _InProcess(Backend):

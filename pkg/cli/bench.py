@@ -8,9 +8,9 @@ from typing import Any
 import trainmap as tm
 
 from ..engine.call import PHASES
-from ..engine.machine import format_bytes
-from ..functors.core.arrays import Array
-from ..functors.store.commit import commit
+from ..functors.files.commit import commit
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.machine import format_bytes
 from . import plots
 from .display import Answer, counted, table, to_json
 from .errors import UsageError

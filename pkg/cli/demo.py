@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..engine.machine import format_bytes
+from ..functors.runtime.machine import format_bytes
 from . import plots
 from .analyses import noise_histogram
+from .demo_experiment import RUNS, Chapter, Size, Story
 from .display import Answer, counted
 from .errors import Failure
 from .invocation import Invocation
-from .story import RUNS, Chapter, Size, Story
 
 SIZE = Size()
 _NO_GEOMETRY = (

@@ -10,7 +10,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.core.arrays import Array
+from ..functors.runtime.arrays import Array
 from .errors import Failure
 from .inputs import described
 

@@ -9,14 +9,15 @@ import numpy as np
 
 import trainmap as tm
 
-from ..engine.machine import format_bytes
-from ..functors.core.arrays import Array
-from ..functors.core.column import Column, walk
-from ..functors.core.stored import Stored
-from ..functors.h5.files import close_files, opened
+from ..functors.columns.column import Column, walk
+from ..functors.columns.stored import Stored
+from ..functors.h5.dataset import Part
+from ..functors.h5.files import opened
 from ..functors.h5.names import _MOST_LISTED, _listing
-from ..functors.h5.part import Part
 from ..functors.h5.stack import Stack
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.handles import close_files
+from ..functors.runtime.machine import format_bytes
 from .display import Answer, counted, printable, table
 from .inputs import Input
 from .invocation import Invocation

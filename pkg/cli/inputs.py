@@ -13,7 +13,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.core.column import walk
+from ..functors.columns.column import walk
 from ..functors.h5.files import opened
 from ..functors.sources.hdf5 import _paths
 from .errors import Failure, UsageError

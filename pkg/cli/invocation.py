@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..engine.machine import parse_bytes
+from ..functors.runtime.machine import parse_bytes
 from .errors import Failure, UsageError, one_line
 from .logs import log, logging_to
 from .outputs import PICTURES, Outputs

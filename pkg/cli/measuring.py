@@ -11,10 +11,10 @@ import numpy as np
 
 import trainmap as tm
 
-from ..engine.machine import default_memory
-from ..functors.core.arrays import Array
-from .bare import Bare, Extent, library_extents, traced
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.machine import default_memory
 from .errors import Failure
+from .read_limit import Bare, Extent, library_extents, traced
 
 # A row is a traced run, a cold one, a few warm ones, and the bare reads.
 _RUNS_IN_A_ROW = 6

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..functors.store.commit import check_writable
+from ..functors.files.commit import check_writable
 from .errors import Failure, UsageError
 
 PICTURES = (".png", ".pdf", ".svg")

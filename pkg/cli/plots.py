@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array
-from ..functors.store.commit import commit
+from ..functors.files.commit import commit
+from ..functors.runtime.arrays import Array
 from .display import counted, printable
 from .geometry import assemble
 

@@ -18,7 +18,7 @@ class Ranks:
     def join(self) -> None:
         """Meet the other ranks. From then on, one that ends leaves none waiting for it."""
         from ..engine.call import Call
-        from ..engine.options import Options
+        from ..workers.options import Options
 
         # Registered first, so it runs last: when the back end has seen all ranks leave.
         atexit.register(self._compare, os.getpid())
@@ -28,7 +28,7 @@ class Ranks:
 
     def tells(self, error: BaseException, line: str) -> bool:
         """Note this rank's error, and say whether it is the one to print it."""
-        from ..backends.abort import ECHO
+        from ..backends.mpi.abort import ECHO
 
         if not getattr(error, ECHO, False):
             self._error = line

@@ -12,7 +12,7 @@ from typing import Any
 import trainmap as tm
 
 from ..engine.call import Call
-from ..engine.options import Options
+from ..workers.options import Options
 from .errors import SCRIPT_MODULE, Failure
 
 _FUNCTIONS = ("prepare", "kernel", "plot")
@@ -85,7 +85,7 @@ class Script:
         computed = [name for name in bundle.visible if bundle.columns[name].computes]
         before = given.fields
         names = [name for name in computed if name not in before] or computed
-        if bundle.vacant or not names:
+        if bundle.fields_unknown or not names:
             raise Failure(
                 f"{self.path} computes nothing to keep. Return a value or a dict of values from "
                 "kernel(), or define reducers."

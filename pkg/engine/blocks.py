@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from ..functors.core.arrays import Array, expand
-from ..functors.core.bundle import BLOCK_BYTES, BLOCK_ROWS, cut
-from ..functors.core.column import Column, Selection
-from ..functors.core.pieces import pieces
-from ..functors.core.scope import Scope
-from .feed import Feed
-from .plan import Pass, Share, Stream
+from ..functors.columns.bundle import BLOCK_BYTES, BLOCK_ROWS, cut
+from ..functors.columns.column import Column, Selection
+from ..functors.columns.pieces import pieces
+from ..functors.runtime.arrays import Array, expand
+from ..functors.runtime.scope import Scope
+from ..planning.inputs import Feed
+from ..planning.plan import Pass, Share, Stream
 
 # A share of several groups takes them in turn within this many trains, so its reads lie close.
 _WINDOW_TRAINS = 64

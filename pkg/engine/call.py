@@ -11,18 +11,18 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from ..backends.choose import choose_backend
-from ..functors.core.arrays import Array
-from ..functors.core.buffers import release_buffers
-from ..functors.core.bundle import Bundle
-from ..functors.core.column import Column, Selection, walk
-from ..functors.core.ids import comparable
+from ..functors.columns.bundle import Bundle
+from ..functors.columns.column import Column, Selection, walk
+from ..functors.columns.ids import comparable
+from ..functors.columns.source import Source
 from ..functors.errors import DataError
-from ..functors.functor import Functor
-from ..functors.h5.files import close_files
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.buffers import release_buffers
+from ..functors.runtime.handles import close_files
 from ..results.report import Report
-from .driver import Driver, Ledger
-from .job import Job, Task, Worker
-from .options import Options
+from ..workers.driver import Driver, Ledger
+from ..workers.job import Job, Task, Worker
+from ..workers.options import Options
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Call:
             release_buffers()
             close_files()
 
-    def bind(self, source: Functor) -> Bundle:
+    def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
 
         def probe(

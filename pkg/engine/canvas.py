@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array
-from ..functors.core.field import Region, as_index
+from ..functors.columns.field import Region, as_index
+from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
-from .shared import shared_array
-from .state import Key
+from ..reducers.state import Key
+from ..workers.shared import shared_array
 
 
 class Canvas:

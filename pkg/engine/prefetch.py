@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ..functors.base import Source
-from ..functors.core.arrays import Array
-from ..functors.core.buffers import scratch
-from ..functors.core.bundle import Bundle, cut
-from ..functors.core.column import Selection
-from ..functors.flow.passes import Items, as_items, item_bytes, prepared
+from ..functors.columns.bundle import Bundle, cut
+from ..functors.columns.column import Selection
+from ..functors.columns.source import Source
 from ..functors.functor import Functor
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.buffers import scratch
+from ..functors.streams.epochs import Items, as_items, item_bytes, prepared
+from ..workers.driver import Driver
+from ..workers.job import Job, Task, Worker
+from ..workers.options import Options
+from ..workers.shared import shared_array
 from .call import Call
-from .driver import Driver
-from .job import Job, Task, Worker
-from .options import Options
-from .shared import shared_array
 
 # While the loop takes one share from each worker, each can fill another.
 _SLOTS_PER_WORKER = 2

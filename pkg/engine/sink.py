@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..functors.core.field import Field
+from ..functors.columns.field import Field
 from ..reducers.base import Arrays, Batch, Reducer, Slot
 
 if TYPE_CHECKING:
     import xarray
 
-    from .feed import Feed
+    from ..planning.inputs import Feed
 
 
 class Spout(Protocol):

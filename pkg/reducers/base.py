@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..functors.core.arrays import Array
-from ..functors.core.field import Field, Name
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field, Name
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.declared import fingerprinted
 
 if TYPE_CHECKING:
     import xarray

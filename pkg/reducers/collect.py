@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.core.arrays import is_masked
-from ..functors.core.field import Field, Name
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field, Name
+from ..functors.runtime.arrays import is_masked
+from ..functors.runtime.declared import fingerprinted
 from .base import About, Arrays, Batch, Reducer, Slot
 from .shaping import with_gaps
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.compiled import jit
-from ..functors.core.arrays import Array, occurrences
-from ..functors.core.field import Field, Name
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field, Name
+from ..functors.runtime.arrays import Array, occurrences
+from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.jit import jit
 from .base import About, Arrays, Batch, Reducer, Slot
 from .collect import pulse_ids
 from .numeric import flat, loop_rows, require_real

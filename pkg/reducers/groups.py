@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array, blank, expand
-from ..functors.core.bundle import Bundle
-from ..functors.core.column import Column, Mapped, Selection, Values
-from ..functors.core.field import Field, Name
-from ..functors.core.stored import array_column
-from ..functors.declared import fingerprinted
+from ..functors.columns.bundle import Bundle
+from ..functors.columns.column import Column, Mapped, Selection, Values
+from ..functors.columns.field import Field, Name
+from ..functors.columns.stored import array_column
+from ..functors.runtime.arrays import Array, blank, expand
+from ..functors.runtime.declared import fingerprinted
 from .scans import find_steps
 from .shaping import floats
 
@@ -199,7 +199,7 @@ class Pattern(Grouping):
             raise ValueError("Pattern needs a list of labels, such as ['on', 'off'].")
 
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
-        if not lead.field.framed and not bundle.vacant:
+        if not lead.field.framed and not bundle.fields_unknown:
             raise ValueError(
                 "tm.Pattern runs along the frames of a train, but this field has one row a train. "
                 "To alternate between trains, join in a label such as train_ids % 2."

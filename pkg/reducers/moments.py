@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.compiled import jit
-from ..functors.core.buffers import scratch
-from ..functors.core.field import Field, Name
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field, Name
 from ..functors.errors import DataError
+from ..functors.runtime.buffers import scratch
+from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.jit import jit
 from .base import About, Arrays, Batch, Slot
 from .numeric import flat, loop_rows, require_real
 from .sums import Counting

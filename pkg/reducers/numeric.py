@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from ..functors.core.arrays import Array
-from ..functors.core.field import Field
+from ..functors.columns.field import Field
+from ..functors.runtime.arrays import Array
 
 
 def require_real(reducer: object, field: Field) -> None:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.compiled import jit
-from ..functors.core.arrays import Array
-from ..functors.core.field import Field, Name
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field, Name
 from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.jit import jit
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, require_real
 from .shaping import changed, floats

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..functors.core.arrays import Array
 from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 
 # The tolerance, in units of the jitter's typical move: about seven standard deviations of
 # normal noise, or a few counts of an encoder that flickers now and then.

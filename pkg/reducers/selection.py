@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.compiled import jit
-from ..functors.core.arrays import Array
-from ..functors.core.buffers import scratch
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.buffers import scratch
+from ..functors.runtime.jit import jit
 
 _AT_ONCE = 8  # Rows for each pass over the counters.
 # A strip stays in the second-level cache, and is wide enough to read its rows in long pieces.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..functors.core.arrays import Array, is_masked
+from ..functors.runtime.arrays import Array, is_masked
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.compiled import jit
-from ..functors.core.arrays import Array
-from ..functors.core.field import Field
-from ..functors.declared import fingerprinted
+from ..functors.columns.field import Field
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.jit import jit
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, per_group, require_real
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array
+from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
 from ..reducers.pairs import RATIO_STATE, finish_ratios, merge_ratios
 from ..reducers.shaping import with_gaps
@@ -247,11 +247,11 @@ def _top(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
     both = _collect(one, two, like, axis)
     used = min((~np.isnan(both["key"])).sum(axis).max(initial=0), like.attrs["k"])
     order = np.argsort(-both["key"], axis, kind="stable")[..., :used]
-    vacant = np.isnan(np.take_along_axis(both["key"], order, axis))
+    fields_unknown = np.isnan(np.take_along_axis(both["key"], order, axis))
     arrays = {}
     for name, array in both.items():
         wide = (..., *(None,) * (array.ndim - order.ndim))
-        arrays[name] = with_gaps(np.take_along_axis(array, order[wide], axis), vacant[wide])
+        arrays[name] = with_gaps(np.take_along_axis(array, order[wide], axis), fields_unknown[wide])
     return arrays
 
 

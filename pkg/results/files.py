@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array
 from ..functors.errors import DataError
-from ..functors.store.commit import PathLike
-from ..functors.store.plain import decode, encode
-from ..storage.patient import commit_hdf5
+from ..functors.files.commit import PathLike
+from ..functors.files.hdf5_commit import commit_hdf5
+from ..functors.files.values import decode, encode
+from ..functors.runtime.arrays import Array
 from .report import Report
 from .result import Result
 

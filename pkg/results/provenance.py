@@ -7,13 +7,13 @@ import sys
 from collections.abc import Iterable
 
 from .._version import VERSION
-from ..functors.core.column import Column, walk
-from ..functors.functor import Functor
+from ..functors.columns.column import Column, walk
+from ..functors.columns.source import Source
 
 _LIBRARIES = ("numpy", "numba", "h5py", "extra_data", "xarray", "pyFAI")
 
 
-def provenance(source: Functor, columns: Iterable[Column]) -> dict[str, str]:
+def provenance(source: Source, columns: Iterable[Column]) -> dict[str, str]:
     """Attributes for a dataset: the files and versions as JSON, and the selection in words."""
     files = sorted({path for column in walk(columns) for path in column.files()})
     loaded = {name: sys.modules[name] for name in _LIBRARIES if name in sys.modules}

@@ -7,7 +7,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from ..engine.machine import format_bytes
+from ..functors.runtime.machine import format_bytes
 
 _LISTED = 5
 

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from ..functors.core.arrays import Array
+from ..functors.runtime.arrays import Array
 
 # Photons in a pixel from which the second and the third gain stage take over.
 SWITCH = (50, 1500)

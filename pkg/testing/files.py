@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array, starts
+from ..functors.runtime.arrays import Array, starts
 
 VERSIONS = ("0.5", "1.0", "1.1", "1.2", "1.3")
 _EPOCH_NS = 1_700_000_000 * 10**9

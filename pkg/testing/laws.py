@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..engine.call import Call
-from ..engine.feed import Feed
-from ..engine.options import Options
-from ..engine.state import Key, State
-from ..functors.core.arrays import Array
-from ..functors.core.column import Selection
-from ..functors.core.field import as_index
-from ..functors.wrap import trains
+from ..functors.columns.column import Selection
+from ..functors.columns.field import as_index
+from ..functors.runtime.arrays import Array
+from ..functors.sources.adapters import trains
+from ..planning.inputs import Feed
 from ..reducers.base import Arrays, Batch, Reducer
+from ..reducers.state import Key, State
+from ..workers.options import Options
 
 _LAWS = {
     "repetition": "the same rows gave other bits. Keep all that changes in the state, not on self",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.core.arrays import Array, expand
+from ..functors.runtime.arrays import Array, expand
 from .camera import CODES, HOT_PHOTONS, MODELS, Module
 from .files import VERSIONS, Images, SequenceFile
 from .truth import HIT_FACTOR, Truth

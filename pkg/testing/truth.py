@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..functors.core.arrays import Array
+from ..functors.runtime.arrays import Array
 from .camera import PATTERN_UNIT, RING_PIXELS, Module
 
 HIT_FACTOR = 10

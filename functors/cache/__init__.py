@@ -1,0 +1,1 @@
+"""Keeping a source's trains, to replay them."""

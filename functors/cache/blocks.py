@@ -1,0 +1,193 @@
+"""Where a cache keeps its blocks: in a folder of chunks, or in memory that forks share.
+
+A block is a run of trains, and has one part for each field.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import hashlib
+import mmap
+import os
+import pickle
+import tempfile
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..chunks.chunk import NO_SUCCESSOR, ChunkName, chunk_id
+from ..errors import DataError
+from ..files.npz import Npz, write_npz
+from ..files.values import decode, encode
+from ..runtime.arrays import Array
+from ..runtime.clock import clock
+from ..runtime.lru import Recent
+
+MANIFEST = "cache.npz"
+
+
+class Shelf(Protocol):
+    def complete(self) -> bool:
+        """Whether every block is there."""
+
+    def get(self, block: int, part: int) -> Any:
+        """A part of a block, which must not be changed, or None if the block is not there."""
+
+    def put(self, block: int, parts: Sequence[Any]) -> None:
+        """Keep a block. Others may put the same one at the same time."""
+
+
+def caches_in(folder: Path, deep: bool = True) -> list[Path]:
+    """The folder itself if it is a cache, and otherwise the caches directly within it."""
+    if (folder / MANIFEST).is_file():
+        return [folder]
+    return sorted(path.parent for path in folder.glob(f"*/{MANIFEST}")) if deep else []
+
+
+def save(path: Path, parts: Sequence[Any], kind: str, compress: bool = True) -> None:
+    arrays: dict[str, Array] = {}
+    try:
+        coded = [encode(part, arrays) for part in parts]
+    except TypeError as error:
+        raise TypeError(
+            f"A value cannot be cached in {path.parent}, since {error}. Return arrays, numbers, "
+            "text, or lists and dicts of them, or use .cache() without a path."
+        ) from None
+    write_npz(path, arrays, {"parts": coded}, kind=kind, compress=compress)
+
+
+def load(path: Path, part: int, kind: str) -> tuple[Any, int]:
+    """One part of a file, and about how many bytes it takes."""
+    sizes = [4096]
+
+    def read(name: str) -> Array:
+        array = file.read(name)
+        sizes.append(array.nbytes + 128)
+        return array
+
+    with Npz(path, kind=kind) as file:
+        try:
+            coded = file.meta["parts"][part]
+            return decode(coded, read), sum(sizes) + 64 * len(coded)
+        except (LookupError, TypeError, RecursionError) as error:
+            raise DataError(f"{path} is damaged ({error!r}). Delete it.") from error
+
+
+class Folder:
+    """One chain of chunks. Its names follow from the manifest, so all who fill it agree."""
+
+    def __init__(self, folder: Path, manifest: Mapping[str, Any], compress: bool = True) -> None:
+        self.folder = folder
+        self.key = manifest["key"]
+        self.lengths = np.diff(manifest["bounds"])
+        self.compress = compress
+        self._needed = any(column["rows"] is None for column in manifest["columns"])
+        self._recent = Recent()
+
+    def _id(self, block: int) -> str:
+        if block == len(self.lengths):
+            return NO_SUCCESSOR
+        return chunk_id(hashlib.sha256(f"{self.key} {block}".encode()).digest())
+
+    def _name(self, block: int) -> str:
+        length = int(self.lengths[block])
+        return str(ChunkName(f"{block:012d}", self._id(block), self._id(block + 1), length))
+
+    def absent(self) -> int:
+        """The number of trains that are not there yet."""
+        if not self._needed:  # The manifest holds it all.
+            return 0
+        files = set(os.listdir(self.folder))
+        return sum(int(n) for at, n in enumerate(self.lengths) if self._name(at) not in files)
+
+    def complete(self) -> bool:
+        return not self.absent()
+
+    def get(self, block: int, part: int) -> Any:
+        try:
+            return self._recent.get(block, part, functools.partial(self._load, block, part))
+        except FileNotFoundError:
+            return None
+
+    def _load(self, block: int, part: int) -> tuple[Any, int]:
+        start = time.perf_counter()
+        loaded = load(self.folder / self._name(block), part, "cache-chunk")
+        clock.reading += time.perf_counter() - start
+        return loaded
+
+    def put(self, block: int, parts: Sequence[Any]) -> None:
+        save(self.folder / self._name(block), parts, "cache-chunk", self.compress)
+
+
+class Memory:
+    """A nameless file in memory, to which every forked worker appends.
+
+    A table in shared memory says where each block starts. An entry is set only once its block is
+    whole, so a worker may die at any moment. Arrays are read as views of the file.
+    """
+
+    def __init__(self, blocks: int) -> None:
+        self.blocks = blocks
+        self._table = np.frombuffer(mmap.mmap(-1, 8 * blocks + 8), np.int64)[:blocks]
+        if hasattr(os, "memfd_create"):
+            self._file = os.memfd_create("trainmap-cache")
+        else:
+            with tempfile.TemporaryFile(dir="/dev/shm") as file:
+                self._file = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._file)
+        self._view = memoryview(b"")
+        self._recent = Recent()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memory, (self.blocks,)  # Another computer starts with an empty one.
+
+    def complete(self) -> bool:
+        return bool(self._table.all())
+
+    def get(self, block: int, part: int) -> Any:
+        if not self._table[block]:
+            return None
+        return self._recent.get(block, part, functools.partial(self._load, block, part))
+
+    def _load(self, block: int, part: int) -> tuple[Any, int]:
+        end = int(self._table[block])
+        view = self._view
+        if len(view) < end:
+            view = self._view = memoryview(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ))
+            self._recent.clear()  # Each old mapping holds a descriptor.
+        size = int.from_bytes(view[end - 8 : end])
+        text, *buffers = (view[a:b] for a, b in pickle.loads(view[end - 8 - size : end - 8])[part])
+        return pickle.loads(text, buffers=buffers), 4096 + 8 * len(text)
+
+    def put(self, block: int, parts: Sequence[Any]) -> None:
+        places = []
+        for part in parts:
+            buffers: list[pickle.PickleBuffer] = []
+            text = pickle.dumps(part, 5, buffer_callback=buffers.append)
+            places.append(self._append([memoryview(text), *(each.raw() for each in buffers)]))
+        index = pickle.dumps(places)
+        self._table[block] = self._append([memoryview(index + len(index).to_bytes(8))])[0][1]
+
+    def _append(self, pieces: list[memoryview]) -> list[tuple[int, int]]:
+        sizes = [len(piece) + -len(piece) % 64 for piece in pieces]
+        # A description of its own, so the lock excludes threads too, and ends with its holder.
+        with open(f"/proc/self/fd/{self._file}", "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                start = os.fstat(self._file).st_size
+                file.truncate(start + sum(sizes))
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)
+        places = []
+        for piece, size in zip(pieces, sizes, strict=True):
+            done = 0
+            while done < len(piece):
+                done += os.pwrite(self._file, piece[done:], start + done)
+            places.append((start, start + len(piece)))
+            start += size
+        return places

@@ -1,0 +1,81 @@
+"""The manifest of a cache: its trains, its fields, and how it is cut into blocks."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from ..columns.bundle import Bundle, cut, train_bytes
+from ..columns.column import Column, Selection, walk
+from ..errors import DataError
+from ..runtime.arrays import Array, expand
+from ..steps.batches import ragged
+
+_BLOCK_BYTES = 16 << 20
+_LABEL_BYTES = 64 << 20
+_BLOCK_TRAINS = 4096
+_BLOCKS = 256  # So that many workers can fill even a short cache.
+
+
+def describe(bundle: Bundle, key: str) -> dict[str, Any]:
+    """All that is known of a bundle without running a step or reading more than its labels."""
+    columns = all_columns(bundle)
+    trains = len(bundle.ids)
+    costs = [column.field.nbytes * _rows(column, trains) for column in columns]
+    work = np.maximum(train_bytes(columns, trains), sum(costs, np.zeros(trains, np.int64)))
+    blocks = cut(work, _BLOCK_BYTES, min(-(-trains // _BLOCKS), _BLOCK_TRAINS))
+    described = [_describe(column) for column in columns]
+    room = _LABEL_BYTES
+    for column, about, cost in zip(columns, described, costs, strict=True):
+        stored = column.counts is not None and not column.computes and not about["loose"]
+        if stored and column.field.size == 1 and cost.sum() <= room:
+            # Plans and steps look at labels such as cell IDs ahead of the pass.
+            with contextlib.suppress(DataError):
+                about["rows"] = column.read(Selection(np.arange(trains))).array
+                room -= cost.sum()
+    return {
+        "key": key,
+        "ids": bundle.ids,
+        "bounds": np.array([block.start for block in blocks] + [trains], np.int64),
+        "work": work,
+        "opaque": any(column.opaque for column in columns),
+        "names": list(bundle.columns),
+        "columns": described,
+        "form": bundle.form,
+        "hidden": bundle.hidden,
+        "aliases": dict(bundle.aliases),
+        "lost": dict(bundle.lost),
+        "vacant": bundle.fields_unknown,
+    }
+
+
+def all_columns(bundle: Bundle) -> list[Column]:
+    return [*bundle.columns.values(), *([bundle.dropped] if bundle.dropped else [])]
+
+
+def _rows(column: Column, trains: int) -> Array:
+    return np.ones(trains, np.int64) if column.counts is None else column.counts
+
+
+def _describe(column: Column) -> dict[str, Any]:
+    numbers, most = None, column.most_rows()
+    if column.field.framed and most is not None:
+        index, row = expand(most)
+        numbers = column.numbers(index, row)
+        numbers = None if np.array_equal(numbers, row) else numbers
+    field = column.field
+    return {
+        "field": vars(field) | {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)},
+        "counts": column.counts,
+        "most": most,
+        "numbers": numbers,
+        "loose": _is_loose(column),
+        "rows": None,
+    }
+
+
+def _is_loose(column: Column) -> bool:
+    """Whether kernels may get objects that are not rows of one shape and type."""
+    return ragged([column]) or any(hasattr(each, "labelled") for each in walk([column]))

@@ -1,0 +1,233 @@
+"""A bundle: the train IDs and named columns of a source, once all its fields are known."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+
+from ..errors import near_matches
+from ..runtime.arrays import Array, occurrences
+from ..runtime.declared import fingerprinted
+from .column import Column, Gap, Selection
+from .field import Name
+from .reindex import Take, flags
+from .stored import array_column
+
+T = TypeVar("T")
+
+# What is read at once: enough to hide Python's overhead, and little enough to stay in the cache.
+BLOCK_BYTES = 4 << 20
+BLOCK_ROWS = 1 << 16
+
+
+class Prober(Protocol):
+    def __call__(
+        self, trial: Callable[[Selection], T | None], bundle: Bundle, positions: Array
+    ) -> T | None:
+        """Run `trial` on one train after another, and give its first answer that is not None."""
+
+
+def probe_here(
+    trial: Callable[[Selection], T | None], bundle: Bundle, positions: Array
+) -> T | None:
+    """The prober that runs in the calling process."""
+    for at in range(len(positions)):
+        answer = trial(Selection(positions[at : at + 1]))
+        if answer is not None:
+            return answer
+    return None
+
+
+class FieldError(KeyError, ValueError):
+    """A field's name is unknown or must be given."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@fingerprinted("Bundle")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bundle:
+    """Named columns over the same trains.
+
+    Attributes
+    ----------
+    form
+        How a kernel gets a train: the lone field ``"bare"``, a ``"dict"`` with None for absent
+        fields, a ``"sparse"`` dict that leaves them out, or ``"nested"`` as EXtra-data does.
+    hidden
+        Fields that steps and reducers can name, but that kernels do not get.
+    aliases
+        Further names for fields.
+    dropped
+        A computed flag for each train that a step has dropped.
+    lost
+        For each source of a join, how many trains it had no data for.
+    vacant
+        Whether a step never gave a value, so that its fields are unknown and any name is empty.
+    """
+
+    ids: Array
+    columns: Mapping[Name, Column]
+    form: Literal["bare", "dict", "sparse", "nested"] = "dict"
+    hidden: frozenset[Name] = frozenset()
+    aliases: Mapping[Name, Name] = dataclasses.field(default_factory=dict)
+    dropped: Column | None = None
+    lost: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    fields_unknown: bool = False
+
+    @functools.cached_property
+    def visible(self) -> list[Name]:
+        return [name for name in self.columns if name not in self.hidden]
+
+    @functools.cached_property
+    def again(self) -> Array:
+        """For each train, how often its ID has come before."""
+        if (self.ids[1:] > self.ids[:-1]).all():
+            return np.zeros(len(self.ids), np.int64)
+        return occurrences(self.ids)
+
+    def __fingerprint__(self) -> dict[str, object]:
+        return {
+            "aliases": self.aliases,
+            "columns": self.columns,
+            "form": self.form,
+            "gate": self.dropped,
+            "hidden": self.hidden,
+            "ids": self.ids,
+            "lost": self.lost,
+            "vacant": self.fields_unknown,
+            "order": tuple(self.columns),
+        }
+
+    def find(self, name: Name) -> Name | None:
+        """The field that a name or alias stands for, if any."""
+        control = f"{name}.value" if isinstance(name, str) else (name[0], f"{name[1]}.value")
+        for candidate in (name, self.aliases.get(name), control):
+            if candidate is not None and candidate in self.columns:
+                return candidate
+        return None
+
+    def resolve(self, name: Name | None) -> Name:
+        """The field that a user means. None and ``"data"`` also stand for the only field."""
+        found = self.find("data" if name is None else name)
+        if found is not None:
+            return found
+        if name in (None, "data") and len(self.visible) == 1:
+            return self.visible[0]
+        if self.fields_unknown:
+            return name or "data"
+        if name in (None, "data"):
+            raise FieldError(f"Say which field to use. {near_matches('', self.columns)}")
+        raise FieldError(f"There is no field {name!r}. {near_matches(name, self.columns)}")
+
+    def column(self, name: Name | None) -> Column:
+        found = self.columns.get(self.resolve(name))
+        return found or array_column(np.empty(0), np.zeros(len(self.ids), np.int64))
+
+    def sibling(self, name: Name, key: str) -> Name | None:
+        """The field called `key` that came from the same source as `name`, or else any `key`."""
+        text = name if isinstance(name, str) else name[1]
+        parts = text.split(".")
+        for length in range(len(parts), -1, -1):
+            candidate = ".".join([*parts[:length], key])
+            found = self.find(candidate if isinstance(name, str) else (name[0], candidate))
+            if found is not None:
+                return found
+        return self.find(key)
+
+    def present(self) -> Array:
+        """For each train, whether it may have data."""
+        result = np.zeros(len(self.ids), bool)
+        for name in self.visible:
+            counts = self.columns[name].counts
+            result |= True if counts is None else counts > 0
+        return result
+
+    def used(self) -> list[Column]:
+        """The columns that `items` reads."""
+        return [self.columns[name] for name in self.visible] + (
+            [self.dropped] if self.dropped else []
+        )
+
+    @fingerprinted("Bundle.take", "positions")
+    def take(self, positions: Array, ids: Array | None = None) -> Bundle:
+        """The bundle of these trains. Position -1 is a train without data, and needs `ids`."""
+        change = Take(positions)
+        return dataclasses.replace(
+            self,
+            ids=self.ids[positions] if ids is None else ids,
+            columns={name: change.apply(column) for name, column in self.columns.items()},
+            dropped=self.dropped and change.apply(self.dropped),
+        )
+
+    def items(self, selection: Selection) -> list[Any]:
+        """What a kernel gets for each selected train, or the `Gap` that says why it gets none."""
+        lists = [self.columns[name].items(selection) for name in self.visible]
+        if not lists:
+            items: list[Any] = [Gap.MISSING] * len(selection)
+        elif self.form == "bare":
+            items = list(lists[0])
+        elif self.form == "nested":
+            items = self._nest(lists, self.ids[selection.index].tolist())
+        else:
+            items = [self._gather(values) for values in zip(*lists, strict=True)]
+        if self.dropped is not None:
+            for entry in flags(self.dropped, selection).nonzero()[0]:
+                items[entry] = Gap.DROPPED
+        return items
+
+    def _gather(self, values: Sequence[Any]) -> dict[Name, Any] | Gap:
+        missing = Gap.MISSING
+        pairs = zip(self.visible, values, strict=True)
+        found = {name: value for name, value in pairs if value is not missing}
+        if not found:
+            return missing
+        if self.form == "sparse" or len(found) == len(values):
+            return found
+        return {name: found.get(name) for name in self.visible}
+
+    def _nest(self, lists: list[list[Any]], ids: list[Any]) -> list[Any]:
+        missing = Gap.MISSING
+        items: list[Any] = [{} for _ in ids]
+        found = [False] * len(ids)
+        sources: dict[str, list[Any]] = {}
+        for name, values in zip(self.visible, lists, strict=True):
+            targets, key = items, name
+            if not isinstance(name, str):
+                source, key = name
+                if source not in sources:
+                    sources[source] = [
+                        {"metadata": {"source": source, "timestamp.tid": train_id}}
+                        for train_id in ids
+                    ]
+                    for item, nested in zip(items, sources[source], strict=True):
+                        item[source] = nested
+                targets = sources[source]
+            for entry, value in enumerate(values):
+                if value is not missing:
+                    targets[entry][key] = value
+                    found[entry] = True
+        return [item if there else missing for item, there in zip(items, found, strict=True)]
+
+
+def train_bytes(columns: Sequence[Column], trains: int) -> Array:
+    """The uncompressed bytes that each train costs when these columns are read together."""
+    reads = {key: cost for column in columns for key, cost in column.reads().items()}
+    return sum(reads.values(), np.zeros(trains, np.int64))
+
+
+def cut(costs: Array, most_bytes: int = BLOCK_BYTES, most: int = BLOCK_ROWS) -> list[slice]:
+    """Runs of entries that each stay within both limits, or hold a single entry."""
+    total = costs.cumsum()
+    blocks, start = [], 0
+    while start < len(costs):
+        limit = total[start] - costs[start] + most_bytes
+        stop = min(max(int(total.searchsorted(limit, "right")), start + 1), start + most)
+        blocks.append(slice(start, stop))
+        start = stop
+    return blocks

@@ -1,0 +1,272 @@
+"""The lazy column: one field of a source, which reads any trains or rows that it is asked for."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..runtime.arrays import Array, expand
+from ..runtime.declared import fingerprinted
+from ..runtime.scope import Scope
+from .field import Field, Region, as_index, compose, narrowed, whole
+
+T = TypeVar("T")
+# Reads a run of some rows that were chosen before into an array.
+Fill = Callable[[slice, Array], None]
+
+_SLIGHT_BYTES = 256
+
+
+class Gap(enum.Enum):
+    """Stands in a list of items for a train that has none."""
+
+    MISSING = "missing"
+    DROPPED = "dropped"
+
+
+class Values(NamedTuple):
+    """Rows, end to end, and how many belong to each entry of the selection.
+
+    `array` is a masked array where values of a type without NaN are absent.
+    """
+
+    array: Array
+    counts: Array
+
+
+class Selection:
+    """One request: whole trains (`index`), or single rows (`index` and `row`, pairwise).
+
+    Asked for single rows, a field without a frame axis gives the train's one row each time.
+    A selection remembers what was read for it, so columns that share an input read it once.
+    `origin` holds each entry's position in the outermost source, and `repeat` tells apart the
+    entries of a train that comes several times.
+    """
+
+    __slots__ = ("_known", "index", "origin", "repeat", "row", "scope")
+
+    def __init__(
+        self,
+        index: Array,
+        row: Array | None = None,
+        scope: Scope | None = None,
+        origin: Array | None = None,
+        repeat: Array | None = None,
+    ) -> None:
+        self.index = index
+        self.row = row
+        self.scope = scope or Scope()
+        self.origin = index if origin is None else origin
+        self.repeat = repeat
+        self._known: dict[object, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def once(self, key: object, make: Callable[[Selection], T]) -> T:
+        """``make(self)``, worked out only the first time for each key."""
+        if key not in self._known:
+            self._known[key] = make(self)
+        result: T = self._known[key]
+        return result
+
+    def get(self, column: Column) -> Values:
+        """The column's values. Other readers may get the same array."""
+        return self.once(column, column.read)
+
+    def inner(self, entries: Array | slice, index: Array, row: Array | None = None) -> Selection:
+        """A request to an input, whose entries serve these `entries` of this one."""
+        repeat = None if self.repeat is None else self.repeat[entries]
+        return Selection(index, row, self.scope, self.origin[entries], repeat)
+
+    def subset(self, entries: Array | slice) -> Selection:
+        """Some of the entries."""
+        row = None if self.row is None else self.row[entries]
+        return self.inner(entries, self.index[entries], row)
+
+
+@fingerprinted("Column", "computes counts field inputs opaque")
+class Column:
+    """One field over all the trains of a source. It is immutable, and pickles without handles.
+
+    Attributes
+    ----------
+    counts
+        The rows in each train, or None where only running a step can tell. Single rows can be
+        asked for only where it is known.
+    inputs
+        The columns that this one reads.
+    computes
+        Whether reading it runs a step, which the planning process must not do.
+    opaque
+        Whether that step is a user's function, whose cost is unknown.
+    compressed
+        Whether a whole row must be decoded to give part of it.
+    coupled
+        Whether neighbouring rows are decoded together, so that scattered rows are dear.
+    slight
+        Whether its rows, and all behind them, are so small that it is best to read many at once.
+    sweep
+        A column whose equal values are best read together, such as the memory cell.
+    """
+
+    computes = False
+    opaque = False
+    sweep: Column | None = None
+
+    def __init__(self, field: Field, counts: Array | None, inputs: Iterable[Column] = ()) -> None:
+        self.field = field
+        self.counts = counts
+        self.inputs = tuple(inputs)
+        if self.inputs:
+            self.computes |= any(column.computes for column in self.inputs)
+            self.opaque |= any(column.opaque for column in self.inputs)
+
+    @functools.cached_property
+    def compressed(self) -> bool:
+        return any(column.compressed for column in self.inputs)
+
+    @functools.cached_property
+    def multi_row_chunks(self) -> bool:
+        return any(column.multi_row_chunks for column in self.inputs)
+
+    @functools.cached_property
+    def slight(self) -> bool:
+        small = self.field.nbytes <= _SLIGHT_BYTES and not self.field.dtype.hasobject
+        return small and not self.computes and all(column.slight for column in self.inputs)
+
+    def read(self, selection: Selection) -> Values:
+        """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
+        raise NotImplementedError
+
+    def filler(self, selection: Selection) -> Fill | None:
+        """What reads runs of the selection's rows, if it is quicker than a `read` for each."""
+        return None
+
+    def items(self, selection: Selection) -> list[Any]:
+        """What a kernel gets for each of the selected trains, or `Gap.MISSING`."""
+        array, counts = selection.get(self)
+        if self.field.framed:
+            bounds = zip(counts.tolist(), counts.cumsum().tolist(), strict=True)
+            return [array[end - n : end] if n else Gap.MISSING for n, end in bounds]
+        if len(array) == len(counts):
+            return list(array)
+        rows = iter(array)
+        return [next(rows) if n else Gap.MISSING for n in counts.tolist()]
+
+    def narrow(self, region: Region) -> Column:
+        """The column of a region of each row. Stored columns then read that region alone."""
+        return _Cropped(self, region)
+
+    def take(self, positions: Array) -> Column | None:
+        """The column of these trains (-1 for none), if that is just a change of its index."""
+        return None
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        """The places that these rows had in their trains, before any frames were left out."""
+        return row
+
+    def most_rows(self) -> Array | None:
+        """The rows in each train if no step drops it, or None where a step makes the rows."""
+        return self.counts
+
+    def reads(self) -> dict[object, Array]:
+        """The uncompressed bytes that each train costs, for each stored column behind this."""
+        return self._input_reads
+
+    # Steps may reach one input by many ways, so what is asked of the inputs is asked once.
+    @functools.cached_property
+    def _input_reads(self) -> dict[object, Array]:
+        return {key: cost for column in self.inputs for key, cost in column.reads().items()}
+
+    @functools.cached_property
+    def _input_cuts(self) -> Array | None:
+        return next((cuts for c in self.inputs if (cuts := c.cuts()) is not None), None)
+
+    def cuts(self) -> Array | None:
+        """For each train, whether a share does well to begin there. None if all do."""
+        return self._input_cuts
+
+    def prepare(self) -> None:
+        """Do what workers should inherit, such as listing chunks. Not called on the inputs."""
+
+    def advise(self, selection: Selection) -> None:
+        """Hint that these rows will be read soon."""
+        for column in self.inputs:
+            selection.once((column, "advice"), column.advise)
+
+    def files(self) -> tuple[str, ...]:
+        """The files that this column opens itself."""
+        return ()
+
+    def locate(self, selection: Selection) -> tuple[Array, Array, Array]:
+        """For a column with known counts: each wanted row's entry and place, and the counts."""
+        assert self.counts is not None
+        counts = self.counts[selection.index]
+        if selection.row is None:
+            return *expand(counts), counts
+        row = selection.row if self.field.framed else np.zeros(len(counts), np.int64)
+        there = row < counts
+        entry = there.nonzero()[0]
+        return entry, row[entry], there.astype(np.int64)
+
+
+class _RowByRow(Column):
+    """A column with one row for each row of its input."""
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        return self.inputs[0].numbers(index, row)
+
+    def most_rows(self) -> Array | None:
+        return self.inputs[0].most_rows()
+
+
+@fingerprinted("Cropped", "region sweep")
+class _Cropped(_RowByRow):
+    """A region that is cut out after reading."""
+
+    def __init__(self, column: Column, region: Region) -> None:
+        super().__init__(narrowed(column.field, region), column.counts, [column])
+        self.region = region
+        self.sweep = column.sweep
+
+    def read(self, selection: Selection) -> Values:
+        array, counts = selection.get(self.inputs[0])
+        return Values(array[(slice(None), *as_index(self.region))], counts)
+
+    def narrow(self, region: Region) -> Column:
+        return _Cropped(self.inputs[0], compose(self.region, region))
+
+
+@fingerprinted("Mapped", "function")
+class Mapped(_RowByRow):
+    """A function of the project's own, applied to each row of a column."""
+
+    def __init__(self, column: Column, function: Callable[[Array], Array], field: Field) -> None:
+        super().__init__(field, column.counts, [column])
+        self.function = function
+
+    def read(self, selection: Selection) -> Values:
+        array, counts = selection.get(self.inputs[0])
+        return Values(self.function(array), counts)
+
+
+def crop(column: Column, region: Region) -> Column:
+    """``column.narrow(region)``, or the column itself for the whole row."""
+    return column if region == whole(column.field.shape) else column.narrow(region)
+
+
+def walk(columns: Iterable[Column]) -> Iterator[Column]:
+    """These columns and all that they read, each once."""
+    seen: set[Column] = set()
+    todo = list(columns)
+    while todo:
+        column = todo.pop()
+        if column not in seen:
+            seen.add(column)
+            todo.extend(column.inputs)
+            yield column

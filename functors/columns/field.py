@@ -1,0 +1,106 @@
+"""What one row of a field looks like, and regions of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
+
+Name = str | tuple[str, str]
+
+# One entry for each axis of a row: a range with a positive step, or an integer that drops it.
+Region = tuple[int | range, ...]
+
+
+@fingerprinted("Field", "coords dims dtype framed modules shape units")
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field:
+    """The description of a field's rows.
+
+    Attributes
+    ----------
+    shape, dtype
+        Those of one row.
+    framed
+        Whether a train may have several rows, so that kernels see a frame axis.
+    modules
+        The module numbers, if the row's first axis runs over a detector's modules.
+    units
+        The units of the values, if known.
+    dims, coords
+        Names for the row's axes, and labels along some of them, for results.
+
+    Examples
+    --------
+    >>> tm.trains(np.zeros((5, 2, 3))).fields["data"].shape
+    (2, 3)
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    framed: bool = False
+    modules: tuple[int, ...] | None = None
+    units: str | None = None
+    dims: tuple[str, ...] | None = None
+    coords: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The number of values in a row."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in a row."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names of the row's axes: `dims`, or else ``module``, ``dim_0``, ``dim_1``, ..."""
+        if self.dims is not None:
+            return self.dims
+        first = () if self.modules is None else ("module",)
+        return first + tuple(f"dim_{axis}" for axis in range(len(self.shape) - len(first)))
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    """The region that covers a row."""
+    return tuple(range(size) for size in shape)
+
+
+def as_index(region: Region) -> tuple[int | slice, ...]:
+    """The NumPy index of a region."""
+    return tuple(
+        slice(part.start, part.stop, part.step) if isinstance(part, range) else part
+        for part in region
+    )
+
+
+def compose(outer: Region, inner: Region) -> Region:
+    """The region of the whole row that `inner` picks from within `outer`."""
+    rest = iter(as_index(inner))
+    return tuple(part[next(rest)] if isinstance(part, range) else part for part in outer)
+
+
+def narrowed(field: Field, region: Region) -> Field:
+    """The description of a region of a field."""
+    index = as_index(region)
+    kept = {axis: part for axis, part in enumerate(index) if isinstance(part, slice)}
+    axes = field.axes
+    return dataclasses.replace(
+        field,
+        shape=tuple(len(part) for part in region if isinstance(part, range)),
+        modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
+        dims=None if field.dims is None else tuple(axes[axis] for axis in kept),
+        coords={
+            axes[axis]: field.coords[axes[axis]][part]
+            for axis, part in kept.items()
+            if axes[axis] in field.coords
+        },
+    )

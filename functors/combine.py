@@ -1,0 +1,262 @@
+"""Several sources as one: in turn, side by side, or at random."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .columns.bundle import Bundle
+from .columns.ids import comparable
+from .functor import Functor
+from .runtime.arrays import Array, starts
+from .runtime.declared import fingerprinted
+from .sources.adapters import trains
+from .steps import order
+from .steps.concat import chained
+from .steps.join import side_by_side
+from .streams.epochs import Item, Items, Opener, Pass, as_fields
+from .streams.stream import Stream
+
+_DRAWS = 1024
+
+
+def concat(sources: Iterable[Any]) -> Any:
+    """The trains of several sources, such as runs, one source after another.
+
+    The sources need the same fields, with rows of the same shape. Trains keep their IDs, even
+    where these recur. The result is a `Functor`, or a `Stream` if any source is one.
+
+    Examples
+    --------
+    >>> runs = [tm.trains([1, 2], train_ids=[10, 11]), tm.trains([3], train_ids=[50])]
+    >>> list(tm.concat(runs))
+    [(0, 10, 1), (1, 11, 2), (2, 50, 3)]
+    """
+    parts, functors = _wrapped(sources)
+    if functors:
+        return _concat(functors, "concat")
+    for part in parts[:-1]:
+        _stream(part)._must_end("followed by another source")
+    return _combined(_in_turn, parts, "concat", _stream(parts[-1])._endless)
+
+
+def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
+    """Pair the trains of several sources by position, whatever their IDs.
+
+    Fields are named as in a join, and trains get the first source's IDs. A train that one source
+    drops is dropped from all, and one that lacks data there has None. The result is a `Functor`,
+    or a `Stream` if any source is one; items are then paired as they come.
+
+    Parameters
+    ----------
+    sources
+        A dict from names to sources.
+    strict
+        Refuse sources of unequal lengths, apart from endless ones. Otherwise the shortest decides.
+
+    Examples
+    --------
+    >>> list(tm.zip({"x": tm.trains([1, 2], train_ids=[10, 11]), "label": ["a", "b"]}))
+    [(0, 10, {'x': 1, 'label': 'a'}), (1, 11, {'x': 2, 'label': 'b'})]
+    """
+    if not isinstance(sources, Mapping) or not all(isinstance(key, str) for key in sources):
+        raise TypeError("zip needs a dict from names, as strings, to sources.")
+    keys = list(sources)
+    parts, functors = _wrapped(list(sources.values()))
+    if not functors:
+        ends = [not _stream(part)._endless for part in parts]
+        run = functools.partial(_side_by_side, keys=keys, must_end=ends if strict else None)
+        return _combined(run, parts, "zip", not any(ends))
+    lengths = {key: len(part) for key, part in builtins.zip(keys, functors, strict=True)}
+    size = min(lengths.values())
+    if strict and size != max(lengths.values()):
+        raise ValueError(
+            f"The sources differ in length: {lengths}. Pass strict=False to stop at the shortest, "
+            "or join them by ID with tm.trains({...})."
+        )
+    functors = [part if len(part) == size else part[:size] for part in functors]
+    return Functor(
+        functors[0].train_ids,
+        functools.partial(_zipped, keys=keys),
+        f"zip of {', '.join(keys)}",
+        functors,
+        present=np.logical_or.reduce([part._present for part in functors]),
+    )
+
+
+def choose(
+    sources: Iterable[Any], weights: Any = None, *, size: int | None = None, seed: int = 0
+) -> Any:
+    """Take each train from a source that is drawn at random. A source that runs out starts again.
+
+    Parameters
+    ----------
+    sources
+        A list of sources with the same fields.
+    weights
+        How often each is drawn, in any scale. They are equal by default.
+    size
+        The number of trains. With it the result is a `Functor`, unless a source is a stream or
+        may drop trains. Without it the result is an endless `Stream`.
+
+    Examples
+    --------
+    >>> balanced = tm.choose([["hit"] * 10, ["blank"] * 990], size=1000, seed=1)
+    >>> 450 < sum(data == "hit" for index, train_id, data in balanced) < 550
+    True
+    """
+    parts, functors = _wrapped(sources)
+    seed = order.count(seed, "seed", 0)
+    odds = np.ones(len(parts)) if weights is None else np.array(weights, float)
+    if odds.shape != (len(parts),) or not ((odds >= 0).all() and 0 < odds.sum() < np.inf):
+        raise ValueError(
+            f"weights must be {len(parts)} finite numbers, none negative and not all 0: {weights}"
+        )
+    odds /= odds.sum()
+    for number, part in enumerate(parts):
+        if odds[number] and isinstance(part, Functor) and not part._present.any():
+            raise ValueError(f"Source {number} has no data to choose. Give it the weight 0.")
+    if size is None or not functors or any(part._drops for part in functors):
+        run = functools.partial(_chosen, odds=odds, seed=seed)
+        stream = _combined(run, [_stream(part).repeat() for part in parts], "choose", True)
+        stream._why = "tm.choose() gives a functor only with size=, from sources that drop nothing."
+        return stream if size is None else stream.cycle(size)
+    size = order.entries(order.count(size, "size", 0))
+    drawn = order.generator("choose", seed, 0).choice(len(parts), size, p=odds)
+    lists = [
+        order.cycled(part._present.nonzero()[0], int(number))
+        for part, number in builtins.zip(
+            functors, np.bincount(drawn, None, len(parts)), strict=True
+        )
+    ]
+    return _interleaved(functors, lists, drawn, "choose")
+
+
+def mix(sources: Iterable[Any], *, seed: int = 0) -> Any:
+    """Interleave sources at random, so that each train comes once and each source keeps its order.
+
+    The result is a `Functor`, in which each source is spread evenly. If any source is a stream,
+    so is the result, and each item is drawn with equal odds from the sources that have some left.
+
+    Examples
+    --------
+    >>> mixed = [data for index, train_id, data in tm.mix([[1, 2, 3], [10, 20]], seed=1)]
+    >>> [x for x in mixed if x < 10], len(mixed)
+    ([1, 2, 3], 5)
+    """
+    parts, functors = _wrapped(sources)
+    seed = order.count(seed, "seed", 0)
+    if not functors:
+        for part in parts:
+            _stream(part)._must_end("mixed so that each item comes once")
+        return _combined(functools.partial(_mixed, seed=seed), parts, "mix", False)
+    lists = [np.arange(len(part)) for part in functors]
+    numbers = np.arange(len(lists)).repeat([len(own) for own in lists])
+    return _interleaved(functors, lists, order.generator("mix", seed).permutation(numbers), "mix")
+
+
+def _wrapped(sources: Iterable[Any]) -> tuple[list[Functor | Stream], list[Functor]]:
+    """The sources, and the same again if they are all functors."""
+    if isinstance(sources, Functor | Stream | Mapping | str) or hasattr(sources, "train_ids"):
+        raise TypeError(f"Expected a list of sources, not a single {type(sources).__name__}.")
+    parts = [source if isinstance(source, Stream) else trains(source) for source in sources]
+    if not parts:
+        raise ValueError("There must be at least one source.")
+    functors = [part for part in parts if isinstance(part, Functor)]
+    return parts, functors if len(functors) == len(parts) else []
+
+
+def _concat(parts: Sequence[Functor], name: str) -> Functor:
+    order.entries(sum(map(len, parts)))
+    ids = np.concatenate(comparable([part.train_ids for part in parts]))
+    present = np.concatenate([part._present for part in parts])
+    label = f"{name} of {len(parts)} sources"
+    return Functor(ids, functools.partial(chained, ids=ids), label, parts, present=present)
+
+
+def _interleaved(parts: Sequence[Functor], lists: list[Array], drawn: Array, name: str) -> Functor:
+    """Train ``i`` is the next in the list of source ``drawn[i]``."""
+    first = starts(np.array([len(part) for part in parts]))
+    positions = np.empty(len(drawn), np.int64)
+    positions[np.argsort(drawn, kind="stable")] = np.concatenate(
+        [own + start for own, start in builtins.zip(lists, first, strict=True)]
+    )
+    return _concat(parts, name)._take(positions, "")
+
+
+@fingerprinted("_zipped", "keys")
+def _zipped(*bundles: Bundle, keys: list[str]) -> Bundle:
+    return side_by_side(dict(builtins.zip(keys, bundles, strict=True)), len(keys), {})
+
+
+def _stream(part: Functor | Stream) -> Stream:
+    return part if isinstance(part, Stream) else part.stream()
+
+
+def _combined(run: Any, parts: Sequence[Functor | Stream], name: str, endless: bool) -> Stream:
+    streams = [_stream(part) for part in parts]
+    opener = functools.partial(_opened, run, [stream._open for stream in streams])
+    why = next(part._why for part in parts if isinstance(part, Stream))
+    return Stream(opener, f"{name} of {len(parts)} sources", why, streams, endless)
+
+
+def _opened(combine: Any, openers: Sequence[Opener], run: Pass) -> Items:
+    with contextlib.ExitStack() as stack:
+        opened = [opener(run.turn(number, "source")) for number, opener in enumerate(openers)]
+        for items in opened:
+            stack.callback(items.close)
+        yield from combine(opened, run)
+
+
+def _in_turn(opened: list[Items], run: Pass) -> Iterable[Item]:
+    return itertools.chain(*opened)
+
+
+def _side_by_side(
+    opened: list[Items], run: Pass, keys: list[str], must_end: list[bool] | None
+) -> Items:
+    for number in itertools.count():
+        items = [next(own, None) for own in opened]
+        found = [item for item in items if item is not None]
+        if len(found) < len(items):
+            for at, item in enumerate(items):
+                if must_end and must_end[at] and item is not None:
+                    raise ValueError(
+                        f"Source {keys[items.index(None)]!r} ends after {number} items, but "
+                        f"{keys[at]!r} goes on. Pass strict=False to stop at the shortest."
+                    )
+            return
+        data = {}
+        for key, item in builtins.zip(keys, found, strict=True):
+            fields = as_fields(item[2])
+            for name, value in fields.items():
+                full = key if len(fields) == 1 else f"{key}.{name}"
+                if full in data:
+                    raise ValueError(f"Two fields would both be called {full!r}. Use other keys.")
+                data[full] = value
+        yield number, found[0][1], data
+
+
+def _chosen(opened: list[Items], run: Pass, odds: Array, seed: int) -> Items:
+    generator = order.generator("choose", seed, run.seed)
+    while True:
+        for number in generator.choice(len(opened), _DRAWS, p=odds).tolist():
+            yield next(opened[number])
+
+
+def _mixed(opened: list[Items], run: Pass, seed: int) -> Items:
+    generator = order.generator("mix", seed, run.seed)
+    left = list(opened)
+    while left:
+        number = int(generator.integers(len(left)))
+        item = next(left[number], None)
+        if item is None:
+            del left[number]
+        else:
+            yield item

@@ -1,0 +1,1 @@
+"""Writing files so that a kill or a full disk loses nothing."""

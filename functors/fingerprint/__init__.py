@@ -1,0 +1,1 @@
+"""Telling whether a job is the one that a checkpoint or cache was made for."""

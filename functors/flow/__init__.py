@@ -1,1 +1,0 @@
-"""Dataflow steps: batches, repeats, shuffles, windows and streams."""

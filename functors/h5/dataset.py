@@ -1,0 +1,191 @@
+"""One dataset of a stack: inspected when first touched, and again if its file changes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.buffers import scratch
+from ..runtime.declared import fingerprinted
+from .direct import Direct, Filtered
+from .files import ChangedError, opened
+from .layout import Layout, check_unchanged, layout_of
+from .library import Box, Reader
+from .names import LIBRARY_ERRORS, find_dataset
+from .virtual import Virtual
+
+_MOST_NESTED = 8
+
+
+@fingerprinted("Part", derived="_reader checks depth owner")
+class Part:
+    """A dataset, named by its file. It holds no handle.
+
+    Attributes
+    ----------
+    owner
+        Shared by the parts that are read one after another, which need one cached chunk in all.
+    checks
+        Called with the file and the layout at each inspection, to refuse what is unexpected.
+    depth
+        How many virtual datasets lead to this one.
+    """
+
+    on_disk = True
+
+    def __init__(self, path: str, name: str) -> None:
+        self.path = path
+        self.name = name
+        self.owner: object = None
+        self.checks: list[Callable[[Any, Layout], None]] = []
+        self.depth = 0
+        self._reader: Reader | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_reader": None}
+
+    def __fingerprint__(self) -> dict[str, Any]:
+        return {"file": self.path, "dataset": self.name}
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}"
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[Any, Any]]:
+        with opened(self.path) as file:
+            yield file, find_dataset(file, self.name)
+
+    @contextlib.contextmanager
+    def inspect(self) -> Iterator[tuple[Any, Layout]]:
+        """The open dataset and its checked layout."""
+        try:
+            with self._open() as (file, dataset):
+                layout = layout_of(dataset, self.name)
+                for check in self.checks:
+                    check(file, layout)
+                yield dataset, layout
+        except DataError:
+            raise
+        except LIBRARY_ERRORS as error:
+            raise DataError(f"{self} is damaged, or of an unknown type: {error}") from error
+
+    def reader(self) -> Reader:
+        """What reads the dataset. Making it lists the chunks."""
+        reader = self._reader
+        if reader is None:
+            with self.inspect() as (dataset, layout):
+                reader = self._reader = self._make_reader(dataset, layout)
+        return reader
+
+    def current(self) -> Reader:
+        """The reader, made anew if the file has changed."""
+        if (reader := self._reader) is not None:
+            try:
+                check_unchanged(reader.layout)
+            except DataError:
+                self._reader = None
+        return self.reader()
+
+    def _make_reader(self, dataset: Any, layout: Layout) -> Reader:
+        if layout.stamp is None and dataset.file.mode != "r":
+            dataset.file.flush()  # Otherwise each forked worker would write what is pending.
+        if layout.kind == "virtual":
+            if self.depth >= _MOST_NESTED:
+                raise DataError(
+                    f"{self} is nested in more than {_MOST_NESTED} virtual datasets, or in itself."
+                )
+            return Virtual(self.path, layout, self.owner, dataset, self._source)
+        if layout.reason is not None:
+            return Reader(self.path, layout, self.owner)
+        return (Filtered if layout.filters else Direct)(self.path, layout, self.owner, dataset)
+
+    def _source(self, path: str, name: str, lane: object) -> Part:
+        """A source of this virtual dataset. Those in one `lane` fill the same part of a row."""
+        part = self._neighbour(path, name)
+        part.owner, part.depth = (self.owner, lane), self.depth + 1
+        return part
+
+    def _neighbour(self, path: str, name: str) -> Part:
+        return Part(path, name)
+
+    def read(self, rows: Array, box: Box, out: Array, last: int) -> None:
+        """As `Store.read`. `last` is the highest of the rows."""
+        try:
+            self._read(rows, box, out, last)
+        except ChangedError:
+            self._reader = None
+            self._read(rows, box, out, last)
+
+    def _read(self, rows: Array, box: Box, out: Array, last: int) -> None:
+        reader = self.reader()
+        layout = reader.layout
+        if last >= layout.shape[0]:
+            check_unchanged(layout)
+            raise DataError(
+                f"{self} has {layout.shape[0]} rows, but its index points past them, to row "
+                f'{last}. The file is incomplete: copy it again, or pass on_error="skip".'
+            )
+        if out.dtype == layout.dtype and out[:1].flags.c_contiguous and out.strides[0] > 0:
+            reader.read(rows, box, out)
+        else:
+            stored = scratch(out.shape, layout.dtype)
+            reader.read(rows, box, stored)
+            out[...] = stored
+
+    def prepare(self, first: Array, stop: Array, writing: Callable[[], set[int]]) -> None:
+        """List the chunks, unless that is done and still holds. Reading reports any damage."""
+        if (reader := self._reader) is not None:
+            stamp = reader.layout.stamp
+            if stamp is None or stamp.inode in writing():
+                self._reader = None
+        with contextlib.suppress(DataError), contextlib.ExitStack() as held:
+            if self.on_disk and self._reader is None:  # Other keys are in the same file.
+                held.enter_context(opened(self.path, keep=True))
+            self.current().prepare(first, stop)
+
+    def advise(self, rows: Array, box: Box, last: int) -> None:
+        with contextlib.suppress(OSError):
+            reader = self.reader()
+            if last < reader.layout.shape[0]:
+                reader.advise(rows, box)
+
+    def chunk_rows(self) -> int:
+        """How many rows are compressed together, here or in the first source."""
+        with self.inspect() as (_, layout):
+            if layout.kind != "virtual":
+                return layout.chunk_rows
+        return next((source.chunk_rows() for source in self.sources()), 1)
+
+    def sources(self) -> list[Part]:
+        """The parts that a virtual dataset is made of."""
+        reader = self.reader()
+        return reader.sources() if isinstance(reader, Virtual) else []
+
+    def describe(self) -> dict[str, Any]:
+        """See `Stack.describe`."""
+        found: dict[str, Any] = {"file": self.path, "dataset": self.name}
+        try:
+            reader = self.current()
+            layout, reason = reader.layout, reader.reason()
+        except DataError as error:
+            unknown = dict.fromkeys(("shape", "dtype", "layout", "chunks"))
+            return found | unknown | {"filters": (), "direct": False, "reason": str(error)}
+        return found | {
+            "shape": layout.shape,
+            "dtype": layout.dtype,
+            "layout": layout.kind,
+            "chunks": layout.chunks,
+            "filters": tuple(entry.name for entry in layout.filters),
+            "direct": reason is None,
+            "reason": reason,
+        }
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in this machine's byte order, which compiled loops need."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")

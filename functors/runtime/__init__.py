@@ -1,0 +1,1 @@
+"""What each process needs. It knows nothing of trains."""

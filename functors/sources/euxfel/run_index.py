@@ -1,0 +1,265 @@
+"""Joining the indexes of a run's files, to give a column for each key."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...columns.field import Field
+from ...columns.stored import Stored
+from ...errors import DataError
+from ...h5.files import stamp_of
+from ...h5.stack import Stack
+from ...runtime.arrays import Array, starts
+from ...runtime.forked_map import forked_map
+from .file_index import FileIndex, Header, dataset_name, read_headers, read_index
+
+_SEQUENCE = re.compile(r"-S\d+\.h5$")
+# Planning allocates for each row, so an index that claims more in one file is checked first.
+_PLAUSIBLE_ROWS = 1 << 22
+
+# A notebook wraps one run again and again, so the indexes of unchanged files are kept.
+_remembered: dict[object, FileIndex] = {}
+_MOST_REMEMBERED = 1024
+_SETTLING_NS = 3_000_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The `keys` of a source (None for all), and `extras` that are taken where they exist."""
+
+    source: str
+    section: str
+    files: Sequence[str]
+    keys: Sequence[str] | None = None
+    extras: Sequence[str] = ()
+
+    @property
+    def base(self) -> str:
+        return f"{self.section}/{self.source}"
+
+    @functools.cached_property
+    def groups(self) -> dict[str, list[str] | None] | None:
+        """The wanted keys of each index group, where the groups are known."""
+        if self.section == "CONTROL":
+            return {"": None if self.keys is None else [*self.keys, *self.extras]}
+        if self.keys is None:
+            return None
+        keys = [*self.keys, *self.extras]
+        groups = dict.fromkeys(key.partition(".")[0] for key in keys)
+        return {group: [key for key in keys if key.partition(".")[0] == group] for group in groups}
+
+
+class Key(NamedTuple):
+    column: Stored
+    header: Header
+
+
+class _Rows(NamedTuple):
+    """An index group over the selected trains, and the files that hold any of its rows."""
+
+    request: Request
+    group: str
+    files: list[str]
+    lengths: Array
+    first: Array
+    counts: Array
+    framed: bool
+
+
+class RunIndex:
+    """The indexes of the files that hold some sources."""
+
+    def __init__(self, requests: Iterable[Request], known: Mapping[str, FileIndex] | None = None):
+        self.requests = list(requests)
+        self.files = dict(_scan(self.requests) if known is None else known)
+        behind = {}
+        for at, request in enumerate(self.requests):
+            listed = [self.files[path].originals.get(request.source) for path in request.files]
+            if any(listed):
+                pairs = zip(request.files, listed, strict=True)
+                paths = {path for own, originals in pairs for path in originals or [own]}
+                behind[at] = dataclasses.replace(request, files=sorted(paths))
+        if behind:
+            self.requests = [behind.get(at, old) for at, old in enumerate(self.requests)]
+            self.files = _scan(self.requests)
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str]) -> tuple[RunIndex, Array]:
+        """The index of every source in these files, and all their train IDs."""
+        found = forked_map(read_index, [(path, None) for path in paths])
+        holders = collections.defaultdict(list)
+        for path, index in zip(paths, found, strict=True):
+            for source, section in index.sections.items():
+                holders[source, section].append(path)
+        requests = [Request(*source, files) for source, files in sorted(holders.items())]
+        ids = np.unique(np.concatenate([index.ids for index in found]))
+        return cls(requests, dict(zip(paths, found, strict=True))), ids
+
+    def keys(self, ids: Array, suspects: bool = True) -> dict[str, dict[str, Key]]:
+        """The columns of each source over these trains. `suspects` keeps the suspect trains."""
+        unique, again = np.unique(ids, return_inverse=True)
+        groups = [
+            self._rows(request, group, unique, again, suspects)
+            for request in self.requests
+            for group in self._groups(request)
+        ]
+        # Writers give a dataset without rows whatever shape they like, so ask a file with some.
+        by_file = collections.defaultdict(list)
+        for rows in groups:
+            by_file[rows.files[0] if rows.files else self._example(rows)].append(rows)
+        asked = [(path, [_asked(rows) for rows in listed]) for path, listed in by_file.items()]
+        found: dict[str, dict[str, Key]] = {request.source: {} for request in self.requests}
+        for listed, answers in zip(by_file.values(), forked_map(read_headers, asked), strict=True):
+            for rows, headers in zip(listed, answers, strict=True):
+                for key, header in headers.items():
+                    found[rows.request.source][key] = Key(_column(rows, key, header), header)
+        for request in self.requests:
+            for key in set(request.keys or ()) - set(found[request.source]):
+                raise DataError(
+                    f"{key} of {request.source} is absent from a file that should hold it, "
+                    f"{next(path for path, each in by_file.items() if _serves(each, request))}. "
+                    "Copy the file again, or leave out its trains."
+                )
+        return {source: dict(sorted(keys.items())) for source, keys in found.items()}
+
+    def _groups(self, request: Request) -> list[str]:
+        listed = (self.files[path].groups[request.source] for path in request.files)
+        return sorted(request.groups or {group for groups in listed for group in groups})
+
+    def _entries(self, request: Request, group: str) -> dict[str, tuple[Array, Array]]:
+        listed = {path: self.files[path].groups[request.source] for path in request.files}
+        return {path: groups[group] for path, groups in listed.items() if group in groups}
+
+    def _example(self, rows: _Rows) -> str:
+        entries = self._entries(rows.request, rows.group)
+        return max(entries, key=lambda path: entries[path][1].sum(), default=rows.request.files[0])
+
+    def _rows(
+        self, request: Request, group: str, ids: Array, again: Array, suspects: bool
+    ) -> _Rows:
+        entries = self._entries(request, group)
+        paths, none = list(entries), np.empty(0, np.int64)
+        own = np.concatenate([none.view(np.uint64), *(self.files[path].ids for path in paths)])
+        first, counts = (np.concatenate([none, *(e[n] for e in entries.values())]) for n in (0, 1))
+        file = np.arange(len(paths)).repeat([len(self.files[path].ids) for path in paths])
+        framed = group == "image" or counts.max(initial=0) > 1
+        framed = framed or (request.source, group) in self._framed_elsewhere
+
+        at = ids.searchsorted(own)
+        used = (counts > 0) & (at < len(ids)) & (np.append(ids, ids.dtype.type(0))[at] == own)
+        if not suspects and paths:
+            used &= np.concatenate([self.files[path].trusted for path in paths])
+        at, first, counts, file = at[used], first[used], counts[used], file[used]
+        if len(twice := (np.bincount(at) > 1).nonzero()[0]):
+            where = " and ".join(paths[number] for number in file[at == twice[0]][:2])
+            raise DataError(
+                f"{request.source} has train {ids[twice[0]]} twice, in {where}. If one is a "
+                "suspect train, open the run with extra_data.RunDirectory(path, "
+                "inc_suspect_trains=False)."
+            )
+        holders, file = np.unique(file, return_inverse=True)
+        lengths = np.zeros(len(holders), np.int64)
+        np.maximum.at(lengths, file, first + counts)
+        placed = np.zeros((2, len(ids)), np.int64)
+        placed[0, at], placed[1, at] = starts(lengths)[file] + first, counts
+        files = [paths[number] for number in holders]
+        return _Rows(request, group, files, lengths, placed[0, again], placed[1, again], framed)
+
+    @functools.cached_property
+    def _framed_elsewhere(self) -> set[tuple[str, str]]:
+        """The index groups with several rows in a train of a file that was not selected.
+
+        EXtra-data forgets such files when trains are selected, but they decide the frame axis too.
+        """
+        folders = functools.cache(_sequences)
+        requests = []
+        for request in self.requests:
+            groups = [group for group in self._groups(request) if group not in ("", "image")]
+            if groups:
+                stems = {os.path.split(_SEQUENCE.sub("", path)) for path in request.files}
+                paths = {path for folder, stem in stems for path in folders(folder).get(stem, ())}
+                files = sorted(paths - set(request.files))
+                requests.append(Request(request.source, request.section, files, groups))
+        return {
+            (source, group)
+            for index in _scan(requests, lenient=True).values()
+            for source, groups in index.groups.items()
+            for group, (_, counts) in groups.items()
+            if counts.max(initial=0) > 1
+        }
+
+
+def _sequences(folder: str) -> dict[str, list[str]]:
+    """The sequence files of each aggregator."""
+    found = collections.defaultdict(list)
+    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
+        if _SEQUENCE.search(name):
+            found[_SEQUENCE.sub("", name)].append(os.path.join(folder, name))
+    return found
+
+
+def _scan(requests: Iterable[Request], lenient: bool = False) -> dict[str, FileIndex]:
+    wanted: dict[str, dict[str, list[str] | None]] = collections.defaultdict(dict)
+    for request in requests:
+        for path in request.files:
+            wanted[path][request.source] = None if request.groups is None else list(request.groups)
+    keys = {path: _settled(path, sources) for path, sources in wanted.items()}
+    found = {path: _remembered.get(key) for path, key in keys.items()}
+    unread = [(path, wanted[path]) for path, index in found.items() if index is None]
+    read = forked_map(_try_index if lenient else read_index, unread)
+    if len(_remembered) + len(unread) > _MOST_REMEMBERED:
+        _remembered.clear()
+    for (path, _), index in zip(unread, read, strict=True):
+        found[path] = index
+        if index is not None and keys[path] is not None:
+            _remembered[keys[path]] = index
+    return {path: index for path, index in found.items() if index is not None}
+
+
+def _settled(path: str, sources: Mapping[str, list[str] | None]) -> object:
+    """What identifies a reading of an index. None if the file is too new for its times to tell."""
+    try:
+        stamp = stamp_of(path)
+    except DataError:
+        return None
+    return (path, stamp, repr(sources)) if time.time_ns() - stamp.changed > _SETTLING_NS else None
+
+
+def _try_index(path: str, wanted: Mapping[str, list[str] | None]) -> FileIndex | None:
+    try:
+        return read_index(path, wanted)
+    except DataError:  # Selecting trains is how one gets round a damaged file.
+        return None
+
+
+def _asked(rows: _Rows) -> tuple[str, str, list[str] | None]:
+    request = rows.request
+    return request.base, rows.group, None if request.groups is None else request.groups[rows.group]
+
+
+def _serves(groups: Iterable[_Rows], request: Request) -> bool:
+    return any(rows.request is request for rows in groups)
+
+
+def _column(rows: _Rows, key: str, header: Header) -> Stored:
+    name = dataset_name(rows.request.base, key)
+    for at in (rows.lengths > _PLAUSIBLE_ROWS).nonzero()[0]:
+        if (has := Stack([(rows.files[at], name)]).lengths[0]) < rows.lengths[at]:
+            raise DataError(
+                f"{name} in {rows.files[at]} has {has} rows, but its index points past them, to "
+                f"row {rows.lengths[at] - 1}. Copy the file again."
+            )
+    parts, shape = [(path, name) for path in rows.files], header.shape[1:]
+    stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
+    stack.compressed = header.packed is not None
+    field = Field(shape, header.dtype, bool(rows.framed), units=header.units)
+    return Stored(stack, field, rows.first, rows.counts)

@@ -1,0 +1,1 @@
+"""Logbooks and other tables."""

@@ -1,0 +1,187 @@
+"""Tables with one row for each ID: logbooks, labels and splits."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...columns.bundle import Bundle
+from ...columns.field import Name
+from ...columns.ids import as_ids
+from ...columns.stored import array_column
+from ...errors import DataError, near_matches
+from ...functor import Functor
+from ...runtime.arrays import Array
+from .text import loosely, read_cells, tidy
+from .values import Reader, with_gaps
+
+
+def table(
+    path: Any,
+    id: str = "train",
+    *,
+    where: Mapping[str, Any] | None = None,
+    text: str | Sequence[str] = (),
+    sep: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Functor:
+    """A CSV or TSV file, or a DataFrame, as a source with a field for each column.
+
+    The trains are sorted by ID. Field names are in lower case, with underscores for spaces.
+
+    Parameters
+    ----------
+    path
+        The file, or a ``pandas.DataFrame``.
+    id
+        The column of IDs, in any letter case; for a DataFrame also the name of its index. IDs are
+        exact integers, or strings if they have letters or leading zeros.
+    where
+        Keep only the rows whose columns have these values. A list allows several.
+    text
+        Columns to keep as text although they look like numbers. The ID's may be one.
+    sep, decimal, encoding
+        The separator, decimal mark and encoding, where the file does not make them clear.
+
+    Raises
+    ------
+    DataError
+        For anything ambiguous, or a duplicate or rounded ID. It names the row and the cause.
+
+    Examples
+    --------
+    >>> import pathlib
+    >>> _ = pathlib.Path("log.csv").write_text("Train;Delay;Split\\n12;0,5;test\\n11;1,5;fit\\n")
+    >>> [(train_id, float(data["delay"])) for index, train_id, data in tm.table("log.csv")]
+    [(11, 1.5), (12, 0.5)]
+    >>> tm.table("log.csv", where={"split": "test"}).train_ids
+    array([12])
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
+    if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
+        raise ValueError(f"sep must be one character, such as ';', not {sep!r}.")
+    in_file = isinstance(path, str | os.PathLike)
+    if in_file:
+        place = os.fspath(path)
+        header, cells, sep = read_cells(Path(path), id, sep, encoding)
+    elif hasattr(path, "columns") and hasattr(path, "iloc"):
+        place, cells = "The DataFrame", path
+        listed = {loosely(name) for name in cells.columns}
+        cells = cells.reset_index(drop=loosely(id) in listed or not any(cells.index.names))
+        header = list(cells.columns)
+    else:
+        raise TypeError(f"table() takes a file name or a DataFrame, not a {type(path).__name__}.")
+
+    series, aliases = _named(header, cells, place)
+    id = _find(id, series, place)
+    kept = {_find(name, series, place) for name in ([text] if isinstance(text, str) else text)}
+    guides = [column for name, column in series.items() if name not in kept | {id}]
+    reader = Reader(place, guides if in_file else [], sep or ",", decimal)
+    listed_ids = series.pop(id)
+    if in_file:
+        ids = reader.ids(listed_ids, id in kept)
+        arrays = {
+            name: column.to_numpy(object) if name in kept else reader.values(column)
+            for name, column in series.items()
+        }
+    else:
+        ids = _frame_ids(listed_ids, id in kept, reader)
+        arrays = {name: _frame_values(column, name in kept) for name, column in series.items()}
+
+    rows = _in_order(ids, cells.index, place)
+    for name, wanted in (where or {}).items():
+        name = _find(name, arrays, place)
+        rows = rows[_matching(arrays[name], wanted, f"Column {name!r} of {place}")[rows]]
+    # A list of IDs alone still selects trains in a join, for which it needs a field.
+    columns: dict[Name, Any] = {
+        name: array_column(array[rows]) for name, array in (arrays or {id: ids}).items()
+    }
+    return Functor._of(Bundle(ids[rows], columns, "dict", aliases=aliases), "table")
+
+
+def _named(header: list[Any], cells: Any, place: str) -> tuple[dict[str, Any], dict[Name, Name]]:
+    """The columns by field name, and the names as written."""
+    lower = collections.Counter(tidy(written).lower() for written in header)
+    series: dict[str, Any] = {}
+    aliases: dict[Name, Name] = {}
+    for at, written in enumerate(header):
+        column, name = cells.iloc[:, at], tidy(written)
+        if not name and (column == "").all():
+            continue
+        # "T" and "t" side by side are two quantities, and keep their case.
+        name = (name.lower() if lower[name.lower()] == 1 else name) or f"column_{at + 1}"
+        if name in series:
+            raise DataError(f"{place} has two columns called {written!r}. Rename one.")
+        series[name], aliases[str(written)] = column.rename(name), name
+    return series, aliases
+
+
+def _find(name: str, known: Mapping[str, Any], place: str) -> str:
+    found = [name] if name in known else [key for key in known if loosely(key) == loosely(name)]
+    if len(found) > 1:
+        raise DataError(f"In {place}, {name!r} may mean {found[0]!r} or {found[1]!r}. Say which.")
+    if not found:
+        raise DataError(f"{place} has no column {name!r}. {near_matches(name, known)}")
+    return found[0]
+
+
+def _in_order(ids: Array, numbers: Any, place: str) -> Array:
+    order = np.argsort(ids, kind="stable")
+    twice = (ids[order[1:]] == ids[order[:-1]]).nonzero()[0]
+    if len(twice):
+        first, second = order[twice[0] : twice[0] + 2]
+        raise DataError(
+            f"{place}, row {numbers[second]}: duplicate ID {ids[first]}, which row "
+            f"{numbers[first]} has too. Keep one row for each ID."
+        )
+    return order
+
+
+def _matching(values: Array, wanted: Any, what: str) -> Array:
+    several = isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray)
+    listed = values.tolist()
+    known = dict.fromkeys(listed)
+    choices = dict.fromkeys(wanted if several else [wanted])
+    for choice in choices:
+        if listed and choice not in known:
+            raise DataError(f"{what} has no value {choice!r}. {near_matches(choice, known)}")
+    return np.array([value in choices for value in listed], bool)
+
+
+def _frame_ids(column: Any, as_text: bool, reader: Reader) -> Array:
+    """A DataFrame's IDs keep their kind: its strings are not read as numbers."""
+    text = column.astype(object).map(str).astype(object)
+    if column.isna().any():
+        reader.refuse(text, column.isna(), "is no ID. Fill the cell, or remove the row.")
+    if column.dtype.kind == "f":
+        bits = np.finfo(column.to_numpy().dtype).nmant + 1
+        wrong = (column % 1 != 0) | (column.abs() >= 2.0**bits)
+        if wrong.any():
+            cause = "is a float that is no exact integer. Read the column as integers or text."
+            reader.refuse(text, wrong, cause)
+    elif len(column) and column.astype(object).map(lambda v: isinstance(v, str)).any():
+        return reader.ids(text.str.strip(), as_text=True)
+    ids = as_ids(column.to_numpy(), f"The IDs in column {column.name!r}")
+    return as_ids(ids.astype(str)) if as_text else ids
+
+
+def _frame_values(column: Any, as_text: bool) -> Array:
+    there = column.notna().to_numpy()
+    values: Array = column[there].to_numpy()
+    if values.dtype.kind == "O" and len(values) and not as_text:
+        values = column[there].astype(object).infer_objects().to_numpy()
+        if all(isinstance(item, np.ndarray | list) for item in values):
+            shapes = {np.shape(item) for item in values}
+            values = np.stack(list(values)) if len(shapes) == 1 and there.all() else values
+    if as_text or values.dtype.kind == "O":
+        result = np.full(len(there), "", object)
+        result[there] = [str(item) for item in values] if as_text else values
+        return result
+    return with_gaps(values, there)

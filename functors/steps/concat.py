@@ -1,0 +1,205 @@
+"""The trains of several sources, one source after another."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Gap, Selection, Values
+from ..columns.field import Field, Name, Region
+from ..columns.objects import conform
+from ..errors import DataError
+from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
+from ..runtime.declared import fingerprinted
+from .batches import ragged
+from .stack import gather
+
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+@fingerprinted("Parts", "again first sizes")
+class _Parts:
+    """Which source each train comes from."""
+
+    def __init__(self, sizes: Array, ids: Array) -> None:
+        self.sizes = sizes
+        self.first = starts(sizes)
+        again = occurrences(ids)
+        self.again = again.astype(np.uint64) if again.any() else None
+
+    def split(self, index: Array) -> list[tuple[int, Array, Array]]:
+        """For each source that is meant: its number, its entries, and their positions in it."""
+        part = self.first.searchsorted(index, "right") - 1
+        order = np.argsort(part, kind="stable")
+        numbers, bounds = np.unique(part[order], return_index=True)
+        return [
+            (number, served, index[served] - self.first[number])
+            for number, served in zip(numbers.tolist(), np.split(order, bounds)[1:], strict=True)
+        ]
+
+    def translate(self, selection: Selection) -> list[tuple[int, Array, Selection]]:
+        requests = []
+        for number, served, index in self.split(selection.index):
+            row = None if selection.row is None else selection.row[served]
+            inner = selection.inner(served, index, row)
+            if self.again is not None:  # A train that comes again draws afresh.
+                again = self.again[selection.index[served]] * _MIX
+                inner.repeat = again if inner.repeat is None else inner.repeat * _MIX + again
+            requests.append((number, served, inner))
+        return requests
+
+    def join(self, arrays: Sequence[Array | None]) -> Array:
+        """A number for each train, which is 0 in the sources that have none."""
+        pairs = zip(arrays, self.sizes.tolist(), strict=True)
+        return np.concatenate([np.zeros(n, np.int64) if own is None else own for own, n in pairs])
+
+
+@fingerprinted("Chained", "columns name parts sweep")
+class _Chained(Column):
+    """One column for each source, or None for a source without data."""
+
+    def __init__(self, columns: Sequence[Column | None], parts: _Parts, name: Name) -> None:
+        real = {number: column for number, column in enumerate(columns) if column is not None}
+        known = all(column.counts is not None for column in real.values())
+        counts = parts.join([None if c is None else c.counts for c in columns]) if known else None
+        super().__init__(_common(real, name), counts, real.values())
+        self.columns = tuple(columns)
+        self.parts = parts
+        self.name = name
+        if known and all(column.sweep is not None for column in real.values()):
+            self.sweep = _Chained([column and column.sweep for column in columns], parts, name)
+
+    def _requests(self, selection: Selection) -> list[tuple[Column, Array, Selection]]:
+        requests = selection.once(self.parts, self.parts.translate)
+        pairs = ((self.columns[number], served, inner) for number, served, inner in requests)
+        return [(column, served, inner) for column, served, inner in pairs if column is not None]
+
+    def _values(self, column: Column, inner: Selection) -> Values:
+        array, counts = inner.get(column)
+        if self.field.framed and not column.field.framed and inner.row is not None:
+            array, counts = array[(inner.row == 0)[counts > 0]], counts * (inner.row == 0)
+        return Values(conform(array, self.field, f"Field {self.name!r} of one source"), counts)
+
+    def read(self, selection: Selection) -> Values:
+        counts, first = np.zeros((2, len(selection)), np.int64)
+        arrays: list[Array] = []
+        rows = 0
+        for column, served, inner in self._requests(selection):
+            array, counts[served] = self._values(column, inner)
+            first[served] = rows + starts(counts[served])
+            rows += len(array)
+            arrays.append(array)
+        if not arrays:
+            return Values(np.empty((0, *self.field.shape), self.field.dtype), counts)
+        entry, row = expand(counts)
+        array = arrays[0] if len(arrays) == 1 else concatenate(arrays)
+        return Values(gather(array, first[entry] + row, None), counts)
+
+    def items(self, selection: Selection) -> list[Any]:
+        items: list[Any] = [Gap.MISSING] * len(selection)
+        for column, served, inner in self._requests(selection):
+            own = column.field
+            if own.framed != self.field.framed or (
+                own.dtype != self.field.dtype and not ragged([column])
+            ):
+                return super().items(selection)
+            for entry, item in zip(served.tolist(), column.items(inner), strict=True):
+                items[entry] = item
+        return items
+
+    def narrow(self, region: Region) -> Column:
+        if any(column.field.shape != self.field.shape for column in self.inputs):
+            return super().narrow(region)
+        return _Chained([c and c.narrow(region) for c in self.columns], self.parts, self.name)
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        result = row.copy()
+        for number, served, own in self.parts.split(index):
+            if (column := self.columns[number]) is not None:
+                result[served] = column.numbers(own, row[served])
+        return result
+
+    def most_rows(self) -> Array | None:
+        found = [None if column is None else column.most_rows() for column in self.columns]
+        known = sum(most is not None for most in found) == len(self.inputs)
+        return self.parts.join(found) if known else None
+
+    def reads(self) -> dict[object, Array]:
+        # The n-th stored columns of all sources share one array, so memory stays linear.
+        lists = [list(column.reads().items()) if column else [] for column in self.columns]
+        return {
+            (self.parts, *(key for key, _ in layer)): self.parts.join([cost for _, cost in layer])
+            for layer in itertools.zip_longest(*lists, fillvalue=(None, None))
+        }
+
+    def cuts(self) -> Array | None:
+        found = [None if column is None else column.cuts() for column in self.columns]
+        if all(cuts is None for cuts in found):
+            return None
+        return ~self.parts.join([None if cuts is None else ~cuts for cuts in found]).astype(bool)
+
+    def advise(self, selection: Selection) -> None:
+        for column, _, inner in self._requests(selection):
+            column.advise(inner)
+
+
+def _common(columns: dict[int, Column], name: Name) -> Field:
+    """The field that holds the rows of all the columns, which must mean the same thing."""
+    fields = {number: column.field for number, column in columns.items()}
+    aspects = ["modules", "units"] if ragged(columns.values()) else ["shape", "modules", "units"]
+    for aspect in aspects:
+        given = [
+            (n, getattr(f, aspect)) for n, f in fields.items() if getattr(f, aspect) is not None
+        ]
+        for number, value in given:
+            if value != given[0][1]:
+                raise DataError(
+                    f"Field {name!r} has {aspect} {given[0][1]} in source {given[0][0]} but "
+                    f"{value} in source {number}. Make them agree, or leave it out with select()."
+                )
+    types = {field.dtype for field in fields.values()}
+    if len({dtype.kind in "US" for dtype in types if dtype.kind != "O"}) > 1:
+        raise DataError(f"Field {name!r} holds text in some sources and numbers in others.")
+    first = next(iter(fields.values()))
+    coords = {
+        axis: labels
+        for axis, labels in first.coords.items()
+        if all(np.array_equal(labels, field.coords.get(axis, ())) for field in fields.values())
+    }
+    dtype = first.dtype if len(types) == 1 else np.result_type(*types)
+    framed = any(field.framed for field in fields.values())
+    return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords)
+
+
+@fingerprinted("chained", "ids")
+def chained(*bundles: Bundle, ids: Array) -> Bundle:
+    parts = _Parts(np.array([len(bundle.ids) for bundle in bundles], np.int64), ids)
+    real = {n: b for n, b in enumerate(bundles) if b.present().any() and not b.fields_unknown}
+    real = real or {0: bundles[0]}
+    lead_number, lead = next(iter(real.items()))
+    for number, bundle in real.items():
+        for name in sorted(set(lead.visible) ^ set(bundle.visible), key=str)[:1]:
+            has, lacks = (lead_number, number) if name in lead.visible else (number, lead_number)
+            raise DataError(
+                f"Source {has} has a field {name!r} that source {lacks} lacks. Give them the same "
+                "fields with select() and rename()."
+            )
+    columns: dict[Name, Column] = {}
+    for name in lead.columns:
+        if all(name in bundle.columns for bundle in real.values()):
+            own = [real[n].columns[name] if n in real else None for n in range(len(bundles))]
+            columns[name] = _Chained(own, parts, name)
+    gates = [bundle.dropped for bundle in bundles]
+    return dataclasses.replace(
+        lead,
+        ids=ids,
+        columns=columns,
+        dropped=_Chained(gates, parts, "dropped") if any(gates) else None,
+        lost=dict(sum((Counter(bundle.lost) for bundle in bundles), Counter[str]())),
+    )

@@ -1,0 +1,114 @@
+"""Arithmetic on positions: cycles, batches and windows, and the seeds of random orders."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import operator
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
+
+T = TypeVar("T")
+
+Pad = bool | Literal["start", "end"]
+
+# Each entry of an index costs some tens of bytes for each field.
+MOST_ENTRIES = 100_000_000
+
+
+def count(value: Any, name: str, least: int = 1) -> int:
+    """An argument that must be a whole number."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def entries(number: int) -> int:
+    """Refuse an index that would fill the memory."""
+    if number > MOST_ENTRIES:
+        raise ValueError(
+            f"This step would list {number:,} entries, and the limit is {MOST_ENTRIES:,}. "
+            "Ask for fewer, or call .stream() first, whose steps keep no index."
+        )
+    return number
+
+
+def digest(*key: object) -> int:
+    """64 random bits that depend on the key alone."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
+
+
+def generator(*key: object) -> np.random.Generator:
+    """A generator for one purpose, so that steps with the same seed draw different numbers."""
+    return np.random.default_rng(digest(*key))
+
+
+def reseed(seed: int, turn: int, purpose: object = "epoch") -> int:
+    """The seed of a later turn. The first keeps the seed, and so equals plain iteration."""
+    return digest(seed, turn, purpose) if turn else seed
+
+
+def shuffled(size: int, seed: int, turn: int = 0) -> Array:
+    """The positions in a random order."""
+    return generator("shuffle", seed, turn).permutation(size)
+
+
+def cycled(positions: Array, size: int) -> Array:
+    """The first `size` of the positions, going round as often as needed."""
+    if size and not len(positions):
+        raise ValueError("A source without data cannot be cycled.")
+    result: Array = positions[np.arange(entries(size)) % max(len(positions), 1)]
+    return result
+
+
+def batches(keyed: Iterable[tuple[Hashable, T]], size: int, remainder: bool) -> Iterator[list[T]]:
+    """Lists of values with equal keys, each as soon as it is full, and then the unfinished ones."""
+    waiting: dict[Hashable, list[T]] = {}
+    for key, value in keyed:
+        waiting.setdefault(key, []).append(value)
+        if len(waiting[key]) == size:
+            yield waiting.pop(key)
+    if remainder:
+        yield from waiting.values()
+
+
+@fingerprinted("Spacing", "length pad step")
+@dataclasses.dataclass(frozen=True)
+class Spacing:
+    """Where windows lie in runs of trains or rows."""
+
+    length: int
+    step: int
+    pad: Literal["start", "end"] | None
+
+    @classmethod
+    def of(cls, length: int, step: int, pad: Pad) -> Spacing:
+        if pad not in (False, True, "start", "end"):
+            raise ValueError(f"pad must be False, True, 'start' or 'end', not {pad!r}.")
+        side: Literal["start", "end"] = "start" if pad == "start" else "end"
+        return cls(entries(count(length, "length")), count(step, "step"), side if pad else None)
+
+    def number(self, sizes: Array) -> Array:
+        """How many windows each run has."""
+        span = sizes if self.pad else np.maximum(sizes - self.length + 1, 0)
+        return -(-span // self.step)
+
+    def first(self, sizes: Array, window: Array) -> Array:
+        """Where each window begins in its run, which is below 0 for padding at the start."""
+        behind = self.number(sizes) - 1 - window
+        place: Array = (
+            sizes - self.length - behind * self.step if self.pad == "start" else window * self.step
+        )
+        return place
+
+    def places(self, sizes: Array, first: Array) -> Array:
+        """For each window a row of places in its run, with -1 for padding."""
+        places = first[:, None] + np.arange(self.length)
+        return np.where((places >= 0) & (places < sizes[:, None]), places, -1)

@@ -1,1 +1,0 @@
-"""Files that are committed whole: the chunk store and what it rests on."""

@@ -1,0 +1,1 @@
+"""Trains that come one after another."""

@@ -1,0 +1,254 @@
+"""The verbs: map, reduce, plan and watch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
+
+from .engine.call import Call, warn_of_skips
+from .engine.map import run_foreign, run_map
+from .engine.reduce import Reduction
+from .functors.files.commit import PathLike
+from .functors.functor import Functor
+from .functors.sources.adapters import trains
+from .functors.sources.pasha import is_foreign, unwrap
+from .functors.steps.choose_trains import positions
+from .planning.plan import Plan
+from .reducers.base import Reducer
+from .results.report import Report
+from .results.result import Result
+from .workers.options import Options, Progress
+
+
+def map(
+    kernel: Callable[[int, Any, Any], object],
+    source: Any,
+    *,
+    workers: int | None = None,
+    backend: Any = "processes",
+    progress: Progress = None,
+    on_error: str = "raise",
+    timeout: float | None = None,
+    idempotent: bool = False,
+    retries: int = 3,
+    seed: int = 0,
+    only: Any = None,
+) -> Report:
+    """Call ``kernel(index, train_id, data)`` for each train that has data, in parallel.
+
+    The kernel hands back its results by writing to arrays from `alloc`.
+
+    Parameters
+    ----------
+    source
+        A functor, or anything that `trains` takes.
+    workers
+        How many trains are worked on at once. The default is `default_workers`.
+    backend
+        ``"processes"``, ``"threads"``, ``"serial"``, ``"mpi"`` or a ``distributed.Client``.
+    progress
+        Whether to show a bar; by default for long work in a terminal or notebook. A function
+        is called as ``progress(done, total)`` instead.
+    on_error
+        ``"raise"``, or ``"skip"`` to go on without a train that fails, and list it in the report.
+    timeout
+        The seconds that one train may take before its worker is ended.
+    idempotent
+        Whether the kernel may safely run twice on a train, so that a dead worker is replaced.
+    retries
+        How often a share is replayed after its worker has died.
+    seed
+        The seed of `rng`.
+    only
+        An index, or several, to work on alone.
+
+    Returns
+    -------
+    Report
+        What ran and what did not. Under MPI, ranks other than 0 get None.
+
+    Examples
+    --------
+    >>> frames = np.arange(6).reshape(3, 2)
+    >>> total = tm.alloc(len(frames))
+    >>> def kernel(index, train_id, data):
+    ...     total[index] = data.sum()
+    >>> tm.map(kernel, frames).processed
+    3
+    >>> total
+    array([1., 5., 9.])
+    """
+    if not callable(kernel):
+        raise TypeError(f"tm.map takes the kernel first, and a {type(kernel).__name__} is none.")
+    options = Options(
+        workers=workers,
+        backend=backend,
+        progress=progress,
+        on_error=on_error,
+        timeout=timeout,
+        retries=retries,
+        seed=seed,
+    )
+    with Call(options) as call:
+        if call.backend.follow():
+            return None  # type: ignore[return-value]
+        source = unwrap(source)
+        if is_foreign(source) and only is None and not options.skips:
+            report = run_foreign(call, kernel, source, call.backend.workers, idempotent=idempotent)
+        else:
+            source = trains(source)
+            chosen = None if only is None else positions(only, source.train_ids)
+            report = run_map(call, kernel, source, idempotent=idempotent, only=chosen)
+    warn_of_skips(report)
+    return report
+
+
+def reduce(
+    reducers: Mapping[Any, Reducer],
+    source: Any,
+    *,
+    memory: float | str | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float | None = None,
+    version: Any = None,
+    only: Any = None,
+    **options: Any,
+) -> Result:
+    """Run reducers over a source, in as few passes as their states allow.
+
+    The result has the same bits for any number of workers, any back end and any `memory`.
+
+    Parameters
+    ----------
+    reducers
+        A dict from names to reducers, such as ``{"noise": tm.MeanStd("data", by="cellId")}``.
+    source
+        A functor, or anything that `trains` takes.
+    memory
+        The bytes for results, states and buffers, or a text such as ``"8 GB"``. The default is
+        four fifths of what the machine or the cgroup allows.
+    checkpoint
+        A file that keeps the work done so far. The same call goes on from there after a kill,
+        and gives the same bits. If the file belongs to another job, `CheckpointError` says why.
+    checkpoint_every
+        The seconds between commits, or 0 for one after every share. The default is 10, or as
+        much longer as keeps their cost under 5 %.
+    version
+        Any value, which you change when something has changed that a checkpoint cannot see.
+    only, **options
+        As for `map`: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries`, `seed`.
+
+    Returns
+    -------
+    Result
+        An ``xarray.Dataset`` for each name, and a report. Under MPI, ranks other than 0 get None.
+
+    Examples
+    --------
+    >>> result = tm.reduce({"total": tm.Sum(), "all": tm.Collect()}, np.arange(4))
+    >>> int(result["total"]["sum"]), result["all"]["value"].values
+    (6, array([0, 1, 2, 3]))
+    """
+    with Call(Options(**options)) as call:
+        if call.backend.follow():
+            return None  # type: ignore[return-value]
+        source = trains(source)
+        source = source if only is None else source[only]
+        reduction = _reduction(
+            call, reducers, source, memory, checkpoint, checkpoint_every, version
+        )
+        with reduction.running():
+            while not reduction.finished:
+                reduction.step()
+        result = reduction.result()
+    warn_of_skips(result.report)
+    return result
+
+
+def plan(
+    reducers: Mapping[Any, Reducer],
+    source: Any,
+    *,
+    memory: float | str | None = None,
+    **options: Any,
+) -> Plan:
+    """How `reduce` would run with the same arguments: its shares, bytes and peak memory.
+
+    It reads the labels of the groups, and runs your own steps on one train.
+
+    Examples
+    --------
+    >>> print(tm.plan({"total": tm.Sum()}, np.zeros((100, 10)), workers=2, memory="1 GB"))
+    Plan: 100 trains in 8 shares and 1 pass
+      to read: 8 kB
+      peak memory: ... of 1 GB, with 2 workers
+      pass 1: total; 8 shares by train
+    """
+    for name in ("checkpoint", "checkpoint_every", "version"):
+        options.pop(name, None)
+    with Call(Options(**options)) as call:
+        if call.backend.follow():
+            return None  # type: ignore[return-value]
+        return Reduction(call, reducers, trains(source), memory).plan
+
+
+def watch(
+    reducers: Mapping[Any, Reducer],
+    source: Any,
+    *,
+    every: float = 1.0,
+    memory: float | str | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float | None = None,
+    version: Any = None,
+    **options: Any,
+) -> Generator[Result]:
+    """`reduce`, but yield a partial result at most `every` so many seconds, and the whole one last.
+
+    ``result.coverage`` tells how much of the work is in it. Leaving the loop ends the workers.
+    They wait while the loop's body runs, once they have finished the shares in hand. With a
+    `checkpoint`, a later call goes on from where the loop was left.
+
+    Examples
+    --------
+    >>> for result in tm.watch({"total": tm.Sum()}, np.arange(100), every=0):
+    ...     if result.coverage >= 0.5:
+    ...         break
+    >>> int(result["total"]["count"])
+    50
+    """
+    with Call(Options(**options)) as call:
+        if call.backend.follow():
+            return
+        reduction = _reduction(
+            call, reducers, trains(source), memory, checkpoint, checkpoint_every, version
+        )
+        with reduction.running():
+            shown = time.monotonic()
+            while not reduction.finished:
+                grown = reduction.step() and not reduction.stale and not reduction.finished
+                if grown and time.monotonic() - shown >= every:
+                    yield reduction.result()
+                    shown = time.monotonic()
+        result = reduction.result()
+    warn_of_skips(result.report)
+    yield result
+
+
+def _reduction(
+    call: Call,
+    reducers: Mapping[Any, Reducer],
+    source: Functor,
+    memory: float | str | None,
+    checkpoint: PathLike | None,
+    every: float | None,
+    version: Any,
+) -> Reduction:
+    if checkpoint is None:
+        if every is not None:
+            raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
+        return Reduction(call, reducers, source, memory)
+    from .checkpoint.checkpoint import Checkpointed
+
+    return Checkpointed(call, reducers, source, memory, checkpoint, every, version)

@@ -1,0 +1,1 @@
+"""What Dask and MPI share."""

@@ -1,0 +1,1 @@
+"""Reductions that go on where they were stopped."""

@@ -1,0 +1,1 @@
+"""Cutting a reduction into shares. No worker is started here."""

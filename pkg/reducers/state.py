@@ -1,0 +1,185 @@
+"""A reducer's state: arrays over the groups seen so far, and the rows that it keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..functors.runtime.arrays import Array, is_masked
+from ..functors.runtime.buffers import scratch
+from ..functors.runtime.machine import format_bytes
+from .base import Arrays, Batch, Reducer, Slot
+
+Key = tuple[Any, ...]  # One label for each group dimension.
+PLACE_SLOTS = dict.fromkeys(("group", "index", "frame"), Slot((), np.int64, kept=True))
+
+
+class _Growing:
+    """An array that grows along its first axis."""
+
+    def __init__(self, slot: Slot, capacity: int) -> None:
+        self._data = scratch((capacity, *slot.shape), slot.dtype)
+        self._mask: Array | None = None
+        self._used = 0
+
+    @property
+    def array(self) -> Array:
+        data = self._data[: self._used]
+        return data if self._mask is None else np.ma.MaskedArray(data, self._mask[: self._used])
+
+    def extend(self, count: int, values: Any) -> None:
+        start, stop = self._used, self._used + count
+        if stop > len(self._data):
+            shape = (max(stop, 2 * start), *self._data.shape[1:])
+            old, self._data = self._data, np.empty(shape, self._data.dtype)
+            self._data[:start] = old[:start]
+            if self._mask is not None:
+                old, self._mask = self._mask, np.zeros(shape, bool)
+                self._mask[:start] = old[:start]
+        self._data[start:stop] = values
+        if is_masked(values):
+            if self._mask is None:
+                self._mask = np.zeros(self._data.shape, bool)
+            self._mask[start:stop] = np.ma.getmaskarray(values)
+        self._used = stop
+
+
+class State:
+    """Room for `groups` groups and `rows` kept rows, which grows up to `limit` bytes."""
+
+    def __init__(
+        self, reducer: Reducer, slots: Mapping[str, Slot], groups: int, rows: int, limit: float
+    ) -> None:
+        self._reducer = reducer
+        self._limit = limit
+        self._keeps = any(slot.kept for slot in slots.values())
+        self._slots = {**slots, **PLACE_SLOTS} if self._keeps else slots
+        self._grouped = {n: _Growing(s, groups) for n, s in slots.items() if not s.kept}
+        self._kept = {n: _Growing(s, rows) for n, s in self._slots.items() if s.kept}
+        self._places: dict[Key, int] = {}
+        self._arrays: Arrays = {name: array.array for name, array in self._grouped.items()}
+        self._rows = 0
+        self._group_bytes = sum(slots[name].nbytes for name in self._grouped)
+        self._row_bytes = sum(self._slots[name].nbytes for name in self._kept)
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(self._places)
+
+    def places(self, keys: Sequence[Key]) -> Array:
+        """The place of each group along the first axis. New groups are made empty."""
+        places = self._places
+        known = len(places)
+        found = np.array([places.setdefault(key, len(places)) for key in keys], np.int64)
+        if len(places) > known:
+            self._check_size()
+            for name, array in self._grouped.items():
+                array.extend(len(places) - known, self._slots[name].fill)
+                self._arrays[name] = array.array
+        return found
+
+    def update(self, batch: Batch) -> None:
+        arrays = dict(self._arrays)
+        kept = self._reducer.update(arrays, batch)
+        self._write_back(arrays, self._arrays)
+        if self._keeps:
+            places = {"group": batch.group, "index": batch.index, "frame": batch.frame}
+            self.keep({**(kept or {}), **places})
+
+    def snapshot(self) -> tuple[list[Key], Arrays]:
+        """The state as plain data: each group's labels, and views of the arrays by name."""
+        return self.keys, {**self._arrays, **self.kept()}
+
+    def grouped(self) -> Arrays:
+        """Views of the arrays that run over the groups."""
+        return dict(self._arrays)
+
+    def kept(self, start: int = 0) -> Arrays:
+        """Views of the kept rows from `start` on. Rows never change once they are kept."""
+        return {name: kept.array[start:] for name, kept in self._kept.items()}
+
+    def restore(self, keys: Sequence[Key], grouped: Arrays) -> None:
+        """Take the groups of another state bit for bit, which `merge` does not promise."""
+        self.places(keys)
+        for name, array in self._arrays.items():
+            array[...] = grouped[name]
+
+    def merge(self, keys: Sequence[Key], arrays: Arrays) -> None:
+        """Add a snapshot of later rows. Groups that are new here take its values as they are."""
+        known = len(self._places)
+        places = self.places(keys)
+        if self._grouped and len(places):
+            new = places >= known
+            if new.any():
+                source, target = _index(new.nonzero()[0]), _index(places[new])
+                for name, array in self._arrays.items():
+                    array[target] = arrays[name][source]
+            if not new.all():
+                source, target = _index((~new).nonzero()[0]), _index(places[~new])
+                mine = {name: array[target] for name, array in self._arrays.items()}
+                merged = dict(mine)
+                self._reducer.merge(merged, {name: arrays[name][source] for name in mine})
+                self._write_back(merged, mine)
+                if not isinstance(target, slice):
+                    for name, array in self._arrays.items():
+                        array[target] = mine[name]
+        if self._keeps:
+            self.keep({**arrays, "group": places[arrays["group"]]})
+
+    def finish(self) -> Arrays:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            outputs = self._reducer.finish(self.snapshot()[1], len(self._places))
+        outputs = {name: np.asanyarray(array) for name, array in outputs.items()}
+        for name, array in outputs.items():
+            if not self._reducer.per_row and array.shape[:1] != (len(self._places),):
+                raise ValueError(
+                    f"{self._reducer!r} finished {len(self._places)} groups, but its output "
+                    f"{name!r} has shape {array.shape}. The first axis must run over the groups."
+                )
+        return outputs
+
+    def _write_back(self, changed: Arrays, arrays: Arrays) -> None:
+        """Honour ``state[name] = ...``, which would otherwise be lost without a word."""
+        for name, array in arrays.items():
+            if changed[name] is not array:
+                np.copyto(array, changed[name])
+
+    def keep(self, rows: Mapping[str, Array]) -> None:
+        """Append rows, whose ``group`` is a place in this state."""
+        count = len(rows["group"])
+        self._rows += count
+        self._check_size()
+        for name, kept in self._kept.items():
+            if name not in rows or len(rows[name]) != count:
+                raise ValueError(f"{self._reducer!r} must return one row of {name!r} for each row.")
+            kept.extend(count, rows[name])
+
+    def _check_size(self) -> None:
+        size = len(self._places) * self._group_bytes + self._rows * self._row_bytes
+        if size > self._limit:
+            raise MemoryError(
+                f"{self._reducer!r} has grown to {len(self._places):,} groups and {self._rows:,} "
+                f"kept rows, or {format_bytes(size)}, and memory= leaves it "
+                f"{format_bytes(self._limit)}. Group by tm.Bins, narrow the rows with roi(), "
+                "stream them with tm.Write, or raise memory=."
+            )
+
+
+def _index(places: Array) -> slice | Array:
+    """A slice where one will do, since that gives views rather than copies."""
+    if len(places) == 1 or (places[1:] - places[:-1] == 1).all():
+        return slice(int(places[0]), int(places[-1]) + 1)
+    return places
+
+
+def group_keys(labels: Sequence[Array]) -> tuple[list[Key], Array | None]:
+    """The groups of some rows, and which of them each row is in; None for one each."""
+    if len(labels[0]) <= 128 or any(part.dtype.hasobject for part in labels):
+        return list(zip(*(part.tolist() for part in labels), strict=True)), None
+    code = np.zeros(len(labels[0]), np.int64)
+    for part in labels:
+        levels, inverse = np.unique(part, return_inverse=True)
+        _, first, code = np.unique(code * len(levels) + inverse, True, True)
+    return list(zip(*(part[first].tolist() for part in labels), strict=True)), code

@@ -1,1 +1,0 @@
-"""Checkpoints, large outputs and caches."""

@@ -1,0 +1,1 @@
+"""Running numbered tasks. It knows nothing of reducers."""

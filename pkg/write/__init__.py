@@ -1,0 +1,1 @@
+"""Streaming rows to an HDF5 file from all workers."""

@@ -1,0 +1,439 @@
+"""tm.Write: what h5py and tm.hdf5 read is what went in, whatever happened on the way."""
+
+import errno
+import os
+import shutil
+import signal
+import tracemalloc
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray  # noqa: F401  Once, and not in each forked child.
+from disk_faults import full_disk, in_child, killed_at_each_step, public_folder, read_only
+from leaks import nothing_left
+
+import trainmap as tm
+from trainmap.planning import strategies as planner
+from trainmap.write import parts, write
+
+COUNTS = np.array([3, 0, 5, 1, 4, 4, 2, 0, 6, 3, 2, 5] * 2)
+IDS = 500 + 2 * np.arange(len(COUNTS))
+FRAMES = np.random.default_rng(2).normal(0, 9, (COUNTS.sum(), 2, 4, 8)).astype(np.float32)
+PLACES = np.concatenate([np.arange(count) for count in COUNTS])
+KEPT = Path(__file__).parents[2] / "formats" / "write-1"
+
+
+def frames(values=FRAMES):
+    return tm.trains(values, rows_per_train=COUNTS, train_ids=IDS)
+
+
+def read(path):
+    with h5py.File(path) as file:
+        return {name: item[:] for name, item in file.items() if isinstance(item, h5py.Dataset)}
+
+
+def collected(source, field="data"):
+    return tm.reduce({"x": tm.Collect(field)}, source, backend="serial")["x"]["value"]
+
+
+def files(folder):
+    return sorted(file for file in Path(folder).rglob("*") if file.is_file())
+
+
+def assert_whole(path, values=FRAMES):
+    found = read(path)
+    np.testing.assert_array_equal(found["data"], values, strict=True)
+    np.testing.assert_array_equal(found["trainId"], IDS.repeat(COUNTS))
+    np.testing.assert_array_equal(found["frame"], PLACES)
+
+
+def assert_tidy(path):
+    """The folder of parts holds just what the output uses."""
+    with h5py.File(path) as file:
+        sources = file["data"].virtual_sources() if file["data"].is_virtual else []
+    used = {path.parent / source.file_name for source in sources if source.file_name != "."}
+    assert set(files(f"{path}.parts")) == used
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "out.h5"
+
+
+@pytest.fixture(params=[0, 16 * 2400, 1 << 24], ids=["parts", "mixed", "one file"])
+def layout(request, monkeypatch):
+    monkeypatch.setattr(write, "_SMALL_BYTES", request.param)
+    monkeypatch.setattr(parts, "_CHUNK_BYTES", 800)
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    monkeypatch.setattr(write, "_SMALL_BYTES", 0)
+
+
+@pytest.mark.parametrize("backend", ["processes", "threads"])
+def test_rows_and_labels_survive_a_move(tmp_path, layout, backend):
+    path = tmp_path / "here" / "100%b of it.h5"
+    source = tm.trains({"data": frames(), "pulseId": frames(4 * PLACES)})
+    with nothing_left():
+        job = {"out": tm.Write(path), "total": tm.Sum()}
+        result = tm.reduce(job, source, backend=backend, workers=3)
+    assert result["out"].attrs["path"] == str(path)
+    assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
+    np.testing.assert_allclose(result["total"]["sum"], FRAMES.sum(0, np.float64))
+    path = path.parent.rename(tmp_path / "there") / path.name
+    assert_whole(path)
+    assert read(path)["pulseId"].tolist() == (4 * PLACES).tolist()
+    again = tm.hdf5(path)
+    assert again.train_ids.tolist() == IDS[COUNTS > 0].tolist()
+    assert [len(data) for _, _, data in again] == COUNTS[COUNTS > 0].tolist()
+    assert collected(again).equals(collected(source))
+
+
+def test_small_shares_make_no_files(path, monkeypatch):
+    tm.reduce({"out": tm.Write(path)}, frames())
+    assert os.listdir(path.parent) == ["out.h5"]
+    monkeypatch.setattr(write, "_SMALL_BYTES", 16 * 2400)
+    shares = tm.reduce({"out": tm.Write(path, overwrite=True)}, frames()).report.shares
+    assert 0 < len(files(f"{path}.parts")) < shares
+
+
+@pytest.mark.parametrize(
+    "dtype", ["u1", "?", "<u2", ">i4", "f2", "f8", "c16", "S3", [("a", "u1"), ("b", "f4", 2)]]
+)
+def test_types(path, in_parts, monkeypatch, dtype):
+    monkeypatch.setattr(planner, "_count_shares", lambda *_: 2)
+    values = (FRAMES[:, 0, 0] * 1000).astype(int).astype(dtype)
+    compression = None if dtype == "f8" else "gzip"
+    tm.reduce({"out": tm.Write(path, compression=compression)}, frames(values), backend="serial")
+    assert (read(path)["data"] == values).all()
+    with h5py.File(files(f"{path}.parts")[0]) as part:
+        assert part["data"].compression == compression
+
+
+def test_large_rows_are_chunked_by_module_and_compressed(path, in_parts, monkeypatch):
+    monkeypatch.setattr(parts, "_LARGE_ROW", 1000)
+    monkeypatch.setattr(parts, "_CHUNK_BYTES", 500)
+    values = np.random.default_rng(0).poisson(0.1, (len(FRAMES), 3, 64, 64)).astype(np.float32)
+    tm.reduce({"out": tm.Write(path, compression=4)}, frames(values))
+    assert_whole(path, values)
+    assert sum(file.stat().st_size for file in files(path.parent)) < values.nbytes / 5
+    with h5py.File(files(f"{path}.parts")[0]) as part:
+        assert part["data"].chunks == (1, 1, 64, 64)
+
+
+def test_trains_larger_than_a_block(path, layout, monkeypatch):
+    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
+    result = tm.reduce({"out": tm.Write(path)}, frames())
+    assert_whole(path)
+    assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
+
+
+def test_hits_with_further_fields(path, layout):
+    hit = FRAMES[:, 0, 0, 0] > 0
+    delay = tm.trains(IDS / 10, train_ids=IDS)
+    source = tm.trains({"det": frames(), "hit": frames(hit), "motor/x": delay})
+    tm.reduce({"out": tm.Write(path, ["det", "motor/x"], where="hit")}, source)
+    found = read(path)
+    np.testing.assert_array_equal(found["det"], FRAMES[hit])
+    assert found["frame"].tolist() == PLACES[hit].tolist()
+    assert (found["motor_x"] == found["trainId"] / 10).all()
+    _, train_id, data = next(iter(tm.hdf5(path)))
+    assert (train_id, list(data)) == (found["trainId"][0], ["det", "motor_x"])
+    assert tm.hdf5(path, "motor_x").train_ids.tolist() == np.unique(found["trainId"]).tolist()
+
+
+def test_ragged_rows_from_a_step(path, layout):
+    def photons(index, train_id, data):
+        values = data[data > 12]
+        return None if index == 4 else {"e": tm.Rows(values), "i": tm.Rows(np.arange(len(values)))}
+
+    job = {"out": tm.Write(path, {"energy": "e", "number": "i"})}
+    assert tm.reduce(job, frames().apply(photons)).report.dropped == [IDS[4]]
+    ids = np.broadcast_to(IDS.repeat(COUNTS)[:, None, None, None], FRAMES.shape)
+    wanted, found = (FRAMES > 12) & (ids != IDS[4]), read(path)
+    assert found["energy"].tolist() == FRAMES[wanted].tolist()
+    assert found["trainId"].tolist() == ids[wanted].tolist()
+    assert found["number"].tolist() == found["frame"].tolist()
+
+
+def test_masked_values_stay_masked(path, layout, monkeypatch):
+    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
+    mask = (FRAMES > 15) & (np.arange(len(FRAMES)) % 20 == 6)[:, None, None, None]
+    values = np.ma.MaskedArray(FRAMES.astype(np.int32), mask)
+    source = {"ints": frames(values), "floats": frames(np.ma.MaskedArray(FRAMES, mask))}
+    tm.reduce({"out": tm.Write(path, ["ints", "floats"])}, source)
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["masks/ints"], mask)
+        np.testing.assert_array_equal(file["ints"], values.filled(0))
+        np.testing.assert_array_equal(file["floats"], np.where(mask, np.nan, FRAMES))
+    count = tm.reduce({"n": tm.Sum("ints")}, tm.hdf5(path))["n"]["count"]
+    np.testing.assert_array_equal(count, (~mask).sum(0))
+
+
+@pytest.mark.parametrize("ids", [[7, 7, 3, 7], ["a", "b", "ü", "dd"]])
+def test_single_rows_with_any_ids(path, layout, ids):
+    source = tm.concat([tm.trains(np.full(1, n), train_ids=[each]) for n, each in enumerate(ids)])
+    tm.reduce({"out": tm.Write(path)}, source)
+    assert set(read(path)) == {"data", "trainId"}
+    assert list(tm.hdf5(path)) == list(source)
+
+
+def test_no_rows(path):
+    source = tm.trains({"data": frames(), "hit": frames(np.zeros(len(FRAMES), bool))})
+    for each in (source, source[:0]):
+        tm.reduce({"out": tm.Write(path, where="hit", overwrite=True)}, each)
+        assert read(path)["data"].shape == (0, 2, 4, 8) and len(tm.hdf5(path)) == 0
+
+
+def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path, in_parts):
+    import extra_data.components
+
+    options = {"trains": 4, "frames": 3, "modules": [2, 5], "module_shape": (8, 8), "rate": 0.5}
+    tm.testing.write_run(tmp_path / "run", "agipd", "corrected", **options)
+    detector = extra_data.components.AGIPD1M(extra_data.RunDirectory(tmp_path / "run"))
+    tm.reduce({"out": tm.Write(path)}, detector)
+    found = read(path)
+    np.testing.assert_array_equal(found["data"], detector["image.data"].ndarray().swapaxes(0, 1))
+    assert found["pulseId"].tolist() == detector["image.pulseId"].ndarray()[0].ravel().tolist()
+    assert tm.hdf5(path).fields["data"].modules == (2, 5)
+
+
+@pytest.mark.filterwarnings("ignore:1 train was skipped")
+@pytest.mark.parametrize("large_state", [64, 1 << 30], ids=["two passes", "one pass"])
+def test_a_skipped_train_leaves_no_row(path, layout, monkeypatch, large_state):
+    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
+    monkeypatch.setattr(planner, "LARGE_STATE", large_state)
+
+    def picky(rows):
+        if (rows == FRAMES[7]).all(axis=(1, 2, 3)).any():  # The last frame of its train.
+            raise ValueError("a bad frame")
+        return rows
+
+    source = tm.trains({"data": frames(), "cell": frames(PLACES)}).apply_frames(picky)
+    job = {"out": tm.Write(path), "cells": tm.Sum(by="cell")}
+    assert list(tm.reduce(job, source, on_error="skip").report.skipped) == [IDS[2]]
+    np.testing.assert_array_equal(read(path)["data"], np.delete(FRAMES, np.s_[3:8], 0))
+    with h5py.File(path) as file:
+        assert file["index/skipped"][:].tolist() == [IDS[2]]
+    assert_tidy(path)
+
+
+def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, in_parts, monkeypatch):
+    monkeypatch.setattr(planner, "BLOCK_BYTES", FRAMES[0].nbytes)
+
+    def fragile(rows):
+        if (rows == FRAMES[40]).all() and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rows
+
+    assert tm.reduce({"out": tm.Write(path)}, frames().apply_frames(fragile)).report.replays
+    assert_whole(path)
+    assert_tidy(path)
+
+
+def test_the_next_call_removes_the_parts_of_a_killed_one(path, in_parts):
+    def run():
+        for result in tm.watch({"out": tm.Write(path)}, frames(), every=0, backend="serial"):
+            if result.coverage > 0.5:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_child(run)[0] == -signal.SIGKILL
+    assert not path.exists() and len(files(f"{path}.parts")) > 2
+    tm.reduce({"out": tm.Write(path)}, frames())
+    assert_whole(path)
+    assert_tidy(path)
+
+
+def test_an_unfinished_output_does_not_exist(path, in_parts):
+    for result in tm.watch({"out": tm.Write(path)}, frames(), every=0):
+        assert "path" not in result["out"].attrs and not path.exists()
+        if result.coverage > 0.5:
+            assert 0 < result["out"]["rows"].sum() < len(FRAMES) and files(path.parent)
+            break
+    assert not os.listdir(path.parent)
+    with pytest.raises(ZeroDivisionError):
+        tm.reduce({"out": tm.Write(path)}, frames().apply(lambda i, _, data: 1 / (i - 20)))
+    assert not os.listdir(path.parent)
+
+
+def test_an_existing_output_stays_until_the_new_one_is_whole(path, in_parts):
+    tm.reduce({"out": tm.Write(path)}, frames())
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        tm.reduce({"out": tm.Write(path)}, frames(-FRAMES))
+    with pytest.raises(ValueError, match="which it reads"):
+        tm.reduce({"out": tm.Write(path, overwrite=True)}, tm.hdf5(path))
+    for result in tm.watch({"out": tm.Write(path, overwrite=True)}, frames(-FRAMES), every=0):
+        assert_whole(path, -FRAMES if result.coverage == 1 else FRAMES)
+    assert_tidy(path)
+    old = path.rename(path.with_name("old.h5"))
+    tm.reduce({"out": tm.Write(path)}, frames())
+    assert_whole(old, -FRAMES)
+    assert_whole(path)
+
+
+def test_two_writers_of_one_path_are_refused(path):
+    with pytest.raises(FileExistsError, match="Another reducer or call"):
+        tm.reduce({"a": tm.Write(path), "b": tm.Write(path)}, frames())
+    assert not os.listdir(path.parent)
+
+
+def leave_halfway(path):
+    options = {"checkpoint": path.with_name("ckpt"), "workers": 2}
+    for result in tm.watch({"out": tm.Write(path)}, frames(), every=0, **options):
+        if result.coverage > 0.5:
+            return options
+
+
+def test_it_resumes_with_the_checkpoint(path, layout):
+    options = leave_halfway(path)
+    assert not path.exists()
+    assert tm.reduce({"out": tm.Write(path)}, frames(), **options).report.resumed > 0.5
+    stamp = path.stat().st_mtime_ns
+    assert tm.reduce({"out": tm.Write(path)}, frames(), **options).report.resumed == 1
+    assert path.stat().st_mtime_ns == stamp
+    path.unlink()
+    tm.reduce({"out": tm.Write(path)}, frames(), **options)
+    assert_whole(path)
+    assert_tidy(path)
+
+
+def test_workers_of_a_cluster(path, in_parts, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
+    with distributed.Client(n_workers=1, threads_per_worker=1, **local) as client:
+        monkeypatch.chdir(path.parent)
+        options = leave_halfway(Path(path.name))
+        result = tm.reduce({"out": tm.Write(path.name)}, frames(), backend=client, **options)
+    assert 0.5 < result.report.resumed < 1
+    assert_whole(path)
+    assert_tidy(path)
+
+
+def test_a_short_or_missing_part_is_noticed(path, in_parts):
+    options = leave_halfway(path)
+    part = files(f"{path}.parts")[0]
+    contents = part.read_bytes()
+    for spoil, words in (
+        (lambda: os.truncate(part, 99), "no longer has"),
+        (part.unlink, "missing"),
+    ):
+        spoil()
+        with pytest.raises(tm.DataError, match=f"{part.name}.*{words}"):
+            tm.reduce({"out": tm.Write(path)}, frames(), **options)
+    part.write_bytes(contents)
+    tm.reduce({"out": tm.Write(path)}, frames(), **options)
+    assert_whole(path)
+    for spoil in (lambda: os.truncate(part, 99), part.unlink):
+        spoil()
+        with pytest.raises(tm.DataError, match=part.name):
+            collected(tm.hdf5(path))
+    assert np.isnan(read(path)["data"][0]).all()
+
+
+def test_sigkill_at_each_step(tmp_path, in_parts, monkeypatch):
+    monkeypatch.setattr(planner, "_count_shares", lambda *_: 1)
+    options = {"checkpoint": tmp_path / "ckpt"}
+    tm.reduce({"out": tm.Write(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
+    path = tmp_path / "new" / "out.h5"
+    shutil.copytree(tmp_path / "old", path.parent)
+
+    def run():
+        tm.reduce({"out": tm.Write(path, overwrite=True)}, frames(), backend="serial", **options)
+
+    seen = set()
+    for _ in killed_at_each_step(run):
+        seen.add(sign := 1 if read(path)["data"][0, 0, 0, 0] == FRAMES[0, 0, 0, 0] else -1)
+        assert_whole(path, sign * FRAMES)
+        run()
+        assert_whole(path)
+        (tmp_path / "ckpt").unlink(missing_ok=True)
+        shutil.rmtree(path.parent)
+        shutil.copytree(tmp_path / "old", path.parent)
+    assert seen == {1, -1}
+
+
+@pytest.mark.parametrize("room", [10, 5000])
+def test_a_full_disk_is_no_trains_fault(path, layout, room):
+    tm.reduce({"out": tm.Write(path)}, frames())
+    before = files(path.parent)
+
+    def run():
+        with full_disk(room):
+            tm.reduce({"out": tm.Write(path, overwrite=True)}, frames(-FRAMES), on_error="skip")
+
+    code, error = in_child(run)
+    assert (code, error.errno) == (0, errno.EFBIG) and "out.h5" in str(error)
+    assert files(path.parent) == before
+    assert_whole(path)
+
+
+def test_a_read_only_folder():
+    with public_folder() as folder:
+        tm.reduce({"out": tm.Write(folder / "first.h5")}, frames())
+
+        def run():
+            with read_only(folder):
+                tm.reduce({"out": tm.Write(folder / "out.h5")}, frames())
+
+        error = in_child(run)[1]
+        assert isinstance(error, PermissionError) and "out.h5: the folder is read-only" in str(
+            error
+        )
+
+
+def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "_SMALL_BYTES", 1 << 20)
+
+    def peak(trains):
+        source = tm.trains(np.broadcast_to(np.float32(1), (trains, 256, 256)))
+        tracemalloc.start()
+        try:
+            tm.reduce({"out": tm.Write(tmp_path / f"{trains}.h5")}, source, backend="serial")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)
+    assert peak(1280) < 1.5 * peak(128) < 128 * 2**18
+
+
+def test_bad_arguments(path):
+    for field in ([], 3, [3]):
+        with pytest.raises(TypeError, match="a field's name"):
+            tm.Write(path, field)
+    for field in (["a", "a"], ["index"], {"a/b": "a"}):
+        with pytest.raises(ValueError, match="name of a dataset"):
+            tm.Write(path, field)
+    for compression in ("lzf", 0, True):
+        with pytest.raises(ValueError, match="compression must"):
+            tm.Write(path, compression=compression)
+    with pytest.raises(TypeError, match="cannot store 'data'"):
+        tm.reduce({"out": tm.Write(path)}, np.array([0], "M8[s]"))
+    with pytest.raises(IsADirectoryError):
+        tm.reduce({"out": tm.Write(path.parent, overwrite=True)}, frames())
+    os.mkfifo(path)
+    with pytest.raises(FileExistsError, match="no ordinary file"):
+        tm.reduce({"out": tm.Write(path, overwrite=True)}, frames())
+    path.unlink()
+    tm.plan({"out": tm.Write(path)}, frames())
+    assert not os.listdir(path.parent)
+
+
+def test_version_1_opens():
+    source = tm.hdf5(KEPT / "out.h5")
+    value = collected(source)
+    np.testing.assert_array_equal(value, [[0, 1], [2, np.nan], [4, 5], [6, 7]])
+    assert value["trainId"].values.tolist() == [10, 10, 10, 12]
+    assert value["pulseId"].values.tolist() == [0, 4, 8, 0]
+
+
+def test_a_later_version_is_refused(path):
+    tm.reduce({"out": tm.Write(path)}, frames())
+    with h5py.File(path, "r+") as file:
+        file.attrs["version"] = 2
+    with pytest.raises(tm.DataError, match="Upgrade trainmap"):
+        tm.hdf5(path)
