@@ -13,6 +13,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values, walk
 from ..columns.field import Field
 from ..columns.objects import Loose
+from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, is_masked, starts
 from ..runtime.buffers import private_copy, scratch
@@ -165,16 +166,24 @@ def _is_row(item: Any, field: Field) -> bool:
     return bool(shaped and item.shape[field.framed :] == field.shape and item.dtype == field.dtype)
 
 
-@fingerprinted("Cached", derived="part ids _most _numbers compressed coupled")
+class _WholeBlocks:
+    """The trains of a block are computed, stored and loaded together."""
+
+    compressed = True
+    multi_row_chunks = True
+
+
+@fingerprinted("Cached", derived="part ids _most _numbers")
 class Cached(Column):
     """It looks the same whether the cache is empty or full, so both get the same plan."""
 
     def __init__(self, blocks: Blocks, part: int) -> None:
         about = blocks.manifest["columns"][part]
         field = Field(**about["field"] | {"dtype": about["field"]["dtype"].dtype})
-        Column.__init__(self, field, about["counts"])
-        self.computes = self.multi_row_chunks = self.compressed = about["rows"] is None
-        self.opaque = self.computes and blocks.manifest["opaque"]
+        own = Traits()
+        if about["rows"] is None:  # Otherwise the manifest holds the rows themselves.
+            own = Traits(computes=True, opaque=blocks.manifest["opaque"], stores=(_WholeBlocks(),))
+        Column.__init__(self, field, about["counts"], own=own)
         self.blocks = blocks
         self.part = part
         self.ids = blocks.manifest["ids"]
@@ -221,12 +230,12 @@ class Cached(Column):
         return self._most
 
     def reads(self) -> dict[object, Array]:
-        if not self.computes and self.counts is not None:
+        if not self.traits.computes and self.counts is not None:
             return {self: self.counts * self.field.nbytes}
         return {self.blocks: self.blocks.manifest["work"]}
 
     def cuts(self) -> Array | None:
-        if not self.computes:
+        if not self.traits.computes:
             return None
         cuts = np.zeros(len(self.ids), bool)
         cuts[self.blocks.bounds[:-1]] = True

@@ -29,7 +29,7 @@ def describe(bundle: Bundle, key: str) -> dict[str, Any]:
     described = [_describe(column) for column in columns]
     room = _LABEL_BYTES
     for column, about, cost in zip(columns, described, costs, strict=True):
-        stored = column.counts is not None and not column.computes and not about["loose"]
+        stored = column.counts is not None and not column.traits.computes and not about["loose"]
         if stored and column.field.size == 1 and cost.sum() <= room:
             # Plans and steps look at labels such as cell IDs ahead of the pass.
             with contextlib.suppress(DataError):
@@ -40,7 +40,7 @@ def describe(bundle: Bundle, key: str) -> dict[str, Any]:
         "ids": bundle.ids,
         "bounds": np.array([block.start for block in blocks] + [trains], np.int64),
         "work": work,
-        "opaque": any(column.opaque for column in columns),
+        "opaque": any(column.traits.opaque for column in columns),
         "names": list(bundle.columns),
         "columns": described,
         "form": bundle.form,

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, expand
-from ..runtime.declared import fingerprinted
+from ..runtime.declared import OMITTED, fingerprinted
 from ..runtime.scope import Scope
 from .field import Field, Region, as_index, compose, narrowed, whole
+from .traits import PLAIN, Traits
 
 T = TypeVar("T")
 # Reads a run of some rows that were chosen before into an array.
@@ -89,7 +90,15 @@ class Selection:
         return self.inner(entries, self.index[entries], row)
 
 
-@fingerprinted("Column", "computes counts field inputs opaque")
+@fingerprinted(
+    "Column",
+    "computes counts field inputs opaque",
+    found={
+        "computes": lambda column: column.traits.computes if column.inputs else OMITTED,
+        "opaque": lambda column: column.traits.opaque if column.inputs else OMITTED,
+    },
+    derived="traits",
+)
 class Column:
     """One field over all the trains of a source. It is immutable, and pickles without handles.
 
@@ -100,44 +109,22 @@ class Column:
         asked for only where it is known.
     inputs
         The columns that this one reads.
-    computes
-        Whether reading it runs a step, which the planning process must not do.
-    opaque
-        Whether that step is a user's function, whose cost is unknown.
-    compressed
-        Whether a whole row must be decoded to give part of it.
-    coupled
-        Whether neighbouring rows are decoded together, so that scattered rows are dear.
-    slight
-        Whether its rows, and all behind them, are so small that it is best to read many at once.
+    traits
+        Its `own` traits, together with those of the inputs.
     sweep
         A column whose equal values are best read together, such as the memory cell.
     """
 
-    computes = False
-    opaque = False
     sweep: Column | None = None
 
-    def __init__(self, field: Field, counts: Array | None, inputs: Iterable[Column] = ()) -> None:
+    def __init__(
+        self, field: Field, counts: Array | None, inputs: Iterable[Column] = (), own: Traits = PLAIN
+    ) -> None:
         self.field = field
         self.counts = counts
         self.inputs = tuple(inputs)
-        if self.inputs:
-            self.computes |= any(column.computes for column in self.inputs)
-            self.opaque |= any(column.opaque for column in self.inputs)
-
-    @functools.cached_property
-    def compressed(self) -> bool:
-        return any(column.compressed for column in self.inputs)
-
-    @functools.cached_property
-    def multi_row_chunks(self) -> bool:
-        return any(column.multi_row_chunks for column in self.inputs)
-
-    @functools.cached_property
-    def slight(self) -> bool:
-        small = self.field.nbytes <= _SLIGHT_BYTES and not self.field.dtype.hasobject
-        return small and not self.computes and all(column.slight for column in self.inputs)
+        size = Traits(large_rows=field.nbytes > _SLIGHT_BYTES or field.dtype.hasobject)
+        self.traits: Traits = Traits.combined([own, size, *(c.traits for c in self.inputs)])
 
     def read(self, selection: Selection) -> Values:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""

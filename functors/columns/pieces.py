@@ -34,7 +34,7 @@ class _Piece(Selection):
 
 
 def _reader(column: Column, whole: Selection) -> _Reader:
-    if column.slight:
+    if column.traits.slight:
         array, counts = whole.get(column)
         return _by_rows(counts, array.__getitem__)
     fill, field = column.filler(whole), column.field
@@ -67,7 +67,7 @@ def pieces(whole: Selection, cuts: Sequence[slice], kept: Iterable[Column]) -> I
     When the last is done, `whole` gives the `kept` columns without reading them again.
     """
     readers: dict[Column, _Reader] = {}
-    found: dict[Column, list[Values]] = {column: [] for column in kept if not column.slight}
+    found: dict[Column, list[Values]] = {column: [] for column in kept if not column.traits.slight}
     for entries in cuts:
         piece = _Piece(whole, entries, readers)
         yield piece

@@ -134,7 +134,7 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         used = bundle.used()
         for column in walk(used):
             column.prepare()
-        most = 1 if any(column.opaque for column in used) else _TRAINS_AT_ONCE
+        most = 1 if any(column.traits.opaque for column in used) else _TRAINS_AT_ONCE
         try:
             for block in cut(train_bytes(used, len(self))[positions], most=most):
                 index = positions[block]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 
 import numpy as np
@@ -13,18 +12,24 @@ from ..runtime.clock import clock
 from ..runtime.declared import fingerprinted
 from .column import Column, Fill, Selection, Values
 from .field import Field, Region, as_index, compose, narrowed, whole
+from .traits import Traits
 
 
 class Store:
     """Numbered rows of one shape and type. It pickles without open handles.
 
-    `compressed` says whether part of a row costs as much as all of it, `coupled` whether several
-    rows are compressed together, and `chunk_rows` the multiple at which shares should begin.
+    `compressed` says whether part of a row costs as much as all of it, `multi_row_chunks` whether
+    several rows are compressed together, and `chunk_rows` the multiple at which shares begin.
     """
 
     compressed = False
     multi_row_chunks = False
     chunk_rows = 1
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """The shape, rows first, of what must be decoded whole. None if nothing is compressed."""
+        return None
 
     def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
         """Fill ``out[i]`` with the `box` of row ``rows[i]``.
@@ -62,7 +67,7 @@ class Stored(Column):
         self, store: Store, field: Field, first: Array, counts: Array, region: Region | None = None
     ) -> None:
         self.region = whole(field.shape) if region is None else region
-        super().__init__(narrowed(field, self.region), counts)
+        super().__init__(narrowed(field, self.region), counts, own=Traits(stores=(store,)))
         self.store = store
         self.stored_field = field
         self.first = first
@@ -71,14 +76,6 @@ class Stored(Column):
             slice(None),
             *(slice(None) if isinstance(part, range) else None for part in self.region),
         )
-
-    @functools.cached_property
-    def compressed(self) -> bool:
-        return self.store.compressed or self.multi_row_chunks
-
-    @functools.cached_property
-    def multi_row_chunks(self) -> bool:
-        return self.store.multi_row_chunks
 
     def read(self, selection: Selection) -> Values:
         rows, counts = self._rows(selection)

@@ -14,6 +14,7 @@ from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.objects import Loose, Rows, as_array, describe
 from ..columns.reindex import Drop
+from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.declared import fingerprinted
@@ -27,8 +28,6 @@ _Outputs = dict[Name | None, Field]
 class Call(Column):
     """Runs a kernel on each train. As a column, it flags the trains that are dropped."""
 
-    computes = opaque = True
-
     def __init__(
         self,
         bundle: Bundle,
@@ -36,7 +35,9 @@ class Call(Column):
         stream: int,
         outputs: _Outputs | None = None,
     ) -> None:
-        super().__init__(Field((), np.dtype(bool)), None, bundle.used())
+        super().__init__(
+            Field((), np.dtype(bool)), None, bundle.used(), Traits(computes=True, opaque=True)
+        )
         self.bundle = bundle
         self.kernel = kernel
         self.stream = stream

@@ -15,6 +15,7 @@ from ..columns.column import Column, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.objects import as_array, conform
 from ..columns.stored import array_column
+from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
@@ -26,11 +27,9 @@ from .step import Step
 _Outputs = dict[Name | None, Field]
 
 
-@fingerprinted("Call", "as_dict function ids keywords lead named names opaque outputs")
+@fingerprinted("Call", "as_dict function ids keywords lead named names outputs")
 class _Call(Column):
     """Runs the function once for each selection, for all its outputs."""
-
-    computes = True
 
     def __init__(
         self,
@@ -47,8 +46,8 @@ class _Call(Column):
         for name, column in self.named.items():
             check_pair(lead, column, bundle.ids, (self.lead, name))
         known = all(column.counts is not None for column in self.named.values())
-        self.opaque = not isinstance(function, Step)
-        super().__init__(lead.field, lead.counts if known else None, self.named.values())
+        own = Traits(computes=True, opaque=not isinstance(function, Step))
+        super().__init__(lead.field, lead.counts if known else None, self.named.values(), own)
         self.ids = bundle.ids
         self.function = function
         self.names = names
@@ -72,7 +71,7 @@ class _Call(Column):
 
     def call(self, arrays: Mapping[Name, Array]) -> dict[Name | None, Array]:
         data: Any = {name: arrays[name] for name in self.names}
-        if self.opaque:
+        if self.traits.opaque:
             data = private_copy(data)
         keywords = {key: name and arrays[name] for key, name in self.keywords.items()}
         value = self.function(data if self.as_dict else data[self.lead], **keywords)
@@ -189,7 +188,7 @@ def _keywords(bundle: Bundle, name: Name, step: Step) -> dict[str, Name | None]:
 def _stored(bundle: Bundle, name: Name, loaded: dict[Name, Column], key: str) -> Array | None:
     """All rows of a field. They go into `loaded` too, so that no block need read them again."""
     found = bundle.sibling(name, key)
-    if found is None or bundle.columns[found].computes:
+    if found is None or bundle.columns[found].traits.computes:
         return None
     try:
         array, counts = bundle.columns[found].read(Selection(np.arange(len(bundle.ids))))

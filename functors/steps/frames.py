@@ -80,7 +80,7 @@ def frames(bundle: Bundle, which: Any, field: Name | None) -> Bundle:
 def pulses(bundle: Bundle, pulse_ids: Any, field: Name | None) -> Bundle:
     name, _, counts = framed(bundle, field)
     found = frame_pulse_ids(bundle, name)
-    if found.computes:
+    if found.traits.computes:
         raise ValueError("Choose pulses before a step that computes or filters pulseId.")
     values, have = found.read(Selection(np.arange(len(counts))))
     if (have != counts).any():

@@ -57,7 +57,7 @@ def read_here(source: Source, positions: Array, seed: int) -> Items:
         return
     try:
         bundle, scope = prepared(source._bind()), Scope(seed)
-        most = 1 if any(column.opaque for column in bundle.used()) else _TRAINS_AT_ONCE
+        most = 1 if any(column.traits.opaque for column in bundle.used()) else _TRAINS_AT_ONCE
         for block in cut(item_bytes(bundle)[positions], most=most):
             index = positions[block]
             yield from as_items(bundle, index, bundle.items(Selection(index, scope=scope)))

@@ -82,7 +82,7 @@ class Script:
             if call.backend.follow():
                 return None
             bundle = call.bind(source)
-        computed = [name for name in bundle.visible if bundle.columns[name].computes]
+        computed = [name for name in bundle.visible if bundle.columns[name].traits.computes]
         before = given.fields
         names = [name for name in computed if name not in before] or computed
         if bundle.fields_unknown or not names:

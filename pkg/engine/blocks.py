@@ -44,14 +44,14 @@ class Blocks:
         self.feeds = feeds
         self._sweep, self._stream = sweep, stream
         self._leads = list(dict.fromkeys(feed.lead for feed in feeds.values()))
-        self._opaque = any(lead.opaque for lead in self._leads)
+        self._opaque = any(lead.traits.opaque for lead in self._leads)
         self._part = 1.0
         if len(sweep.tiles) > 1:
             self._part = max(self._leads[0].field.size / untiled.lead.field.size, sweep.again)
         self._rows = min(int(stream.block_rows / self._part), BLOCK_ROWS)
         # Rows that are written out must not pile up, and a user's function is rerun after a fault.
         alone = any(
-            feed.reducer.ordered or any(column.opaque for column in feed.columns)
+            feed.reducer.ordered or any(column.traits.opaque for column in feed.columns)
             for feed in feeds.values()
         )
         plain = stream.counts is not None and gate is None and not alone

@@ -120,7 +120,7 @@ class _Slots:
 
 def _job(bundle: Bundle, positions: Array, seed: int, slots: int) -> _Fetch:
     costs = item_bytes(bundle)[positions]
-    most = _OPAQUE_TRAINS if any(column.opaque for column in bundle.used()) else _TRAINS
+    most = _OPAQUE_TRAINS if any(column.traits.opaque for column in bundle.used()) else _TRAINS
     blocks = cut(costs, most=min(most, -(-len(positions) // slots)))
     size = max(_LEAST_SLOT_BYTES, 2 * int(costs.max()))
     return _Fetch(

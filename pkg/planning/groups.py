@@ -104,7 +104,7 @@ class Census:
         labels, levels, groups = [], [], 1
         code: Array | None = None
         for each in feed.labels:
-            if each.column.computes:
+            if each.column.traits.computes:
                 labels.append(each)
                 levels.append(each.levels)
                 continue
@@ -211,7 +211,9 @@ class Census:
 
 def _is_label(column: Column, feed: Feed) -> bool:
     small = not column.field.shape and column.field.dtype.kind in "iu"
-    return small and not column.computes and feed.lead.field.framed and column is not feed.lead
+    return (
+        small and not column.traits.computes and feed.lead.field.framed and column is not feed.lead
+    )
 
 
 def _rehearse(feed: Feed) -> None:

@@ -173,7 +173,7 @@ def part_read_again(feeds: Sequence[Feed]) -> float:
 
     That is all that a step needs, even for a label, and rows that are cropped after reading.
     """
-    if any(feed.lead.computes for feed in feeds):
+    if any(feed.lead.traits.computes for feed in feeds):
         return 1.0
     pixel = tuple(range(min(size, 1)) for size in feeds[0].lead.field.shape)
     cropped: dict[Column, Column] = {}

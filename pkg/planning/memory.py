@@ -158,7 +158,7 @@ def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
     if again < _MOST_AGAIN:
         # Modules are stored apart, and so are the pieces of rows that are not compressed.
         free = len(field.modules or [0])
-        if not any(lead.compressed for lead in leads):
+        if not any(lead.traits.compressed for lead in leads):
             free = max(free, field.nbytes // (_SMALLEST_PIECE if sweep.owned else TILE_BYTES))
         free = min(free, int(_MOST_AGAIN / max(again, 1e-9)))
         total = sum(int(stream.costs.sum()) for stream in sweep.streams)
@@ -194,7 +194,7 @@ def _bytes_read(sweep: Pass, censuses: Sequence[Census]) -> int:
         total += int(train_bytes(columns, len(stream.costs)).sum())
     times = 1 + (len(sweep.tiles) - 1) * sweep.again
     lead = censuses[sweep.feeds[0]].feed.lead
-    if lead.compressed:  # Each tile decodes the whole of the modules that it touches.
+    if lead.traits.compressed:  # Each tile decodes the whole of the modules that it touches.
         times = max(times, len(sweep.tiles) / len(lead.field.modules or [0]))
     return round(total * times)
 

@@ -61,7 +61,9 @@ def make_passes(censuses: Sequence[Census], labeller: Labeller) -> list[Pass]:
                 draft.members.append(number)
                 break
         else:
-            by = " and ".join(each.name for each in census.feed.labels if not each.column.computes)
+            by = " and ".join(
+                each.name for each in census.feed.labels if not each.column.traits.computes
+            )
             drafts.append(_Draft([number], code, code is None, "region" if code is None else by))
     general = _Draft([])
     for number in rest:
@@ -89,7 +91,7 @@ def _few_owners(census: Census) -> bool:
     if census.state_bytes > _LARGEST_MERGED or census.short_state_bytes > LARGE_COUPLED_STATE:
         return False
     if census.feed.reducer.pixelwise and part_read_again([census.feed]) < 0.5:
-        if not lead.compressed:
+        if not lead.traits.compressed:
             return False  # Tiles give as many shares as are wanted.
         owners *= len(lead.field.modules or [0])
     total = int(train_bytes(census.feed.columns, len(census.rows)).sum())
@@ -98,7 +100,7 @@ def _few_owners(census: Census) -> bool:
 
 def _large(census: Census) -> int:
     # Each share of a group would decode the other groups' rows as well.
-    return LARGE_COUPLED_STATE if census.feed.lead.multi_row_chunks else LARGE_STATE
+    return LARGE_COUPLED_STATE if census.feed.lead.traits.multi_row_chunks else LARGE_STATE
 
 
 def _same(one: Array | None, other: Array | None) -> bool:
@@ -122,10 +124,11 @@ def _follow_sweep(draft: _Draft, censuses: Sequence[Census], labeller: Labeller)
     feeds = [censuses[number].feed for number in draft.members]
     counts = feeds[0].counts
     sweeps = [column.sweep for feed in feeds for column in feed.columns if column.sweep]
-    if counts is None or not sweeps or sweeps[0].computes or sweeps[0].field.size != 1:
+    if counts is None or not sweeps or sweeps[0].traits.computes or sweeps[0].field.size != 1:
         return
     if any(
-        f.reducer.ordered or f.lead.multi_row_chunks or not _same(f.counts, counts) for f in feeds
+        f.reducer.ordered or f.lead.traits.multi_row_chunks or not _same(f.counts, counts)
+        for f in feeds
     ):
         return
     if sum(censuses[number].state_bytes for number in draft.members) > LARGE_COUPLED_STATE:
@@ -145,7 +148,7 @@ def _stream(members: Sequence[int], censuses: Sequence[Census]) -> Stream:
         for number, feed in zip(members, feeds, strict=True)
     }
     costs = train_bytes(columns, len(feeds[0].ids))
-    costs = costs + sum(size for lead, size in made.items() if lead.computes)
+    costs = costs + sum(size for lead, size in made.items() if lead.traits.computes)
     costs = np.maximum.reduce([costs, *made.values()])
     rows = 1 if counts is None else max(int(counts.sum()), 1)
     block_rows = int(np.clip(round(BLOCK_BYTES * rows / max(int(costs.sum()), 1)), 1, BLOCK_ROWS))
@@ -185,7 +188,7 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
     columns = [column for number in members for column in censuses[number].feed.columns]
     if draft.code is None and _wide([censuses[number] for number in members]):
         shares = max(shares // _TILES_FOR_RANGES, 1)
-    if any(column.opaque for column in columns):  # Its cost is unknown, and may be large.
+    if any(column.traits.opaque for column in columns):  # Its cost is unknown, and may be large.
         shares = max(shares, int(np.clip((64 << 20) // max(sent, 1), 8, 256)))
     if draft.code is None:
         if any(censuses[number].feed.reducer.ordered for number in members):
@@ -193,7 +196,7 @@ def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
         weights = np.maximum(costs, 1) * np.any([censuses[n].rows for n in members], axis=0)
         return Pass(streams, owned, even_bounds(weights, shares, good_cuts(columns, len(costs))))
     size = sum(censuses[n].state_bytes + censuses[n].kept_bytes for n in owned)
-    if any(column.multi_row_chunks for column in columns):
+    if any(column.traits.multi_row_chunks for column in columns):
         shares = min(shares, 4)
     order = np.argsort(draft.code, kind="stable")
     if not owned:  # Then a group may be cut, and sixteen cells still fill a large node.
@@ -211,7 +214,7 @@ def _wide(censuses: Sequence[Census]) -> bool:
     return (
         tileable(feeds)
         and part_read_again(feeds) < 0.01
-        and not any(feed.lead.compressed for feed in feeds)
+        and not any(feed.lead.traits.compressed for feed in feeds)
         and feeds[0].lead.field.nbytes >= _TILES_FOR_RANGES * TILE_BYTES
     )
 

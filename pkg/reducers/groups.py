@@ -157,7 +157,7 @@ class Steps(Grouping):
 
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         column = one_value(bundle, self.field, "by")
-        if column.computes or column.field.framed:
+        if column.traits.computes or column.field.framed:
             raise ValueError(
                 f"tm.Steps needs a stored value for each train, which {self.field!r} is not. "
                 "Use tm.Bins, or join the motor in after the step that computes or filters."

@@ -82,7 +82,7 @@ def _of_object(value: Any) -> _Members:
     package = library(type(value).__module__)
     if package == "trainmap" and not isinstance(value, tuple):
         # Kernels get copies of a source's data, and the project's own code writes to no input.
-        if isinstance(value, Store) or (isinstance(value, Column) and not value.computes):
+        if isinstance(value, Store) or (isinstance(value, Column) and not value.traits.computes):
             return ()
         return [pair for pair in attributes if not isinstance(pair[1], np.ndarray)]
     if isinstance(value, functools.partial):

@@ -272,4 +272,4 @@ def test_a_join_pairs_each_frame_with_its_pulse(corrected):
 
 def test_the_planner_learns_what_is_compressed(corrected):
     columns = tm.trains(corrected[1])._bind().columns
-    assert (columns["data"].compressed, columns["mask"].compressed) == (False, True)
+    assert (columns["data"].traits.compressed, columns["mask"].traits.compressed) == (False, True)
