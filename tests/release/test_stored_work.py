@@ -162,7 +162,6 @@ def another_release(monkeypatch):
     replace("99.0.0", number)
 
 
-@pytest.mark.xfail(strict=False, reason="the release number is still compared")
 @pytest.mark.parametrize("name", ["every-reducer", "write-small", "apply", "correct"])
 def test_a_checkpoint_resumes_under_another_release_number(sample, another_release):
     for dataset in sample.resume().values():
