@@ -10,11 +10,11 @@ import numpy as np
 
 from ..functors.runtime.arrays import Array
 
-# Photons in a pixel from which the second and the third gain stage take over.
-SWITCH = (50, 1500)
 # The digital gain level that AGIPD reports in each stage, and the codes of JUNGFRAU.
 LEVELS = (6000.0, 7500.0, 9000.0)
 CODES = (0, 1, 3)
+LPD_GAIN_SHIFT = 12
+LEAST_SWITCH = 50  # No detector leaves its first stage for fewer photons.
 HOT_PHOTONS = 50
 HOT_BITS, DEAD_BITS = 1 << 0 | 1 << 1, 1 << 1 | 1 << 14
 RING_PIXELS = 150
@@ -27,9 +27,23 @@ _ALL = slice(None)
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A type of detector. Offset, noise and gain are typical values in ADU, for each stage."""
+    """A type of detector.
+
+    Attributes
+    ----------
+    source, aggregator
+        The names of a module's source and of its files, to be formatted with its number.
+    top
+        The raw value of a saturated pixel.
+    offset, noise, gain
+        Typical values in ADU, for each gain stage.
+    switch
+        The photons in a pixel from which each later stage takes over.
+    """
 
     name: str
+    source: str
+    aggregator: str
     numbers: range
     shape: tuple[int, int]
     pixel_size: float
@@ -37,17 +51,67 @@ class Model:
     offset: tuple[float, ...]
     noise: tuple[float, ...]
     gain: tuple[float, ...]
+    switch: tuple[int, ...]
+
+    @property
+    def stages(self) -> int:
+        return len(self.gain)
 
 
 MODELS = {
     "agipd": Model(
-        "agipd", range(16), (512, 128), 2e-4, 65535, (5000, 6500, 7000), (6, 4, 3), (60, 2, 0.4)
+        name="agipd",
+        source="SPB_DET_AGIPD1M-1/DET/{}CH0:xtdf",
+        aggregator="AGIPD{:02}",
+        numbers=range(16),
+        shape=(512, 128),
+        pixel_size=2e-4,
+        top=65535,
+        offset=(5000, 6500, 7000),
+        noise=(6, 4, 3),
+        gain=(60, 2, 0.4),
+        switch=(50, 1500),
     ),
     "jungfrau": Model(
-        "jungfrau", range(1, 9), (512, 1024), 75e-6, 16383, (3000, 14000, 15000), (10, 4, 3),
-        (100, -4, -0.3),
+        name="jungfrau",
+        source="SPB_IRDA_JF4M/DET/JNGFR{:02}:daqOutput",
+        aggregator="JNGFR{:02}",
+        numbers=range(1, 9),
+        shape=(512, 1024),
+        pixel_size=75e-6,
+        top=16383,
+        offset=(3000, 14000, 15000),
+        noise=(10, 4, 3),
+        gain=(100, -4, -0.3),
+        switch=(50, 1500),
     ),
-}  # fmt: skip
+    "lpd": Model(
+        name="lpd",
+        source="FXE_DET_LPD1M-1/DET/{}CH0:xtdf",
+        aggregator="LPD{:02}",
+        numbers=range(16),
+        shape=(256, 256),
+        pixel_size=5e-4,
+        top=4095,
+        offset=(600, 900, 1200),
+        noise=(5, 3, 2),
+        gain=(40, 4, 0.4),
+        switch=(50, 500),
+    ),
+    "dssc": Model(
+        name="dssc",
+        source="SCS_DET_DSSC1M-1/DET/{}CH0:xtdf",
+        aggregator="DSSC{:02}",
+        numbers=range(16),
+        shape=(128, 512),
+        pixel_size=2.04e-4,
+        top=256,
+        offset=(40,),
+        noise=(1,),
+        gain=(3,),
+        switch=(),
+    ),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +141,13 @@ class Module:
             sign = 1 if quadrant < 2 else -1
             x = _QUADRANTS[quadrant][0] + sign * (slow + slow // 64 * 2)
             y = _QUADRANTS[quadrant][1] - place * (128 + 29) - sign * fast
-        else:
+        elif self.model.name == "jungfrau":
             side, place = divmod(self.number - 1, 4)
             x, y = fast + (20, -1044)[side], slow + (place - 2) * 552 + 20
+        else:  # Four by four modules around the beam, with gaps of 20 pixels.
+            across, down = divmod(self.number, 4)
+            x = fast + (across - 2) * (self.model.shape[1] + 20) + 10
+            y = slow + (down - 2) * (self.model.shape[0] + 20) + 10
         return np.stack([x, y, np.zeros_like(x)], axis=-1) * self.model.pixel_size
 
     @functools.cached_property
@@ -132,9 +200,19 @@ class Module:
         return _pool(self.seed, self.size)[0][start : start + self.size]
 
     def respond(
-        self, photons: Array | None, cell: int, stage: int, rng: np.random.Generator, raw: bool
+        self,
+        photons: Array | None,
+        cell: int,
+        stage: int,
+        rng: np.random.Generator,
+        *,
+        raw: bool,
+        held: bool,
     ) -> tuple[Array, Array]:
-        """The signal, in ADU or else in photons, and the gain stage of each pixel."""
+        """The signal, in ADU or else in photons, and the gain stage of each pixel.
+
+        Pixels start in `stage`, and bright ones switch to a later stage unless they are `held`.
+        """
         draw = self.normal(rng)
 
         def signal(stage: int, at: Array | slice) -> Array:
@@ -149,8 +227,8 @@ class Module:
             return values
 
         values, stages = signal(stage, _ALL), np.full(self.size, stage, np.uint8)
-        if photons is not None and photons.max() >= SWITCH[0]:
-            for higher, least in enumerate(SWITCH, 1):
+        if photons is not None and not held and photons.max() >= LEAST_SWITCH:
+            for higher, least in enumerate(self.model.switch, 1):
                 at = (photons >= least).nonzero()[0]
                 values[at], stages[at] = signal(higher, at), higher
         if raw:
@@ -158,7 +236,18 @@ class Module:
         values[self.defects[0]] += HOT_PHOTONS
         return values, stages
 
-    def digital(self, stages: Array, cell: int, rng: np.random.Generator) -> Array:
+    def encode(self, values: Array, stages: Array, cell: int, rng: np.random.Generator) -> Array:
+        """A raw frame as the detector files it. JUNGFRAU's stages go in a key of their own."""
+        if self.model.name == "agipd":
+            return np.stack([values, self._digital(stages, cell, rng)])
+        if self.model.name == "lpd":
+            return values | (stages.astype(np.uint16) << LPD_GAIN_SHIFT)
+        if self.model.name == "dssc":
+            # Its 8 bits run from 1 to 256, and 256 is stored as 0.
+            return np.asarray(np.maximum(values, 1) % 256, np.uint16)
+        return values
+
+    def _digital(self, stages: Array, cell: int, rng: np.random.Generator) -> Array:
         """AGIPD's second plane, whose level tells the gain stage."""
         least = int(stages.min())
         levels = self.constant("level", least, cell)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -60,9 +59,10 @@ class SequenceFile:
         self.put(f"{path}/trainId", ids[:, None] if column else ids)
         return path
 
-    def control(self, source: str, key: str, values: Array, units: str) -> None:
-        """Write a source with one property."""
-        self._index("CONTROL", source, np.ones(len(values), np.int64))
+    def control(self, source: str, key: str, values: Array, units: str | None = None) -> None:
+        """Write a property of a control source, with a value for each train."""
+        if f"CONTROL/{source}" not in self.listed:
+            self._index("CONTROL", source, np.ones(len(values), np.int64))
         for section, rows in [("CONTROL", slice(None)), ("RUN", slice(1))]:
             self.put(f"{section}/{source}/{key}/value", values[rows], units)
             self.put(f"{section}/{source}/{key}/timestamp", _timestamps(self.ids)[rows])
@@ -77,12 +77,28 @@ class SequenceFile:
         if units:
             dataset.attrs["unitSymbol"] = units
 
+    def holes(self, path: str, shape: tuple[int, ...], dtype: str) -> None:
+        """Give each row its place in the file, and write none. They read as zeros."""
+        import h5py
+
+        creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        self.file.create_dataset(
+            path,
+            shape,
+            dtype,
+            chunks=(1, *shape[1:]),
+            maxshape=(None, *shape[1:]),
+            fill_time="never",
+            dcpl=creation,
+        )
+
 
 class Images:
     """A dataset that is written row by row, with one row in each chunk."""
 
     def __init__(
-        self, file: SequenceFile, path: str, shape: tuple[int, ...], dtype: Any, deflate: bool
+        self, file: SequenceFile, path: str, shape: tuple[int, ...], dtype: str, deflate: bool
     ) -> None:
         self.deflate = deflate
         self.shuffle = deflate and np.dtype(dtype).itemsize > 1

@@ -1,24 +1,21 @@
-"""Seeded synthetic runs of a pump-probe scan."""
+"""Seeded synthetic runs of a pump-probe scan: what is planted. `recorder` writes the files."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ..functors.runtime.arrays import Array, expand
-from .camera import CODES, HOT_PHOTONS, MODELS, Module
-from .files import VERSIONS, Images, SequenceFile
+from ..functors.runtime.arrays import Array
+from .camera import MODELS, Module
+from .files import VERSIONS
+from .recorder import BEAMLINES, KINDS, TABLE_LENGTH, XGM_SLOTS, Recorder
 from .truth import HIT_FACTOR, Truth
 
-_XGM = ("SA1_XTD2_XGM/XGM/DOOCS:output", "data.intensityTD")
-_MOTOR = ("SPB_LAS_PPL/MOTOR/DELAY", "actualPosition")
-_SLOTS = 1000
-_KINDS = ("raw", "corrected", "photons", "dark")
+_PULSE_SPACING = 4
+_JUNGFRAU_CELLS = 16
 
 
 def write_run(
@@ -43,6 +40,13 @@ def write_run(
     first_train: int = 10000,
     run: int = 1,
     seed: int = 0,
+    parallel_gain: bool = False,
+    vetoes: float = 0.0,
+    pumped: float | None = None,
+    pulse_patterns: bool = False,
+    first_pulse: int = 0,
+    shared_tunnel: bool = False,
+    holes: bool = False,
 ) -> Truth:
     """Write a run in the European XFEL format with a detector, an XGM and a delay motor.
 
@@ -51,7 +55,7 @@ def write_run(
     folder
         Where to write. It is made if need be, and must hold no ``.h5`` files.
     detector
-        ``"agipd"``, ``"jungfrau"``, or None for the XGM and the motor alone.
+        ``"agipd"``, ``"jungfrau"``, ``"lpd"``, ``"dssc"``, or None for the XGM and the motor alone.
     kind
         ``"raw"`` (uint16 ADU), ``"dark"`` (raw without light), ``"corrected"`` (float32 photons
         with noise, mask and gain) or ``"photons"`` (int16 counts and mask).
@@ -60,10 +64,11 @@ def write_run(
     modules, module_shape
         The number of modules or their numbers, and a shape other than the real one.
     gain_stage
-        For darks: the stage that the detector is held in, from 0 to 2.
+        For darks: the stage that the detector is held in, from 0 to 2. DSSC has only 0.
     rate, hit_rate, peaks
         The photons per pixel in an ordinary frame, the share of frames that are hits, and whether
-        each module of a hit has two peaks that reach the second and the third gain stage.
+        each module of a hit has two peaks that reach the second and the third gain stage. They
+        saturate DSSC.
     steps, moving
         The steps of the scan, and whether the first train of each later step is on its way there.
     gaps
@@ -79,6 +84,27 @@ def write_run(
     seed
         Fixes the detector's constants and bad pixels. With `run` it fixes the light, so runs that
         differ only in `kind` show the same photons.
+    parallel_gain
+        For raw LPD and its darks: a train holds all its frames in each of the three stages in
+        turn, and only the first third has valid cell and pulse IDs.
+    vetoes
+        The share of pulses whose frames are not recorded, drawn anew for each train. The other
+        frames keep their cell and pulse IDs. Not for JUNGFRAU.
+    pumped
+        The share of pulses that are pumped, drawn anew for each train. By default every other
+        pulse is, from the first on.
+    pulse_patterns
+        Also write the time server's bunch pattern table and the XGM's slow data, which EXtra's
+        ``XrayPulses``, ``PumpProbePulses(run, pulse_offset=0)`` and ``XGM`` need. `vetoes`,
+        `pumped`, `first_pulse` and `shared_tunnel` turn this on.
+    first_pulse
+        The machine's ID of a train's first pulse. The detector counts from 0, and both in fours.
+    shared_tunnel
+        The XGM also sees two pulses of the other beamline, which come first in
+        ``data.intensityTD``. ``truth.xgm`` names the key with the instrument's own.
+    holes
+        Give uncompressed frames their place in the files, but write none, so that they read as
+        zeros. A run of true size then takes seconds, and little room on most file systems.
 
     Examples
     --------
@@ -89,75 +115,125 @@ def write_run(
     >>> bool((key[0].ndarray() == truth.photons(10000)[:, 0])[:, good].all())
     True
     """
-    for name, value, known in [
-        ("detector", detector, (*MODELS, None)),
-        ("kind", kind, _KINDS),
-        ("version", version, VERSIONS),
-        ("gain_stage", gain_stage, (0, 1, 2) if kind == "dark" else (0,)),
-    ]:
-        if value not in known:
-            raise ValueError(f"{name} must be one of {known} here, not {value!r}.")
+    _check_choice("detector", detector, (*MODELS, None))
+    _check_choice("kind", kind, KINDS)
+    _check_choice("version", version, VERSIONS)
+    model = MODELS[detector or "agipd"]
+    held_stages = model.stages if kind == "dark" and not parallel_gain else 1
+    _check_choice("gain_stage", gain_stage, tuple(range(held_stages)))
     if trains_per_file is None:
         trains_per_file = min(256, max(1, trains // 4)) if gaps else 256
+    if compress is None:
+        compress = kind == "photons"
     if min(trains, trains_per_file, steps, first_train) < 1:
         raise ValueError("trains, trains_per_file, steps and first_train must be at least 1.")
     if not (0 <= rate <= 100 and 0 <= hit_rate <= 1):
         raise ValueError("rate must be from 0 to 100, and hit_rate from 0 to 1.")
+    if not (0 <= vetoes <= 1 and 0 <= (pumped or 0) <= 1):
+        raise ValueError("vetoes and pumped must be from 0 to 1.")
     if gaps and (trains < 8 or trains_per_file > trains // 2):
         raise ValueError("gaps=True needs 8 trains or more, and at most half of them in a file.")
+    if parallel_gain and (detector != "lpd" or kind not in ("raw", "dark")):
+        raise ValueError("parallel_gain=True needs detector='lpd', and kind='raw' or 'dark'.")
+    if vetoes and detector == "jungfrau":
+        raise ValueError("JUNGFRAU has the same frames in every train, so it has no vetoes.")
+    if holes and compress:
+        raise ValueError("Compressed frames cannot be holes. Pass compress=False.")
     counts = _counts(frames, trains, detector)
+    places = np.arange(counts.max())
+    pulse_ids = places * _PULSE_SPACING
+    if vetoes or pumped is not None or first_pulse or shared_tunnel:
+        pulse_patterns = True
+    if pulse_patterns and not 0 <= first_pulse < TABLE_LENGTH - pulse_ids[-1]:
+        raise ValueError(
+            f"The machine's pulse IDs run from 0 to {TABLE_LENGTH - 1}, and {len(places)} pulses "
+            f"from first_pulse={first_pulse} on do not fit."
+        )
     cameras = _cameras(detector, modules, module_shape, seed)
     folder = Path(folder)
     if any(folder.glob("*.h5")):
         raise FileExistsError(f"{folder} holds HDF5 files already. Choose an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
 
-    light = (0.0, 0.0) if kind == "dark" else (rate, hit_rate)
+    # The order of the draws fixes the files, so each newer option draws from its own generator.
+    rng = np.random.default_rng([seed, 2, run, 1])
+    there = places < counts[:, None]
+    delays, curve = np.arange(steps) * 0.5, 1 + np.arange(steps) * 0.1
+    step, position, ratio = _motor_path(rng, trains, delays, curve, moving)
+    if kind == "dark":
+        rate = hit_rate = 0.0
+    i0 = rng.uniform(0.5, 1.5, there.shape).astype(np.float32) * there
+    hits = (rng.random(there.shape) < hit_rate) & there
+    is_pumped = np.broadcast_to(places % 2 == 0, there.shape)
+    if pumped is not None:
+        is_pumped = np.random.default_rng([seed, 2, run, 2]).random(there.shape) < pumped
+    vetoed = np.random.default_rng([seed, 2, run, 8]).random(there.shape) < vetoes
+    kept = there & ~vetoed
+    brightness = rate * np.where(is_pumped, ratio[:, None], 1) * np.where(hits, HIT_FACTOR, 1) * i0
+
+    beamline = BEAMLINES[model.source.partition("_")[0]]
     jungfrau = detector == "jungfrau"
-    places = np.arange(counts.max())
-    name = "SPB_IRDA_JF4M/DET/JNGFR{:02}:daqOutput"
-    name = name if jungfrau else "SPB_DET_AGIPD1M-1/DET/{}CH0:xtdf"
     truth = Truth(
         folder=folder,
         train_ids=np.arange(first_train, first_train + trains, dtype=np.uint64),
         modules=tuple(camera.number for camera in cameras),
-        sources=tuple(name.format(camera.number) for camera in cameras),
+        sources=tuple(model.source.format(camera.number) for camera in cameras),
         key="data.adc" if jungfrau else "image.data",
-        xgm=_XGM,
-        motor=_MOTOR,
+        xgm=(f"{beamline.xgm}:output", beamline.own_key if shared_tunnel else "data.intensityTD"),
+        motor=(beamline.motor, "actualPosition"),
         frames=counts,
-        cell_ids=np.roll(places, jungfrau),
-        pulse_ids=places * 4,
-        present=(counts > 0)[:, None].repeat(len(cameras), axis=1),
+        cell_ids=np.roll(places, 1) if jungfrau else places,
+        pulse_ids=pulse_ids,
+        machine_pulse_ids=first_pulse + pulse_ids,
+        on=is_pumped.all(axis=0),
+        pumped=is_pumped & there,
+        kept=kept,
+        i0=i0,
+        hits=hits,
+        brightness=brightness,
+        delays=delays,
+        curve=curve,
+        step=step,
+        position=position,
+        present=kept.any(axis=1)[:, None].repeat(len(cameras), axis=1),
         xgm_present=np.ones(trains, bool),
         motor_present=np.ones(trains, bool),
         _cameras=cameras,
         _peaks=peaks,
         _seed=(seed, 2, run),
-        **_scan(np.random.default_rng([seed, 2, run, 1]), counts, steps, moving, *light),
     )
-    indexed = np.ones_like(truth.present)
-    if gaps:
-        truth.present[1] = truth.present[trains_per_file : 2 * trains_per_file, -1:] = False
-        truth.present[-3, :1] = indexed[-3, :1] = False
-        truth.xgm_present[[0, trains // 2]] = truth.motor_present[trains // 2] = False
-    compress = kind == "photons" if compress is None else compress
-    writer = _Writer(truth, kind, gain_stage, compress, version, run)
-    # Aggregators begin new files at different trains.
-    for file, index in writer.files("DA01", truth.motor_present, 2 * trains_per_file + 1):
-        writer.beamline(file, index)
-    for place, camera in enumerate(cameras):
-        aggregator = f"{'JNGFR' if jungfrau else 'AGIPD'}{camera.number:02}"
-        for file, index in writer.files(aggregator, indexed[:, place], trains_per_file):
-            (writer.jungfrau if jungfrau else writer.agipd)(file, index, place)
+    indexed = _leave_gaps(truth, trains_per_file) if gaps else np.ones_like(truth.present)
+    recorder = Recorder(
+        truth=truth,
+        beamline=beamline,
+        kind=kind,
+        stage=gain_stage,
+        compress=compress,
+        version=version,
+        run=run,
+        parallel_gain=parallel_gain,
+        pulse_patterns=pulse_patterns,
+        shared_tunnel=shared_tunnel,
+        holes=holes,
+    )
+    recorder.write(indexed, trains_per_file)
     return truth
 
 
+def _check_choice(name: str, value: object, known: tuple[object, ...]) -> None:
+    if value not in known:
+        raise ValueError(f"{name} must be one of {known} here, not {value!r}.")
+
+
 def _counts(frames: int | Sequence[int], trains: int, detector: str | None) -> Array:
+    """The pulses in each train."""
     counts = np.array([frames] * trains if np.ndim(frames) == 0 else frames, np.int64)
-    if counts.shape != (trains,) or counts.min() < 0 or not 0 < counts.max() <= _SLOTS:
-        raise ValueError(f"frames must be from 1 to {_SLOTS}, or a count for each of the trains.")
-    if detector == "jungfrau" and (counts.max() > 16 or len(set(counts[counts > 0])) > 1):
+    if counts.shape != (trains,) or counts.min() < 0 or not 0 < counts.max() <= XGM_SLOTS:
+        raise ValueError(
+            f"frames must be from 1 to {XGM_SLOTS}, or a count for each of the trains."
+        )
+    varies = len(set(counts[counts > 0])) > 1
+    if detector == "jungfrau" and (counts.max() > _JUNGFRAU_CELLS or varies):
         raise ValueError("JUNGFRAU has the same number of frames in every train, and at most 16.")
     return counts
 
@@ -178,124 +254,28 @@ def _cameras(
     return tuple(Module(model, int(number), (rows, columns), seed) for number in numbers)
 
 
-def _scan(
-    rng: np.random.Generator, counts: Array, steps: int, moving: bool, rate: float, hit_rate: float
-) -> dict[str, Any]:
-    """The motor's path and the light in each frame."""
-    places = np.arange(counts.max())
-    there = places < counts[:, None]
-    step = np.arange(len(counts)) * steps // len(counts)
-    delays, curve = np.arange(steps) * 0.5, 1 + np.arange(steps) * 0.1
-    position, ratio = delays[step] + rng.uniform(-1e-3, 1e-3, len(counts)), curve[step]
+def _motor_path(
+    rng: np.random.Generator, trains: int, delays: Array, curve: Array, moving: bool
+) -> tuple[Array, Array, Array]:
+    """For each train: its step or -1, the motor's reading, and the ratio of on to off."""
+    step = np.arange(trains) * len(delays) // trains
+    position = delays[step] + rng.uniform(-1e-3, 1e-3, trains)
+    ratio = curve[step]
     if moving:
         between = np.diff(step, prepend=0) > 0
         position[between] -= 0.25
         ratio[between] -= 0.05
         step[between] = -1
-    i0 = rng.uniform(0.5, 1.5, there.shape).astype(np.float32) * there
-    hits = (rng.random(there.shape) < hit_rate) & there
-    on = places % 2 == 0
-    brightness = rate * np.where(on, ratio[:, None], 1) * np.where(hits, HIT_FACTOR, 1) * i0
-    return {
-        "on": on,
-        "i0": i0,
-        "hits": hits,
-        "brightness": brightness,
-        "delays": delays,
-        "curve": curve,
-        "step": step,
-        "position": position,
-    }
+    return step, position, ratio
 
 
-@dataclasses.dataclass(frozen=True)
-class _Writer:
-    truth: Truth
-    kind: str
-    stage: int
-    compress: bool
-    version: str
-    run: int
-
-    @property
-    def raw(self) -> bool:
-        return self.kind in ("raw", "dark")
-
-    @property
-    def dtype(self) -> str:
-        return "u2" if self.raw else "i2" if self.kind == "photons" else "f4"
-
-    def files(
-        self, aggregator: str, indexed: Array, length: int
-    ) -> Iterator[tuple[SequenceFile, Array]]:
-        """Each file of an aggregator, and the positions of the trains in its index."""
-        stem = f"{'RAW' if self.raw else 'CORR'}-R{self.run:04}-{aggregator}"
-        for sequence, start in enumerate(range(0, len(indexed), length)):
-            index = start + indexed[start : start + length].nonzero()[0]
-            path, ids = self.truth.folder / f"{stem}-S{sequence:05}.h5", self.truth.train_ids[index]
-            if len(index):
-                with SequenceFile(path, ids, self.version, self.run, sequence) as file:
-                    yield file, index
-
-    def beamline(self, file: SequenceFile, index: Array) -> None:
-        truth = self.truth
-        file.control(*truth.motor, truth.position[index], "mm")
-        there = truth.xgm_present[index]
-        path = file.instrument(truth.xgm[0], "data", there.astype(np.int64))
-        i0 = truth.i0[index[there]]
-        slots = np.ones((len(i0), _SLOTS), np.float32)
-        slots[:, : i0.shape[1]] = np.where(i0 > 0, i0, 1)
-        file.put(f"{path}/intensityTD", slots, "uJ")
-
-    def frames(self, index: int, camera: Module) -> Iterator[tuple[Array, Array]]:
-        """The values and the gain stages of each frame, or AGIPD's raw planes."""
-        truth = self.truth
-        purpose = 4 + _KINDS.index(self.kind) + self.stage
-        rng = np.random.default_rng([*truth._seed, purpose, index, camera.number])
-        light = None if self.kind == "dark" else truth._frames(index, camera)
-        for cell in truth.cell_ids[: truth.frames[index]].tolist():
-            photons = None if light is None else next(light)
-            if photons is not None and self.kind == "photons":
-                photons[camera.defects[0]] = HOT_PHOTONS
-                yield np.minimum(photons, 32767).astype(np.int16), np.zeros(0, np.uint8)
-                continue
-            values, stages = camera.respond(photons, cell, self.stage, rng, self.raw)
-            if camera.model.name == "jungfrau":
-                stages[stages == 2] = CODES[2]
-            elif self.raw:
-                values = np.stack([values, camera.digital(stages, cell, rng)])
-            yield values, stages
-
-    def agipd(self, file: SequenceFile, index: Array, place: int) -> None:
-        truth, camera = self.truth, self.truth._cameras[place]
-        counts = truth.frames[index] * truth.present[index, place]
-        path = file.instrument(truth.sources[place], "image", counts, self.raw)
-        frame = expand(counts)[1][:, None] if self.raw else expand(counts)[1]
-        file.put(f"{path}/cellId", truth.cell_ids[frame].astype(np.uint16))
-        file.put(f"{path}/pulseId", truth.pulse_ids[frame].astype(np.uint64))
-        shape = (len(frame), *(2,) * self.raw, *camera.shape)
-        data = Images(file, f"{path}/data", shape, self.dtype, self.compress)
-        mask = None if self.raw else Images(file, f"{path}/mask", shape, "u4", True)
-        gain = Images(file, f"{path}/gain", shape, "u1", True) if self.kind == "corrected" else None
-        for train in index[counts > 0].tolist():
-            for values, stages in self.frames(train, camera):
-                for images, row in [(data, values), (mask, camera.mask), (gain, stages)]:
-                    if images is not None:
-                        images.append(row)
-
-    def jungfrau(self, file: SequenceFile, index: Array, place: int) -> None:
-        truth, camera = self.truth, self.truth._cameras[place]
-        there = truth.present[index, place]
-        path = file.instrument(truth.sources[place], "data", there.astype(np.int64))
-        shape = (int(there.sum()), len(truth.cell_ids), *camera.shape)
-        file.put(f"{path}/memoryCell", np.tile(truth.cell_ids.astype(np.uint8), (shape[0], 1)))
-        data = Images(file, f"{path}/adc", shape, self.dtype, self.compress)
-        mask = None if self.raw else Images(file, f"{path}/mask", shape, "u4", True)
-        staged = self.kind != "photons"
-        gain = Images(file, f"{path}/gain", shape, "u1", not self.raw) if staged else None
-        bits = np.tile(camera.mask, shape[1])
-        for train in index[there].tolist():
-            values, stages = map(np.stack, zip(*self.frames(train, camera), strict=True))
-            for images, row in [(data, values), (mask, bits), (gain, stages)]:
-                if images is not None:
-                    images.append(row)
+def _leave_gaps(truth: Truth, trains_per_file: int) -> Array:
+    """Mark data as absent in the truth. Gives the trains that each module's index still lists."""
+    indexed = np.ones_like(truth.present)
+    middle = len(truth.train_ids) // 2
+    truth.present[1] = False
+    truth.present[trains_per_file : 2 * trains_per_file, -1:] = False
+    truth.present[-3, :1] = indexed[-3, :1] = False
+    truth.xgm_present[[0, middle]] = False
+    truth.motor_present[middle] = False
+    return indexed

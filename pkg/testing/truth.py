@@ -21,7 +21,7 @@ class Truth:
     """What `write_run` planted. Arrays over trains follow `train_ids`, gaps included.
 
     The photons in a pixel are Poisson-distributed around ``brightness * pattern``, where
-    ``brightness`` is ``rate * i0``, times ``curve[step]`` in the frames that are `on`, times 10
+    ``brightness`` is ``rate * i0``, times ``curve[step]`` in the frames that are `pumped`, times 10
     in `hits`. Hot and dead pixels get none.
 
     Attributes
@@ -33,11 +33,15 @@ class Truth:
     xgm, motor
         ``(source, key)`` of the pulse energies and of the motor's position.
     frames
-        The number of frames in each train.
+        The number of pulses in each train. Each has a frame, unless it is vetoed.
     cell_ids, pulse_ids, on
-        For each place in a train: its memory cell, its pulse ID and whether it is pumped.
-    i0, hits, brightness
-        Of shape (train, frame), and zero beyond a train's last frame.
+        For each of a train's pulses: its memory cell, the detector's pulse ID, and whether it is
+        pumped in every train.
+    machine_pulse_ids
+        The ID of each of those pulses in the bunch pattern table.
+    i0, hits, brightness, pumped, kept
+        Of shape (train, pulse), and zero beyond a train's last pulse. `kept` is false for a
+        vetoed pulse, whose frame is not in the files.
     delays, curve
         For each step of the scan: the motor's target, and the ratio of on to off.
     step, position
@@ -76,12 +80,18 @@ class Truth:
     _cameras: tuple[Module, ...]
     _peaks: bool
     _seed: tuple[int, ...]
+    pumped: Array = dataclasses.field(kw_only=True)
+    kept: Array = dataclasses.field(kw_only=True)
+    machine_pulse_ids: Array = dataclasses.field(kw_only=True)
 
     def __repr__(self) -> str:
         return f"<Truth of {self.folder}: {len(self.train_ids)} trains, modules {self.modules}>"
 
     def photons(self, train_id: int) -> Array:
-        """The photons of one train, of shape (frame, module, slow scan, fast scan)."""
+        """The photons of one train, of shape (pulse, module, slow scan, fast scan).
+
+        Vetoed pulses are included.
+        """
         index = self.train_ids.tolist().index(train_id)
         shape = (self.frames[index], len(self.modules), *self._cameras[0].shape)
         photons = np.zeros(shape, np.int32)
@@ -105,7 +115,8 @@ class Truth:
         return np.stack(rows).reshape(len(rows), *self._cameras[0].shape)
 
     def _constant(self, name: str) -> Array:
-        shape = (3, len(self.cell_ids), len(self.modules), *self._cameras[0].shape)
+        camera = self._cameras[0]
+        shape = (camera.model.stages, len(self.cell_ids), len(self.modules), *camera.shape)
         values = np.empty(shape, np.float32)
         for stage, cell in np.ndindex(shape[:2]):
             values[stage, cell] = self._pixels(

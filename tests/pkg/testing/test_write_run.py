@@ -2,6 +2,7 @@ import extra_data
 import h5py
 import numpy as np
 import pytest
+from extra_data.components import AGIPD1M, LPD1M
 from extra_data.file_access import FileAccess
 from extra_data.validation import FileValidator
 
@@ -24,7 +25,7 @@ def planted(truth):
 
 
 @pytest.mark.parametrize("kind", ["raw", "dark", "corrected", "photons"])
-@pytest.mark.parametrize("detector", ["agipd", "jungfrau"])
+@pytest.mark.parametrize("detector", ["agipd", "jungfrau", "lpd", "dssc"])
 def test_extra_data_validates_a_run_with_gaps(tmp_path, detector, kind):
     truth = write_run(tmp_path, detector, kind, trains=8, modules=2, gaps=True, **SMALL)
     for path in tmp_path.iterdir():
@@ -53,6 +54,73 @@ def test_the_constants_turn_raw_data_into_the_photons(tmp_path, detector):
     )
     assert np.unique(stage).tolist() == [0, 1, 2]
     assert (abs(signal - offset - planted(truth) * gain) <= 5 * noise + 0.501).all()
+
+
+def test_raw_lpd_has_the_stage_above_a_value_of_12_bits(tmp_path):
+    truth = write_run(tmp_path, "lpd", "raw", hit_rate=0.3, **SMALL)
+    stage, signal = np.divmod(read(truth)[:, :, 0], 4096)
+    offset, gain, noise = (
+        np.choose(stage, constant[:, :, 0]) for constant in (truth.offset, truth.gain, truth.noise)
+    )
+    assert np.unique(stage).tolist() == [0, 1, 2]
+    assert (abs(signal - offset - planted(truth) * gain) <= 5 * noise + 0.501).all()
+
+
+def test_parallel_gain_holds_each_frame_in_each_stage(tmp_path):
+    truth = write_run(tmp_path, "lpd", "raw", trains=3, parallel_gain=True, **SMALL)
+    run = extra_data.RunDirectory(tmp_path, parallelize=False)
+    frames = LPD1M(run, raw=True, parallel_gain=True)["image.data"]
+    np.testing.assert_equal(frames.cell_id_coordinates(), np.tile(truth.cell_ids, 9))
+    assert not np.isin(read(truth, "image.cellId")[:, 4:], truth.cell_ids).any()
+    signal = read(truth).reshape(3, 3, 4, 16, 8) % 4096
+    expected = truth.offset[:, :, 0] + planted(truth)[:, None] * truth.gain[:, :, 0]
+    assert (abs(signal - expected.clip(max=4095)) <= 5 * truth.noise[:, :, 0] + 0.501).all()
+
+
+def test_raw_dssc_stores_256_as_0(tmp_path):
+    truth = write_run(tmp_path, "dssc", "raw", hit_rate=0.3, **SMALL)
+    stored = read(truth)[:, :, 0]
+    assert (stored[planted(truth) >= 200] == 0).all()
+    expected = truth.offset[0, :, 0] + planted(truth) * truth.gain[0, :, 0]
+    error = np.where(stored == 0, 256, stored) - expected.clip(max=256)
+    assert (abs(error) <= 5 * truth.noise[0, :, 0] + 0.501).all()
+
+
+def test_vetoed_frames_are_left_out_and_the_others_keep_their_ids(tmp_path):
+    truth = write_run(tmp_path, kind="photons", frames=6, vetoes=0.4, **SMALL)
+    run = extra_data.RunDirectory(tmp_path, parallelize=False)
+    frames = AGIPD1M(run)["image.data"]
+    train, pulse = truth.kept.nonzero()
+    assert len(np.unique(truth.kept, axis=0)) > 3
+    np.testing.assert_equal(frames.train_id_coordinates(), truth.train_ids[train])
+    np.testing.assert_equal(frames.pulse_id_coordinates(), truth.pulse_ids[pulse])
+    good = truth.mask[0] == 0
+    stored = run[truth.sources[0], truth.key].ndarray()
+    np.testing.assert_equal(stored[:, good], planted(truth)[truth.kept][:, good])
+
+
+@pytest.mark.parametrize(("detector", "shared"), [("agipd", False), ("lpd", True), ("dssc", True)])
+def test_the_components_of_extra_find_what_was_planted(tmp_path, detector, shared):
+    extra = pytest.importorskip("extra.components")
+    options = {"pumped": 0.5, "first_pulse": 600, "shared_tunnel": shared}
+    truth = write_run(tmp_path, detector, trains=40, **options, **SMALL)
+    run = extra_data.RunDirectory(tmp_path, parallelize=False)
+    np.testing.assert_equal(extra.XGM(run).pulse_energy().values, truth.i0)
+    pulse_ids = extra.XrayPulses(run).pulse_ids(labelled=False)
+    np.testing.assert_equal(pulse_ids, np.tile(truth.machine_pulse_ids, 40))
+    index = extra.PumpProbePulses(run, pulse_offset=0).pulse_ids().index
+    np.testing.assert_equal(index.get_level_values("ppl").values, truth.pumped.ravel())
+    assert len(np.unique(truth.pumped, axis=0)) > 3
+    scan = extra.Scan(run[truth.motor[0]])
+    np.testing.assert_allclose(scan.positions, truth.delays, atol=2e-3)
+
+
+def test_holes_have_their_places_in_the_file_and_read_as_zeros(tmp_path):
+    truth = write_run(tmp_path, kind="raw", trains=2, frames=8, holes=True)
+    (path,) = tmp_path.glob("*AGIPD*")
+    assert path.stat().st_size > 16 * 2 * 512 * 128 * 2
+    assert read(truth).shape == (2, 8, 2, 512, 128)
+    assert not read(truth).any()
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
@@ -126,6 +194,11 @@ def test_rings_lie_where_extra_geom_puts_the_pixels(tmp_path):
         {"gaps": True, "trains": 4},
         {"rate": -1},
         {"detector": "jungfrau", "frames": 17},
+        {"detector": "jungfrau", "vetoes": 0.5},
+        {"detector": "dssc", "kind": "dark", "gain_stage": 1},
+        {"detector": "lpd", "kind": "corrected", "parallel_gain": True},
+        {"kind": "photons", "holes": True},
+        {"first_pulse": 2690},
     ],
     ids=str,
 )
