@@ -18,7 +18,7 @@ Name = str | tuple[str, str]
 Region = tuple[int | range, ...]
 
 
-@fingerprinted("Field", "coords dims dtype framed modules shape units")
+@fingerprinted("Field", "coords dims dtype framed modules shape units", added="detector")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     """The description of a field's rows.
@@ -35,6 +35,11 @@ class Field:
         The units of the values, if known.
     dims, coords
         Names for the row's axes, and labels along some of them, for results.
+    detector
+        ``"agipd"``, ``"dssc"``, ``"jungfrau"`` or ``"lpd"``, if the rows are the frames of such a
+        detector in a European XFEL run. The layout of raw data follows from it. With
+        ``"lpd-parallel"`` a train holds all its frames in each gain stage in turn, and the field
+        ``gainStage`` has each frame's stage.
 
     Examples
     --------
@@ -49,6 +54,7 @@ class Field:
     units: str | None = None
     dims: tuple[str, ...] | None = None
     coords: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    detector: str | None = None
 
     @property
     def size(self) -> int:

@@ -16,7 +16,8 @@ from ...errors import DataError
 from ...runtime.arrays import Array, expand
 from ...steps.frames import keep_rows, pulses
 from .cells import Cells
-from .frame_labels import FromAnyModule
+from .frame_labels import FromAnyModule, GainStage
+from .models import frames_key, model_of_component
 from .modules import ABSENT_BITS, Absence, MaskedOut, Modules
 from .run_index import Key
 
@@ -47,14 +48,15 @@ class Detector:
     name: str
     main: str
     stages: int
+    model: str | None
 
     @classmethod
     def of(cls, component: Any) -> Detector:
         """The layout of one of EXtra-data's components."""
-        jungfrau = any(base.__name__ == "JUNGFRAU" for base in type(component).__mro__)
-        main = getattr(component, "_main_data_key", "data.adc" if jungfrau else "image.data")
+        model = model_of_component(component)
+        main = getattr(component, "_main_data_key", frames_key(model))
         stages = 3 if getattr(component, "parallel_gain", False) else 1
-        return cls(component.detector_name, main, stages)
+        return cls(component.detector_name, main, stages, "lpd-parallel" if stages > 1 else model)
 
     @property
     def folded(self) -> bool:
@@ -91,7 +93,7 @@ class Detector:
             return [columns.get(number, nothing) for number in numbers]
 
         def side_by_side(key: str, blank: int | None) -> Modules:
-            return _side_by_side(parts(key), numbers, counts, blank)
+            return self._side_by_side(key, parts(key), numbers, counts, blank)
 
         data = side_by_side(key, ABSENT_BITS if key == extras.get("mask") else None)
         columns: dict[Name, Column] = {"data": data}
@@ -103,9 +105,13 @@ class Detector:
                     columns[name] = side_by_side(extra, ABSENT_BITS if name == "mask" else None)
         if extras and "mask" not in columns:
             absent = np.stack([part.counts != counts for part in data.inputs], axis=1)
-            columns["mask"] = Absence(data.field, counts, absent)
+            columns["mask"] = Absence(
+                dataclasses.replace(data.field, detector=None), counts, absent
+            )
+        if extras and self.stages > 1:
+            columns["gainStage"] = GainStage(counts, self.stages)
         if keyed is None:
-            return Bundle(ids, columns)
+            return Bundle(ids, columns, hidden=frozenset(columns) & {"gainStage"})
         if "Masked" in type(keyed).__name__:
             mask_key, bits, value = _settings(keyed, "_mask_key", "_mask_bits", "_masked_value")
             columns["data"] = self._masked(data, side_by_side(mask_key, 0), bits, value)
@@ -113,6 +119,26 @@ class Detector:
         if hasattr(keyed, "select_pulses"):
             return self._pulses(bundle, counts, *_settings(keyed, "_pulse_sel"))
         return bundle
+
+    def _side_by_side(
+        self,
+        key: str,
+        parts: Sequence[Stored],
+        numbers: tuple[int, ...],
+        counts: Array,
+        blank: int | None,
+    ) -> Modules:
+        one = parts[0].field
+        field = Field(
+            shape=(len(parts), *one.shape),
+            dtype=one.dtype,
+            framed=any(part.field.framed for part in parts),
+            modules=numbers,
+            units=one.units,
+            dims=("module", *_AXES.get(len(one.shape), one.axes)),
+            detector=self.model if key == self.main else None,
+        )
+        return Modules(field, counts, parts, blank)
 
     def _agreed(self, ids: Array, columns: Mapping[int, Stored]) -> Array:
         """The rows in each train, which all modules that have the train must agree on."""
@@ -176,16 +202,6 @@ class Detector:
         index, row = expand(counts)
         places = np.arange(counts.max(initial=0))[which] if isinstance(which, slice) else which
         return keep_rows(bundle, counts, np.isin(row % (counts[index] // self.stages), places))
-
-
-def _side_by_side(
-    parts: Sequence[Stored], numbers: tuple[int, ...], counts: Array, blank: int | None
-) -> Modules:
-    one = parts[0].field
-    framed = any(part.field.framed for part in parts)
-    dims = ("module", *_AXES.get(len(one.shape), one.axes))
-    field = Field((len(parts), *one.shape), one.dtype, framed, numbers, one.units, dims)
-    return Modules(field, counts, parts, blank)
 
 
 def _settings(keyed: Any, *names: str) -> list[Any]:

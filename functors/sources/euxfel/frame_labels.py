@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...columns.column import Column, Selection, Values
+from ...columns.field import Field
 from ...columns.stored import Stored
 from ...runtime.arrays import Array
 from ...runtime.declared import fingerprinted
@@ -48,3 +49,23 @@ class FromAnyModule(Column):
 
     def take(self, positions: Array) -> FromAnyModule:
         return FromAnyModule([part.take(positions) for part in self.inputs], self.stages)
+
+
+@fingerprinted("GainStage", "stages")
+class GainStage(Column):
+    """The gain stage of each frame, where a train holds all its frames in each stage in turn."""
+
+    counts: Array
+
+    def __init__(self, counts: Array, stages: int) -> None:
+        super().__init__(Field((), np.dtype(np.uint8), framed=True), counts)
+        self.stages = stages
+
+    def read(self, selection: Selection) -> Values:
+        entry, row, counts = self.locate(selection)
+        frames_in_stage = self.counts[selection.index[entry]] // self.stages
+        return Values((row // frames_in_stage).astype(np.uint8), counts)
+
+    def take(self, positions: Array) -> GainStage:
+        # Position -1 finds the appended empty train.
+        return GainStage(np.append(self.counts, 0)[positions], self.stages)

@@ -21,6 +21,7 @@ from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
 from ...runtime.forked_map import forked_map
 from .file_index import FileIndex, Header, dataset_name, read_headers, read_index
+from .models import model_of_key
 
 _SEQUENCE = re.compile(r"-S\d+\.h5$")
 # Planning allocates for each row, so an index that claims more in one file is checked first.
@@ -261,5 +262,6 @@ def _column(rows: _Rows, key: str, header: Header) -> Stored:
     parts, shape = [(path, name) for path in rows.files], header.shape[1:]
     stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
     stack.compressed = header.packed is not None
-    field = Field(shape, header.dtype, bool(rows.framed), units=header.units)
+    detector = model_of_key(rows.request.source, key)
+    field = Field(shape, header.dtype, bool(rows.framed), units=header.units, detector=detector)
     return Stored(stack, field, rows.first, rows.counts)
