@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,17 +40,4 @@ def with_more(
 
 def in_turn(reports: Sequence[tm.Report]) -> tm.Report:
     """One report for the passes over several runs."""
-    return dataclasses.replace(
-        reports[0],
-        trains=sum(report.trains for report in reports),
-        processed=sum(report.processed for report in reports),
-        missing=[train for report in reports for train in report.missing],
-        dropped=[train for report in reports for train in report.dropped],
-        skipped={train: why for report in reports for train, why in report.skipped.items()},
-        replays=[replay for report in reports for replay in report.replays],
-        shares=sum(report.shares for report in reports),
-        passes=sum(report.passes for report in reports),
-        bytes_read=sum(report.bytes_read for report in reports),
-        seconds=sum(report.seconds for report in reports),
-        times={key: sum(r.times.get(key, 0) for r in reports) for key in reports[0].times},
-    )
+    return sum(reports[1:], reports[0])

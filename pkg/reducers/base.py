@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import reprlib
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,11 +13,13 @@ from numpy.typing import DTypeLike
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
+from .combining import Outputs
 
 if TYPE_CHECKING:
     import xarray
 
 Arrays = dict[str, Array]
+Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
 
 @fingerprinted("Slot", "dtype fill kept shape")
@@ -179,6 +181,7 @@ class Reducer:
     pixelwise = False
     per_row = False
     ordered = False
+    _outputs: ClassVar[Outputs | None] = None  # What a built-in `combine_outputs` expects.
 
     def __init__(
         self,
@@ -225,6 +228,23 @@ class Reducer:
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         """Label the outputs, whose first axis has been unfolded into the group dimensions."""
         return about.dataset(outputs)
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        """The outputs over the rows of two results together. `trainmap.combine` needs this rule.
+
+        It belongs to the class, since a result that was saved has no reducer. A subclass inherits
+        it, unless it overrides `merge`, `finish` or `present`.
+
+        Parameters
+        ----------
+        first, second
+            The outputs of the two datasets, over the same groups. A group that one of them lacks
+            is zeros there, and keeps the other's outputs whatever the rule gives.
+        attrs
+            The first dataset's attributes. `present` can put there what the rule must know.
+        """
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         brief = reprlib.Repr()

@@ -12,8 +12,9 @@ from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array, occurrences
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
-from .base import About, Arrays, Batch, Reducer, Slot
+from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .collect import pulse_ids
+from .combining import Outputs, in_one_type, join_rows
 from .numeric import flat, loop_rows, require_real
 from .shaping import changed, floats, native, with_gaps
 from .sums import Counting
@@ -81,6 +82,14 @@ class _Extreme(Counting):
             units={self._output: about.field.units},
         )
 
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        old, new = in_one_type(first[cls._output], second[cls._output])
+        beats = new > old if cls._output == "max" else new < old
+        takes_new = (second["count"] > 0) & ((first["count"] == 0) | beats)
+        count = np.asarray(first["count"] + second["count"])
+        return {cls._output: with_gaps(np.where(takes_new, new, old), count == 0), "count": count}
+
 
 @fingerprinted("Min")
 class Min(_Extreme):
@@ -96,6 +105,7 @@ class Min(_Extreme):
     """
 
     _output = "min"
+    _outputs = Outputs(("min", "count"))
 
 
 @fingerprinted("Max")
@@ -110,6 +120,7 @@ class Max(_Extreme):
     """
 
     _output = "max"
+    _outputs = Outputs(("max", "count"))
 
 
 _LANES = 256
@@ -158,6 +169,7 @@ class TopK(Reducer):
     """
 
     wants = ("pulseId",)
+    _outputs = Outputs(("value", "key"), joined_along="rank", blanks={"key": np.nan})
 
     def __init__(
         self,
@@ -273,3 +285,18 @@ class TopK(Reducer):
             units={"value": field.units, "key": self._key_units},
         )
         return dataset.assign_attrs(k=self.k)
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        rank_axis = first["key"].ndim - 1
+        both = join_rows(first, second, rank_axis)
+        fullest = (~np.isnan(both["key"])).sum(rank_axis).max(initial=0)
+        # NaN sorts last, and of equal keys the first result's row stays ahead.
+        order = np.argsort(-both["key"], rank_axis, kind="stable")[..., : min(fullest, attrs["k"])]
+        vacant = np.isnan(np.take_along_axis(both["key"], order, rank_axis))
+        combined = {}
+        for name, array in both.items():
+            over_pixels = (..., *(None,) * (array.ndim - order.ndim))
+            best = np.take_along_axis(array, order[over_pixels], rank_axis)
+            combined[name] = with_gaps(best, vacant[over_pixels])
+        return combined

@@ -17,7 +17,8 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
-from .base import About, Arrays, Batch, Reducer, Slot
+from .base import About, Arrays, Attributes, Batch, Reducer, Slot
+from .combining import Outputs, add_exactly
 from .numeric import flat, loop_rows, require_real
 from .shaping import native
 
@@ -157,6 +158,8 @@ class Histogram(Reducer):
     (array([4, 1]), array([0., 2., 4.]))
     """
 
+    _outputs = Outputs(("count",))
+
     def __init__(
         self,
         field: Name = "data",
@@ -234,3 +237,7 @@ class Histogram(Reducer):
             dims={"count": ("bin", *(about.field.axes if self.per_pixel else ()))},
             coords={"bin": ("bin", centres, units), "edges": ("edge", edges, units)},
         )
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        return {"count": add_exactly(first["count"], second["count"])}

@@ -15,7 +15,8 @@ from ..functors.errors import DataError
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
-from .base import About, Arrays, Batch, Slot
+from .base import About, Arrays, Attributes, Batch, Slot
+from .combining import Outputs, pool_means, pool_spreads
 from .numeric import flat, loop_rows, require_real
 from .sums import Counting
 
@@ -142,6 +143,8 @@ class MeanStd(Counting):
     (array([ 2., 20.]), array([ 1., 10.]))
     """
 
+    _outputs = Outputs(("mean", "std", "count"), optional=("weight",))
+
     def __init__(
         self,
         field: Name = "data",
@@ -213,3 +216,14 @@ class MeanStd(Counting):
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         dataset = about.dataset(outputs, units=dict.fromkeys(("mean", "std"), about.field.units))
         return dataset.assign_attrs(ddof=self.ddof)
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        weight = "weight" if "weight" in first else "count"
+        weights = first[weight], second[weight]
+        mean, gap = pool_means(weights, (first["mean"], second["mean"]))
+        variances = first["std"] ** 2, second["std"] ** 2
+        single = first["count"] == 1, second["count"] == 1
+        variance = pool_spreads(weights, variances, single, gap * gap, attrs["ddof"])
+        totals = {name: first[name] + second[name] for name in ("count", weight)}
+        return {"mean": mean, "std": np.sqrt(variance), **totals}

@@ -12,7 +12,8 @@ from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
-from .base import About, Arrays, Batch, Reducer, Slot
+from .base import About, Arrays, Attributes, Batch, Reducer, Slot
+from .combining import Outputs, pool_means, pool_spreads
 from .numeric import flat, loop_rows, require_real
 from .shaping import changed, floats
 
@@ -117,6 +118,8 @@ class Ratio(Reducer):
     (2.0, 0.289)
     """
 
+    _outputs = Outputs(("ratio", "error", *RATIO_STATE))
+
     def __init__(
         self,
         numerator: Name,
@@ -175,6 +178,12 @@ class Ratio(Reducer):
         if self.weights is None:
             units |= {"numerator": top, "denominator": bottom}
         return about.dataset(outputs, units=units)
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        state = {name: np.array(first[name]) for name in RATIO_STATE}
+        merge_ratios(state, second)
+        return finish_ratios(state)
 
 
 def _joined(first: str | None, sign: str, second: str | None) -> str | None:
@@ -264,6 +273,8 @@ class Covariance(Reducer):
     array([[ 1., -2.],
            [-2.,  4.]])
     """
+
+    _outputs = Outputs(("covariance", "count", "mean", "other_mean"))
 
     def __init__(
         self,
@@ -359,3 +370,18 @@ class Covariance(Reducer):
             },
         )
         return dataset.assign_attrs(ddof=self.ddof)
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        counts = first["count"], second["count"]
+        mean, gap = pool_means(counts, (first["mean"], second["mean"]))
+        other_mean, other_gap = pool_means(counts, (first["other_mean"], second["other_mean"]))
+        # With weights the count is their sum, and a sum of 1 may stand for many rows.
+        single = [(count == 1) & (count.dtype.kind == "i") for count in counts]
+        covariances = first["covariance"], second["covariance"]
+        return {
+            "covariance": pool_spreads(counts, covariances, single, gap * other_gap, attrs["ddof"]),
+            "count": first["count"] + second["count"],
+            "mean": mean,
+            "other_mean": other_mean,
+        }

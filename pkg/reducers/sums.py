@@ -10,7 +10,8 @@ from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
-from .base import About, Arrays, Batch, Reducer, Slot
+from .base import About, Arrays, Attributes, Batch, Reducer, Slot
+from .combining import Outputs, add_exactly
 from .numeric import flat, loop_rows, per_group, require_real
 
 if TYPE_CHECKING:
@@ -121,6 +122,8 @@ class Sum(Counting):
     (array([3., 5.]), array([2, 1]))
     """
 
+    _outputs = Outputs(("sum", "count"))
+
     def state(self, field: Field) -> dict[str, Slot]:
         require_real(self, field)
         exact = field.dtype.kind != "f" and self.weights is None
@@ -167,6 +170,10 @@ class Sum(Counting):
         units = {"sum": about.field.units if self.weights is None else None}
         return about.dataset({"sum": total, "count": outputs["count"]}, units=units)
 
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        return {name: add_exactly(first[name], second[name]) for name in first}
+
 
 def _carry(state: Arrays) -> None:
     state["high"] += state["sum"] >> 32
@@ -186,6 +193,8 @@ class Count(Counting):
     array([1, 1])
     """
 
+    _outputs = Outputs(("count",))
+
     def state(self, field: Field) -> dict[str, Slot]:
         if self.weights is None:
             return super().state(field)
@@ -204,3 +213,7 @@ class Count(Counting):
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
         return state if "count" in state else {"count": self._count(state)}
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        return {name: add_exactly(first[name], second[name]) for name in first}

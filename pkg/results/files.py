@@ -1,7 +1,7 @@
 """Results in HDF5 files, laid out as netCDF-4 so that xarray opens them.
 
 Each dataset is a group. What netCDF cannot hold, such as a name with a slash or a NumPy type, is
-in the root attribute ``contents``, from which `load` restores the datasets as they were.
+in the root attribute ``contents``, from which `read` restores the datasets as they were.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from ..functors.files.hdf5_commit import commit_hdf5
 from ..functors.files.values import decode, encode
 from ..functors.runtime.arrays import Array
 from .report import Report
-from .result import Result
 
 if TYPE_CHECKING:
     import xarray
@@ -39,22 +38,25 @@ _FREE_ATTRIBUTE = re.compile(
 )
 
 
-def save(result: Result, path: PathLike, overwrite: bool) -> None:
+def write(
+    datasets: Mapping[Hashable, xarray.Dataset], report: Report, path: PathLike, overwrite: bool
+) -> None:
+    """Write the parts of a result to a file, which appears whole or not at all."""
     import h5netcdf
 
     if not overwrite and os.path.isfile(path):
         message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
         raise FileExistsError(errno.EEXIST, message)
-    groups = _stored_names(result, _UNFIT_IN_GROUP)
+    groups = _stored_names(datasets, _UNFIT_IN_GROUP)
     with commit_hdf5(path) as raw, h5netcdf.File(raw, "w") as file:
         contents = {
             name: {"group": groups[name], **_write(file.create_group(groups[name]), data)}
-            for name, data in result.items()
+            for name, data in datasets.items()
         }
         file.attrs["format"] = FORMAT
         file.attrs["version"] = VERSION
         file.attrs["contents"] = _to_json(contents)
-        file.attrs["report"] = _to_json(dataclasses.asdict(result.report))
+        file.attrs["report"] = _to_json(dataclasses.asdict(report))
 
 
 def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str]:
@@ -163,15 +165,8 @@ def _from_json(text: str) -> Any:
     return decode(found["value"], read)
 
 
-def load(path: PathLike) -> Result:
-    """Read a file from `Result.save` into memory.
-
-    Examples
-    --------
-    >>> tm.reduce({"total": tm.Sum()}, np.arange(4)).save("total.h5")
-    >>> int(tm.load("total.h5")["total"]["sum"])
-    6
-    """
+def read(path: PathLike) -> tuple[dict[Hashable, xarray.Dataset], Report]:
+    """The parts of the result in a file."""
     import h5netcdf
 
     path = os.fspath(path)
@@ -187,7 +182,7 @@ def load(path: PathLike) -> Result:
             ) from error
 
 
-def _read_result(file: Any, path: str) -> Result:
+def _read_result(file: Any, path: str) -> tuple[dict[Hashable, xarray.Dataset], Report]:
     if str(file.attrs.get("format")) != FORMAT:
         raise DataError(f"{path} was not written by Result.save(). Open other data with tm.hdf5.")
     if (version := int(file.attrs["version"])) > VERSION:
@@ -197,7 +192,7 @@ def _read_result(file: Any, path: str) -> Result:
         )
     contents, report = (_from_json(file.attrs[name]) for name in ("contents", "report"))
     known = {field.name for field in dataclasses.fields(Report)}
-    return Result(
+    return (
         {name: _read(file.groups[about["group"]], about) for name, about in contents.items()},
         Report(**{name: value for name, value in report.items() if name in known}),
     )
@@ -220,3 +215,14 @@ def _read(group: Any, about: dict[str, Any]) -> xarray.Dataset:
             variable["attrs"],
         )
     return xarray.Dataset(data, coords, about["attrs"])
+
+
+def save(result: Any, path: PathLike, overwrite: bool) -> None:
+    write(result, result.report, path, overwrite)
+
+
+def load(path: PathLike) -> Any:
+    """Read a file from `Result.save` into memory."""
+    from .load import load
+
+    return load(path)

@@ -72,6 +72,20 @@ class Report:
         """Uncompressed bytes a second."""
         return self.bytes_read / self.seconds if self.seconds else 0.0
 
+    def __add__(self, other: Report) -> Report:
+        """The report of two calls together. Counts and times add up, and lists are joined."""
+        if not isinstance(other, Report):
+            return NotImplemented
+        names = [field.name for field in dataclasses.fields(Report)]
+        values = {name: _add(getattr(self, name), getattr(other, name)) for name in names}
+        values["skipped"] = self.skipped | other.skipped
+        values["workers"] = max(self.workers, other.workers)
+        # These two are parts of the work, so each call counts by its trains.
+        for name, of_no_trains in (("coverage", 1.0), ("resumed", 0.0)):
+            trains = getattr(self, name) * self.trains + getattr(other, name) * other.trains
+            values[name] = trains / values["trains"] if values["trains"] else of_no_trains
+        return Report(**values)
+
     def __repr__(self) -> str:
         lines = [
             f"{self.processed:,} of {self.trains:,} trains in {self.seconds:.3g} s: "
@@ -100,6 +114,21 @@ class Report:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _add(first: Any, second: Any) -> Any:
+    """Two values of one of the report's fields together, whatever the field's type."""
+    if isinstance(first, dict):
+        in_both = {key: _add(first[key], second[key]) for key in first.keys() & second.keys()}
+        return first | second | in_both
+    if isinstance(first, str):
+        return join_words(first, second)
+    return first + second
+
+
+def join_words(first: str, second: str) -> str:
+    """Two lists of words with commas as one, in which no word comes twice."""
+    return ", ".join(dict.fromkeys(f"{first}, {second}".split(", ")))
 
 
 def _some(items: Sequence[object], separator: str) -> str:

@@ -1,0 +1,124 @@
+"""Finding the rule by which a dataset combines with another.
+
+A dataset may have been saved, so it holds only the rule's name: in the attribute ``combines_as``,
+or in ``reducer`` where that says the same. A name in a file never causes a user's module to be
+imported.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping
+
+from ..reducers.base import Arrays, Attributes, Reducer
+from ..reducers.collect import Collect
+from ..reducers.combining import Outputs
+from ..reducers.extremes import Max, Min, TopK
+from ..reducers.histogram import Histogram
+from ..reducers.moments import MeanStd
+from ..reducers.pairs import Covariance, Ratio
+from ..reducers.sums import Count, Sum
+
+_BUILT_IN: dict[str, type[Reducer]] = {
+    "Collect": Collect,
+    "Count": Count,
+    "Covariance": Covariance,
+    "Histogram": Histogram,
+    "Max": Max,
+    "MeanStd": MeanStd,
+    "Min": Min,
+    "Ratio": Ratio,
+    "Sum": Sum,
+    "TopK": TopK,
+}
+# A subclass that overrides one of these gives its outputs another meaning than its base does.
+_DEFINE_THE_OUTPUTS = {"merge", "finish", "present"}
+
+# The users' classes whose results this process has made. A notebook may hold older classes of the
+# same names, and a class that a function has defined may be gone before its results are.
+_used: dict[str, type[Reducer]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How the outputs of two datasets become those of one.
+
+    Attributes
+    ----------
+    combine
+        A function like `Reducer.combine_outputs`.
+    outputs
+        What it expects, or None for a user's rule.
+    per_row
+        Whether the outputs run along rows, and not along groups.
+    """
+
+    combine: Callable[[Arrays, Arrays, Attributes], Mapping[str, object]]
+    outputs: Outputs | None
+    per_row: bool = False
+
+
+def attributes_of(reducer: Reducer) -> dict[str, str]:
+    """The attributes that tell which reducer made a dataset, and how that combines."""
+    kind = type(reducer)
+    attributes = {"reducer": kind.__name__, "parameters": repr(reducer)}
+    owner = _owner_of_rule(kind)
+    if owner is None:
+        if kind.__name__ in _BUILT_IN:  # A namesake must not be taken for the built-in reducer.
+            attributes["combines_as"] = ""
+    elif owner not in _BUILT_IN.values():
+        attributes["combines_as"] = _full_name(owner)
+        _used[_full_name(owner)] = owner
+    elif owner is not kind:
+        attributes["combines_as"] = owner.__name__
+    return attributes
+
+
+def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
+    """The rule of a dataset with these attributes, if it has one that this process knows."""
+    name = str(attributes.get("combines_as", attributes.get("reducer", "")))
+    kind = _BUILT_IN.get(name) or _used.get(name) or _loaded_class(name)
+    owner = None if kind is None else _owner_of_rule(kind)
+    if owner is None:
+        return None
+    outputs = owner._outputs if owner in _BUILT_IN.values() else None
+    return Rule(owner.combine_outputs, outputs, owner.per_row)
+
+
+def _owner_of_rule(kind: type[Reducer]) -> type[Reducer] | None:
+    """The built-in base whose rule holds for a class, the class if it has its own, or None."""
+    for base in kind.__mro__:
+        if base in _BUILT_IN.values():
+            return base
+        if base is not Reducer and "combine_outputs" in vars(base):
+            return kind
+        if _DEFINE_THE_OUTPUTS & vars(base).keys():
+            break
+    return None
+
+
+def _loaded_class(name: str) -> type[Reducer] | None:
+    """A reducer's class among those that are defined now.
+
+    The module may have another name than when the result was saved, since a script that was run
+    can later be imported. Release 0.1.0 saved no module at all.
+    """
+    classes = list(_subclasses(Reducer))
+    exact = [kind for kind in classes if _full_name(kind) == name]
+    if exact:
+        return exact[-1]
+    namesakes = [kind for kind in classes if kind.__name__ == name.rpartition(".")[2]]
+    namesakes = [kind for kind in namesakes if kind not in _BUILT_IN.values()]
+    if len({_full_name(kind) for kind in namesakes}) == 1:
+        return namesakes[-1]
+    return None
+
+
+def _subclasses(base: type[Reducer]) -> Iterator[type[Reducer]]:
+    for kind in base.__subclasses__():
+        yield kind
+        yield from _subclasses(kind)
+
+
+def _full_name(kind: type[Reducer]) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
