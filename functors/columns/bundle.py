@@ -92,16 +92,22 @@ class Bundle:
         return occurrences(self.ids)
 
     def __fingerprint__(self) -> dict[str, object]:
+        # A detector's gainStage follows from its other fields, and release 5be12cd had none.
+        implied = {name for name in self.hidden if str(name).endswith("gainStage")}
+        columns, hidden = self.columns, self.hidden
+        if implied:
+            columns = {name: column for name, column in columns.items() if name not in implied}
+            hidden = hidden - implied
         return {
             "aliases": self.aliases,
-            "columns": self.columns,
+            "columns": columns,
             "form": self.form,
             "gate": self.dropped,
-            "hidden": self.hidden,
+            "hidden": hidden,
             "ids": self.ids,
             "lost": self.lost,
             "vacant": self.fields_unknown,
-            "order": tuple(self.columns),
+            "order": tuple(columns),
         }
 
     def find(self, name: Name) -> Name | None:
