@@ -9,7 +9,8 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import is_masked
 from ..functors.runtime.declared import fingerprinted
-from .base import About, Arrays, Batch, Reducer, Slot
+from .base import About, Arrays, Attributes, Batch, Reducer, Slot
+from .combining import Outputs, join_rows
 from .shaping import with_gaps
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Collect(Reducer):
 
     per_row = True
     wants = ("pulseId",)
+    _outputs = Outputs(("value",))
 
     def __init__(self, field: Name = "data", by: Any = None, *, where: Name | None = None) -> None:
         super().__init__(field, by, where=where)
@@ -62,6 +64,10 @@ class Collect(Reducer):
             coords={name: ("trainId", values) for name, values in coords.items()},
             units={"value": about.field.units},
         )
+
+    @classmethod
+    def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+        return join_rows(first, second)
 
 
 def pulse_ids(batch: Batch) -> Any:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from .files import write
 from .report import Report
 
 if TYPE_CHECKING:
@@ -44,9 +45,7 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         >>> int(xarray.load_dataset("r42.h5", group="total", engine="h5netcdf")["sum"])
         6
         """
-        from .files import save
-
-        save(self, path, overwrite)
+        write(self, self.report, path, overwrite)
 
     def __getitem__(self, name: Any) -> xarray.Dataset:
         return self._datasets[name]
