@@ -52,7 +52,7 @@ from .reducers.quantiles import Quantile as Quantile
 from .reducers.sums import Count as Count
 from .reducers.sums import Sum as Sum
 from .results.combine import combine as combine
-from .results.files import load as load
+from .results.load import load as load
 from .results.report import Report as Report
 from .results.result import Result as Result
 from .workers.errors import KernelError as KernelError

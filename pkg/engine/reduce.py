@@ -21,6 +21,7 @@ from ..planning.strategies import make_passes
 from ..reducers.base import Reducer
 from ..results.provenance import provenance
 from ..results.result import Result
+from ..results.rules import attributes_of
 from ..workers.driver import Driver
 from ..workers.errors import summary
 from ..workers.job import Outcome
@@ -198,9 +199,8 @@ class Reduction:
         for number, census in enumerate(self.censuses):
             reducer = census.feed.reducer
             dataset = self.totals[number].dataset(final=self.finished)
-            own = {"reducer": type(reducer).__name__, "parameters": repr(reducer)}
             dataset.attrs = {
-                **own,
+                **attributes_of(reducer),
                 "groups": ", ".join(each.name for each in census.feed.labels),
                 **facts,
                 **dataset.attrs,
