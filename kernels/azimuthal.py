@@ -13,7 +13,8 @@ import trainmap as tm
 from ..functors.runtime.declared import fingerprinted
 from .analysis import with_more
 from .geometry import Geometry
-from .pixels import Array, PixelStep, Stored, flat, plain
+from .pixel_step import PixelStep
+from .pixels import Array, Stored, flat, plain
 
 MOST_BINS = 1 << 20
 # Neighbouring pixels share a bin. Each adds to its own copy of it, so none waits for another.

@@ -12,7 +12,8 @@ import trainmap as tm
 from ..functors.runtime.declared import fingerprinted
 from .constants import Constants
 from .layout import STAGES, planes, without_planes
-from .pixels import ALL_BITS, Array, Cleaned, PixelStep, Stored, blank, flat, floating, shown
+from .pixel_step import PixelStep, blank
+from .pixels import ALL_BITS, Array, Cleaned, Stored, flat, floating, shown
 
 # Most tiles have no pixel outside the first stage, and then need a third of the constants.
 _TILE = 2048

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .pixels import Array, PixelStep, Stored, finite, plain, shown
+from .pixel_step import PixelStep
+from .pixels import Array, Stored, finite, plain, shown
 
 
 @tm.jit

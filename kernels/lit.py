@@ -10,7 +10,8 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .pixels import Array, PixelStep, Stored, finite, flat, plain
+from .pixel_step import PixelStep
+from .pixels import Array, Stored, finite, flat, plain
 
 
 @tm.jit

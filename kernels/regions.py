@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .pixels import Array, PixelStep, Stored, finite, flat, plain, shown, spread
+from .pixel_step import PixelStep
+from .pixels import Array, Stored, finite, flat, plain, shown, spread
 
 # Pixel p is added to lane p % _LANES. That fixes the order of the additions, yet fills vectors.
 _LANES = 256
