@@ -12,10 +12,11 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.declared import fingerprinted
+from ..runtime.slabs import Box
 from .direct import Direct, Filtered
 from .files import ChangedError, opened
 from .layout import Layout, check_unchanged, layout_of
-from .library import Box, Reader
+from .library import Reader
 from .names import LIBRARY_ERRORS, find_dataset
 from .virtual import Virtual
 
@@ -160,6 +161,15 @@ class Part:
             if layout.kind != "virtual":
                 return layout.chunk_rows
         return next((source.chunk_rows() for source in self.sources()), 1)
+
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """As `Store.chunk_shape`. A virtual dataset goes by its first source."""
+        if self._reader is None:
+            with self.inspect() as (_, layout):
+                if layout.kind != "virtual":
+                    return layout.chunk_shape
+        reader = self.reader()
+        return reader.chunk_shape() if isinstance(reader, Virtual) else reader.layout.chunk_shape
 
     def sources(self) -> list[Part]:
         """The parts that a virtual dataset is made of."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,38 +13,79 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
+from ..runtime.slabs import Box
 from .chunks import DOUBTFUL, list_chunks
 from .decode import CorruptError, Decoder
-from .extents import Tile, tiles
-from .files import decoded, descriptor, truncated
+from .extents import Extent, extents
+from .files import Handle, check_descriptor, descriptor, truncated
 from .layout import Layout
-from .library import Box, Reader, unreadable
-from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_listed, read_runs
+from .library import Reader, unreadable
+from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_runs
+
+if TYPE_CHECKING:
+    import h5py
 
 _MOST_STAGED = 4 << 20
 _COMPILED_FROM = 1 << 20
-# Enough for a 32 MB chunk, its mask and its gain from each of eight modules.
-_MOST_DECODED_BYTES = 512 << 20
-_MOST_DECODED_STACKS = 128
+# Each run of each row of a share is listed for the hot path, which takes memory.
+_MOST_RUNS_A_ROW = 32
+
+
+class Located(NamedTuple):
+    """Where a box of some rows lies in a file.
+
+    Attributes
+    ----------
+    offsets
+        For each row, where its runs of bytes begin. Negative where there is no sound chunk.
+    sizes
+        The stored bytes of each run, if the runs are compressed chunks.
+    length
+        The plain bytes of one run.
+    hull, crop
+        If the runs hold more than the box: their shape end to end, and the box's index in that.
+    """
+
+    offsets: Array
+    sizes: Array | None
+    length: int
+    dtype: np.dtype[np.generic]
+    hull: tuple[int, ...] = ()
+    crop: tuple[slice, ...] | None = None
+
+    def is_like(self, other: Located) -> bool:
+        """Whether both are read in the same way, from whatever offsets."""
+        same_runs = self.offsets.shape[1] == other.offsets.shape[1] and self[2:] == other[2:]
+        return same_runs and (self.sizes is None) == (other.sizes is None)
 
 
 class Direct(Reader):
     """Reads unfiltered data: only the bytes that are wanted, into the caller's memory."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, dataset: Any) -> None:
+    def __init__(self, path: str, layout: Layout, owner: object, dataset: h5py.Dataset) -> None:
         super().__init__(path, layout, owner)
         assert layout.stamp is not None
         self.stamp = layout.stamp
+        self.dtype = layout.dtype
         self.table = list_chunks(dataset, layout)
         self.depth = self.table.shape[0]
         self.geometry = (layout.shape[1:], self.table.shape[1:], layout.dtype.itemsize)
         self.row_bytes = math.prod(self.table.shape[1:]) * layout.dtype.itemsize
+        self.handle: Handle[int] | None = None
 
-    def read(self, rows: Array, box: Box, out: Array) -> None:
-        table, wanted = self.table, tiles(*self.geometry, box)
-        if not table.regular and (table.offsets[np.unique(rows // self.depth)] == DOUBTFUL).any():
-            return super().read(rows, box, out)
+    def open(self) -> Handle[int]:
+        """Open the file for the hot path. It may be closed again at any moment."""
         with descriptor(self.layout.path, self.stamp) as handle:
+            self.handle = handle
+        return handle
+
+    def read_uncached(self, rows: Array, box: Box, out: Array) -> None:
+        table, wanted = self.table, extents(*self.geometry, box)
+        if not table.regular and (table.offsets[np.unique(rows // self.depth)] == DOUBTFUL).any():
+            super().read_uncached(rows, box, out)
+            return
+        with descriptor(self.layout.path, self.stamp) as handle:
+            assert handle.file is not None
             try:
                 self._read(handle.file, rows, wanted, out)
             except EOFError:
@@ -54,37 +94,40 @@ class Direct(Reader):
                 raise
             except OSError as error:
                 raise DataError(f"{self.layout} cannot be read: {error}") from error
+            finally:
+                # Bytes that were read while the file changed mean nothing, nor do their errors.
+                check_descriptor(handle, self.layout.path)
 
-    def runs(self, rows: Array, box: Box) -> Array | None:
-        """Where the box of each row begins in the file, if it is one long run of plain bytes."""
-        tile, *others = tiles(*self.geometry, box)
-        plain = self.table.regular and not self.layout.filters and tile.crop is None
-        if not plain or others or len(tile.starts) > 1 or tile.length < REQUEST_BYTES:
+    def locate(self, rows: Array, box: Box) -> Located | None:
+        """Where the box of each row lies, if the hot path can read it."""
+        wanted = extents(*self.geometry, box)
+        first = wanted[0]
+        # Short rows are better read together with the gaps between them.
+        if self.row_bytes < REQUEST_BYTES or len(wanted) * len(first.starts) > _MOST_RUNS_A_ROW:
             return None
-        offsets: Array = self._offsets(rows, tile) + tile.starts
-        return offsets
+        if len(wanted) > 1 and not all(_is_one_run_like(extent, first) for extent in wanted):
+            return None
+        runs = []
+        for extent in wanted:
+            offsets = self._offsets(rows, extent)[:, None]
+            runs.append(np.where(offsets < 0, offsets, offsets + extent.starts))
+        hull = () if first.crop is None else first.hull
+        return Located(np.hstack(runs), None, first.length, self.dtype, hull, first.crop)
 
-    def read_at(self, offsets: list[int], out: Array) -> None:
-        """Read rows from where `runs` found them. Its errors are not worded for users."""
-        stride = out.strides[0]
-        places, lengths = range(0, len(out) * stride, stride), [out.nbytes // len(out)] * len(out)
-        with descriptor(self.layout.path, self.stamp) as handle:
-            read_listed(handle.file, offsets, places, lengths, bytes_of(out).data)
-
-    def _read(self, file: int, rows: Array, wanted: list[Tile], out: Array) -> None:
-        for tile in wanted:
-            offsets = self._offsets(rows, tile)
+    def _read(self, file: int, rows: Array, wanted: list[Extent], out: Array) -> None:
+        for extent in wanted:
+            offsets = self._offsets(rows, extent)
             if self.table.regular or (written := offsets >= 0).all():
-                self._read_tile(file, offsets, tile, out)
+                self._read_extent(file, offsets, extent, out)
                 continue
-            target = out[(slice(None), *tile.target)]
+            target = out[(slice(None), *extent.target)]
             target[~written] = self.table.fill
             if written.any():
-                target[written] = self._stage(file, offsets[written], tile)
+                target[written] = self._stage(file, offsets[written], extent)
 
-    def _offsets(self, rows: Array, tile: Tile) -> Array:
-        """Where each row begins in the tile's chunk. It is negative if there is no chunk."""
-        column = self.table.offsets[:, tile.cell]
+    def _offsets(self, rows: Array, extent: Extent) -> Array:
+        """Where each row begins in the extent's chunk. It is negative if there is no chunk."""
+        column = self.table.offsets[:, extent.cell]
         blocks = rows if self.depth == 1 else rows // self.depth
         offsets: Array = column[blocks]
         if self.depth > 1:
@@ -92,87 +135,95 @@ class Direct(Reader):
             offsets += within if self.table.regular else np.where(offsets < 0, 0, within)
         return offsets
 
-    def _read_tile(self, file: int, offsets: Array, tile: Tile, out: Array) -> None:
-        if tile.crop is None and tile.place is not None:
-            _read_hulls(file, offsets, tile, out, tile.place)
+    def _read_extent(self, file: int, offsets: Array, extent: Extent, out: Array) -> None:
+        if extent.crop is None and extent.place is not None:
+            _read_hulls(file, offsets, extent, out, extent.place)
             return
-        step = max(1, _MOST_STAGED // (len(tile.starts) * tile.length))
+        step = max(1, _MOST_STAGED // (len(extent.starts) * extent.length))
         for at in range(0, len(offsets), step):
             batch = slice(at, at + step)
-            out[(batch, *tile.target)] = self._stage(file, offsets[batch], tile)
+            out[(batch, *extent.target)] = self._stage(file, offsets[batch], extent)
 
-    def _stage(self, file: int, offsets: Array, tile: Tile) -> Array:
-        hulls = scratch((len(offsets), *tile.hull), self.layout.dtype)
-        _read_hulls(file, offsets, tile, hulls, 0)
-        return hulls if tile.crop is None else hulls[(slice(None), *tile.crop)]
+    def _stage(self, file: int, offsets: Array, extent: Extent) -> Array:
+        hulls = scratch((len(offsets), *extent.hull), self.layout.dtype)
+        _read_hulls(file, offsets, extent, hulls, 0)
+        return hulls if extent.crop is None else hulls[(slice(None), *extent.crop)]
 
     def advise(self, rows: Array, box: Box) -> None:
-        wanted = tiles(*self.geometry, box)
+        wanted = extents(*self.geometry, box)
         with descriptor(self.layout.path, self.stamp) as handle:
+            assert handle.file is not None
             probes = (int(rows[len(rows) // 2]), int(rows[-1]))
-            if not all(in_memory(handle.file, self._last_byte(row, wanted[-1])) for row in probes):
-                for tile in wanted:
-                    offsets, lengths = self._extents(rows, tile)
-                    fetch_soon(handle.file, offsets[offsets >= 0], lengths[offsets >= 0])
+            if all(in_memory(handle.file, self._last_byte(row, wanted[-1])) for row in probes):
+                return
+            # All extents go together, so that neighbouring chunks become one hint.
+            offsets, lengths = np.hstack([self._byte_ranges(rows, extent) for extent in wanted])
+            fetch_soon(handle.file, offsets[offsets >= 0], lengths[offsets >= 0])
 
-    def _last_byte(self, row: int, tile: Tile) -> int:
+    def _last_byte(self, row: int, extent: Extent) -> int:
         block, within = divmod(row, self.depth)
-        chunk = int(self.table.offsets[block, tile.cell])
+        chunk = int(self.table.offsets[block, extent.cell])
         if self.table.sizes is not None:
-            return chunk + int(self.table.sizes[block, tile.cell]) - 1
-        return chunk + within * self.row_bytes + int(tile.starts[-1]) + tile.length - 1
+            return chunk + int(self.table.sizes[block, extent.cell]) - 1
+        return chunk + within * self.row_bytes + int(extent.starts[-1]) + extent.length - 1
 
-    def _extents(self, rows: Array, tile: Tile) -> tuple[Array, Array]:
+    def _byte_ranges(self, rows: Array, extent: Extent) -> tuple[Array, Array]:
         if self.table.sizes is not None:
             blocks = np.unique(rows // self.depth)
-            return self.table.offsets[blocks, tile.cell], self.table.sizes[blocks, tile.cell]
-        offsets = self._offsets(rows, tile)
-        offsets = np.add.outer(offsets[offsets >= 0], tile.starts).ravel()
-        return offsets, np.full(len(offsets), tile.length)
+            return self.table.offsets[blocks, extent.cell], self.table.sizes[blocks, extent.cell]
+        offsets = self._offsets(rows, extent)
+        offsets = np.add.outer(offsets[offsets >= 0], extent.starts).ravel()
+        return offsets, np.full(len(offsets), extent.length)
 
 
-def _read_hulls(file: int, offsets: Array, tile: Tile, out: Array, place: int) -> None:
-    """Read the tile's runs from each offset, end to end from the byte `place` of each row."""
+def _read_hulls(file: int, offsets: Array, extent: Extent, out: Array, place: int) -> None:
+    """Read the extent's runs from each offset, end to end from the byte `place` of each row."""
     stride = out.strides[0]
     places = np.arange(place, place + len(out) * stride, stride)
-    if len(tile.starts) == 1:
-        offsets = offsets + tile.starts
+    if len(extent.starts) == 1:
+        offsets = offsets + extent.starts
     else:
-        offsets = np.add.outer(offsets, tile.starts).ravel()
-        places = np.add.outer(places, np.arange(len(tile.starts)) * tile.length).ravel()
-    read_runs(file, offsets, places, tile.length, bytes_of(out))
+        offsets = np.add.outer(offsets, extent.starts).ravel()
+        places = np.add.outer(places, np.arange(len(extent.starts)) * extent.length).ravel()
+    read_runs(file, offsets, places, extent.length, bytes_of(out))
 
 
-@dataclasses.dataclass
-class _Kept:
-    """The decoded chunks that hold one block of rows, by cell."""
-
-    reader: Filtered
-    block: int
-    chunks: dict[int, Array] = dataclasses.field(default_factory=dict)
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.chunks) * self.reader.decoder.size
+def _is_one_run_like(extent: Extent, other: Extent) -> bool:
+    """Whether it is one run in the file and in the box, and as long as the other's."""
+    one_run = extent.place is not None and extent.crop is None and len(extent.starts) == 1
+    return one_run and extent.length == other.length
 
 
 class Filtered(Direct):
-    """Reads compressed chunks. One that is used only in part is kept for the next read."""
+    """Reads compressed chunks."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, dataset: Any) -> None:
+    def __init__(self, path: str, layout: Layout, owner: object, dataset: h5py.Dataset) -> None:
         super().__init__(path, layout, owner, dataset)
         itemsize = layout.dtype.itemsize
         large = math.prod(layout.shape) * itemsize >= _COMPILED_FROM
         filters = [entry.name for entry in layout.filters]
         self.decoder = Decoder(filters, itemsize, self.depth * self.row_bytes, large)
 
-    def _read(self, file: int, rows: Array, wanted: list[Tile], out: Array) -> None:
+    def locate(self, rows: Array, box: Box) -> Located | None:
+        wanted = extents(*self.geometry, box)
+        if not self._fill_rows_whole(wanted) or len(wanted) > _MOST_RUNS_A_ROW:
+            return None
+        assert self.table.sizes is not None
+        chunks = np.ix_(rows, [extent.cell for extent in wanted])
+        offsets, sizes = self.table.offsets[chunks], self.table.sizes[chunks]
+        return Located(offsets, sizes, self.decoder.size, self.dtype)
+
+    def _fill_rows_whole(self, wanted: list[Extent]) -> bool:
+        """Whether each chunk is wanted whole, as one run of bytes in one row."""
+        return self.depth == 1 and all(one.complete and one.place is not None for one in wanted)
+
+    def _read(self, file: int, rows: Array, wanted: list[Extent], out: Array) -> None:
         depth, size = self.depth, self.decoder.size
-        if depth == 1 and all(tile.complete and tile.place is not None for tile in wanted):
+        if self._fill_rows_whole(wanted):
             memory, stride = bytes_of(out), out.strides[0]
-            for tile in wanted:
-                for place, row in zip(itertools.count(tile.place or 0, stride), rows.tolist()):
-                    self._decode(file, row, tile.cell, memory[place : place + size])
+            for extent in wanted:
+                for place, row in zip(itertools.count(extent.place or 0, stride), rows.tolist()):
+                    self._decode(file, row, extent.cell, memory[place : place + size])
             return
         blocks = rows // depth
         order = None if (blocks[1:] >= blocks[:-1]).all() else np.argsort(blocks, kind="stable")
@@ -182,16 +233,19 @@ class Filtered(Direct):
         whole = len(wanted) == 1 and wanted[0].complete and out.flags.c_contiguous
         for start, stop in itertools.pairwise(bounds):
             block = int(blocks[start])
-            within: Any = rows[start:stop] - block * depth
+            inner = rows[start:stop] - block * depth
+            within: slice | Array = inner
             places = slice(start, stop) if order is None else order[start:stop]
-            if stop - start == 1 or (within[1:] - within[:-1] == 1).all():
+            if stop - start == 1 or (inner[1:] - inner[:-1] == 1).all():
                 if whole and order is None and stop - start == depth:
                     self._decode(file, block, wanted[0].cell, bytes_of(out[places]))
                     continue
-                within = slice(within[0], within[-1] + 1)
-            for tile in wanted:
-                source = (within, *tile.source)
-                out[(places, *tile.target)] = self._chunk(file, block, tile.cell)[source]
+                within = slice(inner[0], inner[-1] + 1)
+            for extent in wanted:
+                chunk = self._decode(file, block, extent.cell).view(self.dtype)
+                source = chunk.reshape(self.table.shape)[(within, *extent.source)]
+                out[(places, *extent.target)] = source
+                del chunk, source  # So that the next chunk gets the same buffer.
 
     def _decode(self, file: int, block: int, cell: int, out: Array | None = None) -> Array:
         """The bytes of a chunk, in `out` if that is given."""
@@ -211,24 +265,3 @@ class Filtered(Direct):
             raise unreadable(self.layout, block * self.depth, last, error) from None
         finally:
             clock.decoding += time.perf_counter() - start
-
-    def _chunk(self, file: int, block: int, cell: int) -> Array:
-        """A decoded chunk. Each thread keeps those of its latest block of each stack."""
-        cache = decoded.chunks
-        kept = cache.pop(self.owner, None)
-        if kept is None or kept.reader is not self or kept.block != block:
-            kept = _Kept(self, block)
-        cache[self.owner] = kept
-        chunk: Array | None = kept.chunks.get(cell)
-        if chunk is None:
-            room = _MOST_DECODED_BYTES - self.decoder.size
-            while len(cache) > 1 and (
-                len(cache) > _MOST_DECODED_STACKS or sum(k.nbytes for k in cache.values()) > room
-            ):
-                del cache[next(iter(cache))]
-            chunk = (
-                self._decode(file, block, cell).view(self.layout.dtype).reshape(self.table.shape)
-            )
-            if not kept.chunks or kept.nbytes <= room:
-                kept.chunks[cell] = chunk
-        return chunk

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.arrays import Array
+from ..runtime.slabs import Box, overlap
 from .layout import grid_of
-from .library import Box
 from .runs import REQUEST_BYTES
 
 
-class Tile(NamedTuple):
+class Extent(NamedTuple):
     """The part of a box that lies in one chunk.
 
     Attributes
@@ -46,8 +46,10 @@ class Tile(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def tiles(shape: tuple[int, ...], chunk: tuple[int, ...], itemsize: int, box: Box) -> list[Tile]:
-    """The tiles of a box in rows of this `shape`, whose chunks have rows of the shape `chunk`."""
+def extents(
+    shape: tuple[int, ...], chunk: tuple[int, ...], itemsize: int, box: Box
+) -> list[Extent]:
+    """The extents of a box in rows of this `shape`, whose chunks have rows of the shape `chunk`."""
     sizes = tuple(map(len, box))
     cell_steps, box_steps = _steps(grid_of(shape, chunk), 1), _steps(sizes, itemsize)
     result = []
@@ -58,7 +60,7 @@ def tiles(shape: tuple[int, ...], chunk: tuple[int, ...], itemsize: int, box: Bo
         wide = next((axis for axis, count in enumerate(counts) if count > 1), len(counts))
         place = sum(part.start * step for part, step in zip(target, box_steps, strict=True))
         result.append(
-            Tile(
+            Extent(
                 sum(piece[0] * step for piece, step in zip(pieces, cell_steps, strict=True)),
                 tuple(slice(part.start, part.stop, part.step) for part in inside),
                 target,
@@ -68,12 +70,6 @@ def tiles(shape: tuple[int, ...], chunk: tuple[int, ...], itemsize: int, box: Bo
             )
         )
     return result
-
-
-def overlap(wanted: range, low: int, high: int) -> slice:
-    """The positions in `wanted` of its values from `low` up to `high`."""
-    start, stop = (max(0, -((wanted.start - bound) // wanted.step)) for bound in (low, high))
-    return slice(min(start, len(wanted)), min(stop, len(wanted)))
 
 
 def _pieces(wanted: range, size: int) -> list[tuple[int, range, slice]]:

@@ -7,10 +7,16 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from ..errors import DataError
+from ..files.paths import refuse_special
 from ..runtime.handles import on_close
+
+if TYPE_CHECKING:
+    import h5py
+
+File = TypeVar("File", int, "h5py.File")
 
 _MOST_FILES = 256
 
@@ -47,19 +53,19 @@ def most_files() -> int:
     return _MOST_FILES if limit < 0 else max(1, min(_MOST_FILES, limit // 8))
 
 
-class Handle:
+class Handle(Generic[File]):
     """A descriptor or an h5py file on loan. Leaving its ``with`` block hands it back."""
 
     __slots__ = ("datasets", "file", "keep", "stamp", "users")
 
-    def __init__(self, file: Any, stamp: Stamp) -> None:
-        self.file = file
+    def __init__(self, file: File, stamp: Stamp) -> None:
+        self.file: File | None = file
         self.stamp = stamp
         self.users = 0
         self.keep = False
-        self.datasets: dict[object, tuple[str, Any]] = {}
+        self.datasets: dict[object, tuple[str, h5py.Dataset]] = {}
 
-    def __enter__(self) -> Handle:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -82,9 +88,11 @@ class _Pool:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.handles: dict[tuple[str, object], Handle] = {}
+        self.handles: dict[tuple[str, object], Handle[Any]] = {}
 
-    def lend(self, path: str, stamp: Stamp, open_: Callable[[str], Any], keep: bool) -> Handle:
+    def lend(
+        self, path: str, stamp: Stamp, open_: Callable[[str], File], keep: bool
+    ) -> Handle[File]:
         with self.lock:
             handle = self.handles.pop((path, open_), None)
             if handle is None or handle.file is None or handle.stamp != stamp:
@@ -103,26 +111,20 @@ class _Pool:
                 self._retire(self.handles.pop(next(iter(self.handles))))
 
     @staticmethod
-    def _retire(handle: Handle) -> None:
+    def _retire(handle: Handle[Any]) -> None:
         handle.keep = False
         if not handle.users:
             handle.close()
 
 
-class _Decoded(threading.local):
-    """The chunks that this thread decoded last, for each stack of datasets."""
-
-    def __init__(self) -> None:
-        self.chunks: dict[object, Any] = {}
-
-
 _pool = _Pool()
-decoded = _Decoded()
 
 
 def _close_all() -> None:
     _pool.shrink(0)
-    decoded.chunks.clear()
+
+
+on_close(_close_all)
 
 
 def forget_dataset(owner: object) -> None:
@@ -137,27 +139,29 @@ def _after_fork() -> None:
     _close_all()
 
 
-on_close(_close_all)
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def descriptor(path: str, stamp: Stamp) -> Handle:
-    """Borrow a descriptor of the file, which must still be the version with this stamp."""
-    handle = _pool.lend(path, stamp, _open_descriptor, True)
-    if stamp_of(handle.file) != stamp:
-        with handle:
-            handle.keep = False
+def descriptor(path: str, stamp: Stamp) -> Handle[int]:
+    """Borrow a descriptor of the file. After reading, `check_descriptor` tells if it was sound."""
+    return _pool.lend(path, stamp, _open_descriptor, True)
+
+
+def check_descriptor(handle: Handle[int], path: str) -> None:
+    """Raise `ChangedError` if a borrowed file is not the version that was asked for."""
+    assert handle.file is not None
+    if stamp_of(handle.file) != handle.stamp:
+        handle.keep = False
         raise ChangedError.of(path)
-    return handle
 
 
-def library_file(path: str, keep: bool) -> Handle:
+def library_file(path: str, keep: bool) -> Handle[h5py.File]:
     """Borrow an h5py file. With `keep` it stays open, and locked, until `close_files`."""
     return _pool.lend(path, stamp_of(path), _open_library, keep)
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[Any]:
+def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[h5py.File]:
     """A read-only ``h5py.File``, or a `DataError` that says why there is none.
 
     Blocks for one path share a file. With `keep` it stays open until `close_files`.
@@ -180,17 +184,19 @@ def open_for_writing() -> set[int]:
 
 
 def _open_descriptor(path: str) -> int:
+    refuse_special(path)
     try:
         return os.open(path, os.O_RDONLY)
     except OSError as error:
         raise _unopenable(path, error) from None
 
 
-def _open_library(path: str) -> Any:
+def _open_library(path: str) -> h5py.File:
     import h5py
 
-    if not os.path.isfile(path):
-        raise DataError(f"{path} is not an HDF5 file, but a folder or a special file.")
+    refuse_special(path)
+    if os.path.isdir(path):
+        raise DataError(f"{path} is not an HDF5 file, but a folder.")
     # HDF5 insists on the settings of any other handle in this process, and on SWMR beside a writer.
     failures = []
     for swmr in (False, True):

@@ -74,6 +74,17 @@ class Layout:
         """How many rows are compressed together."""
         return self.chunks[0] if self.filters and self.chunks else 1
 
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """The shape of what is read only as a whole, with an entry for each axis of `shape`."""
+        if self.chunks is None:
+            return None
+        # h5py is as slow to pick a few rows from many plain chunks as from compressed ones.
+        spans_rows_in_library = self.reason is not None and self.chunks[0] > 1
+        if self.filters or spans_rows_in_library:
+            return self.chunks + self.shape[len(self.chunks) :]
+        return None
+
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 

@@ -4,51 +4,73 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..columns.field import as_index
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
+from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 from .files import forget_dataset, library_file
-from .layout import Layout, check_unchanged, grid_of
+from .layout import Layout, check_unchanged
 from .names import LIBRARY_ERRORS, find_dataset
 
-Box = tuple[range, ...]
+if TYPE_CHECKING:
+    import h5py
 
 # A call of h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 1 << 15
-_MOST_BYTES = 16 << 20
-_MOST_CACHED_BYTES = 128 << 20
-_CACHE_SLOTS = 10007
+_MOST_BYTES = 8 << 20
 
 
 class Reader:
     """Reads rows of one dataset. This one asks h5py; its subclasses do so where they must.
 
-    `live` is a dataset that the user has open, and which is asked instead of the file at `path`.
+    Attributes
+    ----------
+    live
+        A dataset that the user has open, and which is asked instead of the file at `path`.
+    chunking
+        The chunks, if decoded ones are kept in the cache.
     """
 
-    live: Any = None
+    live: h5py.Dataset | None = None
 
     def __init__(self, path: str, layout: Layout, owner: object) -> None:
         self.path = path
         self.owner = owner
         self.layout = layout
+        self.chunking = None
+        # A file without a stamp may change unseen, and a kernel may change the objects it gets.
+        if layout.chunk_shape and layout.stamp is not None and not layout.dtype.hasobject:
+            self.chunking = Chunking(layout.shape, layout.chunk_shape)
         if layout.reason is not None and layout.filters:
             load_filters()
 
     def read(self, rows: Array, box: Box, out: Array) -> None:
         """As `Store.read`, for an `out` of the stored type."""
+        if self.chunking is None or self.chunking.chunk[0] == 1:
+            self.read_uncached(rows, box, out)
+        else:
+            check_unchanged(self.layout)
+            read_by_slabs(self, self.chunking, self.read_uncached, rows, box, out)
+
+    def read_uncached(self, rows: Array, box: Box, out: Array) -> None:
+        """`read` from the file itself."""
         check_unchanged(self.layout)
         if self.layout.filters or self.layout.kind == "virtual":
             load_filters()
+        try:
+            self._ask_h5py(rows, box, out)
+        finally:
+            check_unchanged(self.layout)  # HDF5 reads zeros from a file that is cut short.
+
+    def _ask_h5py(self, rows: Array, box: Box, out: Array) -> None:
         if self.live:
-            return read_rows(self.live, self.layout, rows, box, out)
+            read_rows(self.live, self.layout, rows, box, out)
+            return
         # A handle on a file that is being written would stop its writer from closing it.
         with library_file(self.path, keep=self.layout.stamp is not None) as handle:
             name, dataset = handle.datasets.get(self.owner, (None, None))
@@ -60,21 +82,19 @@ class Reader:
                     handle.datasets[self.owner] = self.layout.name, dataset
             read_rows(dataset, self.layout, rows, box, out)
 
-    def _open(self, file: Any) -> Any:
-        """The dataset, with room to cache the chunks of one block of rows."""
+    def _open(self, file: h5py.File) -> h5py.Dataset:
+        """The dataset. HDF5's own cache, which no limit counts, is off where ours serves."""
         import h5py
 
-        layout = self.layout
-        if not layout.filters or layout.chunks is None:
-            return find_dataset(file, layout.name)
-        cells = math.prod(grid_of(layout.shape[: len(layout.chunks)], layout.chunks)[1:])
-        size = cells * math.prod(layout.chunks) * layout.dtype.itemsize
+        name = self.layout.name
+        if self.chunking is None:
+            return find_dataset(file, name)
         access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        access.set_chunk_cache(_CACHE_SLOTS, min(size, _MOST_CACHED_BYTES), 1.0)
+        access.set_chunk_cache(1, 0, 1.0)
         try:
-            return h5py.Dataset(h5py.h5d.open(file.id, layout.name.encode(), access), readonly=True)
+            return h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access), readonly=True)
         except LIBRARY_ERRORS:
-            return find_dataset(file, layout.name)  # This says why.
+            return find_dataset(file, name)  # This says why.
 
     def reason(self) -> str | None:
         """Why the direct path does not apply, or None if it does."""
@@ -92,33 +112,50 @@ def load_filters() -> None:
     importlib.import_module("hdf5plugin")
 
 
-def read_rows(dataset: Any, layout: Layout, rows: Array, box: Box, out: Array) -> None:
+def read_rows(dataset: h5py.Dataset, layout: Layout, rows: Array, box: Box, out: Array) -> None:
     """Fill `out` from an open dataset, with one request for each run of nearby rows."""
-    inner = len(dataset.shape) - 1
-    index = as_index(box)
     order = np.argsort(rows, kind="stable")
     ordered = rows[order]
-    row_bytes = max(out[:1].nbytes, 1)
-    # Rows between the wanted ones may come from a missing source, or lie in a damaged chunk.
-    cuts = np.diff(ordered) > (1 if layout.kind == "virtual" else 1 + _CALL_BYTES // row_bytes)
-    if layout.filters and layout.chunks:
-        cuts = np.diff(ordered // layout.chunks[0]) > 1
-    cuts |= np.diff(ordered // max(_MOST_BYTES // row_bytes, 1)) > 0
-    bounds = [0, *(cuts.nonzero()[0] + 1).tolist(), len(rows)]
-    for start, stop in itertools.pairwise(bounds):
+    ends = _request_ends(layout, ordered, max(out[:1].nbytes, 1))
+    chunk_row = (layout.chunk_shape or layout.shape)[1:]
+    for start, stop in itertools.pairwise([0, *ends]):
         low, high = int(ordered[start]), int(ordered[stop - 1])
-        began = time.perf_counter()
-        try:
-            block = dataset[(slice(low, high + 1), *index[:inner])]
-        except LIBRARY_ERRORS as error:
-            raise unreadable(layout, low, high, error) from None
-        if layout.filters:  # h5py does not tell its reading from its decoding, which is dearer.
-            clock.decoding += time.perf_counter() - began
-        if len(block) != high + 1 - low:
-            raise DataError(f"{layout} has shrunk, and no longer has row {high}.")
-        block = block[(..., *index[inner:])]
         consecutive = (np.diff(ordered[start:stop]) == 1).all()
-        out[order[start:stop]] = block if consecutive else block[ordered[start:stop] - low]
+        picked = slice(None) if consecutive else ordered[start:stop] - low
+        for source, target in strips(box, chunk_row, (high + 1 - low) * out.itemsize):
+            block = _request(dataset, layout, low, high, source)
+            out[(order[start:stop], *target)] = block[picked]
+
+
+def _request_ends(layout: Layout, rows: Array, row_bytes: int) -> list[int]:
+    """Where each request ends among these sorted rows."""
+    depth = layout.chunk_shape[0] if layout.chunk_shape else 1
+    # Rows between the wanted ones may come from a missing source, or lie in a damaged chunk.
+    if layout.kind == "virtual" or layout.chunk_shape:
+        cuts = np.diff(rows // depth) > 1
+    else:
+        cuts = np.diff(rows) > 1 + _CALL_BYTES // row_bytes
+    # No cut goes through a chunk, which would then be decoded twice.
+    most_rows = depth * max(_MOST_BYTES // (depth * row_bytes), 1)
+    cuts |= np.diff(rows // most_rows) > 0
+    return [*(cuts.nonzero()[0] + 1).tolist(), len(rows)]
+
+
+def _request(
+    dataset: h5py.Dataset, layout: Layout, low: int, high: int, index: tuple[slice, ...]
+) -> Array:
+    """Part of the rows from `low` to `high`, both included."""
+    stored_axes = len(dataset.shape) - 1  # Any others belong to an array type.
+    began = time.perf_counter()
+    try:
+        block: Array = dataset[(slice(low, high + 1), *index[:stored_axes])]
+    except LIBRARY_ERRORS as error:
+        raise unreadable(layout, low, high, error) from None
+    if layout.filters:  # h5py does not tell its reading from its decoding, which is dearer.
+        clock.decoding += time.perf_counter() - began
+    if len(block) != high + 1 - low:
+        raise DataError(f"{layout} has shrunk, and no longer has row {high}.")
+    return block[(..., *index[stored_axes:])]
 
 
 def unreadable(layout: Layout, low: int, high: int, cause: object) -> DataError:

@@ -11,9 +11,10 @@ from typing import Any
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
+from ..runtime.slabs import Box
 from .dataset import Part
 from .layout import Layout
-from .library import Box, Reader
+from .library import Reader
 from .names import find_dataset
 
 

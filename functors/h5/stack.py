@@ -20,11 +20,12 @@ from ..errors import DataError
 from ..runtime.arrays import Array, starts
 from ..runtime.buffers import scratch
 from ..runtime.declared import fingerprinted
+from ..runtime.slabs import Box
 from .dataset import Part, native
 from .direct import Direct
 from .files import open_for_writing
+from .filler import Found, fast_filler
 from .layout import Layout
-from .library import Box
 
 
 @fingerprinted("Expected", "dtype origin shape")
@@ -47,7 +48,9 @@ class _Expected:
             )
 
 
-@fingerprinted("Stack", "_ends _files chunk_rows dtype lengths offsets parts shape")
+@fingerprinted(
+    "Stack", "_ends _files chunk_rows dtype lengths offsets parts shape", derived="chunk_shape"
+)
 class Stack(Store):
     """The rows of several datasets, given as ``(file, dataset name)``.
 
@@ -117,6 +120,16 @@ class Stack(Store):
         return 1
 
     @functools.cached_property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """Judged by the first part that can be opened."""
+        if vars(self).get("compressed") is False:  # Whoever made the stack has seen its header.
+            return None
+        for part in itertools.compress(self.parts, self.lengths):
+            with contextlib.suppress(DataError):
+                return part.chunk_shape()
+        return None
+
+    @functools.cached_property
     def compressed(self) -> bool:  # type: ignore[override]
         for part in itertools.compress(self.parts, self.lengths):
             with contextlib.suppress(DataError), part.inspect() as (_, layout):
@@ -139,31 +152,20 @@ class Stack(Store):
                 out[places] = scattered
 
     def filler(self, rows: Array, box: Box) -> Fill:
-        usual = super().filler(rows, box)
+        return fast_filler(len(rows), list(self.locate(rows, box)), super().filler(rows, box))
+
+    def locate(self, rows: Array, box: Box) -> Iterator[Found]:
+        """Where the rows lie that the hot path can read. It is left to `read` to name faults."""
         if not len(rows) or not all(box):
-            return usual
-        readers, found = np.full(len(rows), None), np.zeros(len(rows), np.int64)
+            return
         with contextlib.suppress(DataError):
             for part, places, local, last in self._split(rows):
-                reader = part.reader()
-                if not isinstance(reader, Direct) or last >= reader.layout.shape[0]:
-                    continue
-                if (runs := reader.runs(local, box)) is not None:
-                    readers[places], found[places] = reader, runs
-        owners, offsets = readers.tolist(), found.tolist()
-
-        def fill(run: slice, out: Array) -> None:
-            reader = owners[run.start]
-            same = reader is not None and owners[run].count(reader) == len(out)
-            if same and out.dtype == reader.layout.dtype and out[:1].flags.c_contiguous:
-                try:
-                    reader.read_at(offsets[run], out)
-                    return
-                except (DataError, OSError, EOFError):
-                    pass  # The usual way follows a changed file, or says what is wrong.
-            usual(run, out)
-
-        return fill
+                with contextlib.suppress(DataError):
+                    reader = part.reader()
+                    if not isinstance(reader, Direct) or last >= reader.layout.shape[0]:
+                        continue
+                    if (located := reader.locate(local, box)) is not None:
+                        yield Found(places, reader, located)
 
     def advise(self, rows: Array, box: Box) -> None:
         if len(rows) and all(box):

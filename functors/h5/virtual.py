@@ -16,9 +16,10 @@ import numpy as np
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
+from ..runtime.slabs import Box
 from .files import most_files, open_for_writing
 from .layout import Layout, check_unchanged
-from .library import Box, Reader
+from .library import Reader
 
 if TYPE_CHECKING:
     from .dataset import Part
@@ -73,7 +74,7 @@ class Virtual(Reader):
             # HDF5 holds every source open, and takes one that it cannot open for missing.
             step = len(rows) if len(touched) <= most_files() else 1
             for at in range(0, len(rows), step):
-                super().read(rows[at : at + step], box, out[at : at + step])
+                self.read_uncached(rows[at : at + step], box, out[at : at + step])
             return
         covered = np.zeros(len(rows), bool)
         for _, places, window, _ in touched:
@@ -94,6 +95,24 @@ class Virtual(Reader):
         for entry in self._touched(rows, box):
             if (request := self._request(*entry)) is not None:
                 entry[0].part.advise(*request, int(request[0].max()))
+
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """The first source's chunks, along this dataset's axes."""
+        for mapping in self.mappings[:1]:
+            theirs = mapping.part.chunk_shape()
+            if theirs is None:
+                break
+            match = self._match(mapping)
+            if match is None or mapping.target is None:
+                return (theirs[0], *self.layout.shape[1:])
+            picked, axes = match
+            shape = [1] * len(mapping.target)
+            for ours, other in axes.items():
+                # A stride spreads a chunk out here, and one in the source leaves less of it.
+                spread = math.ceil(theirs[other] / picked[other].step) * mapping.target[ours].step
+                shape[ours] = min(spread, self.layout.shape[ours])
+            return tuple(shape)
+        return None
 
     def reason(self) -> str | None:
         for mapping in self.mappings if self.layout.reason is None else ():

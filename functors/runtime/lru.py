@@ -1,18 +1,146 @@
-"""Reading chunk by chunk, and keeping decoded chunks for the next read."""
+"""The one cache of decoded chunks, which HDF5, Zarr, the chunk store and ``.cache()`` share.
+
+Each thread has its own, so no worker waits for another. It lasts from one share to the next, and
+`close_files` empties it. A chunk leaves when room is needed and it has been unused the longest.
+One that has been read to its end leaves sooner, so a pass in order holds few chunks.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar, cast
 
 import numpy as np
 
 from .arrays import Array
+from .handles import on_close
 
 T = TypeVar("T")
+Key = tuple[Hashable, Hashable]
+"""A chunk's owner, such as a store, and the chunk's name there."""
 
-_MOST_BYTES = 64 << 20
+DEFAULT_BYTES = 512 << 20
+"""The limit outside `limited`. It holds a 32 MB chunk from each of 16 modules."""
+
+_ENTRY_BYTES = 512  # What Python needs to keep any chunk, so that tiny ones count too.
+_MOST_REMEMBERED = 4096
+_WHOLE = 1 - 1e-9  # Fractions that add up to 1 may fall short of it in their last bits.
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    value: object
+    nbytes: int
+    used: float = 0.0
+
+
+class _Cache(threading.local):
+    def __init__(self) -> None:
+        self.limit = DEFAULT_BYTES
+        self.empty()
+
+    def empty(self) -> None:
+        self.entries: dict[Key, _Entry] = {}  # In the order of their last use.
+        self.nbytes = 0
+        self.used_up: set[Key] = set()
+        self.pushed_out: set[Key] = set()
+        self.reloads: dict[Hashable, int] = {}
+
+    def drop(self, key: Key) -> None:
+        self.nbytes -= self.entries.pop(key).nbytes
+        self.used_up.discard(key)
+
+    def make_room(self, nbytes: int) -> None:
+        while self.entries and self.nbytes + nbytes > self.limit:
+            oldest = next(iter(self.entries))
+            self.drop(oldest)
+            if len(self.pushed_out) >= _MOST_REMEMBERED:
+                self.pushed_out.clear()
+            self.pushed_out.add(oldest)
+
+
+_cache = _Cache()
+
+
+@contextlib.contextmanager
+def limited(nbytes: int) -> Iterator[None]:
+    """Let this thread keep at most `nbytes` of decoded chunks. One chunk always fits.
+
+    What is kept stays after the block, for the next share.
+    """
+    before, _cache.limit = _cache.limit, nbytes
+    try:
+        if len(_cache.entries) > 1:
+            _cache.make_room(0)
+        yield
+    finally:
+        _cache.limit = before
+
+
+def limit() -> int:
+    """The most bytes that this thread keeps."""
+    return _cache.limit
+
+
+def held() -> int:
+    """The bytes that this thread keeps now."""
+    return _cache.nbytes
+
+
+def reloads(owner: Hashable) -> int:
+    """How often a chunk of this owner was needed again after it had lost its place."""
+    return _cache.reloads.get(owner, 0)
+
+
+def fetch(key: Key, load: Callable[[], tuple[T, int]], *, nbytes: int = 0, used: float = 0.0) -> T:
+    """The kept chunk, or else what `load` gives.
+
+    Parameters
+    ----------
+    key
+        The chunk's owner, and its name there.
+    load
+        Decodes the chunk, and gives it with its size in bytes.
+    nbytes
+        That size, if it is known beforehand. Room is then made before the chunk is decoded.
+    used
+        The fraction of the chunk that the caller is about to take.
+    """
+    cache = _cache
+    entry = cache.entries.pop(key, None)
+    if entry is None:
+        if key in cache.pushed_out:
+            cache.pushed_out.remove(key)
+            cache.reloads[key[0]] = reloads(key[0]) + 1
+        for finished in list(cache.used_up):
+            cache.drop(finished)
+        cache.make_room(nbytes)
+        value, nbytes = load()
+        entry = _Entry(value, nbytes + _ENTRY_BYTES)
+        cache.make_room(entry.nbytes)
+        cache.nbytes += entry.nbytes
+    cache.entries[key] = entry
+    entry.used += used
+    if entry.used >= _WHOLE:
+        cache.used_up.add(key)
+    return cast(T, entry.value)
+
+
+def forget(owner: Hashable) -> None:
+    """Drop the chunks of one owner, whose data may have changed."""
+    for key in [key for key in _cache.entries if key[0] is owner]:
+        _cache.drop(key)
+
+
+def clear() -> None:
+    """Drop all the chunks of this thread."""
+    _cache.empty()
+
+
+on_close(clear)
 
 
 def by_chunk(first: Array, rows: Array) -> list[tuple[int, Array]]:
@@ -26,26 +154,13 @@ def by_chunk(first: Array, rows: Array) -> list[tuple[int, Array]]:
 
 
 class Recent(threading.local):
-    """Parts of the chunks that a thread read last. The newest chunk stays, whatever its size."""
+    """An owner of chunks in the cache, whose chunks have several parts."""
 
-    def __init__(self) -> None:
-        self.clear()
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Recent], tuple[()]]:
         return Recent, ()
 
     def clear(self) -> None:
-        self._chunks: dict[Hashable, dict[Hashable, tuple[Any, int]]] = {}
-        self._bytes = 0
+        forget(self)
 
     def get(self, chunk: Hashable, part: Hashable, load: Callable[[], tuple[T, int]]) -> T:
-        """The kept part, or else what `load` gives, along with its size in bytes."""
-        parts = self._chunks[chunk] = self._chunks.pop(chunk, {})
-        if part not in parts:
-            parts[part] = load()
-            self._bytes += parts[part][1]
-            while self._bytes > _MOST_BYTES and len(self._chunks) > 1:
-                oldest = self._chunks.pop(next(iter(self._chunks)))
-                self._bytes -= sum(size for _, size in oldest.values())
-        value: T = parts[part][0]
-        return value
+        return fetch((self, (chunk, part)), load)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -22,9 +23,10 @@ from ..errors import DataError
 from ..files.commit import PathLike
 from ..files.npz import BEST_DEFLATE, Npz
 from ..functor import Functor
+from ..runtime import lru
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
-from ..runtime.lru import Recent, by_chunk
+from ..runtime.slabs import Box
 
 MOST_RECORDS = 1_000_000_000
 
@@ -72,9 +74,9 @@ def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
     fields, whole = _check_all(path, names) if on_error == "skip" else _check_first(path, names)
     chain = np.arange(len(chains)).repeat([len(each) for each in chains]).repeat(lengths)
     rows = np.arange(len(chain))
-    counts, recent = whole.repeat(lengths).astype(np.int64), Recent()
+    counts = whole.repeat(lengths).astype(np.int64)
     columns: dict[Name, Column] = {
-        key: Stored(ChunkStore(path, names, lengths, key, fields, recent), field, rows, counts)
+        key: Stored(ChunkStore(path, names, lengths, key, fields), field, rows, counts)
         for key, field in fields.items()
     }
     return Functor._of(Bundle(rows + chain, columns, "dict", fields_unknown=not columns), "chunks")
@@ -180,7 +182,11 @@ def _check_all(folder: Path, names: list[ChunkName]) -> tuple[dict[str, Field], 
     return fields, np.array([not isinstance(result, str) for result in results], bool)
 
 
-@fingerprinted("ChunkStore", "_fields _names _recent chunk_rows first folder key")
+@fingerprinted(
+    "ChunkStore",
+    "_fields _names _recent chunk_rows first folder key",
+    found={"_recent": lambda store: lru.Recent()},
+)
 class ChunkStore(Store):
     """One key of all the chunks, end to end."""
 
@@ -193,7 +199,6 @@ class ChunkStore(Store):
         lengths: Array,
         key: str,
         fields: dict[str, Field],
-        recent: Recent,
     ) -> None:
         self.folder = folder
         self.key = key
@@ -201,18 +206,30 @@ class ChunkStore(Store):
         self.chunk_rows = int(lengths.max())
         self._names = names
         self._fields = fields
-        self._recent = recent
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (self.chunk_rows, *self._fields[self.key].shape)
 
     def files(self) -> tuple[str, ...]:
         return tuple(os.path.join(self.folder, str(name)) for name in self._names)
 
     def prepare(self, first: Array, counts: Array) -> None:
-        self._recent.clear()  # A chunk may have been updated since the last pass.
+        lru.forget(self)  # A chunk may have been updated since the last pass.
 
-    def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
-        for number, entries in by_chunk(self.first, rows):
-            array = self._recent.get(number, self.key, functools.partial(self._load, number))
+    def read(self, rows: Array, box: Box, out: Array) -> None:
+        field = self._fields[self.key]
+        row_fraction = math.prod(map(len, box)) / max(field.size, 1)
+        for number, entries in lru.by_chunk(self.first, rows):
+            length = self._names[number].length
+            array = lru.fetch(
+                (self, number),
+                functools.partial(self._load, number),
+                nbytes=length * field.nbytes,
+                used=row_fraction * len(entries) / length,
+            )
             out[entries] = array[(slice(None), *as_index(box))][rows[entries] - self.first[number]]
+            del array  # So that its memory is free before the next is decoded.
 
     def _load(self, number: int) -> tuple[Array, int]:
         with _open(self.folder, self._names[number]) as file:

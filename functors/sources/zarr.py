@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -14,17 +15,17 @@ from typing import Any
 import numpy as np
 
 from ..columns.bundle import Bundle
-from ..columns.field import Field, as_index
+from ..columns.field import Field
 from ..columns.ids import trains_of_rows
 from ..columns.stored import Store, Stored
 from ..errors import DataError, near_matches
 from ..functor import Functor
+from ..runtime import lru
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
-from ..runtime.lru import by_chunk
+from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 
-_RUN_BYTES = 32 << 20  # Neighbouring chunks are fetched in one call, up to this size.
-_KEPT_BYTES = 256 << 20
+_RUN_BYTES = 8 << 20  # Neighbouring chunks are fetched in one call, up to this size.
 
 
 def zarr(
@@ -174,17 +175,14 @@ def _describe(array: Any, framed: bool) -> Field:
 
 
 class _Last(threading.local):
-    """The decoded rows of the last chunk, which the next block is likely to go on with."""
-
-    key: object = None
-    start = 0
-    rows: Array = np.empty(0)
+    """Holds nothing. It stands for an entry that stored fingerprints have."""
 
 
 @fingerprinted(
     "ZarrStore",
     "_files _first _forkable _last _opened _store _zipped address chunk_rows coupled paths shapes",
-    found={"coupled": "multi_row_chunks"},
+    found={"coupled": "multi_row_chunks", "_last": lambda store: _Last()},
+    derived="_chunks",
 )
 class ZarrStore(Store):
     """The rows of some arrays, end to end."""
@@ -210,55 +208,34 @@ class ZarrStore(Store):
         # Other stores hold a file position or a connection, which a fork must not share.
         self._forkable = isinstance(store, storage.LocalStore | storage.MemoryStore)
         self._opened = os.getpid(), store, dict(enumerate(arrays))
-        self._last = _Last()
+        self._chunks = tuple(map(int, arrays[0].chunks))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": (None, None, {}), "_last": None}
+        return vars(self) | {"_opened": (None, None, {})}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _last=_Last())
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._chunks
 
     def files(self) -> tuple[str, ...]:
         return self._files
 
     def prepare(self, first: Array, counts: Array) -> None:
-        self._last = _Last()  # The data may have been rewritten since the last pass.
+        lru.forget(self)  # The data may have been rewritten since the last pass.
 
-    def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
-        for number, unsorted in by_chunk(self._first, rows):
-            entries = unsorted[np.argsort(rows[unsorted], kind="stable")]
+    def read(self, rows: Array, box: Box, out: Array) -> None:
+        for number, entries in lru.by_chunk(self._first, rows):
             own = rows[entries] - self._first[number]
+            in_a_row = entries[-1] - entries[0] + 1 == len(entries)
+            target = out[entries[0] : entries[-1] + 1] if in_a_row else out[entries]
             name = f"{self.address}, array {self.paths[number] or '/'!r}"
-            with _reading(f"rows {own[0]} to {own[-1]} of {name}"):
-                for part, block, start in self._blocks(number, own, box):
-                    _copy(block, own[part] - start, out, entries[part])
-
-    def _blocks(
-        self, number: int, rows: Array, box: tuple[range, ...]
-    ) -> Iterator[tuple[slice, Array, int]]:
-        """For sorted rows: a run of them, decoded rows that include it, and where those start."""
-        array, last = self._array(number), self._last
-        height = array.chunks[0]
-        row_bytes = max(math.prod(map(len, box)) * array.dtype.itemsize, 1)
-        whole = height > 1 and height * row_bytes <= _KEPT_BYTES
-        chunks = rows // height
-        ends = np.append((np.diff(chunks) > 1).nonzero()[0] + 1, len(rows))
-        at = 0
-        while at < len(rows):
-            if last.key == (number, box) and 0 <= rows[at] - last.start < len(last.rows):
-                block, start = last.rows, last.start
-                end = int(rows.searchsorted(start + len(block)))
-            else:
-                reach = chunks[at] + max(_RUN_BYTES // (height * row_bytes), 1)
-                end = int(min(ends[ends.searchsorted(at, "right")], chunks.searchsorted(reach)))
-                start, stop = int(rows[at]), int(rows[end - 1]) + 1
-                if whole:
-                    start, stop = start - start % height, stop + -stop % height
-                block = array[(slice(start, stop), *as_index(box))]
-                if whole:
-                    last.key, last.start, last.rows = (number, box), start, block
-            yield slice(at, end), block, start
-            at = end
+            with _reading(f"rows {own.min()} to {own.max()} of {name}"):
+                array = self._array(number)
+                chunking = Chunking(self.shapes[number], array.chunks)
+                decode = functools.partial(_decode, array)
+                read_by_slabs(self, chunking, decode, own, box, target, name=number)
+            if not in_a_row:
+                out[entries] = target
 
     def _array(self, number: int) -> Any:
         """An open array. zarr itself starts its event loop anew after a fork."""
@@ -279,8 +256,16 @@ class ZarrStore(Store):
         return arrays[number]
 
 
-def _copy(block: Array, rows: Array, out: Array, entries: Array) -> None:
-    if (np.diff(rows) == 1).all() and (np.diff(entries) == 1).all():
-        out[entries[0] : entries[-1] + 1] = block[rows[0] : rows[-1] + 1]
-    else:
-        out[entries] = block[rows]
+def _decode(array: Any, rows: Array, box: Box, out: Array) -> None:
+    """Fill `out`, with one request for each run of neighbouring chunks."""
+    order = np.argsort(rows, kind="stable")
+    rows, depth = rows[order], array.chunks[0]
+    most_chunks = max(_RUN_BYTES // max(depth * out[:1].nbytes, 1), 1)
+    chunks = rows // depth
+    cuts = (np.diff(chunks) > 1) | (np.diff((chunks - chunks[0]) // most_chunks) > 0)
+    for start, stop in itertools.pairwise([0, *(cuts.nonzero()[0] + 1).tolist(), len(rows)]):
+        low, high = int(rows[start]), int(rows[stop - 1]) + 1
+        consecutive = (np.diff(rows[start:stop]) == 1).all()
+        picked = slice(None) if consecutive else rows[start:stop] - low
+        for source, target in strips(box, array.chunks[1:], (high - low) * out.itemsize):
+            out[(order[start:stop], *target)] = array[(slice(low, high), *source)][picked]

@@ -85,7 +85,7 @@ def row_orders(length):
 def test_both_paths_equal_h5py(tmp_path, data):
     draw = data.draw
     shape = (draw(st.integers(1, 40)), *draw(st.lists(st.integers(1, 7), max_size=2)))
-    shape += draw(st.sampled_from([(), (), (1500,)])) if shape[0] < 12 else ()
+    shape += draw(st.sampled_from([(), (1500,), (9000,)])) if shape[0] < 12 else ()
     dtype = draw(st.sampled_from(TYPES))
     filters = draw(st.sampled_from(["contiguous", "none", *DIRECT, *DECLINED]))
     options = dict((DIRECT | DECLINED).get(filters, {}))
@@ -114,6 +114,11 @@ def test_both_paths_equal_h5py(tmp_path, data):
         wanted = cut(expected, rows, box)
         stack.advise(np.array(rows), box)
         np.testing.assert_array_equal(read(stack, rows, box, draw(st.integers(1, 2))), wanted)
+        out = np.empty((len(rows), draw(st.integers(1, 2)), *wanted.shape[1:]), stack.dtype)[:, 0]
+        fill, middle = stack.filler(np.array(rows), box), draw(st.integers(0, len(rows)))
+        for run in (slice(middle, len(rows)), slice(0, middle)):
+            fill(run, out[run])
+        np.testing.assert_array_equal(out, wanted)
         out = np.empty_like(wanted)
         library.read(np.array(rows), box, out)
         np.testing.assert_array_equal(out, wanted)
@@ -196,10 +201,6 @@ def test_a_chunk_read_piecewise_from_modules_in_turn_is_decoded_once(tmp_path, m
         for n, stack in enumerate(stacks):
             np.testing.assert_array_equal(read(stack, [row], box)[0, 0], array[row, cell] + n)
     assert len(calls) == 6
-    monkeypatch.setattr(direct, "_MOST_DECODED_BYTES", 5000)
-    for stack in stacks:
-        read(stack, [0])
-    assert len(direct.decoded.chunks) == 1
 
 
 @pytest.mark.parametrize("attributes", [0, 40])

@@ -6,7 +6,7 @@ import pytest
 
 import trainmap as tm
 from trainmap.functors.fingerprint.entries import fingerprint
-from trainmap.functors.sources import zarr as zarr_store
+from trainmap.functors.runtime import lru
 
 zarr = pytest.importorskip("zarr")
 
@@ -41,11 +41,15 @@ def clips(tmp_path):
     return group
 
 
+@pytest.fixture
+def limit(request):
+    with lru.limited(request.param):
+        yield
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("limit", [1, 1 << 25])
-def test_any_order_and_region(tmp_path, monkeypatch, layout, limit):
-    monkeypatch.setattr(zarr_store, "_RUN_BYTES", limit)
-    monkeypatch.setattr(zarr_store, "_KEPT_BYTES", limit)
+@pytest.mark.parametrize("limit", [1, 1 << 25], indirect=True)
+def test_any_order_and_region(tmp_path, layout, limit):
     write(tmp_path, layout)
     source = pickle.loads(pickle.dumps(tm.zarr(tmp_path)))
     np.testing.assert_array_equal(rows(source), DATA)

@@ -1,0 +1,145 @@
+"""The hot path: a share's rows are looked up once, and each block is then a few system calls.
+
+The functions that run for each block call next to no Python, since the block before has swept the
+CPU's caches. They word no errors either. Whatever is out of the ordinary goes to the usual read,
+which follows a changed file or says what is wrong.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.column import Fill
+from ..runtime.arrays import Array
+from ..runtime.clock import clock
+from .decode import CorruptError
+from .direct import Direct, Filtered, Located
+
+Move = Callable[[Direct, int, int, int, Array], bool]
+"""Reads the rows from `start` to `stop` of a reader's open file, and tells whether that worked."""
+
+_MOST_VECTORS = 1024  # The system's limit for one request.
+
+
+class Found(NamedTuple):
+    """Where one dataset has the rows at these `places` of a share."""
+
+    places: slice | Array
+    reader: Direct
+    located: Located
+
+
+def fast_filler(count: int, found: Sequence[Found], usual: Fill) -> Fill:
+    """The filler of `count` rows. Those that were not found go to `usual`."""
+    if not found:
+        return usual
+    model = found[0].located
+    compressed = model.sizes is not None
+    readers = np.full(count, None)
+    offsets = np.zeros((count, model.offsets.shape[1]), np.int64)
+    sizes = np.zeros(offsets.shape if compressed else 0, np.int64)
+    for places, reader, located in found:
+        if located.is_like(model):
+            readers[places] = np.where((located.offsets >= 0).all(axis=1), np.array(reader), None)
+            offsets[places] = located.offsets
+            if compressed:
+                sizes[places] = located.sizes
+
+    other_file = readers[1:] != readers[:-1]
+    reader_of, file_ends = readers.tolist(), _ends(other_file)
+    move = _decoding(offsets, sizes) if compressed else _copying(offsets, model)
+
+    def fill(run: slice, out: Array) -> None:
+        first = start = run.start
+        end = first + len(out)
+        while start < end:
+            reader, stop = reader_of[start], min(file_ends[start], end)
+            rows = out[start - first : stop - first]
+            done = False
+            if reader is not None and rows.dtype == reader.dtype and rows[0].flags.c_contiguous:
+                try:
+                    # The file is not borrowed, as that takes a lock. Instead it is checked after
+                    # the read that it is still open, and still the version that was listed.
+                    handle = reader.handle
+                    if handle is None or handle.file is None:
+                        handle = reader.open()
+                    file = handle.file
+                    if file is not None and move(reader, file, start, stop, rows):
+                        now = os.fstat(file)
+                        stamp = (now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+                        done = stamp == reader.stamp and handle.file is not None
+                except (OSError, CorruptError):
+                    pass
+            if not done:
+                usual(slice(start, stop), rows)
+            start = stop
+
+    return fill
+
+
+def _ends(breaks: Array) -> list[int]:
+    """Where the stretch of each item ends, given for each pair of neighbours whether one does."""
+    ends = np.append(breaks.nonzero()[0] + 1, len(breaks) + 1)
+    listed: list[int] = ends.repeat(np.diff(ends, prepend=0)).tolist()
+    return listed
+
+
+def _copying(offsets: Array, model: Located) -> Move:
+    """Moves plain bytes, with one request for each stretch of runs that lie end to end."""
+    per_row, length = offsets.shape[1], model.length
+    hull, crop = model.hull, model.crop
+    apart = np.diff(offsets.reshape(-1)) != length
+    apart[_MOST_VECTORS - 1 :: _MOST_VECTORS] = True
+    stretch_ends, starts = _ends(apart), offsets.reshape(-1).tolist()
+    hulls = np.empty((0, *hull), model.dtype)
+
+    def move(reader: Direct, file: int, start: int, stop: int, out: Array) -> bool:
+        nonlocal hulls
+        target = out
+        if crop is not None:
+            if len(hulls) < len(out):
+                hulls = np.empty((len(out), *hull), out.dtype)
+            target = hulls[: len(out)]
+        memory = target.reshape(len(out), per_row, -1).view(np.uint8)
+        packed = memory.flags.c_contiguous
+        runs = memory.reshape(-1, length) if packed else [*itertools.chain.from_iterable(memory)]
+
+        first = at = start * per_row
+        end = stop * per_row
+        while at < end:
+            upto = stretch_ends[at] if stretch_ends[at] < end else end
+            stretch = runs[at - first : upto - first]
+            vectors = [stretch] if packed else stretch
+            if os.preadv(file, vectors, starts[at]) != (upto - at) * length:  # type: ignore[arg-type]
+                return False
+            at = upto
+        if crop is not None:
+            out[...] = target[(slice(None), *crop)]
+        return True
+
+    return move
+
+
+def _decoding(offsets: Array, sizes: Array) -> Move:
+    """Moves rows that are made of whole compressed chunks."""
+    per_row = offsets.shape[1]
+    starts, lengths = offsets.reshape(-1).tolist(), sizes.reshape(-1).tolist()
+
+    def move(reader: Direct, file: int, start: int, stop: int, out: Array) -> bool:
+        assert isinstance(reader, Filtered)
+        chunks = slice(start * per_row, stop * per_row)
+        data = [*map(os.pread, itertools.repeat(file), lengths[chunks], starts[chunks])]
+        memory = out.reshape(len(out), per_row, -1).view(np.uint8)
+        began = time.perf_counter()
+        for stored, target in zip(data, itertools.chain.from_iterable(memory), strict=True):
+            reader.decoder.decode(stored, target)
+        clock.decoding += time.perf_counter() - began
+        return True
+
+    return move
