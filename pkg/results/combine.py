@@ -1,34 +1,42 @@
-"""Putting together the results of the same reducers over different data."""
+"""Putting together the results of the same reducers over different data.
+
+This file checks that two datasets are alike and lines up their groups. The arithmetic is each
+reducer's own, in its `Reducer.combine_outputs`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..functors.runtime.arrays import Array
-from ..reducers.base import Arrays
-from ..reducers.pairs import RATIO_STATE, finish_ratios, merge_ratios
-from ..reducers.shaping import with_gaps
-from .report import Report
+from ..reducers.base import Arrays, Attributes
+from ..reducers.combining import in_one_type
+from .report import join_words
 from .result import Result
+from .rules import Rule, find_rule
 
 if TYPE_CHECKING:
     import xarray
 
-# The dimension whose length may differ between results, and along which they are joined.
-_JOINED = {"Collect": "trainId", "TopK": "rank"}
+_NEEDS_RESULTS = "tm.combine takes a list of results, from tm.reduce or tm.load."
 
 
 def combine(results: Iterable[Result]) -> Result:
     """The result over the data of several results together, such as those of several runs.
 
     They must come from the same reducers with the same parameters. Groups are united by equal
-    labels. `Median`, `Quantile` and your own reducers are refused, as their outputs do not merge.
+    labels. `Median` and `Quantile` are refused, as their outputs do not merge, and so is a reducer
+    of your own that has no `Reducer.combine_outputs`.
+
+    Parameters
+    ----------
+    results
+        From `reduce` or `load`. Only two are needed at a time, so a generator saves memory.
 
     Examples
     --------
@@ -37,12 +45,13 @@ def combine(results: Iterable[Result]) -> Result:
     >>> float(both["x"]["mean"]), int(both["x"]["count"])
     (4.0, 3)
     """
+    if isinstance(results, Result):
+        raise TypeError(_NEEDS_RESULTS)
     combined: Result | None = None
-    for number, result in enumerate([None] if isinstance(results, Result) else results):
+    for number, result in enumerate(results):
         if not isinstance(result, Result):
-            raise TypeError("tm.combine takes a list of results, from tm.reduce or tm.load.")
-        for name, dataset in result.items():
-            _require_rule(name, dataset)
+            raise TypeError(_NEEDS_RESULTS)
+        sides = {name: _Side.of(name, dataset) for name, dataset in result.items()}
         if combined is None:
             combined = result
             continue
@@ -52,250 +61,185 @@ def combine(results: Iterable[Result]) -> Result:
             )
         datasets = {}
         for name, dataset in combined.items():
-            if difference := _difference(dataset, result[name]):
+            earlier = _Side.of(name, dataset)
+            if difference := _difference(earlier, sides[name]):
                 raise ValueError(f"{name!r} of result {number} cannot be combined: {difference}.")
-            datasets[name] = _combine(dataset, result[name])
-        combined = Result(datasets, _add_reports(combined.report, result.report))
+            datasets[name] = _combine(earlier, sides[name])
+        combined = Result(datasets, combined.report + result.report)
     if combined is None:
         raise ValueError("tm.combine needs at least one result.")
     return combined
 
 
-def _require_rule(name: Any, dataset: xarray.Dataset) -> None:
-    reducer = dataset.attrs.get("reducer", "no reducer")
-    if reducer not in _RULES:
-        raise ValueError(
-            f"{name!r} comes from {reducer}, whose outputs cannot be combined. "
-            "Reduce tm.concat([...]) of the sources instead."
-        )
-    outputs = _RULES[reducer][1].split()
-    if "weight" in dataset and reducer == "MeanStd":
-        outputs.append("weight")
-    if set(dataset.data_vars) != set(outputs):
-        raise ValueError(
-            f"{name!r} has the outputs {list(dataset.data_vars)}, but those of {reducer} are "
-            f"{outputs}. Combine results before you change them."
-        )
+@dataclasses.dataclass(frozen=True)
+class _Side:
+    """A dataset that can be combined.
 
+    Attributes
+    ----------
+    groups
+        The group dimensions, with which every output begins.
+    joined
+        The dimension along which rows are joined, if there is one.
+    """
 
-def _groups(dataset: xarray.Dataset) -> tuple[Any, ...]:
-    """The group dimensions, with which every output begins."""
-    dims = next(iter(dataset.data_vars.values())).dims
-    starts = (dims[:length] for length in range(len(dims) + 1))
-    found = (start for start in starts if ", ".join(map(str, start)) == dataset.attrs["groups"])
-    return () if dataset.attrs["reducer"] == "Collect" else next(found, ())
+    dataset: xarray.Dataset
+    rule: Rule
+    groups: tuple[Hashable, ...]
+    joined: Hashable | None
 
+    @classmethod
+    def of(cls, name: Hashable, dataset: xarray.Dataset) -> _Side:
+        rule = find_rule(dataset.attrs)
+        if rule is None:
+            raise ValueError(_why_no_rule(name, dataset))
+        _check_outputs(name, dataset, rule)
+        dims = next(iter(dataset.data_vars.values())).dims
+        if rule.per_row:
+            return cls(dataset, rule, (), dims[0])
+        joined = None if rule.outputs is None else rule.outputs.joined_along
+        return cls(dataset, rule, _group_dims(dims, dataset.attrs["groups"]), joined)
 
-def _difference(old: xarray.Dataset, new: xarray.Dataset) -> str | None:
-    """What keeps two datasets from being combined, in words."""
-    free = {*_groups(old), _JOINED.get(old.attrs["reducer"])}
+    @property
+    def free_dims(self) -> set[Hashable]:
+        """The dimensions whose lengths may differ between results."""
+        return {*self.groups, self.joined}
 
-    def traits(dataset: xarray.Dataset) -> dict[str, Any]:
+    def traits(self) -> dict[str, object]:
+        """What must be the same in all results, by its name in a message."""
+        dataset = self.dataset
         variables = dataset.variables.items()
         return {
             "reducer": dataset.attrs["parameters"],
-            "shape": {dim: size for dim, size in dataset.sizes.items() if dim not in free},
+            "rule": self.rule.combine.__qualname__,
+            "shape": {dim: n for dim, n in dataset.sizes.items() if dim not in self.free_dims},
             "layout": {name: variable.dims for name, variable in variables},
             "units": {name: v.attrs["units"] for name, v in variables if "units" in v.attrs},
-            "kind of labels": [
-                "text" if dataset[dim].dtype.kind in "UO" else "numbers" for dim in _groups(dataset)
-            ],
+            "kind of labels": [_kind_of(dataset[dim].values) for dim in self.groups],
         }
 
-    for (trait, before), now in zip(traits(old).items(), traits(new).values(), strict=True):
-        if before != now:
-            return f"it has the {trait} {now}, but the earlier ones have {before}"
-    for name, labels in old.coords.items():
-        if not free & set(labels.dims) and not labels.variable.equals(new[name].variable):
+    def spread(self, labels: Mapping[Hashable, Array]) -> tuple[Arrays, Array]:
+        """Copies of its arrays over the groups of both sides, and which groups are its own."""
+        dataset = self.dataset
+        sizes = tuple(len(each) for each in labels.values())
+        places = np.ix_(*(labels[dim].searchsorted(dataset[dim].values) for dim in self.groups))
+        own = np.zeros(sizes, bool)
+        own[(*places, ...)] = True
+
+        names = list(dataset.data_vars)
+        for name, coordinate in dataset.coords.items():
+            if name not in self.groups and self.free_dims & set(coordinate.dims):
+                names.append(name)
+        blanks = {} if self.rule.outputs is None else self.rule.outputs.blanks
+        arrays = {}
+        for name in map(str, names):
+            values = dataset[name].values
+            arrays[name] = np.zeros(sizes + values.shape[len(sizes) :], values.dtype)
+            if name in blanks:
+                arrays[name][...] = blanks[name]
+            arrays[name][(*places, ...)] = values
+        return arrays, own
+
+
+def _why_no_rule(name: Hashable, dataset: xarray.Dataset) -> str:
+    reducer = dataset.attrs.get("reducer", "no reducer")
+    if dataset.attrs.get("combines_as"):
+        return (
+            f"{name!r} comes from {reducer}, whose rule for combining is not loaded. Import or "
+            f"define {dataset.attrs['combines_as']} first."
+        )
+    return (
+        f"{name!r} comes from {reducer}, whose outputs cannot be combined. Reduce tm.concat([...]) "
+        "of the sources instead. A reducer of your own needs the method combine_outputs, and must "
+        "be defined in this program."
+    )
+
+
+def _check_outputs(name: Hashable, dataset: xarray.Dataset, rule: Rule) -> None:
+    if rule.outputs is None:
+        return
+    expected = [*rule.outputs.names, *(each for each in rule.outputs.optional if each in dataset)]
+    if set(dataset.data_vars) != set(expected):
+        raise ValueError(
+            f"{name!r} has the outputs {list(dataset.data_vars)}, but those of "
+            f"{dataset.attrs['reducer']} are {expected}. Combine results before you change them."
+        )
+
+
+def _group_dims(dims: tuple[Hashable, ...], listed: str) -> tuple[Hashable, ...]:
+    """The first `dims` that make up the attribute ``groups``. A name may have a comma itself."""
+    for length in range(len(dims) + 1):
+        if ", ".join(map(str, dims[:length])) == listed:
+            return dims[:length]
+    return ()
+
+
+def _kind_of(labels: Array) -> str:
+    return "text" if labels.dtype.kind in "UO" else "numbers"
+
+
+def _difference(old: _Side, new: _Side) -> str | None:
+    """What keeps two datasets from being combined, in words."""
+    new_traits = new.traits()
+    for trait, before in old.traits().items():
+        if new_traits[trait] != before:
+            return f"it has the {trait} {new_traits[trait]}, but the earlier ones have {before}"
+    for name, coordinate in old.dataset.coords.items():
+        fixed = not old.free_dims & set(coordinate.dims)
+        if fixed and not coordinate.variable.equals(new.dataset[name].variable):
             return f"its {name!r} differs from that of the earlier ones"
     return None
 
 
-def _combine(old: xarray.Dataset, new: xarray.Dataset) -> xarray.Dataset:
+def _combine(old: _Side, new: _Side) -> xarray.Dataset:
     import xarray
 
-    groups, reducer = _groups(old), old.attrs["reducer"]
-    levels = {
-        dim: np.unique(np.concatenate(_alike(old[dim].values, new[dim].values))) for dim in groups
-    }
-    free = {*groups, _JOINED.get(reducer)}
-    names = [
-        *old.data_vars,
-        *(n for n in old.coords if free & set(old[n].dims) and n not in groups),
-    ]
-    sides = [_spread(dataset, names, levels, reducer in _JOINED) for dataset in (old, new)]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        arrays = _RULES[reducer][0](sides[0], sides[1], old) | levels
+    labels = {}
+    for dim in old.groups:
+        both = in_one_type(old.dataset[dim].values, new.dataset[dim].values)
+        labels[dim] = np.unique(np.concatenate(both))
+    arrays: dict[Hashable, Array] = {**labels}
+    arrays.update(_apply_rule(old, new, labels))
     variables = {
         name: (variable.dims, arrays.get(name, variable.values), dict(variable.attrs))
-        for name, variable in old.variables.items()
+        for name, variable in old.dataset.variables.items()
     }
     return xarray.Dataset(
-        {name: variables[name] for name in old.data_vars},
-        {name: variables[name] for name in old.coords},
-        old.attrs | _add_provenance(old.attrs, new.attrs),
+        {name: variables[name] for name in old.dataset.data_vars},
+        {name: variables[name] for name in old.dataset.coords},
+        old.dataset.attrs | _add_provenance(old.dataset.attrs, new.dataset.attrs),
     )
 
 
-def _spread(
-    dataset: xarray.Dataset, names: Sequence[Any], levels: dict[Any, Array], ranked: bool
-) -> Arrays:
-    """Copies of arrays over all the `levels`. New groups have zeros, and no key."""
-    places = np.ix_(*(level.searchsorted(dataset[dim].values) for dim, level in levels.items()))
-    arrays = {}
-    for name in names:
-        values = dataset[name].values
-        shape = (*map(len, levels.values()), *values.shape[len(levels) :])
-        arrays[name] = np.zeros(shape, values.dtype)
-        if ranked and levels and name == "key":
-            arrays[name][...] = np.nan
-        arrays[name][(*places, ...)] = values
-    return arrays
+def _apply_rule(old: _Side, new: _Side, labels: Mapping[Hashable, Array]) -> Arrays:
+    first, in_first = old.spread(labels)
+    second, in_second = new.spread(labels)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        returned = old.rule.combine(first, second, old.dataset.attrs)
+    if not isinstance(returned, Mapping) or set(returned) != set(first):
+        raise ValueError(
+            f"combine_outputs of {old.dataset.attrs['reducer']} must return a dict with the keys "
+            f"{list(first)}."
+        )
+    combined = {name: np.asarray(array) for name, array in returned.items()}
+    if old.rule.outputs is None:
+        # A user's rule may take the zeros of an absent group for values, so it is overruled there.
+        for side, alone in ((old, in_first & ~in_second), (new, in_second & ~in_first)):
+            if alone.any():
+                for name, own in side.spread(labels)[0].items():  # The rule may work in place.
+                    flags = alone.reshape(alone.shape + (1,) * (own.ndim - alone.ndim))
+                    combined[name] = np.where(flags, own, combined[name])
+    return combined
 
 
-def _alike(*arrays: Array) -> list[Array]:
-    """The arrays in one type that holds all their values exactly."""
-    dtype = np.result_type(*arrays)
-    wide = [array for array in arrays if array.dtype.kind in "iu" and array.itemsize == 8]
-    if dtype.kind == "f" and any(((a > 2**53) | (a < -(2**53))).any() for a in wide):
-        dtype = np.dtype(object)
-    return [array.astype(dtype, copy=False) for array in arrays]
-
-
-def _add(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    totals = {}
-    for name in one:
-        a, b = one[name].reshape(-1), two[name].reshape(-1)
-        total = a + b
-        if a.dtype.kind == b.dtype.kind == "i" and (((a ^ total) & (b ^ total)) < 0).any():
-            total = a.astype(object) + b.astype(object)
-        totals[name] = total.reshape(one[name].shape)
-    return totals
-
-
-def _extreme(name: str, one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    a, b = _alike(one[name], two[name])
-    better = (two["count"] > 0) & ((one["count"] == 0) | (b > a if name == "max" else b < a))
-    count = np.asarray(one["count"] + two["count"])
-    return {name: with_gaps(np.where(better, b, a), count == 0), "count": count}
-
-
-def _pool(one: Arrays, two: Arrays, weight: str, mean: str) -> tuple[Array, Array]:
-    """The mean of both, and the gap between their own means."""
-    n, m, a, b = one[weight], two[weight], one[mean], two[mean]
-    gap = np.where((n > 0) & (m > 0), b - a, 0)
-    both = np.where(np.isfinite(gap), a + gap * (m / (n + m)), a + b)
-    return np.where(m > 0, np.where(n > 0, both, b), np.where(n > 0, a, np.nan)), gap
-
-
-def _second_moment(
-    weights: Sequence[Array],
-    moments: Sequence[Array],
-    gaps: Array,
-    ddof: float,
-    alone: Sequence[Array],
-) -> Array:
-    """Pool two variances or covariances. A side that is `alone` has one row at most."""
-    n, m = weights
-    total = gaps * n * (m / (n + m))
-    for weight, moment, single in zip(weights, moments, alone, strict=True):
-        total = total + np.where(single | (weight == 0), 0, moment * (weight - ddof))
-    return np.where(n + m > ddof, total / (n + m - ddof), np.nan)
-
-
-def _mean_std(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    weight, sides = "weight" if "weight" in one else "count", (one, two)
-    mean, gap = _pool(one, two, weight, "mean")
-    variance = _second_moment(
-        [side[weight] for side in sides],
-        [side["std"] ** 2 for side in sides],
-        gap * gap,
-        like.attrs["ddof"],
-        [side["count"] == 1 for side in sides],
-    )
-    return {
-        "mean": mean,
-        "std": np.sqrt(variance),
-        **{n: one[n] + two[n] for n in {weight, "count"}},
-    }
-
-
-def _covariance(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    (mean, gap), (other, other_gap) = (_pool(one, two, "count", n) for n in ("mean", "other_mean"))
-    counts = [one["count"], two["count"]]
-    covariance = _second_moment(
-        counts,
-        [one["covariance"], two["covariance"]],
-        gap * other_gap,
-        like.attrs["ddof"],
-        [(count == 1) & (count.dtype.kind == "i") for count in counts],
-    )
-    return {"covariance": covariance, "count": np.add(*counts), "mean": mean, "other_mean": other}
-
-
-def _ratio(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    merge_ratios(one, two)
-    return finish_ratios({name: one[name] for name in RATIO_STATE})
-
-
-def _collect(one: Arrays, two: Arrays, like: xarray.Dataset, axis: int = 0) -> Arrays:
-    return {name: np.concatenate(_alike(one[name], two[name]), axis) for name in one}
-
-
-def _top(one: Arrays, two: Arrays, like: xarray.Dataset) -> Arrays:
-    axis = one["key"].ndim - 1
-    both = _collect(one, two, like, axis)
-    used = min((~np.isnan(both["key"])).sum(axis).max(initial=0), like.attrs["k"])
-    order = np.argsort(-both["key"], axis, kind="stable")[..., :used]
-    fields_unknown = np.isnan(np.take_along_axis(both["key"], order, axis))
-    arrays = {}
-    for name, array in both.items():
-        wide = (..., *(None,) * (array.ndim - order.ndim))
-        arrays[name] = with_gaps(np.take_along_axis(array, order[wide], axis), fields_unknown[wide])
-    return arrays
-
-
-# For each reducer, how its outputs merge, and which they are.
-_RULES: dict[str, tuple[Callable[[Arrays, Arrays, Any], Arrays], str]] = {
-    "Sum": (_add, "sum count"),
-    "Count": (_add, "count"),
-    "Histogram": (_add, "count"),
-    "Min": (functools.partial(_extreme, "min"), "min count"),
-    "Max": (functools.partial(_extreme, "max"), "max count"),
-    "MeanStd": (_mean_std, "mean std count"),
-    "Covariance": (_covariance, "covariance count mean other_mean"),
-    "Ratio": (_ratio, " ".join(["ratio error", *RATIO_STATE])),
-    "Collect": (_collect, "value"),
-    "TopK": (_top, "value key"),
-}
-
-
-def _add_provenance(old: dict[Any, Any], new: dict[Any, Any]) -> dict[str, str]:
-    files = {path for attrs in (old, new) for path in json.loads(attrs["files"])}
+def _add_provenance(old: Attributes, new: Attributes) -> dict[Hashable, str]:
+    """The attributes that tell where both datasets came from."""
+    files = {*json.loads(old["files"]), *json.loads(new["files"])}
     versions = json.loads(old["versions"])
-    for name, version in json.loads(new["versions"]).items():
-        seen = f"{versions.get(name, version)}, {version}".split(", ")
-        versions[name] = ", ".join(dict.fromkeys(seen))
+    for library, version in json.loads(new["versions"]).items():
+        versions[library] = join_words(versions.get(library, version), version)
     return {
         "files": json.dumps(sorted(files)),
         "selection": f"{old['selection']} + {new['selection']}",
         "versions": json.dumps(versions),
     }
-
-
-def _add_reports(old: Report, new: Report) -> Report:
-    """Counts and times add up, and lists are joined."""
-    values = {}
-    for field in dataclasses.fields(Report):
-        a, b = getattr(old, field.name), getattr(new, field.name)
-        if isinstance(a, dict):
-            added = {k: a[k] + b[k] for k in a.keys() & b.keys() if not isinstance(a[k], str)}
-            values[field.name] = a | b | added
-        elif isinstance(a, str):
-            values[field.name] = ", ".join(dict.fromkeys(f"{a}, {b}".split(", ")))
-        elif isinstance(a, int | float | list):
-            values[field.name] = a + b
-    done = old.coverage * old.trains + new.coverage * new.trains
-    values["coverage"] = done / values["trains"] if values["trains"] else 1.0
-    values["workers"] = max(old.workers, new.workers)
-    return Report(**values)

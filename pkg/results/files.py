@@ -217,10 +217,6 @@ def _read(group: Any, about: dict[str, Any]) -> xarray.Dataset:
     return xarray.Dataset(data, coords, about["attrs"])
 
 
-def save(result: Any, path: PathLike, overwrite: bool) -> None:
-    write(result, result.report, path, overwrite)
-
-
 def load(path: PathLike) -> Any:
     """Read a file from `Result.save` into memory."""
     from .load import load

@@ -26,6 +26,8 @@ class Report:
         From train ID to the error, under ``on_error="skip"``.
     lost
         For each source of a join, the number of trains that it had no data for.
+    unpaired
+        For each source of a join by pulse, the number of its frames that have no partner.
     unlabelled
         For each reducer, the rows left out for lack of a label, weight or ``where`` value.
     replays
@@ -55,6 +57,7 @@ class Report:
     dropped: list[Any] = dataclasses.field(default_factory=list)
     skipped: dict[Any, str] = dataclasses.field(default_factory=dict)
     lost: dict[str, int] = dataclasses.field(default_factory=dict)
+    unpaired: dict[str, int] = dataclasses.field(default_factory=dict)
     unlabelled: dict[str, int] = dataclasses.field(default_factory=dict)
     replays: list[str] = dataclasses.field(default_factory=list)
     coverage: float = 1.0
@@ -103,7 +106,12 @@ class Report:
         if self.skipped:
             reasons = [f"{train_id}: {reason}" for train_id, reason in self.skipped.items()]
             lines.append(f"skipped: {len(reasons):,}\n    " + _some(reasons, "\n    "))
-        for title, counts in (("trains absent", self.lost), ("rows unlabelled", self.unlabelled)):
+        counted = {
+            "trains absent": self.lost,
+            "frames unpaired": self.unpaired,
+            "rows unlabelled": self.unlabelled,
+        }
+        for title, counts in counted.items():
             if any(counts.values()):
                 lines.append(f"{title}: " + ", ".join(f"{k} {n:,}" for k, n in counts.items() if n))
         if self.replays:

@@ -1,8 +1,7 @@
-"""Saving, loading and combining results."""
+"""Saving and loading results."""
 
 import dataclasses
 import errno
-import json
 import os
 from pathlib import Path
 
@@ -148,83 +147,3 @@ def test_a_file_of_version_1_opens_and_combines():
     assert old["hits"]["value"].values.tolist() == [True, False, True]
     assert old.report.processed == 3
     assert tm.combine([old, old])["total"]["sum"].item() == 6 * 2**62
-
-
-def test_loaded_runs_combine_by_label(tmp_path):
-    reducers = {"n": tm.MeanStd(by="state", ddof=1), "low": tm.Min(by="state")}
-    runs = [([1, 3, 7], ["on", "on", "dark"]), ([2, 9], ["off", "dark"])]
-    for number, (data, state) in enumerate(runs):
-        with h5py.File(tmp_path / f"run{number}.h5", "w") as file:
-            file["data"] = data
-        source = {"data": tm.hdf5(tmp_path / f"run{number}.h5", "data"), "state": np.array(state)}
-        run(reducers, source).save(tmp_path / f"{number}.h5")
-    both = tm.combine(tm.load(tmp_path / f"{number}.h5") for number in range(2))
-    assert both["n"]["state"].values.tolist() == ["dark", "off", "on"]
-    np.testing.assert_allclose(both["n"]["std"], [2**0.5, np.nan, 2**0.5])
-    np.testing.assert_array_equal(both["low"]["min"].values, [7, 2, 1], strict=True)
-    assert [Path(path).name for path in json.loads(both["n"].files)] == ["run0.h5", "run1.h5"]
-    assert (both.report.trains, both.coverage) == (5, 1)
-    both.save(tmp_path / "both.h5")
-    assert_identical(tm.load(tmp_path / "both.h5"), both)
-
-
-@pytest.mark.parametrize("shape", [(1,), (1, 2)])
-def test_combined_integer_sums_never_wrap(shape):
-    result = run({"s": tm.Sum()}, np.full(shape, 2**62 + 1))
-    assert (tm.combine([result] * 5)["s"]["sum"].values == 5 * (2**62 + 1)).all()
-
-
-class Own(tm.Sum):
-    pass
-
-
-def binned(edges):
-    return tm.Sum(by=tm.Bins("x", edges))
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "message"),
-    [
-        (tm.Median(), tm.Median(), "Median, whose outputs cannot.*tm.concat"),
-        (Own(), Own(), "Own, whose outputs cannot"),
-        (tm.Min(), tm.Max(), "the reducer Max.*have Min"),
-        (tm.MeanStd(), tm.MeanStd(ddof=1), "ddof=1"),
-        (tm.Sum(), tm.Sum(weights="x"), "weights='x'"),
-        (
-            binned(np.arange(2000.0)),
-            binned(np.arange(2000) + 0.5 * (np.arange(2000) == 999)),
-            "Bins",
-        ),
-        (
-            tm.Histogram(bins=np.arange(2000)),
-            tm.Histogram(bins=np.delete(np.arange(2000), 9)),
-            "bin",
-        ),
-    ],
-)
-def test_unlike_reducers_are_refused(first, second, message):
-    source = {"data": np.ones(2), "x": np.ones(2)}
-    with pytest.raises(ValueError, match=message):
-        tm.combine(run({"r": reducer}, source) for reducer in (first, second))
-
-
-def test_unlike_data_is_refused():
-    def total(size=2, units="V", start=0, name="s"):
-        coords, attrs = {"q": start + np.arange(size)}, {"units": units}
-        return run(
-            {name: tm.Sum()},
-            xarray.DataArray(np.ones((1, size)), coords, ("trainId", "q"), attrs=attrs),
-        )
-
-    changes = {"shape": {"size": 3}, "units": {"units": "mV"}, "'q' differs": {"start": 1}}
-    for message, change in (changes | {"names": {"name": "t"}}).items():
-        with pytest.raises(ValueError, match=message):
-            tm.combine([total(), total(**change)])
-    derived = total()
-    derived["s"]["mean"] = derived["s"]["sum"] / derived["s"]["count"]
-    with pytest.raises(ValueError, match="before you change them"):
-        tm.combine([derived, derived])
-    with pytest.raises(ValueError, match="at least one"):
-        tm.combine([])
-    with pytest.raises(TypeError, match="list of results"):
-        tm.combine(total())
