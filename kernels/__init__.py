@@ -5,6 +5,7 @@ The classes are steps for ``apply_frames``, which chain in one pass. The functio
 """
 
 from .azimuthal import Azimuthal, integrate
+from .common_mode import CommonMode
 from .constants import BadPixel, Constants
 from .correct import Correct
 from .dark import darks
@@ -12,7 +13,8 @@ from .digitizer import Digitizer
 from .hits import find_hits
 from .layout import Layout
 from .lit import LitPixels
-from .photons import CommonMode, Mask, Photons, photon_list
+from .mask import Mask
+from .photons import Photons, photon_list
 from .pump_probe import scan
 from .regions import CentreOfMass, RoiSums
 from .speckle import Rings, xpcs

@@ -13,7 +13,7 @@ import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
 from .analysis import beside, resolve
-from .photons import Mask
+from .mask import Mask
 from .pixels import Array, Name, plain
 from .regions import RoiSums, region_mask
 

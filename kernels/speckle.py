@@ -14,7 +14,8 @@ import trainmap as tm
 from ..functors.runtime.declared import fingerprinted
 from .analysis import resolve
 from .geometry import Geometry
-from .pixels import Array, Name, PixelStep, Stored, plain
+from .pixel_step import PixelStep
+from .pixels import Array, Name, Stored, plain
 from .regions import labelled
 
 _PIXELS = "ring_pixels"
