@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import functools
 import itertools
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,37 +14,84 @@ import numpy as np
 
 from .columns.bundle import Bundle
 from .columns.ids import comparable
+from .columns.source import Item, Items
 from .functor import Functor
 from .runtime.arrays import Array, starts
 from .runtime.declared import fingerprinted
 from .sources.adapters import trains
 from .steps import order
-from .steps.concat import chained
+from .steps.arguments import count, summary
+from .steps.concat import chained, with_source_labels
 from .steps.join import side_by_side
-from .streams.epochs import Item, Items, Opener, Pass, as_fields
+from .streams import items as item_steps
+from .streams.epochs import Opener, Pass
 from .streams.stream import Stream
 
 _DRAWS = 1024
 
 
-def concat(sources: Iterable[Any]) -> Any:
+def concat(sources: Iterable[Any] | Mapping[Any, Any], *, label: str | None = None) -> Any:
     """The trains of several sources, such as runs, one source after another.
 
     The sources need the same fields, with rows of the same shape. Trains keep their IDs, even
     where these recur. The result is a `Functor`, or a `Stream` if any source is one.
 
+    Parameters
+    ----------
+    sources
+        A list of sources. With `label`, it may be a dict from numbers or strings to sources.
+    label
+        The name of a further field, which tells each train's source: its key in the dict, or its
+        position in the list. Kernels get it too, so a bare field becomes ``"data"`` in a dict.
+
     Examples
     --------
-    >>> runs = [tm.trains([1, 2], train_ids=[10, 11]), tm.trains([3], train_ids=[50])]
-    >>> list(tm.concat(runs))
-    [(0, 10, 1), (1, 11, 2), (2, 50, 3)]
+    >>> a, b = tm.trains([1, 2], train_ids=[10, 11]), tm.trains([4], train_ids=[50])
+    >>> list(tm.concat([a, b]))
+    [(0, 10, 1), (1, 11, 2), (2, 50, 4)]
+    >>> runs = tm.concat({42: a, 43: b}, label="run")
+    >>> total = tm.reduce({"s": tm.Sum(by="run")}, runs)["s"]["sum"]
+    >>> total["run"].values, total.values
+    (array([42, 43]), array([3, 4]))
     """
+    if label is not None and not isinstance(label, str):
+        raise TypeError(f"label= is the name of a field, such as 'run', not {label!r}.")
+    keys = None
+    if isinstance(sources, Mapping):
+        if label is None:
+            raise TypeError(
+                "Expected a list of sources, not a single dict. To keep its keys as a field, "
+                "pass label='run'."
+            )
+        keys, sources = list(sources), list(sources.values())
     parts, functors = _wrapped(sources)
+    labels = _source_labels(keys or range(len(parts)))
     if functors:
-        return _concat(functors, "concat")
+        joined = _concat(functors, "concat")
+        if label is None:
+            return joined
+        sizes = np.array([len(part) for part in functors])
+        build = functools.partial(with_source_labels, name=label, labels=labels, sizes=sizes)
+        labelled = joined._derive(build, "")
+        labelled._depth = joined._depth  # The label changes no random number of a later step.
+        return labelled
     for part in parts[:-1]:
         _stream(part)._must_end("followed by another source")
+    if label is not None:
+        why = next(part._why for part in parts if isinstance(part, Stream))
+        streams = [Stream._of(part, why) if isinstance(part, Functor) else part for part in parts]
+        pairs = builtins.zip(streams, labels, strict=True)
+        parts = [stream._call("", item_steps.with_label, label, key) for stream, key in pairs]
     return _combined(_in_turn, parts, "concat", _stream(parts[-1])._endless)
+
+
+def _source_labels(keys: Sequence[object]) -> Array:
+    """The keys of `concat` as an array. NumPy would turn a mixture into text."""
+    if all(isinstance(key, str) for key in keys):
+        return np.array(keys, object)
+    if all(isinstance(key, numbers.Real | np.bool_) and key == key for key in keys):
+        return np.array(keys)
+    raise TypeError(f"The keys must be all numbers or all strings, not {summary(list(keys))}.")
 
 
 def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
@@ -112,7 +160,7 @@ def choose(
     True
     """
     parts, functors = _wrapped(sources)
-    seed = order.count(seed, "seed", 0)
+    seed = count(seed, "seed", 0)
     odds = np.ones(len(parts)) if weights is None else np.array(weights, float)
     if odds.shape != (len(parts),) or not ((odds >= 0).all() and 0 < odds.sum() < np.inf):
         raise ValueError(
@@ -120,17 +168,17 @@ def choose(
         )
     odds /= odds.sum()
     for number, part in enumerate(parts):
-        if odds[number] and isinstance(part, Functor) and not part._present.any():
+        if odds[number] and isinstance(part, Functor) and not part._with_data().any():
             raise ValueError(f"Source {number} has no data to choose. Give it the weight 0.")
     if size is None or not functors or any(part._drops for part in functors):
         run = functools.partial(_chosen, odds=odds, seed=seed)
         stream = _combined(run, [_stream(part).repeat() for part in parts], "choose", True)
         stream._why = "tm.choose() gives a functor only with size=, from sources that drop nothing."
         return stream if size is None else stream.cycle(size)
-    size = order.entries(order.count(size, "size", 0))
+    size = order.entries(count(size, "size", 0))
     drawn = order.generator("choose", seed, 0).choice(len(parts), size, p=odds)
     lists = [
-        order.cycled(part._present.nonzero()[0], int(number))
+        order.cycled(part._with_data().nonzero()[0], int(number))
         for part, number in builtins.zip(
             functors, np.bincount(drawn, None, len(parts)), strict=True
         )
@@ -151,14 +199,14 @@ def mix(sources: Iterable[Any], *, seed: int = 0) -> Any:
     ([1, 2, 3], 5)
     """
     parts, functors = _wrapped(sources)
-    seed = order.count(seed, "seed", 0)
+    seed = count(seed, "seed", 0)
     if not functors:
         for part in parts:
             _stream(part)._must_end("mixed so that each item comes once")
         return _combined(functools.partial(_mixed, seed=seed), parts, "mix", False)
     lists = [np.arange(len(part)) for part in functors]
-    numbers = np.arange(len(lists)).repeat([len(own) for own in lists])
-    return _interleaved(functors, lists, order.generator("mix", seed).permutation(numbers), "mix")
+    drawn = np.arange(len(lists)).repeat([len(own) for own in lists])
+    return _interleaved(functors, lists, order.generator("mix", seed).permutation(drawn), "mix")
 
 
 def _wrapped(sources: Iterable[Any]) -> tuple[list[Functor | Stream], list[Functor]]:
@@ -232,14 +280,9 @@ def _side_by_side(
                         f"{keys[at]!r} goes on. Pass strict=False to stop at the shortest."
                     )
             return
-        data = {}
-        for key, item in builtins.zip(keys, found, strict=True):
-            fields = as_fields(item[2])
-            for name, value in fields.items():
-                full = key if len(fields) == 1 else f"{key}.{name}"
-                if full in data:
-                    raise ValueError(f"Two fields would both be called {full!r}. Use other keys.")
-                data[full] = value
+        data = item_steps.side_by_side(
+            {key: item[2] for key, item in builtins.zip(keys, found, strict=True)}
+        )
         yield number, found[0][1], data
 
 

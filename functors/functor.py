@@ -11,18 +11,16 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from .columns.field import Name
-from .columns.source import Source
+from .columns.source import Kernel, Source
 from .runtime.declared import fingerprinted
 from .runtime.handles import close_files
-from .steps import apply, choose_trains, fields, frames, order, per_pulse, roi
-from .steps import batches as groups
-from .steps import row_windows as clips
+from .steps import apply, batches, choose_trains, fields, frames, order, per_pulse, roi, row_windows
 from .steps.apply_frames import apply_frames
-from .steps.choose_trains import summary
-from .steps.sample import sample
+from .steps.arguments import count, field_names, function, new_names, summary
+from .steps.filter import keep_if
 from .steps.step import Step
 from .streams.peek import Speed
-from .streams.stream import Stream, function, named, new_names
+from .streams.stream import Stream
 from .streams.torch import Dataset
 
 _DROPS = (
@@ -92,7 +90,7 @@ class Functor(Source):
         [array([1, 2]), array([4, 5])]
         """
         build = functools.partial(frames.frames, which=which, field=field)
-        return self._derive(build, f".frames({summary(which)})")
+        return self._derive(build, f".frames({summary(which)})", empties=True)
 
     def pulses(self, pulse_ids: Any, *, field: Name | None = None) -> Functor:
         """Keep the frames whose ``pulseId`` is in a list or a slice, and read no others.
@@ -105,7 +103,7 @@ class Functor(Source):
         [array([1]), array([3])]
         """
         build = functools.partial(frames.pulses, pulse_ids=pulse_ids, field=field)
-        return self._derive(build, f".pulses({summary(pulse_ids)})")
+        return self._derive(build, f".pulses({summary(pulse_ids)})", empties=True)
 
     def per_pulse(
         self, field: Name, *, like: Name | None = None, slots: Any = None, pulse_ids: Any = None
@@ -139,7 +137,7 @@ class Functor(Source):
         )
         return self._derive(build, f".per_pulse({field!r})")
 
-    def apply(self, kernel: Callable[[int, Any, Any], Any]) -> Functor:
+    def apply(self, kernel: Kernel) -> Functor:
         """Call ``kernel(index, train_id, data)`` once a train, when the train is read.
 
         A returned dict adds fields, and any other value replaces them all. `Rows` gives the
@@ -182,8 +180,8 @@ class Functor(Source):
         >>> list(tm.trains({"a": [1], "b": [2], "c": [3]}).select("c", "a"))
         [(0, 0, {'c': 3, 'a': 1})]
         """
-        build = functools.partial(fields.select, fields=named(names))
-        return self._derive(build, f".select({summary(names)})")
+        build = functools.partial(fields.select, fields=field_names(names))
+        return self._derive(build, f".select({summary(names)})", empties=self._has_uneven_fields())
 
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Self:
         """Give fields new names, as ``{old: new}`` or ``old=new``. A bare field joins a dict.
@@ -221,9 +219,7 @@ class Functor(Source):
         )
         return self._derive(build, f".apply_field({summary(mapping)})", probes=True, drops=True)
 
-    def filter(
-        self, predicate: Callable[[int, Any, Any], Any], *, field: Name | None = None
-    ) -> Self:
+    def filter(self, predicate: Kernel, *, field: Name | None = None) -> Self:
         """Drop the trains for which ``predicate(index, train_id, data)`` is false.
 
         They stay in `train_ids`. With `field` the predicate gets that field alone, and the others
@@ -235,7 +231,7 @@ class Functor(Source):
         [(1, 1, 8), (2, 2, 5)]
         """
         build = functools.partial(
-            fields.keep_if, predicate=function(predicate), field=field, stream=self._depth + 1
+            keep_if, predicate=function(predicate), field=field, stream=self._depth + 1
         )
         return self._derive(build, f".filter({summary(predicate)})", drops=True)
 
@@ -252,7 +248,7 @@ class Functor(Source):
         (array([0, 2]), array([2]))
         """
         try:
-            positions = fields.matching(self._bind(), field, test)
+            positions = choose_trains.matching(self._bind(), field, test)
         finally:
             close_files()
         return self._take(positions, f".where({field!r}, {summary(test)})")
@@ -286,13 +282,13 @@ class Functor(Source):
         >>> list(tm.trains(range(5)).batch(2))
         [(0, 0, array([0, 1])), (1, 2, array([2, 3])), (2, 4, array([4]))]
         """
-        made = groups.batch_groups(self, order.count(size, "size"), remainder, by_shape)
+        made = batches.batch_groups(self, count(size, "size"), remainder, by_shape)
         if made is None:
             why = _DROPS.format("batch()") if self._drops else "only reading tells its shapes."
             stream = Stream._of(self, why)
             return stream.batch(size, remainder=remainder, stack=stack, by_shape=by_shape)
         ids = self._ids[made.members[made.first]]
-        build = functools.partial(groups.grouped, groups=made, ids=ids, stacked=stack)
+        build = functools.partial(batches.grouped, groups=made, ids=ids, stacked=stack)
         return type(self)(ids, build, f"{self._label}.batch({size})", [self])
 
     def windows(
@@ -332,10 +328,10 @@ class Functor(Source):
         [(0, 11, array([1, 2])), (1, 21, array([4, 8]))]
         """
         spacing = order.Spacing.of(length, step, pad)
-        made = groups.window_groups(self, spacing, gaps)
-        ids = self._ids[made.members[made.first + groups.anchor(spacing)]]
+        made = batches.window_groups(self, spacing, gaps)
+        ids = self._ids[made.members[made.first + batches.anchor(spacing)]]
         options = {"spacing": spacing, "stacked": stack, "fill": fill, "valid": valid}
-        build = functools.partial(groups.windows, groups=made, ids=ids, **options)
+        build = functools.partial(batches.windows, groups=made, ids=ids, **options)
         label = f"{self._label}.windows({length}, {step})"
         return type(self)(ids, build, label, [self], probes=self._drops)
 
@@ -364,7 +360,7 @@ class Functor(Source):
         """
         options = {"field": field, "fill": fill, "valid": valid}
         spacing = order.Spacing.of(length, step, pad)
-        build = functools.partial(clips.row_windows, spacing=spacing, **options)
+        build = functools.partial(row_windows.row_windows, spacing=spacing, **options)
         return self._derive(build, f".row_windows({length}, {step})")
 
     def clip(
@@ -389,8 +385,8 @@ class Functor(Source):
         [array([1, 1]), array([1, 1])]
         """
         options = {"field": field, "fill": fill, "valid": valid}
-        spacing, seed = order.Spacing.of(length, 1, pad), order.count(seed, "seed", 0)
-        build = functools.partial(clips.row_windows, spacing=spacing, seed=seed, **options)
+        spacing, seed = order.Spacing.of(length, 1, pad), count(seed, "seed", 0)
+        build = functools.partial(row_windows.row_windows, spacing=spacing, seed=seed, **options)
         return self._derive(build, f".clip({length})")
 
     @overload
@@ -407,7 +403,7 @@ class Functor(Source):
         """
         if times is None:
             return Stream._of(self, "repeat() never ends; repeat(times) gives a functor.").repeat()
-        size = len(self) * order.count(times, "times", 0)
+        size = len(self) * count(times, "times", 0)
         return self._take(order.cycled(np.arange(len(self)), size), f".repeat({times})")
 
     def repeat_each(self, times: int) -> Self:
@@ -418,7 +414,7 @@ class Functor(Source):
         >>> tm.trains([5, 6]).repeat_each(2).train_ids
         array([0, 0, 1, 1])
         """
-        order.entries(len(self) * order.count(times, "times"))
+        order.entries(len(self) * count(times, "times"))
         return self._take(np.arange(len(self)).repeat(times), f".repeat_each({times})")
 
     def cycle(self, size: int, *, resume: bool = False) -> Any:
@@ -436,7 +432,7 @@ class Functor(Source):
         if resume or self._drops:
             why = "resume=True differs in each pass." if resume else _DROPS.format("cycle()")
             return Stream._of(self, why).cycle(size, resume=resume)
-        positions = order.cycled(self._present.nonzero()[0], order.count(size, "size", 0))
+        positions = order.cycled(self._with_data().nonzero()[0], count(size, "size", 0))
         return self._take(positions, f".cycle({size})")
 
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, reuse: int = 1) -> Any:
@@ -455,7 +451,7 @@ class Functor(Source):
             return stream.shuffle(seed, buffer=buffer, reuse=reuse)
         if reuse != 1:
             raise ValueError("reuse= needs buffer=. For a full shuffle, use repeat(n).shuffle().")
-        positions = order.shuffled(len(self), order.count(seed, "seed", 0))
+        positions = order.shuffled(len(self), count(seed, "seed", 0))
         return self._take(positions, f".shuffle({seed})")
 
     def stream(self, *, shuffle: int | None = None) -> Stream:
@@ -469,7 +465,7 @@ class Functor(Source):
         >>> list(epochs) == list(epochs)
         False
         """
-        seed = None if shuffle is None else order.count(shuffle, "The seed shuffle=", 0)
+        seed = None if shuffle is None else count(shuffle, "The seed shuffle=", 0)
         return Stream._of(self, "stream() has made it one.", ".stream()", seed)
 
     def prefetch(self, workers: int | None = None) -> Stream:
@@ -519,7 +515,7 @@ class Functor(Source):
         >>> list(DataLoader(tm.trains(np.arange(3)).torch(), batch_size=2))
         [tensor([0, 1]), tensor([2])]
         """
-        return Dataset(self, order.count(seed, "seed", 0))
+        return Dataset(self, count(seed, "seed", 0))
 
     def sample(self, rate: float, seed: int = 0) -> Self:
         """Keep each train with the chance `rate`, in order, and read no others.
@@ -532,7 +528,7 @@ class Functor(Source):
         >>> tm.trains(np.arange(40)).sample(0.1, seed=1).train_ids
         array([10, 12, 23, 28, 34, 35])
         """
-        positions = sample(self._ids, self._present, rate, seed)
+        positions = choose_trains.sample(self._ids, self._with_data(), rate, seed)
         return self._take(positions, f".sample({rate}, seed={seed})")
 
     def cache(
@@ -578,4 +574,5 @@ class Functor(Source):
             drops=self._drops,
         )
         cached._depth = self._depth  # Later steps draw the random numbers that they would without.
+        cached._empties, cached._uneven = self._empties, self._has_uneven_fields()
         return cached

@@ -9,11 +9,11 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
-from ..errors import near_matches
 from ..runtime.arrays import Array, occurrences
 from ..runtime.declared import fingerprinted
 from .column import Column, Gap, Selection
 from .field import Name
+from .names import FieldError, Names
 from .reindex import Take, flags
 from .stored import array_column
 
@@ -40,13 +40,6 @@ def probe_here(
         if answer is not None:
             return answer
     return None
-
-
-class FieldError(KeyError, ValueError):
-    """A field's name is unknown or must be given."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 @fingerprinted("Bundle")
@@ -110,26 +103,22 @@ class Bundle:
             "order": tuple(columns),
         }
 
+    @functools.cached_property
+    def names(self) -> Names:
+        return Names(self.columns, self.hidden, self.aliases)
+
     def find(self, name: Name) -> Name | None:
         """The field that a name or alias stands for, if any."""
-        control = f"{name}.value" if isinstance(name, str) else (name[0], f"{name[1]}.value")
-        for candidate in (name, self.aliases.get(name), control):
-            if candidate is not None and candidate in self.columns:
-                return candidate
-        return None
+        return self.names.find(name)
 
     def resolve(self, name: Name | None) -> Name:
         """The field that a user means. None and ``"data"`` also stand for the only field."""
-        found = self.find("data" if name is None else name)
-        if found is not None:
-            return found
-        if name in (None, "data") and len(self.visible) == 1:
-            return self.visible[0]
-        if self.fields_unknown:
-            return name or "data"
-        if name in (None, "data"):
-            raise FieldError(f"Say which field to use. {near_matches('', self.columns)}")
-        raise FieldError(f"There is no field {name!r}. {near_matches(name, self.columns)}")
+        try:
+            return self.names.resolve(name)
+        except FieldError:
+            if self.fields_unknown:
+                return name or "data"
+            raise
 
     def column(self, name: Name | None) -> Column:
         found = self.columns.get(self.resolve(name))
@@ -137,14 +126,7 @@ class Bundle:
 
     def sibling(self, name: Name, key: str) -> Name | None:
         """The field called `key` that came from the same source as `name`, or else any `key`."""
-        text = name if isinstance(name, str) else name[1]
-        parts = text.split(".")
-        for length in range(len(parts), -1, -1):
-            candidate = ".".join([*parts[:length], key])
-            found = self.find(candidate if isinstance(name, str) else (name[0], candidate))
-            if found is not None:
-                return found
-        return self.find(key)
+        return self.names.sibling(name, key)
 
     def present(self) -> Array:
         """For each train, whether it may have data."""
@@ -153,6 +135,12 @@ class Bundle:
             counts = self.columns[name].counts
             result |= True if counts is None else counts > 0
         return result
+
+    def uneven(self) -> bool:
+        """Whether some train has some of the fields, but not all."""
+        present = self.present()
+        counts = (self.columns[name].counts for name in self.visible)
+        return any(own is not None and ((own > 0) != present).any() for own in counts)
 
     def used(self) -> list[Column]:
         """The columns that `items` reads."""

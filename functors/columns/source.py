@@ -1,11 +1,12 @@
-"""What every functor can do: tell what it holds, iterate, and be the source of a step."""
+"""Train IDs with a recipe for their columns, and the one loop over trains."""
 
 from __future__ import annotations
 
 import functools
 import html
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pasha.functor
@@ -13,22 +14,39 @@ import pasha.functor
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
 from ..runtime.handles import close_files
+from ..runtime.scope import Scope
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
 from .field import Field, Name
 
 MOST_STEPS = 64
-_TRAINS_AT_ONCE = 256
+TRAINS_AT_ONCE = 256
+_FIELDS_SHOWN = 20
+
+T = TypeVar("T")
+TrainId = int | str
+# A train as users get it: (index, train_id, data). What the last two are is the source's matter.
+Item = tuple[int, Any, Any]
+Items = Generator[Item, None, None]
+Kernel = Callable[[int, Any, Any], Any]
 
 
-@fingerprinted("Source", derived="_label _present _probes _drops _depth")
+@fingerprinted("Source", derived="_label _present _probes _drops _depth _empties _uneven")
 class Source(pasha.functor.Functor):  # type: ignore[misc]
     """Train IDs, and a recipe for the bundle of columns behind them.
 
     The recipe is ``build(*bundles of the parents)``. It is followed at once, so that mistakes
     show where they are made, unless it or a parent's `probes`: runs a user's function to learn
-    its fields, for which it also gets ``probe=``. `present` marks the trains that may have data,
-    and `drops` says whether a step may yet drop some.
+    its fields, for which it also gets ``probe=``.
+
+    Parameters
+    ----------
+    present
+        The trains that may have data.
+    drops
+        Whether a user's function may drop trains when they are read.
+    empties
+        Whether following the recipe may show that some of the `present` trains have no data.
     """
 
     def __init__(
@@ -41,6 +59,7 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         present: Array | None = None,
         probes: bool = False,
         drops: bool = False,
+        empties: bool = False,
     ) -> None:
         self._depth: int = max((parent._depth + 1 for parent in parents), default=0)
         if self._depth > MOST_STEPS:
@@ -63,6 +82,15 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
                 close_files()  # A step may have read labels.
             present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
+        self._empties: bool = False
+        self._uneven: bool = False
+        if self._fixed is None:
+            self._empties = empties or any(parent._empties for parent in parents)
+            self._uneven = (
+                empties
+                or any(parent._has_uneven_fields() for parent in parents)
+                or len(parents) > 1
+            )
 
     def __fingerprint__(self) -> dict[str, object]:
         if self._fixed is not None:
@@ -86,13 +114,43 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
             done[id(self)] = self._build(*bundles, **options)
         return done[id(self)]
 
+    def _bound(self) -> Bundle:
+        """The bundle, for a look from the calling process, which must leave no file open."""
+        try:
+            return self._bind()
+        finally:
+            close_files()
+
+    def _has_uneven_fields(self) -> bool:
+        """Whether a train may have some fields but not all, so that leaving some out empties it."""
+        return self._uneven if self._fixed is None else self._fixed.uneven()
+
+    def _with_data(self) -> Array:
+        """`_present` for steps that lay out trains by it. It follows the recipe if it must."""
+        if self._empties and not self._drops:
+            exact: Array = self._present & self._bound().present()
+            return exact
+        return self._present
+
     def _derive(
-        self, build: Callable[..., Bundle], label: str, *, probes: bool = False, drops: bool = False
+        self,
+        build: Callable[..., Bundle],
+        label: str,
+        *,
+        probes: bool = False,
+        drops: bool = False,
+        empties: bool = False,
     ) -> Self:
         """A step that keeps the trains and changes the fields."""
-        label = self._label + label
         return type(self)(
-            self._ids, build, label, [self], present=self._present, probes=probes, drops=drops
+            self._ids,
+            build,
+            self._label + label,
+            [self],
+            present=self._present,
+            probes=probes,
+            drops=drops,
+            empties=empties,
         )
 
     def _take(self, positions: Array, label: str) -> Self:
@@ -109,15 +167,35 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
     @property
     def fields(self) -> dict[Name, Field]:
         """The description of each field. Your own steps run on one train, here, to find it."""
-        try:
-            return {name: column.field for name, column in self._bind().columns.items()}
-        finally:
-            close_files()
+        return {name: column.field for name, column in self._bound().columns.items()}
+
+    def resolve(self, field: Name | None = None) -> Name:
+        """The name in `fields` that a field's name or alias stands for.
+
+        None and ``"data"`` also stand for the only field. An unknown name is a ``KeyError``.
+
+        Examples
+        --------
+        >>> tm.trains({"det": {"data": [1], "mask": [0]}, "delay": [5]}).resolve("det")
+        'det.data'
+        """
+        return self._bound().resolve(field)
+
+    def sibling(self, field: Name | None, key: str) -> Name | None:
+        """The field called `key` that a `Step` on `field` would be given, or None.
+
+        Examples
+        --------
+        >>> tm.trains({"det": {"data": [1], "mask": [0]}, "delay": [5]}).sibling("det", "mask")
+        'det.mask'
+        """
+        bundle = self._bound()
+        return bundle.sibling(bundle.resolve(field), key)
 
     def __len__(self) -> int:
         return len(self._ids)
 
-    def __iter__(self) -> Iterator[tuple[int, Any, Any]]:
+    def __iter__(self) -> Iterator[Item]:
         return self.iterate(slice(None))
 
     def split(self, num_workers: int) -> list[slice]:
@@ -125,47 +203,86 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         bounds = [part * len(self) // num_workers for part in range(num_workers + 1)]
         return [slice(bounds[part], bounds[part + 1]) for part in range(num_workers)]
 
-    def iterate(self, share: slice) -> Iterator[tuple[int, Any, Any]]:
+    def iterate(self, share: slice) -> Iterator[Item]:
         """``(index, train_id, data)`` for the trains of a share that have data."""
-        positions = np.arange(len(self))[share]
-        if not len(positions):
-            return
-        bundle = self._bind()
-        used = bundle.used()
-        for column in walk(used):
-            column.prepare()
-        most = 1 if any(column.traits.opaque for column in used) else _TRAINS_AT_ONCE
-        try:
-            for block in cut(train_bytes(used, len(self))[positions], most=most):
-                index = positions[block]
-                items = bundle.items(Selection(index))
-                for entry in zip(index.tolist(), self._ids[index].tolist(), items, strict=True):
-                    if not isinstance(entry[2], Gap):
-                        yield entry
-                del items, entry  # So that the buffer can be used again.
-        finally:
-            close_files()
+        return read_trains(self, np.arange(len(self))[share])
 
     def __repr__(self) -> str:
         span = f", IDs {self._ids[0]} to {self._ids[-1]}" if len(self) else ""
         lines = [f"<{self._label}: {len(self)} trains{span}>"]
         if self._fixed is None:
             return f"{lines[0]}\n  fields are learnt from the first train"
-        for name, column in list(self._fixed.columns.items())[:20]:
+        for name, column in list(self._fixed.columns.items())[:_FIELDS_SHOWN]:
             field = column.field
-            shape = ", ".join(map(str, ("frame",) * field.framed + field.shape))
+            axes = ("frame", *field.shape) if field.framed else field.shape
+            shape = ", ".join(map(str, axes))
             lines.append(f"  {name}: ({shape}) {field.dtype} {field.units or ''}".rstrip())
-        if len(self._fixed.columns) > 20:
-            lines.append(f"  and {len(self._fixed.columns) - 20} more fields")
+        if len(self._fixed.columns) > _FIELDS_SHOWN:
+            lines.append(f"  and {len(self._fixed.columns) - _FIELDS_SHOWN} more fields")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
+def in_blocks(
+    positions: Array, costs: Array, most: int, read: Callable[[Array], Iterable[T]]
+) -> Iterator[T]:
+    """All that `read` gives for these trains, which it gets a few MB and `most` trains at a time.
+
+    Every loop over trains goes through here: iterating, streams and `map`. One block is let go
+    before the next is read, so that its buffer can be used again.
+    """
+    blocks = (positions[block] for block in cut(costs[positions], most=most))
+    return itertools.chain.from_iterable(map(read, blocks))
+
+
+def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
+    """Read trains in this process. Those without data are passed over."""
+    if not len(positions):
+        return
+    try:
+        bundle, scope = prepared(source._bind()), Scope(seed)
+        # A user's function may be slow or may fail, so it never runs ahead of the loop.
+        runs_function = any(column.traits.opaque for column in bundle.used())
+        most = 1 if runs_function else TRAINS_AT_ONCE
+
+        def read(index: Array) -> Iterator[Item]:
+            return as_items(bundle, index, bundle.items(Selection(index, scope=scope)))
+
+        yield from in_blocks(positions, item_bytes(bundle), most, read)
+    finally:
+        close_files()
+
+
+def prepared(bundle: Bundle) -> Bundle:
+    """The bundle, once its columns are ready to be read."""
+    for column in walk(bundle.used()):
+        column.prepare()
+    return bundle
+
+
+def item_bytes(bundle: Bundle) -> Array:
+    """For each train, the bytes that are read or the bytes that come out, whichever is more."""
+    made = np.zeros(len(bundle.ids), np.int64)
+    for column in bundle.used():
+        made += column.field.nbytes * (1 if column.counts is None else column.counts)
+    return np.maximum(made, train_bytes(bundle.used(), len(made)))
+
+
+def as_items(bundle: Bundle, index: Array, found: Sequence[object]) -> Iterator[Item]:
+    """``(index, train_id, data)`` for those of a block's trains that have data."""
+    items = zip(index.tolist(), bundle.ids[index].tolist(), found, strict=True)
+    return (item for item in items if not isinstance(item[2], Gap))
+
+
 def _own_trains_first(
-    probe: Prober, ids: Array, trial: Callable[[Selection], Any], bundle: Bundle, positions: Array
-) -> Any:
+    probe: Prober,
+    ids: Array,
+    trial: Callable[[Selection], T | None],
+    bundle: Bundle,
+    positions: Array,
+) -> T | None:
     """Spare a step the trains that a later selection leaves out, where that can be told."""
     if ids.dtype == bundle.ids.dtype:
         positions = positions[np.argsort(~np.isin(bundle.ids[positions], ids), kind="stable")]

@@ -1,30 +1,33 @@
-"""Turning a collection into a functor."""
+"""Turning a collection into a functor: a table of what `trains` recognises, and how it opens it."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pasha.functor
+from numpy.typing import ArrayLike
 
+from ..columns.bundle import Bundle
+from ..columns.foreign import comes_from, is_instance
 from ..functor import Functor
 from ..steps.join import join as join_sources
-from . import memory
-from . import pasha as foreign
+from . import labelled, memory
+from .pasha import foreign_bundle, is_foreign, unwrap
 
 
 def trains(
     collection: Any,
     *,
-    join: str = "inner",
+    join: Literal["inner", "left", "outer"] = "inner",
     axis: int | str | None = None,
-    train_ids: Any = None,
-    rows_per_train: Any = None,
-    modules: Any = None,
+    train_ids: ArrayLike | None = None,
+    rows_per_train: ArrayLike | Literal["auto"] | None = None,
+    modules: Sequence[int] | None = None,
 ) -> Functor:
     """Wrap a collection in a functor. `map` and `reduce` do this for you.
 
@@ -55,77 +58,109 @@ def trains(
     >>> list(tm.trains({"energy": energy, "motor": motor}))
     [(0, 11, {'energy': 2.5, 'motor': 0.1}), (1, 13, {'energy': 3.5, 'motor': 0.2})]
     """
-    given = {"axis": axis, "train_ids": train_ids, "rows_per_train": rows_per_train}
-    given |= {"modules": modules, "join": None if join == "inner" else join}
-
-    def allow(*options: str) -> None:
-        for name, option in given.items():
-            if option is not None and name not in options:
-                raise TypeError(f"{name}= does not apply to a {type(collection).__name__}.")
-
-    value = foreign.unwrap(collection)
-    label = type(value).__name__
-    if isinstance(value, Functor):
-        allow()
-        return value
-    if foreign.is_foreign(value):
-        allow()
-        return Functor._of(foreign.foreign_bundle(value), label)
-    if isinstance(value, np.ndarray):
-        allow("axis", "train_ids", "rows_per_train")
-        along: Any = axis or 0
-        return Functor._of(memory.array_bundle(value, along, train_ids, rows_per_train), "array")
-    if _is(value, "xarray", "DataArray", "Dataset"):
-        allow("axis", "train_ids", "rows_per_train")
-        return Functor._of(memory.xarray_bundle(value, axis, train_ids, rows_per_train), label)
-    if _is(value, "h5py", "Dataset"):
-        from .hdf5 import from_dataset
-
-        allow("train_ids", "rows_per_train")
-        return from_dataset(value, train_ids=train_ids, rows_per_train=rows_per_train)
-    if isinstance(value, str | os.PathLike):
-        allow()
-        return _from_path(Path(value))
-    if any(base.__module__.startswith("extra_data.") for base in type(value).__mro__):
-        from .euxfel.run import from_extra_data
-
-        allow("modules")
-        return from_extra_data(value, modules=modules)
-    if _is(value, "pandas", "DataFrame"):
-        raise TypeError("Use tm.table(frame, id=...) for a DataFrame, to say where its IDs are.")
-    if _is(value, "pandas", "Series"):
-        allow()
-        return trains(value.to_numpy(), train_ids=value.index.to_numpy())
-    if _is(value, "h5py", "Group"):
-        raise TypeError("An HDF5 group has no trains. Pass one of its datasets.")
-    if isinstance(value, Mapping):
-        allow("join")
-        return join_sources({key: trains(item) for key, item in value.items()}, join)
-    if hasattr(value, "__len__") and hasattr(value, "__getitem__"):
-        allow("train_ids")
-        return Functor._of(memory.sequence_bundle(value, train_ids), label)
-    try:
-        wrapped = pasha.functor.Functor.try_wrap(value)
-    except ValueError:
-        raise TypeError(
-            f"A {label} cannot be split into trains. Pass a run, dataset, array or sequence; "
-            "list() makes one of an iterator."
-        ) from None
-    return trains(wrapped)
+    options = {
+        "axis": axis,
+        "train_ids": train_ids,
+        "rows_per_train": rows_per_train,
+        "modules": modules,
+        "join": None if join == "inner" else join,
+    }
+    value = unwrap(collection)
+    adapter = next(adapter for adapter in _ADAPTERS if adapter.recognises(value))
+    given = {name: option for name, option in options.items() if option is not None}
+    for name in given:
+        if name not in adapter.options:
+            raise TypeError(f"{name}= does not apply to a {type(collection).__name__}.")
+    opened = adapter.open(value, **given)
+    if isinstance(opened, Functor):
+        return opened
+    return Functor._of(opened, adapter.label or type(value).__name__)
 
 
-def _is(value: object, module: str, *classes: str) -> bool:
-    """``isinstance`` without an import: no value has a type from a module that is not loaded."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+@dataclasses.dataclass(frozen=True)
+class _Adapter:
+    """One kind of collection. `open` gets it, and those of the `options` that the user gave."""
+
+    recognises: Callable[[object], bool]
+    open: Callable[..., Functor | Bundle]
+    options: tuple[str, ...] = ()
+    label: str = ""
 
 
-def _from_path(path: Path) -> Functor:
-    stored = any(path.glob("*.npz")) or any(path.glob("*/cache.npz"))
-    if stored and not any(path.glob("*.h5")):
+def _join(sources: Mapping[str, object], join: str = "inner") -> Functor:
+    return join_sources(Functor, {key: trains(item) for key, item in sources.items()}, join)
+
+
+# The readers of files are imported on first use, since they bring h5py with them.
+
+
+def _open_dataset(dataset: object, train_ids: Any = None, rows_per_train: Any = None) -> Functor:
+    from .hdf5 import from_dataset
+
+    return from_dataset(dataset, train_ids=train_ids, rows_per_train=rows_per_train)
+
+
+def _open_extra_data(value: object, modules: Sequence[int] | None = None) -> Functor:
+    from .euxfel.run import from_extra_data
+
+    return from_extra_data(value, modules=modules)
+
+
+def _open_path(given: str | os.PathLike[str]) -> Functor:
+    path = Path(given)
+    has_chunks = any(path.glob("*.npz")) or any(path.glob("*/cache.npz"))
+    if has_chunks and not any(path.glob("*.h5")):
         from .chunks import chunks
 
         return chunks(path)
     from .euxfel.run import open_run
 
     return open_run(path)
+
+
+def _refuse_group(group: object) -> Functor:
+    raise TypeError("An HDF5 group has no trains. Pass one of its datasets.")
+
+
+def _ask_pasha(value: object) -> Functor:
+    """Functors that users have written for pasha register themselves there."""
+    try:
+        wrapped = pasha.functor.Functor.try_wrap(value)
+    except ValueError:
+        raise TypeError(
+            f"A {type(value).__name__} cannot be split into trains. Pass a run, dataset, array or "
+            "sequence; list() makes one of an iterator."
+        ) from None
+    return trains(wrapped)
+
+
+def _is_sequence(value: object) -> bool:
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__")
+
+
+_ROWS = ("train_ids", "rows_per_train")
+
+# The first that recognises a collection opens it.
+_ADAPTERS = (
+    _Adapter(lambda x: isinstance(x, Functor), lambda functor: functor),
+    _Adapter(is_foreign, foreign_bundle),
+    _Adapter(lambda x: isinstance(x, np.ndarray), memory.array_bundle, ("axis", *_ROWS), "array"),
+    _Adapter(
+        lambda x: is_instance(x, "xarray", "DataArray", "Dataset"),
+        labelled.xarray_bundle,
+        ("axis", *_ROWS),
+    ),
+    _Adapter(
+        lambda x: is_instance(x, "pandas", "Series", "DataFrame"),
+        labelled.pandas_bundle,
+        (),
+        "array",
+    ),
+    _Adapter(lambda x: is_instance(x, "h5py", "Dataset"), _open_dataset, _ROWS),
+    _Adapter(lambda x: is_instance(x, "h5py", "Group"), _refuse_group),
+    _Adapter(lambda x: isinstance(x, str | os.PathLike), _open_path),
+    _Adapter(lambda x: comes_from(x, "extra_data"), _open_extra_data, ("modules",)),
+    _Adapter(lambda x: isinstance(x, Mapping), _join, ("join",)),
+    _Adapter(_is_sequence, memory.sequence_bundle, ("train_ids",)),
+    _Adapter(lambda x: True, _ask_pasha),
+)

@@ -238,7 +238,7 @@ def batch_groups(
     """The members of each batch, or None if only reading can tell."""
     if source._drops:
         return None
-    members = source._present.nonzero()[0]
+    members = source._with_data().nonzero()[0]
     if by_shape is False:
         full, rest = divmod(len(members), size)
         sizes = np.array([size] * full + [rest] * (remainder and rest > 0), np.int64)

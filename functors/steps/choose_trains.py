@@ -1,30 +1,23 @@
-"""Choosing trains by position, mask or ID."""
+"""Choosing trains by position, mask, ID, value or chance."""
 
 from __future__ import annotations
 
-import reprlib
+import hashlib
+import numbers
+import operator
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from ..columns.bundle import Bundle
+from ..columns.column import Selection
+from ..columns.field import Name
 from ..columns.ids import as_ids, comparable, look_up
 from ..errors import DataError
 from ..runtime.arrays import Array
-
-
-def summary(value: object) -> str:
-    """A short text for an argument of a step."""
-    if isinstance(value, slice):
-        parts = ["" if part is None else str(part) for part in (value.start, value.stop)]
-        return ":".join(parts + ([] if value.step is None else [str(value.step)]))
-    if isinstance(value, tuple):
-        return ", ".join(map(summary, value))
-    if callable(value):
-        return str(getattr(value, "__name__", type(value).__name__))
-    if getattr(value, "ndim", 0):
-        return f"<{np.size(value)} values>"  # type: ignore[arg-type]
-    return reprlib.repr(value).split("\n")[0]
+from .arguments import summary
 
 
 def positions(which: Any, ids: Array) -> Array:
@@ -75,3 +68,64 @@ def with_ids(wanted: Any, ids: Array) -> Array:
             "source[np.isin(source.train_ids, ids)]."
         )
     return found
+
+
+def matching(bundle: Bundle, field: Name, test: object) -> Array:
+    """The positions of the trains whose one value of a field passes a test."""
+    column = bundle.column(field)
+    if column.field.framed:
+        raise ValueError(f"Field {field!r} has several rows a train. Use filter() or frames().")
+    values, counts = Selection(np.arange(len(bundle.ids))).get(column)
+    passed = np.ma.filled(test(values), False) if callable(test) else _among(values, test, field)
+    if passed.dtype != bool or passed.shape != (len(values),):
+        raise ValueError(
+            f"The test must give one bool for each of the {len(values)} values, not "
+            f"{passed.dtype} of shape {passed.shape}."
+        )
+    chosen: Array = counts.nonzero()[0][passed]
+    return chosen
+
+
+def _among(values: Array, test: object, field: Name) -> Array:
+    """Whether each value equals the test, or is in it if that is a list."""
+    if values.ndim > 1:
+        raise ValueError(f"Field {field!r} holds arrays, so the test must be a function.")
+    is_list = isinstance(test, Iterable) and not isinstance(test, str)
+    wanted = set(test) if is_list else {test}  # type: ignore[call-overload]
+    stored = values.tolist()
+    # Text never equals a number, so such a test would keep nothing without a word.
+    stored_is_text = {isinstance(value, str) for value in stored if value is not None}
+    wanted_is_text = {isinstance(value, str) for value in wanted if value is not None}
+    if stored_is_text and wanted_is_text and stored_is_text.isdisjoint(wanted_is_text):
+        raise TypeError(f"Field {field!r} holds values like {stored[0]!r}, never {test!r}.")
+    return np.array([value in wanted for value in stored], bool)
+
+
+def sample(ids: Array, present: Array, rate: float, seed: int) -> Array:
+    """The positions of the trains whose lot is below `rate`, and of at least one with data."""
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 < rate <= 1:
+        raise ValueError(f"rate is a fraction above 0 and at most 1, not {rate!r}.")
+    lots = _lots(ids, operator.index(seed))
+    chosen = lots < rate
+    candidates = present.nonzero()[0] if present.any() else np.arange(len(ids))
+    if len(candidates):
+        chosen[candidates[lots[candidates].argmin()]] = True
+    return chosen.nonzero()[0]
+
+
+def _bits(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="backslashreplace")).digest()[:8])
+
+
+def _lots(ids: Array, seed: int) -> Array:
+    """A number in [0, 1) for each ID. Stored samples rely on it, so it must never change."""
+    if ids.dtype.kind == "U":
+        state = np.array([_bits(name) for name in ids.tolist()], np.uint64)
+    else:
+        state = ids.astype(np.uint64)
+    state = state * np.uint64(0x9E3779B97F4A7C15) + np.uint64(_bits(f"sample {seed}"))
+    # These are the three rounds of SplitMix64.
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    lots: Array = (state >> np.uint64(11)) / 2.0**53
+    return lots

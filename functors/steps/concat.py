@@ -13,11 +13,13 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Field, Name, Region
+from ..columns.names import check_unused
 from ..columns.objects import conform
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
 from ..runtime.declared import fingerprinted
 from .batches import ragged
+from .fields import add_field, per_train_column
 from .stack import gather
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -203,3 +205,16 @@ def chained(*bundles: Bundle, ids: Array) -> Bundle:
         dropped=_Chained(gates, parts, "dropped") if any(gates) else None,
         lost=dict(sum((Counter(bundle.lost) for bundle in bundles), Counter[str]())),
     )
+
+
+@fingerprinted("with_source_labels", "labels name sizes")
+def with_source_labels(bundle: Bundle, name: str, labels: Array, sizes: Array) -> Bundle:
+    """Add a field that holds ``labels[n]`` for the ``sizes[n]`` trains of source ``n``."""
+    remedy = "Give label= another name."
+    check_unused(name, bundle.columns, remedy)
+    labelled = add_field(bundle, name, per_train_column(bundle, labels.repeat(sizes)), remedy)
+    if len(bundle.visible) == 1 and bundle.find("data") is None:
+        # "data" stood for the only field, and goes on doing so.
+        aliases = {**bundle.aliases, "data": bundle.visible[0]}
+        return dataclasses.replace(labelled, aliases=aliases)
+    return labelled

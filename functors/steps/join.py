@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,14 +12,17 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.ids import comparable, look_up
+from ..columns.names import joined_names
 from ..columns.reindex import Drop, flags
+from ..columns.source import Source
 from ..errors import DataError
-from ..functor import Functor
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
 
+S = TypeVar("S", bound=Source)
 
-def join(sources: Mapping[str, Functor], how: str) -> Functor:
+
+def join(kind: type[S], sources: Mapping[str, Source], how: str) -> S:
     if how not in ("inner", "left", "outer"):
         raise ValueError(f"join must be 'inner', 'left' or 'outer', not {how!r}.")
     if not sources or not all(isinstance(key, str) for key in sources):
@@ -30,7 +34,9 @@ def join(sources: Mapping[str, Functor], how: str) -> Functor:
         [look_up(every, ids, f"Source {key!r}") for key, ids in zip(keys, lists, strict=True)]
     )
     _check_overlap(keys, lists, found >= 0, how)
-    has = np.array([np.append(p._present, False)[at] for p, at in zip(parents, found, strict=True)])
+    has = np.array(
+        [np.append(p._with_data(), False)[at] for p, at in zip(parents, found, strict=True)]
+    )
     rows = np.arange(len(every)) if how == "outer" else every.searchsorted(lists[0])
     if how == "inner":
         rows = rows[has[:, rows].all(axis=0)]
@@ -44,7 +50,7 @@ def join(sources: Mapping[str, Functor], how: str) -> Functor:
         lost={key: int((counted & ~own).sum()) for key, own in zip(keys, has, strict=True)},
     )
     label = f"{how} join of {', '.join(keys)}"
-    return Functor(every[rows], build, label, parents, present=has[:, rows].sum(axis=0) > 0)
+    return kind(every[rows], build, label, parents, present=has[:, rows].sum(axis=0) > 0)
 
 
 def _check_overlap(keys: list[str], lists: list[Array], listed: Array, how: str) -> None:
@@ -87,33 +93,17 @@ def side_by_side(bundles: Mapping[str, Bundle], required: int, lost: Mapping[str
     gates = [bundle.dropped for bundle in parts[:required] if bundle.dropped is not None]
     gate = _AnyOf(gates) if gates else None
     drop = gate and Drop(gate)
+    changes, names = joined_names({key: bundle.names for key, bundle in bundles.items()})
+    hidden, aliases = names.hidden, names.aliases
     columns: dict[Name, Column] = {}
-    hidden: set[Name] = set()
-    aliases: dict[Name, Name] = {}
     for key, bundle in bundles.items():
         for name, column in bundle.columns.items():
-            full = _within(key, name)
-            if bundle.visible == [name]:
-                aliases[full] = key
-                full = key
-            if full in columns:
-                raise ValueError(f"Two fields would both be called {full!r}. Use other keys.")
-            columns[full] = drop.apply(column) if drop else column
-            if name in bundle.hidden:
-                hidden.add(full)
-        for alias, name in bundle.aliases.items():
-            aliases[_within(key, alias)] = key if bundle.visible == [name] else _within(key, name)
-        if "data" in bundle.columns and key not in columns:
-            aliases[key] = f"{key}.data"
+            columns[changes[key][name]] = drop.apply(column) if drop else column
         lost = {**lost, **{f"{key}.{inner}": count for inner, count in bundle.lost.items()}}
     fields_unknown = any(bundle.fields_unknown for bundle in parts)
     return Bundle(
         parts[0].ids, columns, "dict", frozenset(hidden), aliases, gate, lost, fields_unknown
     )
-
-
-def _within(key: str, name: Name) -> str:
-    return ".".join([key, name] if isinstance(name, str) else [key, *name])
 
 
 @fingerprinted("AnyOf")

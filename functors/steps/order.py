@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import operator
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
+from .arguments import count
 
 T = TypeVar("T")
 
@@ -19,15 +19,6 @@ Pad = bool | Literal["start", "end"]
 
 # Each entry of an index costs some tens of bytes for each field.
 MOST_ENTRIES = 100_000_000
-
-
-def count(value: Any, name: str, least: int = 1) -> int:
-    """An argument that must be a whole number."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
 
 
 def entries(number: int) -> int:

@@ -1,4 +1,4 @@
-"""One pass over a stream: where it reads from, and what each step does to its items."""
+"""One pass over a stream: where it reads from, and its repeats, shuffles and batches."""
 
 from __future__ import annotations
 
@@ -6,63 +6,25 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import numpy as np
 
-from ..columns.bundle import Bundle, FieldError, cut, train_bytes
-from ..columns.column import Gap, Selection, walk
 from ..columns.field import Name
-from ..columns.objects import Rows, as_array
-from ..columns.source import Source
-from ..errors import near_matches
+from ..columns.objects import as_array
+from ..columns.source import Item, Kernel, Source, read_trains
+from ..columns.source import Items as Items
+from ..columns.source import as_items as as_items
+from ..columns.source import item_bytes as item_bytes
+from ..columns.source import prepared as prepared
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
-from ..runtime.handles import close_files
 from ..runtime.scope import Scope, current
 from ..steps import order
-from ..steps.fields import renamed
 from ..steps.stack import merge
+from .items import Aliases, resolve, value_of
 
-Item = tuple[int, Any, Any]
-Items = Generator[Item, None, None]
-
-_TRAINS_AT_ONCE = 256
-
-
-def prepared(bundle: Bundle) -> Bundle:
-    """The bundle, once its columns are ready to be read."""
-    for column in walk(bundle.used()):
-        column.prepare()
-    return bundle
-
-
-def item_bytes(bundle: Bundle) -> Array:
-    """For each train, the bytes that are read or the bytes that come out, whichever is more."""
-    made = np.zeros(len(bundle.ids), np.int64)
-    for column in bundle.used():
-        made += column.field.nbytes * (1 if column.counts is None else column.counts)
-    return np.maximum(made, train_bytes(bundle.used(), len(made)))
-
-
-def as_items(bundle: Bundle, index: Array, found: list[Any]) -> Iterator[Item]:
-    """``(index, train_id, data)`` for those of a block's trains that have data."""
-    items = zip(index.tolist(), bundle.ids[index].tolist(), found, strict=True)
-    return (item for item in items if not isinstance(item[2], Gap))
-
-
-def read_here(source: Source, positions: Array, seed: int) -> Items:
-    if not len(positions):
-        return
-    try:
-        bundle, scope = prepared(source._bind()), Scope(seed)
-        most = 1 if any(column.traits.opaque for column in bundle.used()) else _TRAINS_AT_ONCE
-        for block in cut(item_bytes(bundle)[positions], most=most):
-            index = positions[block]
-            yield from as_items(bundle, index, bundle.items(Selection(index, scope=scope)))
-    finally:
-        close_files()
+Reader = Callable[[Source, Array, int], Items]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +35,7 @@ class Pass:
     """
 
     seed: int = 0
-    read: Callable[[Source, Array, int], Items] = read_here
+    read: Reader = read_trains
     trial: bool = False
 
     def turn(self, number: int, purpose: object) -> Pass:
@@ -98,8 +60,8 @@ def through(
         yield from step(items, run)
 
 
-def with_options(parent: Opener, run: Pass, **options: Any) -> Items:
-    return parent(dataclasses.replace(run, **options))
+def with_reader(parent: Opener, reader: Reader, run: Pass) -> Items:
+    return parent(dataclasses.replace(run, read=reader))
 
 
 def repeat(parent: Opener, times: int | None, depth: int, run: Pass) -> Items:
@@ -174,11 +136,12 @@ def batch(
     remainder: bool,
     stacked: bool,
     by_shape: bool | Name,
+    aliases: Aliases,
 ) -> Items:
-    def key(data: Any) -> Hashable:
+    def key(data: object) -> Hashable:
         if isinstance(by_shape, bool):
             return by_shape and _shapes(data)
-        return _shapes(_get(data, by_shape))
+        return _shapes(value_of(data, resolve(data, by_shape, aliases)))
 
     keyed = ((key(item[2]), item) for item in items)
     for number, members in enumerate(order.batches(keyed, size, remainder)):
@@ -186,13 +149,13 @@ def batch(
         yield number, ids[0], merge(values, ids, stacked)
 
 
-def _shapes(data: Any) -> Hashable:
+def _shapes(data: object) -> Hashable:
     if isinstance(data, Mapping):
         return frozenset((name, _shapes(value)) for name, value in data.items())
     return None if data is None else as_array(data).shape
 
 
-def call(items: Iterator[Item], run: Pass, kernel: Callable[..., Any], depth: int) -> Items:
+def call(items: Iterator[Item], run: Pass, kernel: Kernel, depth: int) -> Items:
     """Replace each item's data by what the kernel returns, or drop the item for None."""
     scope = Scope(run.seed)
     for number, (index, train_id, data) in enumerate(items):
@@ -207,88 +170,3 @@ def call(items: Iterator[Item], run: Pass, kernel: Callable[..., Any], depth: in
             current.scope = outer
         if value is not None:
             yield index, train_id, value
-
-
-def applied(kernel: Callable[..., Any], index: int, train_id: Any, data: Any) -> Any:
-    value = kernel(index, train_id, private_copy(data))
-    if isinstance(value, Mapping):
-        return {**as_fields(data), **{name: _kept(each) for name, each in value.items()}}
-    return _kept(value)
-
-
-def _kept(value: Any) -> Any:
-    return private_copy(value.array if isinstance(value, Rows) else value)
-
-
-def field_applied(
-    function: Callable[[Any], Any], field: Name | None, index: int, train_id: Any, data: Any
-) -> Any:
-    old = _get(data, field)
-    if old is None:
-        return data
-    value = _kept(function(old))
-    if value is None or not isinstance(data, Mapping):
-        return value
-    return _put(dict(data), _resolve(data, field), value)
-
-
-def kept_if(
-    predicate: Callable[..., Any], field: Name | None, index: int, train_id: Any, data: Any
-) -> Any:
-    tested = data if field is None else _get(data, field)
-    return data if tested is not None and predicate(index, train_id, private_copy(tested)) else None
-
-
-def selected(fields: Sequence[Name], index: int, train_id: Any, data: Any) -> Any:
-    values = {_resolve(data, field): _get(data, field) for field in fields}
-    if not isinstance(data, Mapping):
-        return data
-    chosen: dict[Any, Any] = {}
-    for name, value in values.items():
-        _put(chosen, name, value)
-    return None if all(value is None for value in values.values()) else chosen
-
-
-def with_names(names: Mapping[Name, str], index: int, train_id: Any, data: Any) -> Any:
-    fields = as_fields(data)
-    changes: dict[Name, Name] = {_resolve(data, old): new for old, new in names.items()}
-    if not all(old in fields for old in changes):
-        raise FieldError("Rename a (source, key) field before the step that makes the stream.")
-    if not isinstance(data, Mapping) and changes.get("data", "data") == "data":
-        return data
-    return dict(zip(renamed(list(fields), changes), fields.values(), strict=True))
-
-
-def with_id(name: str, index: int, train_id: Any, data: Any) -> Any:
-    if name in as_fields(data):
-        raise FieldError(f"There is a field {name!r} already. Give with_ids() another name.")
-    return {**as_fields(data), name: train_id}
-
-
-def as_fields(data: Any) -> Mapping[Any, Any]:
-    """An item's data as a dict. A bare value is the field ``"data"``."""
-    return data if isinstance(data, Mapping) else {"data": data}
-
-
-def _resolve(data: Any, field: Name | None) -> Name:
-    fields = as_fields(data)
-    name = "data" if field is None else field
-    if name in fields or (isinstance(name, tuple) and name[0] in fields):
-        return name
-    if name == "data" and len(fields) == 1:
-        only: Name = next(iter(fields))
-        return only
-    raise FieldError(f"There is no field {name!r}. {near_matches(name, fields)}")
-
-
-def _get(data: Any, field: Name | None) -> Any:
-    name, fields = _resolve(data, field), as_fields(data)
-    return fields[name] if name in fields else fields[name[0]].get(name[1])
-
-
-def _put(fields: dict[Any, Any], name: Name, value: Any) -> dict[Any, Any]:
-    if isinstance(name, tuple):
-        fields[name[0]] = {**fields.get(name[0], {}), name[1]: value}
-    else:
-        fields[name] = value
-    return fields

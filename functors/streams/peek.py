@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..columns.objects import as_array
+from ..columns.source import Items
 from ..runtime.arrays import absent
-from .epochs import Items
 
 _LISTED = 4
 _DEEPEST = 8

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from ..columns.field import Name
-from ..columns.source import MOST_STEPS, Source
-from ..steps import order
-from ..steps.choose_trains import summary
-from . import epochs as passes
-from . import peek as look
-from .epochs import Item, Opener, Pass
+from ..columns.source import MOST_STEPS, Item, Kernel, Source
+from ..steps.arguments import count, field_names, function, new_names, summary
+from . import epochs, items
+from .epochs import Opener, Pass
+from .items import Aliases
+from .peek import Speed, peek, speed
 
 
 class Stream:
@@ -45,6 +45,7 @@ class Stream:
         why: str,
         parents: Sequence[Stream | Source],
         endless: bool = False,
+        aliases: Aliases | None = None,
     ) -> None:
         self._depth: int = 1 + max(parent._depth for parent in parents)
         if self._depth > MOST_STEPS:
@@ -53,25 +54,32 @@ class Stream:
         self._label = label
         self._why = why
         self._endless = endless
+        self._aliases: Aliases = aliases or {}
+        first = parents[0]
+        # It tells which methods only a functor has, so that asking for one gets an explanation.
+        self._functor_class: type[Source] = (
+            first._functor_class if isinstance(first, Stream) else type(first)
+        )
         self.epoch = 0
 
     @classmethod
     def _of(cls, source: Source, why: str, label: str = "", shuffle: int | None = None) -> Stream:
         """The stream of a functor's trains. `why` says which step needs one, and the way round."""
-        opener = functools.partial(passes.read, source, shuffle)
-        return cls(opener, source._label + label, why, [source])
+        opener = functools.partial(epochs.read, source, shuffle)
+        aliases = None if source._fixed is None else source._fixed.aliases
+        return cls(opener, source._label + label, why, [source], aliases=aliases)
 
     def _wrap(self, opener: Opener, label: str, endless: bool | None = None) -> Stream:
         endless = self._endless if endless is None else endless
-        return Stream(opener, self._label + label, self._why, [self], endless)
+        return Stream(opener, self._label + label, self._why, [self], endless, self._aliases)
 
-    def _step(self, step: Callable[..., Iterator[Item]], label: str, **options: Any) -> Stream:
+    def _step(self, step: Callable[..., Iterator[Item]], label: str, **options: object) -> Stream:
         step = functools.partial(step, **options)
-        return self._wrap(functools.partial(passes.through, self._open, step), label)
+        return self._wrap(functools.partial(epochs.through, self._open, step), label)
 
-    def _call(self, label: str, kernel: Callable[..., Any], *arguments: Any) -> Stream:
+    def _call(self, label: str, kernel: Callable[..., object], *arguments: object) -> Stream:
         kernel = functools.partial(kernel, *arguments)
-        return self._step(passes.call, label, kernel=kernel, depth=self._depth)
+        return self._step(epochs.call, label, kernel=kernel, depth=self._depth)
 
     def __iter__(self) -> Iterator[Item]:
         self.epoch += 1
@@ -79,31 +87,36 @@ class Stream:
 
     def select(self, *fields: Name) -> Stream:
         """Keep these fields, in this order. See `Functor.select`."""
-        return self._call(f".select({summary(named(fields))})", passes.selected, fields)
+        return self._call(
+            f".select({summary(field_names(fields))})", items.select, fields, self._aliases
+        )
 
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Stream:
         """Give fields new names. See `Functor.rename`."""
-        return self._call(".rename(...)", passes.with_names, new_names(names, more))
+        changes = new_names(names, more)
+        stream = self._call(".rename(...)", items.rename, changes, self._aliases)
+        # An alias follows its field to the new name.
+        by_field = {self._aliases.get(old, old): new for old, new in changes.items()}
+        stream._aliases = {alias: by_field.get(name, name) for alias, name in self._aliases.items()}
+        return stream
 
     def with_ids(self, name: str = "train_id") -> Stream:
         """Add the train ID as a field. See `Functor.with_ids`."""
-        return self._call(".with_ids()", passes.with_id, name)
+        return self._call(".with_ids()", items.with_id, name)
 
-    def apply(self, kernel: Callable[[int, Any, Any], Any]) -> Stream:
+    def apply(self, kernel: Kernel) -> Stream:
         """Call ``kernel(index, train_id, data)`` on each item. See `Functor.apply`."""
-        return self._call(f".apply({summary(kernel)})", passes.applied, function(kernel))
+        return self._call(f".apply({summary(kernel)})", items.apply, function(kernel))
 
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Stream:
         """Replace one field by a function of it. See `Functor.apply_field`."""
         label = f".apply_field({summary(mapping)})"
-        return self._call(label, passes.field_applied, function(mapping), field)
+        return self._call(label, items.apply_field, function(mapping), field, self._aliases)
 
-    def filter(
-        self, predicate: Callable[[int, Any, Any], Any], *, field: Name | None = None
-    ) -> Stream:
+    def filter(self, predicate: Kernel, *, field: Name | None = None) -> Stream:
         """Keep the items that pass a test. See `Functor.filter`."""
         label = f".filter({summary(predicate)})"
-        return self._call(label, passes.kept_if, function(predicate), field)
+        return self._call(label, items.keep_if, function(predicate), field, self._aliases)
 
     def batch(
         self,
@@ -114,32 +127,37 @@ class Stream:
         by_shape: bool | Name = False,
     ) -> Stream:
         """Gather items into batches. See `Functor.batch`."""
-        options = {"remainder": remainder, "stacked": stack, "by_shape": by_shape}
         return self._step(
-            passes.batch, f".batch({size})", size=order.count(size, "size"), **options
+            epochs.batch,
+            f".batch({size})",
+            size=count(size, "size"),
+            remainder=remainder,
+            stacked=stack,
+            by_shape=by_shape,
+            aliases=self._aliases,
         )
 
     def repeat(self, times: int | None = None) -> Stream:
         """Run the stream several times, or for ever. Each time draws anew, as an epoch does."""
         if times is not None:
             self._must_end("repeated")
-            times = order.count(times, "times", 0)
-        opener = functools.partial(passes.repeat, self._open, times, self._depth)
+            times = count(times, "times", 0)
+        opener = functools.partial(epochs.repeat, self._open, times, self._depth)
         return self._wrap(opener, f".repeat({'' if times is None else times})", times is None)
 
     def repeat_each(self, times: int) -> Stream:
         """Give each item several times in a row."""
         label = f".repeat_each({times})"
-        return self._step(passes.repeat_each, label, times=order.count(times, "times"))
+        return self._step(epochs.repeat_each, label, times=count(times, "times"))
 
     def cycle(self, size: int, *, resume: bool = False) -> Stream:
         """Exactly `size` items in each pass. See `Functor.cycle`."""
-        size = order.count(size, "size", 0)
+        size = count(size, "size", 0)
         endless = self.repeat()._open
-        opener: Opener = passes.Resumed(endless, size)
+        opener: Opener = epochs.Resumed(endless, size)
         if not resume:
-            head = functools.partial(passes.head, size=size)
-            opener = functools.partial(passes.through, endless, head)
+            head = functools.partial(epochs.head, size=size)
+            opener = functools.partial(epochs.through, endless, head)
         return self._wrap(opener, f".cycle({size})", endless=False)
 
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, reuse: int = 1) -> Stream:
@@ -147,11 +165,11 @@ class Stream:
         if buffer is None:
             self._refuse("A full shuffle", "Pass buffer=, or shuffle")
         return self._step(
-            passes.shuffle,
+            epochs.shuffle,
             f".shuffle({seed}, buffer={buffer})",
-            seed=order.count(seed, "seed", 0),
-            size=order.count(buffer, "buffer"),
-            reuse=order.count(reuse, "reuse"),
+            seed=count(seed, "seed", 0),
+            size=count(buffer, "buffer"),
+            reuse=count(reuse, "reuse"),
         )
 
     def prefetch(self, workers: int | None = None) -> Stream:
@@ -161,19 +179,19 @@ class Stream:
         """
         from ...engine.prefetch import prefetch
 
-        workers = None if workers is None else order.count(workers, "workers")
+        workers = None if workers is None else count(workers, "workers")
         read = functools.partial(prefetch, workers=workers)
-        opener = functools.partial(passes.with_options, self._open, read=read)
+        opener = functools.partial(epochs.with_reader, self._open, read)
         return self._wrap(opener, f".prefetch({workers or ''})")
 
     def peek(self, items: int = 3) -> str:
         """Describe the first items. See `Functor.peek`."""
-        return look.peek(self._open(Pass(trial=True)), order.count(items, "items"))
+        return peek(self._open(Pass(trial=True)), count(items, "items"))
 
-    def speed(self, items: int = 1000, *, warmup: int = 10) -> look.Speed:
+    def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
         """Time the iteration. See `Functor.speed`."""
-        items, warmup = order.count(items, "items"), order.count(warmup, "warmup", 0)
-        return look.speed(self.repeat()._open(Pass(trial=True)), items, warmup)
+        items, warmup = count(items, "items"), count(warmup, "warmup", 0)
+        return speed(self.repeat()._open(Pass(trial=True)), items, warmup)
 
     def _must_end(self, done: str) -> None:
         if self._endless:
@@ -203,33 +221,9 @@ class Stream:
         return True
 
     def __getattr__(self, name: str) -> NoReturn:
-        from ..functor import Functor
-
-        if not name.startswith("_") and hasattr(Functor, name):
+        if not name.startswith("_") and hasattr(self._functor_class, name):
             raise AttributeError(self._needs_functor(f".{name}", "Use it"))
         raise AttributeError(f"'Stream' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return f"<Stream of {self._label}>"
-
-
-def function(value: Callable[..., Any]) -> Callable[..., Any]:
-    """An argument that must be a function."""
-    if not callable(value):
-        raise TypeError(f"Expected a function, not {summary(value)}. A field is named by field=.")
-    return value
-
-
-def named(fields: tuple[Name, ...]) -> tuple[Name, ...]:
-    """The arguments of `select`, which must be names."""
-    if not fields or not all(isinstance(field, str | tuple) for field in fields):
-        raise TypeError("select() takes the names of fields, as select('a', 'b').")
-    return fields
-
-
-def new_names(names: Mapping[Name, str] | None, more: Mapping[Any, str]) -> dict[Name, str]:
-    """The arguments of `rename`, as one dict."""
-    merged = {**(names or {}), **more}
-    if not all(isinstance(new, str) for new in merged.values()):
-        raise TypeError("rename() takes the new names as strings, as rename(old='new').")
-    return merged

@@ -11,13 +11,14 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import Gap, Selection
 from ..columns.field import Name
-from ..columns.source import Source
+from ..columns.source import Source, prepared
 from ..errors import DataError
 from ..runtime.arrays import concatenate, is_masked
 from ..runtime.scope import Scope
 from ..steps import order
+from ..steps.arguments import count
 from ..steps.stack import stack
-from .epochs import as_fields, prepared
+from .items import as_fields
 
 
 def _torch() -> Any:
@@ -43,7 +44,7 @@ class Dataset:
     def __init__(self, source: Source, seed: int) -> None:
         self._source = source
         self._seed = seed
-        self._positions = source._present.nonzero()[0]
+        self._positions = source._with_data().nonzero()[0]
         # In shared memory, so that it reaches persistent workers too.
         self._epoch = _torch().zeros((), dtype=_torch().int64).share_memory_()
 
@@ -54,7 +55,7 @@ class Dataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Draw other clips and random numbers. Call it before each loop over the loader."""
-        self._epoch.fill_(order.count(epoch, "epoch", 0))
+        self._epoch.fill_(count(epoch, "epoch", 0))
 
     def __len__(self) -> int:
         return len(self._positions)

@@ -111,3 +111,33 @@ def test_choose_refuses_bad_weights(weights):
 def test_mix_gives_each_item_once_in_its_order(kind):
     mixed = values(tm.mix([kind(tm.trains(range(50))), range(50, 80)], seed=2))
     assert sorted(mixed, key=lambda x: x >= 50) == list(range(80)) != mixed
+
+
+@pytest.mark.parametrize("keys", [(42, 43), ("dark", "lit")])
+def test_concat_labels_the_trains_of_each_source(keys):
+    gappy = tm.trains(np.array([1, 2, 4]), train_ids=[10, 11, 12], rows_per_train=[2, 0, 1])
+    other = tm.trains(np.array([8, 16]), train_ids=[10, 11], rows_per_train=1)
+    runs = tm.concat(dict(zip(keys, [gappy, other], strict=True)), label="run")
+    result = tm.reduce({"s": tm.Sum(by="run")}, runs, backend="serial")
+    total = result["s"]["sum"]
+    assert (total["run"].values.tolist(), total.values.tolist()) == (list(keys), [7, 24])
+    assert list(result.report.missing) == [11]
+    assert [data["run"] for _, _, data in runs] == [keys[0]] * 2 + [keys[1]] * 2
+
+
+def test_concat_labels_lists_streams_and_dropped_trains():
+    odd = tm.trains({"x": [1, 2, 3]}).filter(lambda index, train_id, data: data["x"] % 2)
+    expected = [{"x": 1, "n": 0}, {"x": 3, "n": 0}, {"x": 5, "n": 1}]
+    for first in (odd, odd.stream()):
+        assert [data for _, _, data in tm.concat([first, {"x": [5]}], label="n")] == expected
+    total = tm.reduce({"s": tm.Sum(by="n")}, tm.concat([odd, odd], label="n"), backend="serial")
+    assert total["s"]["sum"].values.tolist() == [4, 4]
+
+
+def test_concat_refuses_bad_labels():
+    with pytest.raises(TypeError, match="label='run'"):
+        tm.concat({1: [1], 2: [2]})
+    with pytest.raises(TypeError, match="all numbers or all strings"):
+        tm.concat({1: [1], "2": [2]}, label="run")
+    with pytest.raises(ValueError, match="field 'data' already"):
+        tm.concat({1: [1], 2: [2]}, label="data")

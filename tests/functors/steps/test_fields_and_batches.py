@@ -143,3 +143,21 @@ def test_bad_sizes_are_refused_at_once(step):
     if step != "batch":
         with pytest.raises(ValueError, match="the limit is"):
             method(10**12)
+
+
+@pytest.mark.parametrize("step", ["apply_frames", "cache"])
+def test_trains_that_a_later_selection_empties_are_passed_over(step):
+    frames = tm.trains(np.arange(6), rows_per_train=[2, 1, 2, 1])
+    motor = tm.trains(np.array([5, 6, 7]), train_ids=[0, 2, 3])
+
+    def unknown(source):
+        """Its fields show only when it is used."""
+        return source.cache() if step == "cache" else source.apply_frames(abs, field="det")
+
+    chosen = unknown(tm.trains({"det": frames, "motor": motor}, join="left")).select("motor")
+    assert [data["motor"].tolist() for _, _, data in chosen.batch(2)] == [[5, 6], [7]]
+    assert chosen.cycle(4).train_ids.tolist() == [0, 2, 3, 0]
+    assert [train_id for _, train_id, _ in chosen.windows(2)] == [3]
+    assert tm.trains({"a": chosen, "b": frames}).train_ids.tolist() == [0, 2, 3]
+    second = unknown(tm.trains({"det": frames})).frames([1])
+    assert [data["det"].tolist() for _, _, data in second.batch(2)] == [[[1], [4]]]

@@ -166,3 +166,27 @@ def test_speed_counts_what_follows_the_warm_up():
     speed = source.speed(5, warmup=1)
     assert (speed.items, speed.nbytes) == (5, 1060)
     assert speed.gb_per_s * 1e9 / speed.items_per_s == pytest.approx(212)
+
+
+@pytest.mark.parametrize("name", ["det", "det.mask", "delay", "delay.position", "i0.data"])
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_stream_finds_the_fields_of_a_join_as_the_join_does(name, renamed):
+    joined = tm.trains(
+        {"det": {"data": [1, 2], "mask": [0, 1]}, "delay": {"position": [5, 6]}, "i0": [7, 8]}
+    )
+
+    def steps(source):
+        source = source.rename(det="image") if renamed else source
+        return [
+            list(source.select(name)),
+            list(source.rename({name: "new"})),
+            list(source.apply_field(lambda x: -x, field=name)),
+            list(source.filter(lambda index, train_id, x: x % 2, field=name)),
+        ]
+
+    assert steps(joined.stream()) == steps(joined)
+
+
+def test_a_zip_of_streams_is_named_as_a_join():
+    zipped = tm.zip({"det": tm.trains({"data": [1], "mask": [0]}).stream(), "delay": [5]})
+    assert list(zipped.select("det", "delay.data")) == [(0, 0, {"det.data": 1, "delay": 5})]
