@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
@@ -23,6 +24,7 @@ from ..runtime.declared import fingerprinted
 FORMAT = "trainmap rows"
 VERSION = 1
 MASKS = "masks/"
+_LABELS = ("trainId", "frame", "pulseId")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ def written(
                 "use tm.concat."
             )
     contents = found[0][0]
-    wanted = {key: (name or "").strip("/") for key, name in names.items()}
+    wanted = {key: _own_name(paths[0], name or "", contents) for key, name in names.items()}
     if names == {"data": None} and len(contents.fields) > 1:
         wanted, bare = {name: name for name in contents.fields}, False
     elif names == {"data": None}:
@@ -99,7 +101,24 @@ def written(
     places = [key for key, name in (wanted | hidden).items() if name == "frame"]
     if places and contents.framed and "frame" not in contents.fields:
         columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
-    return dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden))
+    aliases = _short_names(list(wanted | hidden))
+    return dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
+
+
+def _own_name(path: str, name: str, contents: _Contents) -> str:
+    """The name under which a dataset was written, if `name` leads there through a link."""
+    name = name.strip("/")
+    if name and name not in contents.datasets:
+        with opened(path, keep=True) as file, contextlib.suppress(*LIBRARY_ERRORS):
+            return next((own for own in contents.fields if file[own] == file[name]), name)
+    return name
+
+
+def _short_names(names: list[str]) -> dict[Name, Name]:
+    """The last part of a dataset's path stands for its field, unless another ends so too."""
+    ends = [name.rpartition("/")[2] for name in names]
+    pairs = zip(ends, names, strict=True)
+    return {end: name for end, name in pairs if end != name and ends.count(end) == 1}
 
 
 def _look(path: str) -> tuple[_Contents, Array, Array] | None:
@@ -116,10 +135,10 @@ def _look(path: str) -> tuple[_Contents, Array, Array] | None:
                     f"{path} has version {version} of the format of tm.Write, and this release "
                     f"reads up to version {VERSION}. Upgrade trainmap."
                 )
-            names = [name for name in file if name not in ("index", "masks", "small")]
-            names += [MASKS + name for name in file.get("masks", ())]
-            datasets = {name: _axes(file[name].attrs) for name in names}
             fields = json.loads(file.attrs["fields"])
+            optional = [*_LABELS, *(MASKS + name for name in fields)]
+            names = [*fields, *(name for name in optional if name in file)]
+            datasets = {name: _axes(file[name].attrs) for name in names}
             ids = as_ids(file["index/trainId"][:], f"The train IDs of {path}")
             return (
                 _Contents(fields, bool(file.attrs["framed"]), datasets),
@@ -137,4 +156,5 @@ def _axes(attributes: Any) -> dict[str, Any]:
     return {
         "modules": None if modules is None else tuple(modules.tolist()),
         "dims": None if dims is None else tuple(json.loads(dims)),
+        "detector": text(attributes["detector"]) if "detector" in attributes else None,
     }

@@ -3,38 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from ..engine.sink import Outlet, Sink
-from ..functors.columns.column import walk
+from ..functors.columns.column import Column, walk
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
 from ..functors.runtime.declared import fingerprinted
 from .parts import Parts
-from .publish import Output, parts_folder
+from .publish import Destination, Output, parts_folder
+from .table import Storage
 
 if TYPE_CHECKING:
+    import h5py
+
     from ..planning.inputs import Feed
 
-# The rows of small shares stay with the caller, up to this much for all of them together.
-_SMALL_BYTES = 16 << 20
 _GZIP_LEVEL = 2  # zlib-ng's level 1 has fixed codes, and makes noise larger.
-_TAKEN = ("", ".", "index", "masks", "small")
+_OWN_GROUPS = ("index", "masks", "small")
+_LABELS = ("trainId", "frame", "pulseId")
+_MOST_LEVELS = 32  # Of groups in the path of a dataset.
+_FEWEST_SHARES = 16  # So that a plan of few shares does not hand large ones back to the caller.
 
 
-@fingerprinted("Write", derived="needs _level _overwrite")
+@fingerprinted("Write", options={"_single_file": False}, derived="needs _storage _overwrite")
 class Write(Sink):
     """Stream rows to an HDF5 file, in the source's order, without holding them in memory.
 
     Workers write compressed parts to the folder ``<path>.parts``, and `path` presents them as one
     dataset for each field, beside ``trainId``, ``frame`` and ``pulseId``. Move the file and that
-    folder together. `path` appears only once the output is complete.
+    folder together, or ask for a `single_file`. `path` appears only once the output is complete.
 
     The result holds ``rows``, the number of rows written for each train that has any, and, once
     it is complete, the attribute ``path``.
@@ -45,13 +51,17 @@ class Write(Sink):
         The file to make. All workers must see its folder.
     field
         The field to write, as the dataset ``data``. Or a list of fields, or a dict from dataset
-        names to fields: the first decides the rows, and a train's single value is repeated.
+        names to fields: the first decides the rows, and a train's single value is repeated. A
+        name with slashes, such as ``"entry_1/data_1/data"``, makes groups.
     where
         A field that is true for the rows to write, or for the pixels if it has the rows' shape.
     compression
         ``"gzip"``, a gzip level from 1 to 9, or None.
     overwrite
         Whether to replace an existing file. It stays as it is until the new one is complete.
+    single_file
+        Whether to copy the parts into `path` at the end and remove them, so that the file can be
+        moved alone. For a moment the rows then take twice their room on the disk.
 
     Examples
     --------
@@ -72,27 +82,33 @@ class Write(Sink):
         field: Name | list[Name] | Mapping[str, Name] = "data",
         *,
         where: Name | None = None,
-        compression: str | int | None = "gzip",
+        compression: Literal["gzip"] | int | None = "gzip",
         overwrite: bool = False,
+        single_file: bool = False,
     ) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
         self.fields = _datasets(field)
         first, *others = self.fields.values()
         super().__init__(first, where=where)
         self.needs = tuple(others)
-        self.compression = _GZIP_LEVEL if compression == "gzip" else compression
-        level = self.compression
-        if level is not None and not (type(level) is int and 1 <= level <= 9):
-            raise ValueError(
-                f"compression must be 'gzip', a level from 1 to 9 or None, not {compression!r}."
-            )
-        self._level: int | None = level
+        self.compression = _gzip_level(compression)
+        self._storage = Storage(self.compression)
         self._overwrite = overwrite
+        self._single_file = bool(single_file)
 
-    def __fingerprint__(self) -> dict[str, Any]:
+    def __fingerprint__(self) -> dict[str, object]:
         """All but `overwrite`, which may be needed only to go on."""
         names = {"path": self.path, "where": self.where, "compression": self.compression}
         return {**names, "fields": list(self.fields.items())}
+
+    def _with_sizes(self, **sizes: int) -> Self:
+        """A copy with other sizes in its `Storage`, with which a test needs little data."""
+        changed = copy.copy(self)
+        changed._storage = dataclasses.replace(self._storage, **sizes)
+        return changed
+
+    def _complete(self, root: h5py.File) -> None:
+        """Add what a subclass's format needs besides the rows. It runs in the caller."""
 
     @contextlib.contextmanager
     def outlet(self, feed: Feed, shares: int, resumable: bool) -> Iterator[Outlet]:
@@ -106,36 +122,45 @@ class Write(Sink):
             fields[name] = source, field
         labels = ["trainId"]
         if lead.framed:
-            labels += ["frame", "pulseId"] if "pulseId" in feed.others else ["frame"]
-        if path.exists() and any(
-            os.path.realpath(file) == os.path.realpath(path)
-            for column in walk(feed.columns)
-            for file in column.files()
-        ):
-            raise ValueError(f"tm.Write would replace {path}, which it reads. Choose another path.")
-        check_writable(path)
-        if path.exists() and not path.is_file():
-            raise FileExistsError(f"{path} is no ordinary file. Choose another path.")
+            labels.append("frame")
+            if "pulseId" in feed.others:
+                labels.append("pulseId")
+        _check_path(path, feed.columns)
         parts = Parts(
             parts_folder(path),
             fields,
             feed.ids,
             tuple(name for name in labels if name not in fields),
-            self._level,
-            _SMALL_BYTES // max(shares, 16),
+            self._storage,
+            self._storage.small_shares // max(shares, _FEWEST_SHARES),
         )
+        destination = Destination(path, self._overwrite, self._single_file, self._complete)
         busy = FileExistsError(f"Another reducer or call is writing {path}. Choose another path.")
-        with exclusive(path, busy), Output(path, parts, self._overwrite, resumable) as output:
+        with exclusive(path, busy), Output(destination, parts, resumable) as output:
             yield output
 
 
-def _datasets(field: Any) -> dict[str, Name]:
-    """The field of each dataset, by the dataset's name."""
-    pairs: Sequence[tuple[Any, Any]] = [("data", field)]
+def _gzip_level(compression: object) -> int | None:
+    if compression is None:
+        return None
+    if compression == "gzip":
+        return _GZIP_LEVEL
+    if type(compression) is int and 1 <= compression <= 9:
+        return compression
+    raise ValueError(
+        f"compression must be 'gzip', a level from 1 to 9 or None, not {compression!r}."
+    )
+
+
+def _datasets(field: Name | list[Name] | Mapping[str, Name]) -> dict[str, Name]:
+    """The field of each dataset, by the dataset's path in the file."""
+    pairs: Sequence[tuple[str | None, Name]]
     if isinstance(field, Mapping):
         pairs = list(field.items())
     elif isinstance(field, list):
         pairs = [(None, each) for each in field]
+    else:
+        pairs = [("data", field)]
     if not pairs or not all(isinstance(source, str | tuple) for _, source in pairs):
         raise TypeError(
             "tm.Write takes a path, and then a field's name, or a list or dict of them."
@@ -144,13 +169,37 @@ def _datasets(field: Any) -> dict[str, Name]:
     for name, source in pairs:
         if name is None:
             name = (source if isinstance(source, str) else ".".join(source)).replace("/", "_")
-        if not isinstance(name, str) or name in _TAKEN or name in datasets or {*name} & {*"/\0"}:
+        if not isinstance(name, str) or not _is_free(name.removeprefix("/"), datasets):
             raise ValueError(
                 f"{name!r} cannot be the name of a dataset, or is taken. Give it another with a "
-                f"dict, such as {{'values': {source!r}}}."
+                f"dict, such as {{'values': {source!r}}}. A path has at most {_MOST_LEVELS} parts, "
+                f"and does not begin with {', '.join(_OWN_GROUPS)} or another dataset."
             )
-        datasets[name] = source
+        datasets[name.removeprefix("/")] = source
     return datasets
+
+
+def _is_free(path: str, taken: Iterable[str]) -> bool:
+    """Whether a dataset can have this path beside the others, and beside those of the format."""
+    names = path.split("/")
+    if len(names) > _MOST_LEVELS or "\0" in path or {"", "."} & set(names):
+        return False
+    if names[0] in _OWN_GROUPS or (names[0] in _LABELS and len(names) > 1):
+        return False
+    # A dataset cannot be a group as well.
+    return not any(f"{path}/".startswith(f"{o}/") or o.startswith(f"{path}/") for o in taken)
+
+
+def _check_path(path: Path, columns: Iterable[Column]) -> None:
+    if path.exists():
+        inputs = {os.path.realpath(file) for column in walk(columns) for file in column.files()}
+        if os.path.realpath(path) in inputs:
+            raise ValueError(f"tm.Write would replace {path}, which it reads. Choose another path.")
+        if not (path.is_file() or path.is_dir()):
+            raise FileExistsError(
+                f"{path} is no ordinary file, but a pipe or a device. Choose another path."
+            )
+    check_writable(path)
 
 
 def _check_storable(name: Name, field: Field) -> None:

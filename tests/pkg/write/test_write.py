@@ -1,6 +1,7 @@
 """tm.Write: what h5py and tm.hdf5 read is what went in, whatever happened on the way."""
 
 import errno
+import functools
 import os
 import shutil
 import signal
@@ -16,7 +17,6 @@ from leaks import nothing_left
 
 import trainmap as tm
 from trainmap.planning import strategies as planner
-from trainmap.write import parts, write
 
 COUNTS = np.array([3, 0, 5, 1, 4, 4, 2, 0, 6, 3, 2, 5] * 2)
 IDS = 500 + 2 * np.arange(len(COUNTS))
@@ -62,23 +62,24 @@ def path(tmp_path):
     return tmp_path / "out.h5"
 
 
+def sized(*arguments, sizes, **options):
+    return tm.Write(*arguments, **options)._with_sizes(**sizes)
+
+
+in_parts = functools.partial(sized, sizes={"small_shares": 0})
+
+
 @pytest.fixture(params=[0, 16 * 2400, 1 << 24], ids=["parts", "mixed", "one file"])
-def layout(request, monkeypatch):
-    monkeypatch.setattr(write, "_SMALL_BYTES", request.param)
-    monkeypatch.setattr(parts, "_CHUNK_BYTES", 800)
-
-
-@pytest.fixture
-def in_parts(monkeypatch):
-    monkeypatch.setattr(write, "_SMALL_BYTES", 0)
+def any_write(request):
+    return functools.partial(sized, sizes={"small_shares": request.param, "chunk": 800})
 
 
 @pytest.mark.parametrize("backend", ["processes", "threads"])
-def test_rows_and_labels_survive_a_move(tmp_path, layout, backend):
+def test_rows_and_labels_survive_a_move(tmp_path, any_write, backend):
     path = tmp_path / "here" / "100%b of it.h5"
     source = tm.trains({"data": frames(), "pulseId": frames(4 * PLACES)})
     with nothing_left():
-        job = {"out": tm.Write(path), "total": tm.Sum()}
+        job = {"out": any_write(path), "total": tm.Sum()}
         result = tm.reduce(job, source, backend=backend, workers=3)
     assert result["out"].attrs["path"] == str(path)
     assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
@@ -92,50 +93,49 @@ def test_rows_and_labels_survive_a_move(tmp_path, layout, backend):
     assert collected(again).equals(collected(source))
 
 
-def test_small_shares_make_no_files(path, monkeypatch):
+def test_small_shares_make_no_files(path):
     tm.reduce({"out": tm.Write(path)}, frames())
     assert os.listdir(path.parent) == ["out.h5"]
-    monkeypatch.setattr(write, "_SMALL_BYTES", 16 * 2400)
-    shares = tm.reduce({"out": tm.Write(path, overwrite=True)}, frames()).report.shares
+    write = sized(path, overwrite=True, sizes={"small_shares": 16 * 2400})
+    shares = tm.reduce({"out": write}, frames()).report.shares
     assert 0 < len(files(f"{path}.parts")) < shares
 
 
 @pytest.mark.parametrize(
     "dtype", ["u1", "?", "<u2", ">i4", "f2", "f8", "c16", "S3", [("a", "u1"), ("b", "f4", 2)]]
 )
-def test_types(path, in_parts, monkeypatch, dtype):
+def test_types(path, monkeypatch, dtype):
     monkeypatch.setattr(planner, "_count_shares", lambda *_: 2)
     values = (FRAMES[:, 0, 0] * 1000).astype(int).astype(dtype)
     compression = None if dtype == "f8" else "gzip"
-    tm.reduce({"out": tm.Write(path, compression=compression)}, frames(values), backend="serial")
+    tm.reduce({"out": in_parts(path, compression=compression)}, frames(values), backend="serial")
     assert (read(path)["data"] == values).all()
     with h5py.File(files(f"{path}.parts")[0]) as part:
         assert part["data"].compression == compression
 
 
-def test_large_rows_are_chunked_by_module_and_compressed(path, in_parts, monkeypatch):
-    monkeypatch.setattr(parts, "_LARGE_ROW", 1000)
-    monkeypatch.setattr(parts, "_CHUNK_BYTES", 500)
+def test_large_rows_are_chunked_by_module_and_compressed(path):
+    sizes = {"small_shares": 0, "large_row": 1000, "chunk": 500}
     values = np.random.default_rng(0).poisson(0.1, (len(FRAMES), 3, 64, 64)).astype(np.float32)
-    tm.reduce({"out": tm.Write(path, compression=4)}, frames(values))
+    tm.reduce({"out": sized(path, compression=4, sizes=sizes)}, frames(values))
     assert_whole(path, values)
     assert sum(file.stat().st_size for file in files(path.parent)) < values.nbytes / 5
     with h5py.File(files(f"{path}.parts")[0]) as part:
         assert part["data"].chunks == (1, 1, 64, 64)
 
 
-def test_trains_larger_than_a_block(path, layout, monkeypatch):
+def test_trains_larger_than_a_block(path, any_write, monkeypatch):
     monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
-    result = tm.reduce({"out": tm.Write(path)}, frames())
+    result = tm.reduce({"out": any_write(path)}, frames())
     assert_whole(path)
     assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
 
 
-def test_hits_with_further_fields(path, layout):
+def test_hits_with_further_fields(path, any_write):
     hit = FRAMES[:, 0, 0, 0] > 0
     delay = tm.trains(IDS / 10, train_ids=IDS)
     source = tm.trains({"det": frames(), "hit": frames(hit), "motor/x": delay})
-    tm.reduce({"out": tm.Write(path, ["det", "motor/x"], where="hit")}, source)
+    tm.reduce({"out": any_write(path, ["det", "motor/x"], where="hit")}, source)
     found = read(path)
     np.testing.assert_array_equal(found["det"], FRAMES[hit])
     assert found["frame"].tolist() == PLACES[hit].tolist()
@@ -145,12 +145,12 @@ def test_hits_with_further_fields(path, layout):
     assert tm.hdf5(path, "motor_x").train_ids.tolist() == np.unique(found["trainId"]).tolist()
 
 
-def test_ragged_rows_from_a_step(path, layout):
+def test_ragged_rows_from_a_step(path, any_write):
     def photons(index, train_id, data):
         values = data[data > 12]
         return None if index == 4 else {"e": tm.Rows(values), "i": tm.Rows(np.arange(len(values)))}
 
-    job = {"out": tm.Write(path, {"energy": "e", "number": "i"})}
+    job = {"out": any_write(path, {"energy": "e", "number": "i"})}
     assert tm.reduce(job, frames().apply(photons)).report.dropped == [IDS[4]]
     ids = np.broadcast_to(IDS.repeat(COUNTS)[:, None, None, None], FRAMES.shape)
     wanted, found = (FRAMES > 12) & (ids != IDS[4]), read(path)
@@ -159,12 +159,12 @@ def test_ragged_rows_from_a_step(path, layout):
     assert found["number"].tolist() == found["frame"].tolist()
 
 
-def test_masked_values_stay_masked(path, layout, monkeypatch):
+def test_masked_values_stay_masked(path, any_write, monkeypatch):
     monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
     mask = (FRAMES > 15) & (np.arange(len(FRAMES)) % 20 == 6)[:, None, None, None]
     values = np.ma.MaskedArray(FRAMES.astype(np.int32), mask)
     source = {"ints": frames(values), "floats": frames(np.ma.MaskedArray(FRAMES, mask))}
-    tm.reduce({"out": tm.Write(path, ["ints", "floats"])}, source)
+    tm.reduce({"out": any_write(path, ["ints", "floats"])}, source)
     with h5py.File(path) as file:
         np.testing.assert_array_equal(file["masks/ints"], mask)
         np.testing.assert_array_equal(file["ints"], values.filled(0))
@@ -174,9 +174,9 @@ def test_masked_values_stay_masked(path, layout, monkeypatch):
 
 
 @pytest.mark.parametrize("ids", [[7, 7, 3, 7], ["a", "b", "ü", "dd"]])
-def test_single_rows_with_any_ids(path, layout, ids):
+def test_single_rows_with_any_ids(path, any_write, ids):
     source = tm.concat([tm.trains(np.full(1, n), train_ids=[each]) for n, each in enumerate(ids)])
-    tm.reduce({"out": tm.Write(path)}, source)
+    tm.reduce({"out": any_write(path)}, source)
     assert set(read(path)) == {"data", "trainId"}
     assert list(tm.hdf5(path)) == list(source)
 
@@ -188,13 +188,13 @@ def test_no_rows(path):
         assert read(path)["data"].shape == (0, 2, 4, 8) and len(tm.hdf5(path)) == 0
 
 
-def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path, in_parts):
+def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path):
     import extra_data.components
 
     options = {"trains": 4, "frames": 3, "modules": [2, 5], "module_shape": (8, 8), "rate": 0.5}
     tm.testing.write_run(tmp_path / "run", "agipd", "corrected", **options)
     detector = extra_data.components.AGIPD1M(extra_data.RunDirectory(tmp_path / "run"))
-    tm.reduce({"out": tm.Write(path)}, detector)
+    tm.reduce({"out": in_parts(path)}, detector)
     found = read(path)
     np.testing.assert_array_equal(found["data"], detector["image.data"].ndarray().swapaxes(0, 1))
     assert found["pulseId"].tolist() == detector["image.pulseId"].ndarray()[0].ravel().tolist()
@@ -203,7 +203,7 @@ def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path, in_parts):
 
 @pytest.mark.filterwarnings("ignore:1 train was skipped")
 @pytest.mark.parametrize("large_state", [64, 1 << 30], ids=["two passes", "one pass"])
-def test_a_skipped_train_leaves_no_row(path, layout, monkeypatch, large_state):
+def test_a_skipped_train_leaves_no_row(path, any_write, monkeypatch, large_state):
     monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
     monkeypatch.setattr(planner, "LARGE_STATE", large_state)
 
@@ -213,7 +213,7 @@ def test_a_skipped_train_leaves_no_row(path, layout, monkeypatch, large_state):
         return rows
 
     source = tm.trains({"data": frames(), "cell": frames(PLACES)}).apply_frames(picky)
-    job = {"out": tm.Write(path), "cells": tm.Sum(by="cell")}
+    job = {"out": any_write(path), "cells": tm.Sum(by="cell")}
     assert list(tm.reduce(job, source, on_error="skip").report.skipped) == [IDS[2]]
     np.testing.assert_array_equal(read(path)["data"], np.delete(FRAMES, np.s_[3:8], 0))
     with h5py.File(path) as file:
@@ -221,7 +221,7 @@ def test_a_skipped_train_leaves_no_row(path, layout, monkeypatch, large_state):
     assert_tidy(path)
 
 
-def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, in_parts, monkeypatch):
+def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, monkeypatch):
     monkeypatch.setattr(planner, "BLOCK_BYTES", FRAMES[0].nbytes)
 
     def fragile(rows):
@@ -230,47 +230,47 @@ def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, in_parts, 
             os.kill(os.getpid(), signal.SIGKILL)
         return rows
 
-    assert tm.reduce({"out": tm.Write(path)}, frames().apply_frames(fragile)).report.replays
+    assert tm.reduce({"out": in_parts(path)}, frames().apply_frames(fragile)).report.replays
     assert_whole(path)
     assert_tidy(path)
 
 
-def test_the_next_call_removes_the_parts_of_a_killed_one(path, in_parts):
+def test_the_next_call_removes_the_parts_of_a_killed_one(path):
     def run():
-        for result in tm.watch({"out": tm.Write(path)}, frames(), every=0, backend="serial"):
+        for result in tm.watch({"out": in_parts(path)}, frames(), every=0, backend="serial"):
             if result.coverage > 0.5:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_child(run)[0] == -signal.SIGKILL
     assert not path.exists() and len(files(f"{path}.parts")) > 2
-    tm.reduce({"out": tm.Write(path)}, frames())
+    tm.reduce({"out": in_parts(path)}, frames())
     assert_whole(path)
     assert_tidy(path)
 
 
-def test_an_unfinished_output_does_not_exist(path, in_parts):
-    for result in tm.watch({"out": tm.Write(path)}, frames(), every=0):
+def test_an_unfinished_output_does_not_exist(path):
+    for result in tm.watch({"out": in_parts(path)}, frames(), every=0):
         assert "path" not in result["out"].attrs and not path.exists()
         if result.coverage > 0.5:
             assert 0 < result["out"]["rows"].sum() < len(FRAMES) and files(path.parent)
             break
     assert not os.listdir(path.parent)
     with pytest.raises(ZeroDivisionError):
-        tm.reduce({"out": tm.Write(path)}, frames().apply(lambda i, _, data: 1 / (i - 20)))
+        tm.reduce({"out": in_parts(path)}, frames().apply(lambda i, _, data: 1 / (i - 20)))
     assert not os.listdir(path.parent)
 
 
-def test_an_existing_output_stays_until_the_new_one_is_whole(path, in_parts):
-    tm.reduce({"out": tm.Write(path)}, frames())
+def test_an_existing_output_stays_until_the_new_one_is_whole(path):
+    tm.reduce({"out": in_parts(path)}, frames())
     with pytest.raises(FileExistsError, match="overwrite=True"):
-        tm.reduce({"out": tm.Write(path)}, frames(-FRAMES))
+        tm.reduce({"out": in_parts(path)}, frames(-FRAMES))
     with pytest.raises(ValueError, match="which it reads"):
-        tm.reduce({"out": tm.Write(path, overwrite=True)}, tm.hdf5(path))
-    for result in tm.watch({"out": tm.Write(path, overwrite=True)}, frames(-FRAMES), every=0):
+        tm.reduce({"out": in_parts(path, overwrite=True)}, tm.hdf5(path))
+    for result in tm.watch({"out": in_parts(path, overwrite=True)}, frames(-FRAMES), every=0):
         assert_whole(path, -FRAMES if result.coverage == 1 else FRAMES)
     assert_tidy(path)
     old = path.rename(path.with_name("old.h5"))
-    tm.reduce({"out": tm.Write(path)}, frames())
+    tm.reduce({"out": in_parts(path)}, frames())
     assert_whole(old, -FRAMES)
     assert_whole(path)
 
@@ -281,39 +281,39 @@ def test_two_writers_of_one_path_are_refused(path):
     assert not os.listdir(path.parent)
 
 
-def leave_halfway(path):
+def leave_halfway(path, write=in_parts):
     options = {"checkpoint": path.with_name("ckpt"), "workers": 2}
-    for result in tm.watch({"out": tm.Write(path)}, frames(), every=0, **options):
+    for result in tm.watch({"out": write(path)}, frames(), every=0, **options):
         if result.coverage > 0.5:
             return options
 
 
-def test_it_resumes_with_the_checkpoint(path, layout):
-    options = leave_halfway(path)
+def test_it_resumes_with_the_checkpoint(path, any_write):
+    options = leave_halfway(path, any_write)
     assert not path.exists()
-    assert tm.reduce({"out": tm.Write(path)}, frames(), **options).report.resumed > 0.5
+    assert tm.reduce({"out": any_write(path)}, frames(), **options).report.resumed > 0.5
     stamp = path.stat().st_mtime_ns
-    assert tm.reduce({"out": tm.Write(path)}, frames(), **options).report.resumed == 1
+    assert tm.reduce({"out": any_write(path)}, frames(), **options).report.resumed == 1
     assert path.stat().st_mtime_ns == stamp
     path.unlink()
-    tm.reduce({"out": tm.Write(path)}, frames(), **options)
+    tm.reduce({"out": any_write(path)}, frames(), **options)
     assert_whole(path)
     assert_tidy(path)
 
 
-def test_workers_of_a_cluster(path, in_parts, monkeypatch):
+def test_workers_of_a_cluster(path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
     with distributed.Client(n_workers=1, threads_per_worker=1, **local) as client:
         monkeypatch.chdir(path.parent)
         options = leave_halfway(Path(path.name))
-        result = tm.reduce({"out": tm.Write(path.name)}, frames(), backend=client, **options)
+        result = tm.reduce({"out": in_parts(path.name)}, frames(), backend=client, **options)
     assert 0.5 < result.report.resumed < 1
     assert_whole(path)
     assert_tidy(path)
 
 
-def test_a_short_or_missing_part_is_noticed(path, in_parts):
+def test_a_short_or_missing_part_is_noticed(path):
     options = leave_halfway(path)
     part = files(f"{path}.parts")[0]
     contents = part.read_bytes()
@@ -323,9 +323,9 @@ def test_a_short_or_missing_part_is_noticed(path, in_parts):
     ):
         spoil()
         with pytest.raises(tm.DataError, match=f"{part.name}.*{words}"):
-            tm.reduce({"out": tm.Write(path)}, frames(), **options)
+            tm.reduce({"out": in_parts(path)}, frames(), **options)
     part.write_bytes(contents)
-    tm.reduce({"out": tm.Write(path)}, frames(), **options)
+    tm.reduce({"out": in_parts(path)}, frames(), **options)
     assert_whole(path)
     for spoil in (lambda: os.truncate(part, 99), part.unlink):
         spoil()
@@ -334,15 +334,17 @@ def test_a_short_or_missing_part_is_noticed(path, in_parts):
     assert np.isnan(read(path)["data"][0]).all()
 
 
-def test_sigkill_at_each_step(tmp_path, in_parts, monkeypatch):
+@pytest.mark.parametrize("single_file", [False, True])
+def test_sigkill_at_each_step(tmp_path, single_file, monkeypatch):
     monkeypatch.setattr(planner, "_count_shares", lambda *_: 1)
     options = {"checkpoint": tmp_path / "ckpt"}
-    tm.reduce({"out": tm.Write(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
+    tm.reduce({"out": in_parts(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
     path = tmp_path / "new" / "out.h5"
     shutil.copytree(tmp_path / "old", path.parent)
 
     def run():
-        tm.reduce({"out": tm.Write(path, overwrite=True)}, frames(), backend="serial", **options)
+        write = in_parts(path, overwrite=True, single_file=single_file)
+        tm.reduce({"out": write}, frames(), backend="serial", **options)
 
     seen = set()
     for _ in killed_at_each_step(run):
@@ -350,6 +352,7 @@ def test_sigkill_at_each_step(tmp_path, in_parts, monkeypatch):
         assert_whole(path, sign * FRAMES)
         run()
         assert_whole(path)
+        assert not (single_file and list(Path(f"{path}.parts").rglob("*.h5")))
         (tmp_path / "ckpt").unlink(missing_ok=True)
         shutil.rmtree(path.parent)
         shutil.copytree(tmp_path / "old", path.parent)
@@ -357,17 +360,81 @@ def test_sigkill_at_each_step(tmp_path, in_parts, monkeypatch):
 
 
 @pytest.mark.parametrize("room", [10, 5000])
-def test_a_full_disk_is_no_trains_fault(path, layout, room):
-    tm.reduce({"out": tm.Write(path)}, frames())
+def test_a_full_disk_is_no_trains_fault(path, any_write, room):
+    tm.reduce({"out": any_write(path)}, frames())
     before = files(path.parent)
 
     def run():
         with full_disk(room):
-            tm.reduce({"out": tm.Write(path, overwrite=True)}, frames(-FRAMES), on_error="skip")
+            tm.reduce({"out": any_write(path, overwrite=True)}, frames(-FRAMES), on_error="skip")
 
     code, error = in_child(run)
     assert (code, error.errno) == (0, errno.EFBIG) and "out.h5" in str(error)
     assert files(path.parent) == before
+    assert_whole(path)
+
+
+@pytest.mark.parametrize("chunk", [100, 800], ids=["chunks copied", "rows compressed again"])
+@pytest.mark.parametrize("small_shares", [0, 16 * 2400])
+def test_a_single_file_can_be_moved_alone(tmp_path, path, chunk, small_shares):
+    mask = np.zeros(FRAMES.shape, bool)
+    mask[40, 1] = True
+    whole = np.ma.MaskedArray(FRAMES.astype(np.int32), mask)
+    sizes = {"small_shares": small_shares, "chunk": chunk, "large_row": chunk}
+    fields = {"entry/data": "data", "/entry/more/whole": "whole"}
+    write = sized(path, fields, single_file=True, sizes=sizes)
+    source = tm.trains({"data": frames(), "whole": frames(whole)}).frames(np.s_[1:])
+    assert tm.reduce({"out": write}, source, workers=2).report.shares > 2
+    assert os.listdir(tmp_path) == ["out.h5"]
+    moved, kept = path.rename(tmp_path / "moved.h5"), PLACES > 0
+    with h5py.File(moved) as file:
+        assert not file["entry/data"].is_virtual
+        np.testing.assert_array_equal(file["entry/data"], FRAMES[kept])
+        np.testing.assert_array_equal(file["entry/more/whole"], whole.filled(0)[kept])
+        np.testing.assert_array_equal(file["masks/entry/more/whole"], mask[kept])
+    for again in (tm.hdf5(moved), tm.hdf5(moved, "entry/data")):
+        assert collected(again).equals(collected(source))
+    assert collected(tm.hdf5(moved), "whole").equals(collected(source, "whole"))
+
+
+def test_nested_paths_over_parts(path, any_write):
+    tm.reduce({"out": any_write(path, {"entry/data": "data"})}, frames())
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["entry/data"], FRAMES)
+    assert collected(tm.hdf5(path)).equals(collected(frames()))
+
+
+def test_a_single_file_resumes_and_is_not_written_twice(path):
+    single = functools.partial(in_parts, single_file=True)
+    options = leave_halfway(path, single)
+    with pytest.raises(tm.CheckpointError, match="single_file"):
+        tm.reduce({"out": in_parts(path)}, frames(), **options)
+    assert 0.5 < tm.reduce({"out": single(path)}, frames(), **options).report.resumed < 1
+    stamp = path.stat().st_mtime_ns
+    assert tm.reduce({"out": single(path)}, frames(), **options).report.resumed == 1
+    assert path.stat().st_mtime_ns == stamp and not Path(f"{path}.parts").exists()
+    assert_whole(path)
+    path.unlink()
+    with pytest.raises(tm.DataError, match="If that has been moved, put it back"):
+        tm.reduce({"out": single(path)}, frames(), **options)
+
+
+def test_a_disk_that_fills_while_the_parts_are_copied_loses_nothing(path):
+    tm.reduce({"out": tm.Write(path)}, frames(-FRAMES))
+    job = {"out": in_parts(path, overwrite=True, single_file=True)}
+    options = {"checkpoint": path.with_name("ckpt"), "backend": "serial"}
+    trial = path.with_name("trial.h5")
+    tm.reduce({"out": in_parts(trial, single_file=True)}, frames(), backend="serial")
+    room = trial.stat().st_size - 1  # Enough for each part, and for the checkpoint.
+
+    def run():
+        with full_disk(room):
+            tm.reduce(job, frames(), **options)
+
+    code, error = in_child(run)
+    assert (code, error.errno) == (0, errno.EFBIG) and f"Cannot write {path}:" in str(error)
+    assert_whole(path, -FRAMES)
+    assert tm.reduce(job, frames(), **options).report.resumed == 1
     assert_whole(path)
 
 
@@ -385,14 +452,13 @@ def test_a_read_only_folder():
         )
 
 
-def test_memory_is_flat_at_ten_times_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(write, "_SMALL_BYTES", 1 << 20)
-
+def test_memory_is_flat_at_ten_times_the_data(tmp_path):
     def peak(trains):
         source = tm.trains(np.broadcast_to(np.float32(1), (trains, 256, 256)))
+        write = sized(tmp_path / f"{trains}.h5", sizes={"small_shares": 1 << 20})
         tracemalloc.start()
         try:
-            tm.reduce({"out": tm.Write(tmp_path / f"{trains}.h5")}, source, backend="serial")
+            tm.reduce({"out": write}, source, backend="serial")
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -405,7 +471,9 @@ def test_bad_arguments(path):
     for field in ([], 3, [3]):
         with pytest.raises(TypeError, match="a field's name"):
             tm.Write(path, field)
-    for field in (["a", "a"], ["index"], {"a/b": "a"}):
+    paths = ["a//b", "a/./b", "a/", "masks/a", "trainId/a", "a/" * 32 + "b"]
+    clashes = [{"a": "a", "a/b": "b"}, {"a/b": "b", "a": "a"}, {"a": "a", "/a": "b"}]
+    for field in (["a", "a"], ["index"], *clashes, *({each: "a"} for each in paths)):
         with pytest.raises(ValueError, match="name of a dataset"):
             tm.Write(path, field)
     for compression in ("lzf", 0, True):
