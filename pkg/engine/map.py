@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..functors.columns.bundle import Bundle, cut, train_bytes
+from ..functors.columns.bundle import Bundle, train_bytes
 from ..functors.columns.column import Gap, Selection
-from ..functors.columns.source import Source
+from ..functors.columns.source import TRAINS_AT_ONCE, Source, TrainId, in_blocks
 from ..functors.runtime.arrays import Array
 from ..functors.sources.pasha import as_train
 from ..planning.cuts import even_bounds, good_cuts
@@ -22,7 +23,6 @@ from .lost_writes import Captured
 
 _SHARES = 128
 _SHARE_BYTES = 256 << 20
-_BLOCK_TRAINS = 256
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -50,24 +50,10 @@ class MapJob(KernelJob):
         places = np.arange(task.done, len(positions))
         if task.skip:
             places = places[~np.isin(positions[places], list(task.skip))]
-        for block in cut(
-            self.costs[positions[places]], most=1 if task.train_by_train else self.most
-        ):
-            self._map(task, worker, positions[places[block]], places[block])
-
-    def _map(self, task: Task, worker: Worker, index: Array, places: Array) -> None:
-        read, items = self.bundle.items, None
-        while items is None and len(index):
-            items, bad = self.guarded(task, worker, Selection(index, scope=worker), read, read)
-            if bad:
-                places, index = places[~np.isin(index, bad)], index[~np.isin(index, bad)]
-        lists = (index, self.ids[index], self.bundle.again[index], places)
-        trains = list(zip(*(array.tolist() for array in lists), items or (), strict=True))
-        if self.bundle.dropped is not None:
-            dropped = [train[0] for train in trains if train[-1] is Gap.DROPPED]
-            if dropped:
-                worker.emit(Dropped(dropped))
+        most = 1 if task.train_by_train else self.most
+        read = functools.partial(self._read, task, worker, positions)
         kernel, status = self.kernel, worker.status
+        trains = in_blocks(positions[places], self.costs, most, read)
         for position, train_id, again, place, data in trains:
             if type(data) is not Gap:
                 worker.enter(position, (train_id, again))
@@ -76,6 +62,24 @@ class MapJob(KernelJob):
                 except (Exception, SystemExit) as error:
                     self.blame(error, task, worker, position)
             status[DONE] = place + 1
+            del data  # So that the next block can use the same buffer.
+
+    def _read(
+        self, task: Task, worker: Worker, positions: Array, index: Array
+    ) -> Iterator[tuple[int, TrainId, int, int, object]]:
+        """A block's trains: position, ID, earlier uses of the ID, place in the share, data."""
+        read, items = self.bundle.items, None
+        while items is None and len(index):
+            items, bad = self.guarded(task, worker, Selection(index, scope=worker), read, read)
+            if bad:
+                index = index[~np.isin(index, bad)]
+        lists = (index, self.ids[index], self.bundle.again[index], positions.searchsorted(index))
+        trains = list(zip(*(array.tolist() for array in lists), items or (), strict=True))
+        if self.bundle.dropped is not None:
+            dropped = [train[0] for train in trains if train[-1] is Gap.DROPPED]
+            if dropped:
+                worker.emit(Dropped(dropped))
+        yield from trains
         worker.begin()
 
 
@@ -112,7 +116,7 @@ def run_map(
         costs=costs,
         most=1
         if options.timeout or (options.skips and not idempotent and bundle.dropped)
-        else _BLOCK_TRAINS,
+        else TRAINS_AT_ONCE,
     )
     call.prepare(used)
     workers = _drive(call, job)
