@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from ...errors import DataError
 from ...runtime.arrays import Array, expand
 from ...steps.frames import keep_rows, pulses
 from .cells import Cells
-from .frame_labels import FromAnyModule, GainStage
+from .extra_types import Component, ComponentKey
+from .file_index import MOST_FRAMES_IN_TRAIN
+from .frame_labels import FrameLabels, GainStage, LabelKey
 from .models import frames_key, model_of_component
 from .modules import ABSENT_BITS, Absence, MaskedOut, Modules
 from .run_index import Key
@@ -43,6 +45,8 @@ class Detector:
         The key of the frames.
     stages
         How often a train repeats its frames: 3 for LPD in parallel-gain mode.
+    model
+        Its type, as in `Field.detector`.
     """
 
     name: str
@@ -51,12 +55,13 @@ class Detector:
     model: str | None
 
     @classmethod
-    def of(cls, component: Any) -> Detector:
+    def of(cls, component: Component) -> Detector:
         """The layout of one of EXtra-data's components."""
         model = model_of_component(component)
         main = getattr(component, "_main_data_key", frames_key(model))
-        stages = 3 if getattr(component, "parallel_gain", False) else 1
-        return cls(component.detector_name, main, stages, "lpd-parallel" if stages > 1 else model)
+        if getattr(component, "parallel_gain", False):
+            return cls(component.detector_name, main, stages=3, model="lpd-parallel")
+        return cls(component.detector_name, main, stages=1, model=model)
 
     @property
     def folded(self) -> bool:
@@ -70,94 +75,146 @@ class Detector:
         return {"data": self.main} | (_JUNGFRAU_EXTRAS if self.folded else IMAGE_EXTRAS)
 
     def bundle(
-        self, ids: Array, stored: Mapping[int, Mapping[str, Key]], key: str, keyed: Any
+        self,
+        ids: Array,
+        stored: Mapping[int, Mapping[str, Key]],
+        key: str,
+        keyed: ComponentKey | None,
     ) -> Bundle:
         """The fields of the detector, or with EXtra-data's `keyed` object those of one key."""
-        numbers, extras = tuple(stored), self.extras(key)
-        filled = {n: keys for n, keys in stored.items() if keys[key].column.counts.any()}
-        filled = filled or {numbers[0]: stored[numbers[0]]}
-        example = next(iter(filled.values()))
-        counts = self._agreed(ids, {n: keys[key].column for n, keys in stored.items()})
-        cells = None
-        if self.folded and extras:
-            cells = example[extras["data"]].header.shape[1:2]
-            if example[key].header.shape[1:2] != cells:  # One value for the whole train.
-                cells, extras = None, {}
-            else:
-                counts = counts * cells[0]
+        modules = _ModuleKeys.of(self, ids, stored, key)
+        extras = self.extras(key)
+        if self.folded and modules.cells is None:
+            extras = {}  # The key has one value for the whole train, so it has no frames.
 
-        def parts(key: str) -> list[Stored]:
-            self._check_alike(key, filled)
-            columns = {n: self._frames(keys[key], key, cells) for n, keys in filled.items()}
-            nothing = next(iter(columns.values())).take(np.full(len(ids), -1))
-            return [columns.get(number, nothing) for number in numbers]
-
-        def side_by_side(key: str, blank: int | None) -> Modules:
-            return self._side_by_side(key, parts(key), numbers, counts, blank)
-
-        data = side_by_side(key, ABSENT_BITS if key == extras.get("mask") else None)
+        data = modules.side_by_side(key, ABSENT_BITS if key == extras.get("mask") else None)
         columns: dict[Name, Column] = {"data": data}
         for name, extra in extras.items():
-            if name != "data" and any(extra in keys for keys in filled.values()):
-                if name.endswith("Id"):
-                    columns[name] = FromAnyModule(parts(extra), self.stages)
-                else:
-                    columns[name] = side_by_side(extra, ABSENT_BITS if name == "mask" else None)
+            if name == "data" or not modules.have(extra):
+                continue
+            if name in ("cellId", "pulseId"):
+                about = LabelKey(self.name, extra, tuple(stored), cells=name == "cellId")
+                columns[name] = FrameLabels(modules.parts(extra), self.stages, ids, about)
+            else:
+                columns[name] = modules.side_by_side(extra, ABSENT_BITS if name == "mask" else None)
         if extras and "mask" not in columns:
-            absent = np.stack([part.counts != counts for part in data.inputs], axis=1)
-            columns["mask"] = Absence(
-                dataclasses.replace(data.field, detector=None), counts, absent
-            )
+            absent = np.stack([part.counts != modules.counts for part in data.inputs], axis=1)
+            like_data = dataclasses.replace(data.field, detector=None)
+            columns["mask"] = Absence(like_data, modules.counts, absent)
         if extras and self.stages > 1:
-            columns["gainStage"] = GainStage(counts, self.stages)
+            columns["gainStage"] = GainStage(modules.counts, self.stages)
         if keyed is None:
             return Bundle(ids, columns, hidden=frozenset(columns) & {"gainStage"})
+
         if "Masked" in type(keyed).__name__:
-            mask_key, bits, value = _settings(keyed, "_mask_key", "_mask_bits", "_masked_value")
-            columns["data"] = self._masked(data, side_by_side(mask_key, 0), bits, value)
+            choice = _MaskChoice.of(keyed)
+            columns["data"] = self._masked(data, modules.side_by_side(choice.key, 0), choice)
         bundle = Bundle(ids, columns, "bare", frozenset(columns) - {"data"})
         if hasattr(keyed, "select_pulses"):
-            return self._pulses(bundle, counts, *_settings(keyed, "_pulse_sel"))
+            return self._select_pulses(bundle, modules.counts, keyed)
         return bundle
 
-    def _side_by_side(
-        self,
-        key: str,
-        parts: Sequence[Stored],
-        numbers: tuple[int, ...],
-        counts: Array,
-        blank: int | None,
-    ) -> Modules:
+    def _masked(self, data: Column, mask: Column, choice: _MaskChoice) -> Column:
+        """Follow EXtra-data's ``masked_data``."""
+        if data.field.shape != mask.field.shape:
+            raise DataError(f"The mask of {self.name} does not have the shape of this key.")
+        value = choice.value
+        if data.field.dtype.kind not in "fc":
+            limits = np.iinfo(data.field.dtype)
+            if not (limits.min <= value <= limits.max and value == int(value)):
+                raise ValueError(
+                    f"The {data.field.dtype} data of {self.name} cannot hold {value} in masked "
+                    "pixels. Pass masked_value= to masked_data(), or use the mask field."
+                )
+        return MaskedOut(data, mask, choice.bits, value)
+
+    def _select_pulses(self, bundle: Bundle, counts: Array, keyed: ComponentKey) -> Bundle:
+        """Follow EXtra-data's ``select_pulses``, which goes by ID or by place."""
+        choice = _private(keyed, "_pulse_sel")
+        which = choice.value
+        if type(choice).__name__ == "by_id":
+            return pulses(bundle, which, "data")
+        if isinstance(which, slice):
+            if which == _ALL_PULSES:
+                return bundle
+            which = np.arange(counts.max(initial=0))[which]
+        index, row = expand(counts)
+        place_in_stage = row % (counts[index] // self.stages)
+        return keep_rows(bundle, counts, np.isin(place_in_stage, which))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ModuleKeys:
+    """The keys of the chosen modules over the same trains.
+
+    Attributes
+    ----------
+    filled
+        The keys of the modules that have any rows. Only these can be asked for their shapes.
+    counts
+        The frames in each train.
+    cells
+        The length of the axis of cells that is unfolded into frames, if there is one.
+    """
+
+    detector: Detector
+    numbers: tuple[int, ...]
+    filled: Mapping[int, Mapping[str, Key]]
+    counts: Array
+    cells: int | None
+
+    @classmethod
+    def of(
+        cls, detector: Detector, ids: Array, stored: Mapping[int, Mapping[str, Key]], key: str
+    ) -> _ModuleKeys:
+        numbers = tuple(stored)
+        columns = {number: keys[key].column for number, keys in stored.items()}
+        with_rows = [number for number in numbers if columns[number].counts.any()]
+        filled = {number: stored[number] for number in with_rows or numbers[:1]}
+        counts = _agreed_counts(detector.name, ids, columns)
+        cells = None
+        if detector.folded and detector.extras(key):
+            example = next(iter(filled.values()))
+            cell_axis = example[detector.main].header.shape[1:2]
+            if cell_axis and example[key].header.shape[1:2] == cell_axis:
+                (cells,) = cell_axis
+                if cells > MOST_FRAMES_IN_TRAIN:
+                    files = ", ".join(example[key].column.files()[:1])
+                    raise DataError(
+                        f"{key} in {files} claims {cells:,} frames in a train, and the limit is "
+                        f"{MOST_FRAMES_IN_TRAIN:,}. Copy the file again."
+                    )
+                counts = counts * cells
+        return cls(detector, numbers, filled, counts, cells)
+
+    def have(self, key: str) -> bool:
+        return any(key in keys for keys in self.filled.values())
+
+    def parts(self, key: str) -> list[Stored]:
+        """A column of the key for each module, with a row for each frame."""
+        self._check_alike(key)
+        columns = {number: self._frames(keys[key], key) for number, keys in self.filled.items()}
+        nothing = next(iter(columns.values())).take(np.full(len(self.counts), -1))
+        return [columns.get(number, nothing) for number in self.numbers]
+
+    def side_by_side(self, key: str, blank: int | None) -> Modules:
+        """The key of all modules as one column. `blank` fills an absent module."""
+        parts = self.parts(key)
         one = parts[0].field
         field = Field(
             shape=(len(parts), *one.shape),
             dtype=one.dtype,
             framed=any(part.field.framed for part in parts),
-            modules=numbers,
+            modules=self.numbers,
             units=one.units,
             dims=("module", *_AXES.get(len(one.shape), one.axes)),
-            detector=self.model if key == self.main else None,
+            detector=self.detector.model if key == self.detector.main else None,
         )
-        return Modules(field, counts, parts, blank)
+        return Modules(field, self.counts, parts, blank)
 
-    def _agreed(self, ids: Array, columns: Mapping[int, Stored]) -> Array:
-        """The rows in each train, which all modules that have the train must agree on."""
-        each = np.stack([column.counts for column in columns.values()])
-        counts: Array = each.max(axis=0)
-        wrong = (each != counts) & (each > 0)
-        if wrong.any():
-            train = wrong.any(axis=0).argmax()
-            places = sorted([each[:, train].argmax(), wrong[:, train].argmax()])
-            one, other = (f"{each[at, train]} in module {list(columns)[at]}" for at in places)
-            raise DataError(
-                f"The modules of {self.name} disagree on the frames of train {ids[train]}: "
-                f"{one} and {other}. Leave out that train, or one of the modules with modules=."
-            )
-        return counts
-
-    def _check_alike(self, key: str, modules: Mapping[int, Mapping[str, Key]]) -> None:
+    def _check_alike(self, key: str) -> None:
         kinds: dict[str, int] = {}
-        for number, keys in modules.items():
+        for number, keys in self.filled.items():
             kind = "no such key"
             if key in keys:
                 header = keys[key].header
@@ -166,49 +223,58 @@ class Detector:
         if len(kinds) > 1:
             found = " and ".join(f"module {number} has {kind}" for kind, number in kinds.items())
             raise DataError(
-                f"The modules of {self.name} differ in {key}: {found}. Open them separately, "
-                "with modules=."
+                f"The modules of {self.detector.name} differ in {key}: {found}. Open them "
+                "separately, with modules=."
             )
 
-    def _frames(self, stored: Key, key: str, cells: tuple[int, ...] | None) -> Stored:
+    def _frames(self, stored: Key, key: str) -> Stored:
         column, header = stored
+        cells = self.cells
         if cells is None:
             return frame_labels(column) if key.startswith("image.") else column
-        if header.shape[1:2] != cells:
-            raise DataError(f"{key} of {self.name} does not have its {cells[0]} frames a train.")
+        if header.shape[1:2] != (cells,):
+            raise DataError(
+                f"{key} of {self.detector.name} does not have its {cells} frames a train."
+            )
         field = dataclasses.replace(column.field, shape=header.shape[2:], framed=True)
-        first, counts = column.first * cells[0], column.counts * cells[0]
-        return Stored(Cells(column.store, cells[0], header.packed), field, first, counts)
-
-    def _masked(self, data: Column, mask: Column, bits: Any, value: Any) -> Column:
-        if data.field.shape != mask.field.shape:
-            raise DataError(f"The mask of {self.name} does not have the shape of this key.")
-        if data.field.dtype.kind not in "fc":
-            limits = np.iinfo(data.field.dtype)
-            if not (limits.min <= value <= limits.max and value == int(value)):
-                raise ValueError(
-                    f"The {data.field.dtype} data of {self.name} cannot hold {value} in masked "
-                    "pixels. Pass masked_value= to masked_data(), or use the mask field."
-                )
-        return MaskedOut(data, mask, bits, value)
-
-    def _pulses(self, bundle: Bundle, counts: Array, choice: Any) -> Bundle:
-        """Follow EXtra-data's ``select_pulses``."""
-        which = choice.value
-        if type(choice).__name__ == "by_id":
-            return pulses(bundle, which, "data")
-        if isinstance(which, slice) and which == _ALL_PULSES:
-            return bundle
-        index, row = expand(counts)
-        places = np.arange(counts.max(initial=0))[which] if isinstance(which, slice) else which
-        return keep_rows(bundle, counts, np.isin(row % (counts[index] // self.stages), places))
+        store = Cells(column.store, cells, header.packed)
+        return Stored(store, field, column.first * cells, column.counts * cells)
 
 
-def _settings(keyed: Any, *names: str) -> list[Any]:
+def _agreed_counts(name: str, ids: Array, columns: Mapping[int, Stored]) -> Array:
+    """The rows in each train, which all modules that have the train must agree on."""
+    each = np.stack([column.counts for column in columns.values()])
+    counts: Array = each.max(axis=0)
+    wrong = (each != counts) & (each > 0)
+    if wrong.any():
+        train = wrong.any(axis=0).argmax()
+        places = sorted([each[:, train].argmax(), wrong[:, train].argmax()])
+        one, other = (f"{each[at, train]} in module {list(columns)[at]}" for at in places)
+        raise DataError(
+            f"The modules of {name} disagree on the frames of train {ids[train]}: "
+            f"{one} and {other}. Leave out that train, or one of the modules with modules=."
+        )
+    return counts
+
+
+class _MaskChoice(NamedTuple):
+    """The arguments of EXtra-data's ``masked_data``."""
+
+    key: str
+    bits: int | None
+    value: float
+
+    @classmethod
+    def of(cls, keyed: ComponentKey) -> _MaskChoice:
+        names = ("_mask_key", "_mask_bits", "_masked_value")
+        return cls(*(_private(keyed, name) for name in names))
+
+
+def _private(keyed: ComponentKey, name: str) -> Any:
     """Pulse selections and masking, which EXtra-data keeps in private attributes only."""
-    if not all(hasattr(keyed, name) for name in names):
+    if not hasattr(keyed, name):
         raise TypeError(
             "This version of EXtra-data does not show which pulses or pixels of a key are chosen. "
             "Pass the detector itself, and use .frames(), .pulses() and the mask field."
         )
-    return [getattr(keyed, name) for name in names]
+    return getattr(keyed, name)

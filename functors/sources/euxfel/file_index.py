@@ -7,9 +7,10 @@ rows. h5py's low-level calls keep the cost of a run with thousands of keys down.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,10 +20,19 @@ from ...h5.files import opened
 from ...h5.names import LIBRARY_ERRORS
 from ...runtime.arrays import Array
 
+if TYPE_CHECKING:
+    from h5py.h5f import FileID
+    from h5py.h5o import ObjectID
+
 # For each source, the index groups that are wanted, or None for all. A control source has "".
 Wanted = Mapping[str, Sequence[str] | None]
 
-_MOST_ROWS = 1 << 48
+# What a file may claim. Arrays of these sizes are built before any data shows the claim false.
+MOST_INDEX_ENTRIES = 1 << 22
+MOST_FRAMES_IN_TRAIN = 1 << 16
+MOST_ROWS_IN_FILE = 1 << 27
+_MOST_METADATA_BYTES = 1 << 26
+_MOST_STEPS_BACK = 1000
 
 
 class FileIndex(NamedTuple):
@@ -51,13 +61,13 @@ class Header(NamedTuple):
     """What a dataset holds. `packed` is the shape of its chunks, if they are compressed."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     units: str | None
     packed: tuple[int, ...] | None
 
 
 @contextlib.contextmanager
-def _inspected(path: str) -> Iterator[Any]:
+def _inspected(path: str) -> Iterator[FileID]:
     with opened(path) as file:
         try:
             yield file.id
@@ -75,17 +85,22 @@ def read_index(path: str, wanted: Wanted | None) -> FileIndex:
                 f"{path} has no INDEX/trainId, so it is damaged or not in the European XFEL "
                 "format. Other HDF5 files open with tm.hdf5(files, dataset)."
             )
-        listed = _read(file, "INDEX/trainId").astype(np.uint64)
+        listed = _read(file, "INDEX/trainId", path).astype(np.uint64)
+        if listed.ndim != 1:
+            raise DataError(f"INDEX/trainId in {path} is no list of IDs. Copy the file again.")
         places = listed.nonzero()[0]
         version = "0.5"
         if _has(file, "METADATA/dataFormatVersion"):
-            version = _text(_read(file, "METADATA/dataFormatVersion").ravel()[0])
+            version = _text(_read(file, "METADATA/dataFormatVersion", path).ravel()[0])
         if version == "0.5":
-            trusted = _in_sequence(listed[places])
+            trusted = _in_sequence(listed[places], path)
+        elif version == "1.1":  # Only this version flags the suspect trains, and not the others.
+            trusted = _at(file, "INDEX/flag", places, path) == 0
         else:
-            trusted = (_at(file, "INDEX/flag", places, path) != 0) ^ (version == "1.1")
-        sections = _sections(file, version, path) if wanted is None else {}
+            trusted = _at(file, "INDEX/flag", places, path) != 0
+        sections = {}
         if wanted is None:
+            sections = _sections(file, version, path)
             wanted = {name: ("",) if at == "CONTROL" else None for name, at in sections.items()}
         index = FileIndex(listed[places], trusted, {}, sections, {})
         overview = _has(file, ".source_files")
@@ -97,7 +112,7 @@ def read_index(path: str, wanted: Wanted | None) -> FileIndex:
         return index
 
 
-def _sections(file: Any, version: str, path: str) -> dict[str, str]:
+def _sections(file: FileID, version: str, path: str) -> dict[str, str]:
     name = f"METADATA/{'' if version == '0.5' else 'dataSources/'}dataSourceId"
     if not _has(file, name):
         raise DataError(
@@ -105,7 +120,7 @@ def _sections(file: Any, version: str, path: str) -> dict[str, str]:
             "datasets with tm.hdf5(files, dataset)."
         )
     sections = {}
-    for entry in _read(file, name):
+    for entry in _read(file, name, path):
         section, _, source = _text(entry).partition("/")
         if section == "CONTROL":
             sections[source] = section
@@ -116,7 +131,7 @@ def _sections(file: Any, version: str, path: str) -> dict[str, str]:
 
 
 def _groups(
-    file: Any, source: str, groups: Sequence[str] | None, places: Array, path: str
+    file: FileID, source: str, groups: Sequence[str] | None, places: Array, path: str
 ) -> Iterator[tuple[str, tuple[Array, Array]]]:
     import h5py
 
@@ -137,22 +152,52 @@ def _groups(
             last, status = (_at(file, f"{base}/{n}", places, path) for n in ("last", "status"))
             counts = np.where(status != 0, last - first + 1, 0)
         first[counts == 0] = 0
-        if len(first) and (np.r_[first, counts].astype(np.uint64) >= _MOST_ROWS).any():
-            raise DataError(f"{base} in {path} points past any dataset. Copy the file again.")
+        _check_claims(first, counts, group, f"{base} in {path}")
         yield group, (first, counts)
 
 
-def _in_sequence(ids: Array) -> Array:
+def _check_claims(first: Array, counts: Array, group: str, where: str) -> None:
+    """Refuse rows that no dataset has. Negative numbers are huge unsigned ones in the file."""
+    if not len(first):
+        return
+    in_range = all(each.min() >= 0 and each.max() <= MOST_ROWS_IN_FILE for each in (first, counts))
+    if not in_range or (first + counts).max() > MOST_ROWS_IN_FILE:
+        raise DataError(
+            f"{where} points past the limit of {MOST_ROWS_IN_FILE:,} rows in a file. "
+            "Copy the file again."
+        )
+    if group == "image" and counts.max() > MOST_FRAMES_IN_TRAIN:
+        raise DataError(
+            f"{where} claims {counts.max():,} frames in a train, and so points past the limit of "
+            f"{MOST_FRAMES_IN_TRAIN:,}. Copy the file again."
+        )
+    used = counts > 0
+    order = np.argsort(first[used])
+    begins, ends = first[used][order], (first + counts)[used][order]
+    if (overlaps := begins[1:] < ends[:-1]).any():
+        raise DataError(
+            f"{where} points past the end of a train, and gives row {begins[1:][overlaps][0]} to "
+            "two trains. Copy the file again."
+        )
+
+
+def _in_sequence(ids: Array, path: str) -> Array:
     """Files without flags: at each step back, the side with fewer offenders is suspect."""
     trusted = np.ones(len(ids), bool)
-    for after in (ids[1:] <= ids[:-1]).nonzero()[0] + 1:
+    steps_back = (ids[1:] <= ids[:-1]).nonzero()[0] + 1
+    if len(steps_back) > _MOST_STEPS_BACK:
+        raise DataError(
+            f"INDEX/trainId in {path} steps back {len(steps_back):,} times, and the limit is "
+            f"{_MOST_STEPS_BACK:,}. Copy the file again."
+        )
+    for after in steps_back:
         early = (ids[:after] >= ids[after]).nonzero()[0]
         late = after + (ids[after:] <= ids[after - 1]).nonzero()[0]
         trusted[early if len(early) < len(late) else late] = False
     return trusted
 
 
-def _originals(file: Any, source: str, path: str) -> list[str]:
+def _originals(file: FileID, source: str, path: str) -> list[str]:
     """An overview holds absolute paths, but one in the run's own folder moves with the run."""
     import h5py
 
@@ -183,7 +228,7 @@ def dataset_name(base: str, key: str) -> str:
     return f"{base}/{key.replace('.', '/')}"
 
 
-def _keys(file: Any, base: str, group: str) -> list[str]:
+def _keys(file: FileID, base: str, group: str) -> list[str]:
     import h5py
 
     names: list[bytes] = []
@@ -193,7 +238,7 @@ def _keys(file: Any, base: str, group: str) -> list[str]:
     return [f"{group}/{name.decode()}".lstrip("/").replace("/", ".") for name in names]
 
 
-def _header(file: Any, name: str) -> Header | None:
+def _header(file: FileID, name: str) -> Header | None:
     import h5py
 
     dataset = h5py.h5o.open(file, name.encode())
@@ -211,7 +256,7 @@ def _header(file: Any, name: str) -> Header | None:
     return Header(dataset.shape + dtype.shape, native(dtype.base), units or None, packed)
 
 
-def _attribute(holders: Sequence[Any], name: bytes) -> str | None:
+def _attribute(holders: Sequence[ObjectID], name: bytes) -> str | None:
     import h5py
 
     for holder in holders:
@@ -224,23 +269,29 @@ def _attribute(holders: Sequence[Any], name: bytes) -> str | None:
     return None
 
 
-def _has(file: Any, name: str) -> bool:
+def _has(file: FileID, name: str) -> bool:
     return name.rstrip("/").encode() in file
 
 
-def _read(file: Any, name: str) -> Array:
+def _read(file: FileID, name: str, path: str) -> Array:
     import h5py
 
     dataset = h5py.h5d.open(file, name.encode())
+    entries = math.prod(dataset.shape)
+    if entries > MOST_INDEX_ENTRIES or entries * dataset.dtype.itemsize > _MOST_METADATA_BYTES:
+        raise DataError(
+            f"{name} in {path} claims {entries:,} entries of {dataset.dtype.itemsize:,} bytes. The "
+            f"limits are {MOST_INDEX_ENTRIES:,} entries and 64 MiB. Copy the file again."
+        )
     values = np.empty(dataset.shape, dataset.dtype)
     if values.size:
         dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
     return values
 
 
-def _at(file: Any, name: str, places: Array, path: str) -> Array:
+def _at(file: FileID, name: str, places: Array, path: str) -> Array:
     """The entries of a part of the index for the trains at these places."""
-    values = _read(file, name) if _has(file, name) else np.empty(0)
+    values = _read(file, name, path) if _has(file, name) else np.empty(0)
     if values.ndim != 1 or (len(places) and len(values) <= places[-1]):
         raise DataError(
             f"{name} in {path} has {values.size} entries for {len(places)} trains. "

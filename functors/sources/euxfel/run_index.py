@@ -20,6 +20,7 @@ from ...h5.files import stamp_of
 from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
 from ...runtime.forked_map import forked_map
+from .contested import ContestedStack
 from .file_index import FileIndex, Header, dataset_name, read_headers, read_index
 from .models import model_of_key
 
@@ -60,12 +61,18 @@ class Request:
 
 
 class Key(NamedTuple):
+    """The column of a key, and what its dataset holds."""
+
     column: Stored
     header: Header
 
 
 class _Rows(NamedTuple):
-    """An index group over the selected trains, and the files that hold any of its rows."""
+    """An index group over the selected trains, and the files that hold any of its rows.
+
+    `first` counts rows through those files, end to end. `contested` has the reason for each
+    range of rows whose train ID a suspect train claims too.
+    """
 
     request: Request
     group: str
@@ -74,6 +81,22 @@ class _Rows(NamedTuple):
     first: Array
     counts: Array
     framed: bool
+    contested: dict[range, str]
+
+
+class _Entries(NamedTuple):
+    """The entries of an index group in several files. `file` is each one's place in `paths`."""
+
+    paths: list[str]
+    file: Array
+    ids: Array
+    trusted: Array
+    first: Array
+    counts: Array
+
+    def only(self, which: Array) -> _Entries:
+        arrays = (self.file, self.ids, self.trusted, self.first, self.counts)
+        return _Entries(self.paths, *(array[which] for array in arrays))
 
 
 class RunIndex:
@@ -82,6 +105,7 @@ class RunIndex:
     def __init__(self, requests: Iterable[Request], known: Mapping[str, FileIndex] | None = None):
         self.requests = list(requests)
         self.files = dict(_scan(self.requests) if known is None else known)
+        # An overview file only points to the files behind it, which are read in its place.
         behind = {}
         for at, request in enumerate(self.requests):
             listed = [self.files[path].originals.get(request.source) for path in request.files]
@@ -144,36 +168,50 @@ class RunIndex:
         entries = self._entries(rows.request, rows.group)
         return max(entries, key=lambda path: entries[path][1].sum(), default=rows.request.files[0])
 
+    def _listed(self, request: Request, group: str) -> _Entries:
+        """The entries of an index group in all the request's files."""
+        entries = self._entries(request, group)
+        indexes = [self.files[path] for path in entries]
+        return _Entries(
+            paths=list(entries),
+            file=np.arange(len(indexes)).repeat([len(index.ids) for index in indexes]),
+            ids=_end_to_end([index.ids for index in indexes], np.uint64),
+            trusted=_end_to_end([index.trusted for index in indexes], np.bool_),
+            first=_end_to_end([first for first, _ in entries.values()], np.int64),
+            counts=_end_to_end([counts for _, counts in entries.values()], np.int64),
+        )
+
     def _rows(
         self, request: Request, group: str, ids: Array, again: Array, suspects: bool
     ) -> _Rows:
-        entries = self._entries(request, group)
-        paths, none = list(entries), np.empty(0, np.int64)
-        own = np.concatenate([none.view(np.uint64), *(self.files[path].ids for path in paths)])
-        first, counts = (np.concatenate([none, *(e[n] for e in entries.values())]) for n in (0, 1))
-        file = np.arange(len(paths)).repeat([len(self.files[path].ids) for path in paths])
-        framed = group == "image" or counts.max(initial=0) > 1
-        framed = framed or (request.source, group) in self._framed_elsewhere
+        """Place an index group on the trains ``ids[again]``, where `ids` are sorted and unique."""
+        entries = self._listed(request, group)
+        several_rows = entries.counts.max(initial=0) > 1
+        framed = (
+            group == "image" or several_rows or (request.source, group) in self._framed_elsewhere
+        )
+        used = (entries.counts > 0) & np.isin(entries.ids, ids)
+        if not suspects:
+            used &= entries.trusted
+        entries, reasons = _one_for_each_train(entries.only(used), request.source)
 
-        at = ids.searchsorted(own)
-        used = (counts > 0) & (at < len(ids)) & (np.append(ids, ids.dtype.type(0))[at] == own)
-        if not suspects and paths:
-            used &= np.concatenate([self.files[path].trusted for path in paths])
-        at, first, counts, file = at[used], first[used], counts[used], file[used]
-        if len(twice := (np.bincount(at) > 1).nonzero()[0]):
-            where = " and ".join(paths[number] for number in file[at == twice[0]][:2])
-            raise DataError(
-                f"{request.source} has train {ids[twice[0]]} twice, in {where}. If one is a "
-                "suspect train, open the run with extra_data.RunDirectory(path, "
-                "inc_suspect_trains=False)."
-            )
-        holders, file = np.unique(file, return_inverse=True)
+        # The files that hold any of the rows lie end to end, each up to its last wanted row.
+        holders, holder = np.unique(entries.file, return_inverse=True)
         lengths = np.zeros(len(holders), np.int64)
-        np.maximum.at(lengths, file, first + counts)
-        placed = np.zeros((2, len(ids)), np.int64)
-        placed[0, at], placed[1, at] = starts(lengths)[file] + first, counts
-        files = [paths[number] for number in holders]
-        return _Rows(request, group, files, lengths, placed[0, again], placed[1, again], framed)
+        np.maximum.at(lengths, holder, entries.first + entries.counts)
+        first, counts = np.zeros((2, len(ids)), np.int64)
+        at = ids.searchsorted(entries.ids)
+        first[at] = starts(lengths)[holder] + entries.first
+        counts[at] = entries.counts
+
+        contested = {}
+        for train_id, reason in reasons.items():
+            train = ids.searchsorted(np.uint64(train_id))
+            contested[range(first[train], first[train] + counts[train])] = reason
+        files = [entries.paths[number] for number in holders]
+        return _Rows(
+            request, group, files, lengths, first[again], counts[again], bool(framed), contested
+        )
 
     @functools.cached_property
     def _framed_elsewhere(self) -> set[tuple[str, str]]:
@@ -197,6 +235,29 @@ class RunIndex:
             for group, (_, counts) in groups.items()
             if counts.max(initial=0) > 1
         }
+
+
+def _end_to_end(arrays: Sequence[Array], dtype: type[np.generic]) -> Array:
+    return np.concatenate([np.empty(0, dtype), *arrays])
+
+
+def _one_for_each_train(entries: _Entries, source: str) -> tuple[_Entries, dict[int, str]]:
+    """Drop the suspect entries that repeat an ID, and say for each such ID what is wrong."""
+    entries = entries.only(np.lexsort((~entries.trusted, entries.ids)))  # Trusted ones first.
+    repeats = np.zeros(len(entries.ids), bool)
+    repeats[1:] = entries.ids[1:] == entries.ids[:-1]
+    reasons = {}
+    for at in repeats.nonzero()[0]:
+        train_id = int(entries.ids[at])
+        files = dict.fromkeys(entries.paths[file] for file in entries.file[at - 1 : at + 1])
+        twice = f"{source} has train {train_id} twice, in {' and '.join(files)}."
+        if entries.trusted[at]:
+            raise DataError(f"{twice} Neither is flagged as suspect. Leave out one of the files.")
+        reasons[train_id] = (
+            f'{twice} One is flagged as suspect. Pass on_error="skip", or open the run with '
+            "extra_data.RunDirectory(path, inc_suspect_trains=False) to use the other."
+        )
+    return entries.only(~repeats), reasons
 
 
 def _sequences(folder: str) -> dict[str, list[str]]:
@@ -260,8 +321,12 @@ def _column(rows: _Rows, key: str, header: Header) -> Stored:
                 f"row {rows.lengths[at] - 1}. Copy the file again."
             )
     parts, shape = [(path, name) for path in rows.files], header.shape[1:]
-    stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
+    stack: Stack
+    if rows.contested:
+        stack = ContestedStack(parts, rows.lengths, header, rows.contested)
+    else:
+        stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
     stack.compressed = header.packed is not None
     detector = model_of_key(rows.request.source, key)
-    field = Field(shape, header.dtype, bool(rows.framed), units=header.units, detector=detector)
+    field = Field(shape, header.dtype, rows.framed, units=header.units, detector=detector)
     return Stored(stack, field, rows.first, rows.counts)

@@ -238,8 +238,12 @@ def test_suspect_trains(tmp_path, version):
         file[f"INSTRUMENT/{CAMERA}/data/value"][1] = -1
     key = open_run(tmp_path, inc_suspect_trains=False)[CAMERA, KEY]
     assert list(values(key).values()) == [50, 60, 70, 80]
+    total = {"total": tm.Sum((CAMERA, KEY))}
     with pytest.raises(tm.DataError, match="train 8 twice.*S00000.h5.*inc_suspect_trains"):
-        tm.trains(tmp_path)
+        tm.reduce(total, tmp_path, backend="serial")
+    with pytest.warns(RuntimeWarning, match="flagged as suspect"):
+        result = tm.reduce(total, tmp_path, backend="serial", on_error="skip")
+    assert (result["total"]["sum"], list(result.report.skipped)) == (50 + 60 + 70, [8])
 
 
 def test_the_frame_axis_does_not_depend_on_the_selection(tmp_path):
@@ -250,7 +254,23 @@ def test_the_frame_axis_does_not_depend_on_the_selection(tmp_path):
     assert values(key[2:3]) == {(0, 7): [70]}
 
 
-@pytest.mark.parametrize("count", [3, 2**30, 2**63])
+def test_an_index_that_gives_a_row_to_two_trains(tmp_path):
+    with h5py.File(write(tmp_path, [5, 6], [2, 2]), "r+") as file:
+        file[f"INDEX/{CAMERA}/data/first"][1] = 1
+    with pytest.raises(tm.DataError, match="S00000.h5.*row 1 to two trains"):
+        tm.trains(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["INDEX/trainId", "INDEX/flag", f"INDEX/{CAMERA}/data/count"])
+def test_an_index_that_claims_a_huge_length(tmp_path, name):
+    with h5py.File(write(tmp_path, [5, 6], [1, 1]), "r+") as file:
+        del file[name]
+        file.create_dataset(name, (2**40,), "u8", chunks=(1024,))
+    with pytest.raises(tm.DataError, match="S00000.h5 claims 1,099,511,627,776 entries"):
+        tm.trains(tmp_path)
+
+
+@pytest.mark.parametrize("count", [3, 2**26, 2**30, 2**63])
 def test_an_index_past_its_dataset(tmp_path, count):
     with h5py.File(write(tmp_path, [5, 6], [1, 1]), "r+") as file:
         file[f"INDEX/{CAMERA}/data/count"][1] = count

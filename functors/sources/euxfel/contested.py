@@ -1,0 +1,48 @@
+"""Trains whose ID a suspect train claims as well."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...columns.column import Fill
+from ...errors import DataError
+from ...h5.stack import Stack
+from ...runtime.arrays import Array
+from ...runtime.declared import fingerprinted
+from .file_index import Header
+
+
+@fingerprinted("ContestedStack", derived="reasons")
+class ContestedStack(Stack):
+    """A stack whose contested rows raise when they are read, so that they follow ``on_error``.
+
+    `reasons` has the message for each such range of rows.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, str]],
+        lengths: Array,
+        header: Header,
+        reasons: Mapping[range, str],
+    ) -> None:
+        super().__init__(parts, lengths=lengths, shape=header.shape[1:], dtype=header.dtype)
+        self.reasons = dict(reasons)
+
+    def read(self, rows: Array, box: tuple[range, ...], out: Array) -> None:
+        if (reason := self._reason(rows)) is not None:
+            raise DataError(reason)
+        super().read(rows, box, out)
+
+    def filler(self, rows: Array, box: tuple[range, ...]) -> Fill:
+        if self._reason(rows) is None:
+            return super().filler(rows, box)
+        return lambda run, out: self.read(rows[run], box, out)
+
+    def _reason(self, rows: Array) -> str | None:
+        for contested, reason in self.reasons.items():
+            if np.any((rows >= contested.start) & (rows < contested.stop)):
+                return reason
+        return None
