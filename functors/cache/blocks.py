@@ -24,9 +24,10 @@ from ..chunks.chunk import NO_SUCCESSOR, ChunkName, chunk_id
 from ..errors import DataError
 from ..files.npz import Npz, write_npz
 from ..files.values import decode, encode
+from ..runtime import lru
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
-from ..runtime.lru import Recent
+from .manifest import empty_blocks
 
 MANIFEST = "cache.npz"
 
@@ -35,8 +36,14 @@ class Shelf(Protocol):
     def complete(self) -> bool:
         """Whether every block is there."""
 
-    def get(self, block: int, part: int) -> Any:
-        """A part of a block, which must not be changed, or None if the block is not there."""
+    def has(self, block: int) -> bool:
+        """Whether a block is there."""
+
+    def get(self, block: int, part: int, used: float) -> Any:
+        """A part of a block, which must not be changed, or None if the block is not there.
+
+        `used` is the fraction of it that the caller is about to take.
+        """
 
     def put(self, block: int, parts: Sequence[Any]) -> None:
         """Keep a block. Others may put the same one at the same time."""
@@ -86,8 +93,8 @@ class Folder:
         self.key = manifest["key"]
         self.lengths = np.diff(manifest["bounds"])
         self.compress = compress
-        self._needed = any(column["rows"] is None for column in manifest["columns"])
-        self._recent = Recent()
+        in_manifest = all(column["rows"] is not None for column in manifest["columns"])
+        self._needed = ~empty_blocks(manifest) & (not in_manifest)
 
     def _id(self, block: int) -> str:
         if block == len(self.lengths):
@@ -100,17 +107,20 @@ class Folder:
 
     def absent(self) -> int:
         """The number of trains that are not there yet."""
-        if not self._needed:  # The manifest holds it all.
-            return 0
         files = set(os.listdir(self.folder))
-        return sum(int(n) for at, n in enumerate(self.lengths) if self._name(at) not in files)
+        lacking = [at for at in self._needed.nonzero()[0].tolist() if self._name(at) not in files]
+        return int(self.lengths[lacking].sum())
 
     def complete(self) -> bool:
         return not self.absent()
 
-    def get(self, block: int, part: int) -> Any:
+    def has(self, block: int) -> bool:
+        return (self.folder / self._name(block)).exists()
+
+    def get(self, block: int, part: int, used: float) -> Any:
+        read = functools.partial(self._load, block, part)
         try:
-            return self._recent.get(block, part, functools.partial(self._load, block, part))
+            return lru.fetch((self, (block, part)), read, used=used)
         except FileNotFoundError:
             return None
 
@@ -141,7 +151,6 @@ class Memory:
                 self._file = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._file)
         self._view = memoryview(b"")
-        self._recent = Recent()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memory, (self.blocks,)  # Another computer starts with an empty one.
@@ -149,17 +158,21 @@ class Memory:
     def complete(self) -> bool:
         return bool(self._table.all())
 
-    def get(self, block: int, part: int) -> Any:
-        if not self._table[block]:
+    def has(self, block: int) -> bool:
+        return bool(self._table[block])
+
+    def get(self, block: int, part: int, used: float) -> Any:
+        if not self.has(block):
             return None
-        return self._recent.get(block, part, functools.partial(self._load, block, part))
+        read = functools.partial(self._load, block, part)
+        return lru.fetch((self, (block, part)), read, used=used)
 
     def _load(self, block: int, part: int) -> tuple[Any, int]:
         end = int(self._table[block])
         view = self._view
         if len(view) < end:
             view = self._view = memoryview(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ))
-            self._recent.clear()  # Each old mapping holds a descriptor.
+            lru.forget(self)  # Each old mapping holds a descriptor.
         size = int.from_bytes(view[end - 8 : end])
         text, *buffers = (view[a:b] for a, b in pickle.loads(view[end - 8 - size : end - 8])[part])
         return pickle.loads(text, buffers=buffers), 4096 + 8 * len(text)

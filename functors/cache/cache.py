@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,33 +12,41 @@ from typing import Any
 from ..columns.bundle import Bundle, Prober
 from ..columns.source import Source
 from ..errors import DataError
-from ..files.commit import check_writable
-from ..fingerprint.entries import ABSENT, FILE, SECOND, digest, fingerprint, first_set
+from ..files.commit import check_writable, commit
+from ..fingerprint.entries import FILE, SECOND, digest, fingerprint, first_set
+from ..fingerprint.texts import ABSENT
 from ..runtime.declared import fingerprinted
 from .blocks import MANIFEST, Folder, Memory, load, save
 from .columns import Blocks
 from .manifest import describe
 
+_ADOPTED = "adopted.json"
 
-@fingerprinted("Cache", derived="folder compress _memory")
+
+@fingerprinted("Cache", derived="folder compress _may_warn _memory")
 class Cache:
     """The recipe of a cached functor. It binds its source only if something is left to compute."""
 
-    def __init__(self, source: Source, folder: Path | None, version: Any, compress: bool) -> None:
+    def __init__(
+        self, source: Source, folder: Path | None, version: object, compress: bool
+    ) -> None:
         self.source = source
         self.folder = folder
         self.version = version
         self.compress = compress
         self._memory: tuple[dict[str, Any], Memory, Bundle] | None = None
+        self._may_warn = version is None
 
-    def __fingerprint__(self) -> dict[str, Any]:
+    def __fingerprint__(self) -> dict[str, object]:
         return {"source": self.source, "version": self.version}
 
     def __call__(self, probe: Prober) -> Bundle:
-        job = _Job.of(fingerprint(self.__fingerprint__()))
+        warn_for = "cache" if self._may_warn else None
+        job = _Job.of(fingerprint(self.__fingerprint__(), warn_for=warn_for))
+        self._may_warn = False
         if self.folder is None:
             return self._in_memory(job, probe)
-        return self._on_disk(self.folder, job, probe)
+        return self._on_disk(_folder_for(job, self.folder), job, probe)
 
     def _describe(self, bundle: Bundle, job: _Job) -> dict[str, Any]:
         source = self.source
@@ -51,21 +61,12 @@ class Cache:
         # The bundle stays, for workers that are not forked and so start with an empty shelf.
         return Blocks(*self._memory).bundle()
 
-    def _on_disk(self, root: Path, job: _Job, probe: Prober) -> Bundle:
-        folder = root / job.key
-        if not (folder / MANIFEST).exists() and (root / job.first_key / MANIFEST).exists():
-            folder = root / job.first_key
-        if ABSENT in job.files.values() and not (folder / MANIFEST).exists():
-            # Files that are gone cannot have changed, so the latest cache that knew them serves.
-            others = sorted(
-                root.glob(f"{job.recipe}-*/{MANIFEST}"), key=lambda p: -p.stat().st_mtime_ns
-            )
-            for other in others:
-                if job.suits(_manifest(other.parent)):
-                    return open_cache([other.parent])[0]
+    def _on_disk(self, folder: Path, job: _Job, probe: Prober) -> Bundle:
         manifest = _manifest(folder) if (folder / MANIFEST).exists() else None
         if manifest is not None and (shelf := Folder(folder, manifest)).complete():
             return Blocks(manifest, shelf, None).bundle()
+        if manifest is not None and job.lacks_files and folder.name not in job.names:
+            return open_cache([folder])[0]  # It says why this cache cannot serve.
         bundle = self.source._bind(probe)
         if manifest is None:
             manifest = self._describe(bundle, job)
@@ -105,6 +106,14 @@ class _Job:
         """The name that release 5be12cd gave the folder, from the first set alone."""
         return f"{self.recipe}-{digest(first_set(self.files))[:16]}"
 
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.key, self.first_key
+
+    @property
+    def lacks_files(self) -> bool:
+        return ABSENT in self.files.values()
+
     def suits(self, manifest: Mapping[str, Any]) -> bool:
         """Whether a cache was made for this job, as far as its files are still there to tell."""
         if not manifest["key"].startswith(self.recipe):
@@ -115,8 +124,38 @@ class _Job:
         return all(now in (ABSENT, manifest["files"].get(label)) for label, now in files.items())
 
 
+def _folder_for(job: _Job, root: Path) -> Path:
+    """The folder within `root` that holds this job's cache, or that is to hold it."""
+    own, released = root / job.key, root / job.first_key
+    if (own / MANIFEST).exists():
+        return own
+    if (released / MANIFEST).exists() and job.suits(manifest := _manifest(released)):
+        if "second" not in manifest and not job.lacks_files:
+            _adopt(released, job)
+        return released
+    if job.lacks_files:
+        # Files that are gone cannot have changed, so the latest cache that knew them serves.
+        others = root.glob(f"{job.recipe}-*/{MANIFEST}")
+        for other in sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True):
+            if job.suits(_manifest(other.parent)):
+                return other.parent
+    return own
+
+
+def _adopt(folder: Path, job: _Job) -> None:
+    """Note the second set in a cache that was made without, so that later changes are seen."""
+    with contextlib.suppress(OSError), commit(folder / _ADOPTED) as file:  # It may be read-only.
+        file.write(json.dumps({"files": job.files, "second": job.second}).encode())
+
+
 def _manifest(folder: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = load(folder / MANIFEST, 0, "cache")[0]
+    if (folder / _ADOPTED).is_file():
+        try:
+            adopted = json.loads((folder / _ADOPTED).read_bytes())
+            manifest |= {"files": dict(adopted["files"]), "second": adopted["second"]}
+        except (ValueError, LookupError, TypeError) as error:
+            raise DataError(f"{folder / _ADOPTED} is damaged ({error!r}). Delete it.") from error
     return manifest
 
 

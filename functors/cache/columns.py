@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import threading
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from ..runtime.buffers import private_copy, scratch
 from ..runtime.declared import fingerprinted
 from ..runtime.lru import by_chunk
 from .blocks import Shelf
-from .manifest import all_columns
+from .manifest import all_columns, blocks_with_rows, empty_blocks
 
 # One field of a block: how many entries of `rows` each train has, the rows as one array or as a
 # list with an object a train, and which trains have a value, though it may be of no rows.
@@ -49,6 +50,9 @@ class Blocks:
         self._failed: set[int] = set()
         self._starts: dict[int, Array] = {}
         self._prepared = False
+        self._empty = empty_blocks(manifest)
+        self._with_rows: dict[int, Array] = {}
+        self._gaps_filled: set[tuple[int, int]] = set()
 
     def bundle(self) -> Bundle:
         about = self.manifest
@@ -77,19 +81,54 @@ class Blocks:
         for block, entries in selection.once(self, self._split):
             places = selection.index[entries] - self.bounds[block]
             fresh = selection.once((self, "fresh"), lambda _: dict[int, Any]())
-            kept = self._kept(block, part, look=block not in fresh)
+            used = len(entries) / self._entries_in(block, part, selection)
+            kept = self._kept(block, part, used, look=block not in fresh)
             if kept is None:
                 if block not in fresh:
                     fresh[block] = self._fill(block, selection, entries)
                 trains, parts = fresh[block]
                 places, kept = trains.searchsorted(selection.index[entries]), parts[part]
             found.append((entries, places, kept))
+            if self.columns is not None and (block, part) not in self._gaps_filled:
+                self._gaps_filled.add((block, part))
+                self._fill_gaps(block, part, selection)
         return found
+
+    def _entries_in(self, block: int, part: int, selection: Selection) -> int:
+        """How many trains a block has to give, or rows if the selection is of single rows."""
+        first, stop = self.bounds[block : block + 2]
+        counts = self.manifest["columns"][part]["counts"]
+        if selection.row is None or counts is None:
+            return int(stop - first)
+        return max(int(counts[first:stop].sum()), 1)
+
+    def _fill_gaps(self, block: int, part: int, selection: Selection) -> None:
+        """Keep the blocks next to this one in which this field has no rows, but others have.
+
+        A pass over the field never asks for them, and would leave the cache incomplete. Each gap
+        is filled with the block before it, and one at the start with the block after it.
+        """
+        if self.manifest["columns"][part]["rows"] is not None:
+            return
+        if part not in self._with_rows:
+            self._with_rows[part] = blocks_with_rows(self.manifest, part).nonzero()[0]
+        with_rows = self._with_rows[part]
+        place = int(with_rows.searchsorted(block))
+        if place == len(with_rows) or with_rows[place] != block:
+            return
+        stop = with_rows[place + 1] if place + 1 < len(with_rows) else len(self._empty)
+        for other in range(block + 1 if place else 0, stop):
+            if other == block or self._empty[other] or self.shelf.has(other):
+                continue
+            trains = np.arange(self.bounds[other], self.bounds[other + 1])
+            # Nobody has asked for these trains. Whoever does will get their errors.
+            with contextlib.suppress(Exception):
+                self.shelf.put(other, self._compute(Selection(trains, None, selection.scope)))
 
     def _split(self, selection: Selection) -> list[tuple[int, Array]]:
         return by_chunk(self.bounds, selection.index)
 
-    def _kept(self, block: int, part: int, look: bool) -> Any:
+    def _kept(self, block: int, part: int, used: float, look: bool) -> Any:
         about = self.manifest["columns"][part]
         if about["rows"] is not None:
             first, stop = self.bounds[block : block + 2]
@@ -97,10 +136,24 @@ class Blocks:
                 self._starts[part] = starts(about["counts"])
             counts = about["counts"][first:stop]
             return counts, about["rows"][self._starts[part][first] :], counts > 0
+        if self._empty[block]:
+            return self._nothing(block, part)
         if not look:
             return None
-        fresh = self._fresh
-        return fresh.parts[part] if fresh.block == block else self.shelf.get(block, part)
+        if self._fresh.block == block:
+            return self._fresh.parts[part]
+        return self.shelf.get(block, part, used)
+
+    def _nothing(self, block: int, part: int) -> Part:
+        """A part of a block whose trains have no data."""
+        first, stop = self.bounds[block : block + 2]
+        about = self.manifest["columns"][part]
+        # Only the flags of dropped trains can have rows here, and none of them is set.
+        counts = np.zeros(stop - first, np.int64)
+        if about["counts"] is not None:
+            counts = about["counts"][first:stop]
+        field = about["field"]
+        return counts, np.zeros((counts.sum(), *field["shape"]), field["dtype"].dtype), counts > 0
 
     def _fill(self, block: int, selection: Selection, entries: Array) -> tuple[Array, list[Any]]:
         """Some trains in order, among them those of the entries, and their parts."""

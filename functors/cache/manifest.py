@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,29 @@ def describe(bundle: Bundle, key: str) -> dict[str, Any]:
         "lost": dict(bundle.lost),
         "vacant": bundle.fields_unknown,
     }
+
+
+def blocks_with_rows(manifest: Mapping[str, Any], part: int) -> Array:
+    """For each block, whether a pass over one field would read from it."""
+    about = manifest["columns"][part]
+    most = about["counts"] if about["counts"] is not None else about.get("most")
+    return _in_each_block(manifest, manifest["present"] & (True if most is None else most > 0))
+
+
+def empty_blocks(manifest: Mapping[str, Any]) -> Array:
+    """For each block, whether it is known to hold nothing. No pass reads it, so it has no file."""
+    filled = manifest["present"].copy()
+    for about in manifest["columns"][: len(manifest["names"])]:
+        if about["counts"] is not None:
+            filled |= about["counts"] > 0
+    return ~_in_each_block(manifest, filled)
+
+
+def _in_each_block(manifest: Mapping[str, Any], flags: Array) -> Array:
+    """Whether any train of each block is flagged."""
+    flagged_before = np.concatenate([[0], flags.cumsum()])
+    flagged_within: Array = np.diff(flagged_before[manifest["bounds"]])
+    return flagged_within > 0
 
 
 def all_columns(bundle: Bundle) -> list[Column]:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from zlib_ng import zlib_ng
 
+from ..functors.fingerprint.reach import Members, Reached, named_variables, walk
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.bytecode import nested_codes
 from ..workers.shared import is_shared
 
+_KERNEL = "the kernel"
 _DEPTH = 3
+_WRAPPERS = (functools.partial, types.MethodType)  # They do not count towards the depth.
+_NOT_SEARCHED = ("builtins", "trainmap", "extra_data", "h5py", "numba", "pyFAI", "pandas")
 _MOST_ITEMS = 64
 _MOST_BYTES = 8 << 20  # Of one array. Of a larger one, as much is sampled.
-_PIECES = 2048
+_PIECES = 2048  # The sample is spread over the array in this many pieces.
 
 
 class Captured:
@@ -27,11 +31,12 @@ class Captured:
 
     def __init__(self, kernel: object) -> None:
         self._arrays: list[tuple[str, Array, int]] = []
-        for name, value, writes in _reach(kernel, "the kernel", False, _DEPTH, set()):
+        for reached in walk(_KERNEL, kernel, _members):
+            name, value = reached.name, reached.value
             if isinstance(value, np.ndarray):
                 if value.flags.writeable and not value.dtype.hasobject and not is_shared(value):
                     self._arrays.append((name, value, _checksum(value)))
-            elif writes and _is_writable_hdf5(value):
+            elif _is_writable_hdf5(value) and _is_written(reached):
                 warnings.warn(
                     f"The kernel seems to write to {name!r}, which is in an HDF5 file that "
                     "was opened before the workers were forked. Such writes are lost, or "
@@ -70,72 +75,45 @@ def _checksum(array: Array) -> int:
     return int(zlib_ng.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
 
 
-def _reach(
-    value: Any, name: str, writes: bool, depth: int, seen: set[int]
-) -> Iterator[tuple[str, Any, bool]]:
-    """Each value within reach, its name, and whether the code on the way writes to items."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    yield name, value, writes
-    if depth:
-        if isinstance(value, types.FunctionType):
-            writes = _stores(value.__code__)
-        wrapper = isinstance(value, functools.partial | types.MethodType)
-        for inner, item in _members(value, name):
-            yield from _reach(item, inner, writes, depth - (not wrapper), seen)
-
-
-def _members(value: Any, name: str) -> list[tuple[str, Any]]:
+def _members(reached: Reached) -> Members:
+    """Where the search goes on. It stays near the kernel, since it runs on each call of `map`."""
+    name, value = reached.name, reached.value
+    steps = [holder for holder in reached.path() if not isinstance(holder, _WRAPPERS)]
+    if len(steps) >= _DEPTH:
+        return []
     if isinstance(value, types.FunctionType):
-        return variables_of(value)
+        return named_variables(value).items()
     if isinstance(value, types.MethodType):
         return [(name, value.__func__), ("self", value.__self__)]
     if isinstance(value, functools.partial):
-        code = getattr(value.func, "__code__", None)
-        names = [
-            *(code.co_varnames[: code.co_argcount] if code else ()),
-            *["argument"] * len(value.args),
-        ]
-        return [(name, value.func), *zip(names, value.args, strict=False), *value.keywords.items()]
-    if type(value) in (dict, list, tuple):
+        return [(name, value.func), *_named_arguments(value), *value.keywords.items()]
+    if type(value) is dict or type(value) is list or type(value) is tuple:
+        if len(value) > _MOST_ITEMS:
+            return []
         pairs = value.items() if isinstance(value, dict) else enumerate(value)
-        return (
-            [(f"{name}[{key!r}]", item) for key, item in pairs] if len(value) <= _MOST_ITEMS else []
-        )
+        return [(f"{name}[{key!r}]", item) for key, item in pairs]
     package = type(value).__module__.partition(".")[0]
     if package == "xarray" and hasattr(value, "variable"):
         return [(name, getattr(value.variable, "_data", None))]
-    if package in ("builtins", "trainmap", "extra_data", "h5py", "numba", "pyFAI", "pandas"):
+    if package in _NOT_SEARCHED:
         return []
-    owner = "self" if name == "the kernel" else name
+    owner = "self" if name == _KERNEL else name
     return [(f"{owner}.{key}", item) for key, item in getattr(value, "__dict__", {}).items()]
 
 
-def variables_of(function: types.FunctionType) -> list[tuple[str, Any]]:
-    code = function.__code__
-    found = list((function.__kwdefaults__ or {}).items())
-    found += zip(
-        code.co_varnames[: code.co_argcount][::-1],
-        (function.__defaults__ or ())[::-1],
-        strict=False,
+def _named_arguments(partial: functools.partial[object]) -> Members:
+    code = getattr(partial.func, "__code__", None)
+    parameters = code.co_varnames[: code.co_argcount] if code else ()
+    return zip(
+        itertools.chain(parameters, itertools.repeat("argument")), partial.args, strict=False
     )
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            found.append((name, cell.cell_contents))
-        except ValueError:  # Not yet assigned.
-            continue
-    names = {name for inner in nested_codes(code) for name in inner.co_names}
-    return found + [
-        (name, function.__globals__[name]) for name in sorted(names & function.__globals__.keys())
-    ]
 
 
-def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_codes(constant)
+def _is_written(reached: Reached) -> bool:
+    """Whether the function that holds a value writes to the items of anything."""
+    functions = (holder for holder in reached.path() if isinstance(holder, types.FunctionType))
+    nearest = next(functions, None)
+    return nearest is not None and _stores(nearest.__code__)
 
 
 def _stores(code: types.CodeType) -> bool:

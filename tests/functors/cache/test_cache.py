@@ -14,6 +14,9 @@ from disk_faults import full_disk, in_child, killed_at_each_step, public_folder,
 
 import trainmap as tm
 from trainmap.functors.cache import manifest
+from trainmap.functors.cache.blocks import save
+from trainmap.functors.cache.manifest import describe
+from trainmap.functors.fingerprint.entries import digest, fingerprint, first_set
 
 KEPT = Path(__file__).parents[2] / "formats"
 DATA = np.arange(120.0).reshape(12, 2, 5)
@@ -327,3 +330,52 @@ def test_version_1_opens():
     found = list(tm.chunks(KEPT / "cache-1"))
     assert [train_id for _, train_id, _ in found] == [0, 2]
     np.testing.assert_equal(found[1][2], {"data": [4, 5], "peaks": [0, 1], "note": ["a", 2]})
+
+
+def gappy(name):
+    """Trains 0 to 8, of which each field lacks others, and 4 and 8 have no data at all."""
+    counts = {"a": [0, 1, 0, 0, 0, 2, 1, 0, 0], "b": [1, 0, 1, 1, 0, 1, 0, 1, 0]}[name]
+    return tm.trains(np.arange(2.0 * sum(counts)).reshape(-1, 2), rows_per_train=counts)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda source: source,
+        lambda source: source.filter(lambda index, train_id, data: train_id != 6),
+        lambda source: source.apply_frames(lambda rows: 2 * rows, field="b"),
+    ],
+)
+def test_a_pass_over_one_field_completes_a_cache_with_gaps(tmp_path, step):
+    source = step(tm.trains({"a": gappy("a"), "b": gappy("b")}, join="outer"))
+    tm.reduce({"s": tm.Sum("a")}, source.cache(tmp_path), backend="serial")
+    reducers = {name: tm.Collect(name) for name in "ab"}
+    expected, found = (
+        tm.reduce(reducers, each, backend="serial") for each in (source, tm.chunks(tmp_path))
+    )
+    assert all(found[name].equals(expected[name]) for name in "ab")
+    assert repr(list(tm.chunks(tmp_path))) == repr(list(source))
+
+
+def test_a_cache_without_the_second_set_serves_until_that_changes(tmp_path):
+    order = {"a": 1, "b": 2}
+    calls = []
+
+    def kernel(index, train_id, data):
+        calls.append(index)
+        return np.array(list(order.values()))
+
+    def first_train():
+        return next(iter(tm.trains(range(1)).apply(kernel).cache(tmp_path)))[2].tolist()
+
+    # This is how release 5be12cd named and described the cache.
+    source = tm.trains(range(1)).apply(kernel)
+    key = digest(first_set(fingerprint({"source": source, "version": None})))
+    key += "-" + digest({})[:16]
+    about = {"label": "old", "present": np.ones(1, bool), "drops": True, "files": {}}
+    save(tmp_path / key / "cache.npz", [describe(source._bind(), key) | about], "cache")
+    assert first_train() == [1, 2]
+    calls.clear()
+    assert first_train() == [1, 2] and not calls and os.listdir(tmp_path) == [key]
+    order["a"] = order.pop("a")
+    assert first_train() == [2, 1]

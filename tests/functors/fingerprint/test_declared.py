@@ -11,12 +11,8 @@ import numpy as np
 import pytest
 
 import trainmap as tm
-from trainmap.functors.fingerprint.entries import (
-    declared_attributes,
-    differences,
-    fingerprint,
-    first_set,
-)
+from trainmap.functors.fingerprint.entries import differences, fingerprint, first_set
+from trainmap.functors.fingerprint.objects import declared_attributes
 from trainmap.functors.runtime.declared import OMITTED, StandIn, declaration_of, fingerprinted
 
 RECORDED = json.loads(fingerprint_jobs.RECORDED.read_text())

@@ -91,7 +91,7 @@ def test_comments_and_filled_caches_do_not_count():
 
 def test_other_processes_and_hash_seeds_agree():
     ending = (
-        "from trainmap.functors.store.fingerprint import *\n"
+        "from trainmap.functors.fingerprint.entries import *\n"
         "print(digest(fingerprint(source._bind())))"
     )
     command = [sys.executable, "-c", SCRIPT + ending]
@@ -131,7 +131,9 @@ def test_helpers_in_the_users_modules(tmp_path, monkeypatch):
     before = fingerprint(functions)
     beamline_helpers.GAIN = 3
     (tmp_path / "beamline_helpers.py").write_text("GAIN = 3\n")
-    assert len(differences(before, fingerprint(functions))) == 2
+    changes = differences(before, fingerprint(functions))
+    assert "GAIN in function f changed from 2 to 3" in changes
+    assert "the code of module beamline_helpers changed" in changes
 
 
 def test_files_count_by_size_and_time(tmp_path):

@@ -1,0 +1,283 @@
+"""Going through all that a job holds, and giving each value a label and a text.
+
+The order of the walk and the form of the labels are those of release 5be12cd, and must stay.
+"""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Collection, Mapping
+from types import FunctionType, MappingProxyType, ModuleType
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+
+from ..runtime.arrays import Array
+from ..runtime.declared import declaration_of
+from .contents import AskedByKey, Contents, UnlessEqual
+from .functions import open_class, open_function
+from .modules import module_text, open_module
+from .objects import open_object, tag_of
+from .reach import PROJECT, library
+from .texts import array_digest, hashed, plain
+
+_MOST_LISTED = 64  # A longer container gets one digest for all that it holds.
+_LONGEST_TEXT = 60
+_MOST_NESTED_KEYS = 2  # A key may hold the set that it is in.
+
+
+def digest(entries: Mapping[str, str]) -> str:
+    """One digest for a whole fingerprint."""
+    return hashed(repr(sorted(entries.items())))[1:]
+
+
+class _Item(NamedTuple):
+    """A value that is yet to be visited.
+
+    Attributes
+    ----------
+    pool
+        The label of the long container whose digest takes the value in, if it is within one.
+    quiet
+        Whether it is behind a cache with ``version=``, by which the user answers for changes.
+    """
+
+    label: str
+    value: object
+    pool: str | None = None
+    quiet: bool = False
+
+
+class Walk:
+    """It visits each object once, and without recursion.
+
+    Attributes
+    ----------
+    files
+        The files that have been met so far.
+    unseen
+        As keys, a phrase for each thing whose changes cannot be told.
+    """
+
+    def __init__(self, key_depth: int = 0) -> None:
+        self.files: set[str] = set()
+        self.unseen: dict[str, None] = {}
+        self._key_depth = key_depth
+        self._entries: dict[str, str] = {}
+        self._later: list[_Item] = []
+        self._files_behind: set[str] = set()
+        self._names: collections.Counter[str] = collections.Counter()
+        self._ordered: set[int] = set()
+        # These two hold the objects, so that their IDs stay theirs.
+        self._seen: dict[int, tuple[object, str]] = {}
+        self._substitutes: dict[int, tuple[object, object]] = {}
+
+    def first_set(self, parts: Mapping[str, object]) -> dict[str, str]:
+        self._run([_Item(label, value) for label, value in parts.items()])
+        return self._entries
+
+    def second_set(self) -> dict[str, str]:
+        """Walk what was put off. It comes last, so as not to shift the numbers in any label."""
+        self._entries = {}
+        while self._later:
+            items, self._later = self._later, []
+            self._run(items)
+        self.files |= self._files_behind
+        return self._entries
+
+    def _run(self, items: list[_Item]) -> None:
+        todo = items[::-1]
+        while todo:
+            item = todo.pop()
+            text, contents = self._visit(item)
+            pool = self._record(item, text, len(contents))
+            quiet = item.quiet or _is_versioned_cache(item.value)
+            todo += [_Item(label, value, pool, quiet) for label, value in reversed(contents)]
+
+    def _record(self, item: _Item, text: str, members: int) -> str | None:
+        """Make an item's entry, and return the pool of its members."""
+        if item.pool is not None:
+            so_far = self._entries.get(item.pool, "")
+            self._entries[item.pool] = hashed(f"{so_far}{item.label}={text}")
+            return item.pool
+        label = item.label
+        while label in self._entries:
+            label += "'"
+        self._entries[label] = text if len(text) <= _LONGEST_TEXT else hashed(text)
+        return label if members > _MOST_LISTED else None
+
+    def _visit(self, item: _Item) -> tuple[str, list[tuple[str, object]]]:
+        """A text for the value itself, and the labelled values within it."""
+        if type(item.value) is AskedByKey:
+            value = item.value.value
+        else:
+            value = self._substitute(item.value)
+            self._put_off(item, self._order(value, item))
+        if (text := plain(value)) is not None:
+            if "<" in text and (classes := _users_classes(value)):  # As in "<Gain.HIGH: 0>".
+                self._put_off(item, {f"the classes in {item.label}": classes})
+            return text, []
+        if id(value) in self._seen:
+            return self._seen[id(value)][1], []
+
+        text, contents = self._open(value, item)
+        self.files.update(contents.files)
+        self._files_behind.update(contents.files_behind)
+        self._put_off(item, contents.second)
+        if not item.quiet:
+            owner = text if isinstance(value, FunctionType) else item.label
+            self.unseen |= dict.fromkeys(f"{owner} {phrase}" for phrase in contents.unseen)
+        # The text of a container, such as "3 items", does not say which one it is.
+        nameless = contents.first and isinstance(value, Collection)
+        self._seen[id(value)] = value, f"the same as {item.label}" if nameless else text
+        return text, list(contents.first.items())
+
+    def _put_off(self, item: _Item, parts: Mapping[str, object]) -> None:
+        for label, value in parts.items():
+            if type(value) is UnlessEqual:
+                if self._are_equal(value.value, value.expected):
+                    continue
+                value = value.value
+            self._later.append(item._replace(label=label, value=value))
+
+    def _are_equal(self, one: object, other: object) -> bool:
+        if self._key_depth >= _MOST_NESTED_KEYS:  # Each may lead back to the object that holds it.
+            return True
+        walks = Walk(self._key_depth + 1), Walk(self._key_depth + 1)
+        if walks[0].first_set({"": one}) != walks[1].first_set({"": other}):
+            return False
+        return walks[0].second_set() == walks[1].second_set()
+
+    def _substitute(self, value: object) -> object:
+        """What counts in place of a value. That is mostly the value itself."""
+        declaration = declaration_of(type(value))
+        if declaration is None or declaration.counts_as is None:
+            return value
+        if id(value) not in self._substitutes:
+            other = declaration.counts_as(value)
+            if other is not value:
+                other = self._substitute(other)
+            self._substitutes[id(value)] = value, other
+        return self._substitutes[id(value)][1]
+
+    def _numbered(self, name: str) -> str:
+        """A name that no other object has: "Field", then "Field (2)"."""
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} ({self._names[name]})"
+
+    def _open(self, value: object, item: _Item) -> tuple[str, Contents]:
+        """The text of a value, and its contents under their full labels."""
+        label = item.label
+        if isinstance(value, np.ndarray | np.generic):
+            return _open_array(value, label)
+        if isinstance(value, ModuleType):
+            return module_text(value), open_module(value)
+        if isinstance(value, FunctionType):
+            return open_function(value, self._numbered)
+        if isinstance(value, type):
+            return open_class(value, self._numbered)
+        if type(value) is list or type(value) is tuple or type(value) is collections.deque:
+            members = {f"{label}[{at}]": member for at, member in enumerate(value)}
+            return f"{len(members)} items", Contents(members)
+        if type(value) is set or type(value) is frozenset:
+            keys = sorted(self._key(member, item) for member in value)
+            return "set", Contents({f"{label} members": keys})
+        if _is_dict(value):
+            return "dict", self._open_dict(value, item)
+
+        name = self._numbered(tag_of(value))
+        contents = open_object(value)
+        first = {f"{name}.{key}": member for key, member in contents.first.items()}
+        second = {f"{name}.{key}": member for key, member in contents.second.items()}
+        package = library(type(value).__module__)
+        if package is None:
+            first = {f"the class of {name}": type(value)} | first
+        elif package not in (PROJECT, "builtins"):
+            second[f"the class of {name}"] = type(value)
+        contents.first, contents.second = first, second
+        return name, contents
+
+    def _open_dict(self, value: Mapping[object, object], item: _Item) -> Contents:
+        pairs = [(self._key(key, item), member) for key, member in value.items()]
+        contents = Contents()
+        for key, member in sorted(pairs, key=lambda pair: pair[0]):
+            label = f"{item.label}[{key}]"
+            while label in contents.first:  # Keys that differ may look alike, as two NaNs do.
+                label += "'"
+            contents.first[label] = member
+        if isinstance(value, collections.defaultdict):
+            contents.second[f"the default of {item.label}"] = value.default_factory
+        return contents
+
+    def _order(self, value: object, item: _Item) -> dict[str, object]:
+        """The order of a dict's keys, which a loop over the dict follows."""
+        if not _is_dict(value) or len(value) < 2 or id(value) in self._ordered:
+            return {}
+        self._ordered.add(id(value))
+        return {f"the order of {item.label}": [self._key(key, item) for key in value]}
+
+    def _key(self, value: object, item: _Item) -> str:
+        """A text to sort a dict's key or a set's member by."""
+        if (text := plain(value)) is not None:
+            return text
+        if self._key_depth >= _MOST_NESTED_KEYS:
+            return type(value).__name__
+        walk = Walk(self._key_depth + 1)
+        text = digest(walk.first_set({"key": value}))
+        self.files |= walk.files
+        if second := walk.second_set():
+            self._put_off(item, {f"the key {text} of {item.label}": digest(second)})
+        self._files_behind |= walk.files
+        if not item.quiet:
+            self.unseen |= walk.unseen
+        return text
+
+
+def _is_dict(value: object) -> TypeGuard[Mapping[object, object]]:
+    return type(value) in (dict, collections.defaultdict, MappingProxyType)
+
+
+def _is_versioned_cache(value: object) -> bool:
+    declaration = declaration_of(type(value))
+    if declaration is None or declaration.tag != "Cache":
+        return False
+    return open_object(value).first["version"] is not None
+
+
+def _users_classes(value: object) -> list[type]:
+    """Those of the enumerations in a plain value, whose ``repr`` omits their code."""
+    if type(value) is tuple or type(value) is list:
+        return list(dict.fromkeys(kind for item in value for kind in _users_classes(item)))
+    return [] if library(type(value).__module__) is not None else [type(value)]
+
+
+def _open_array(value: Array | np.generic, label: str) -> tuple[str, Contents]:
+    contents = Contents()
+    if isinstance(value, np.ma.MaskedArray):
+        contents.first = {f"{label}.data": value.data, f"{label}.mask": value.mask}
+        if value is not np.ma.masked:
+            contents.second[f"{label}.fill_value"] = value.view().fill_value
+        return "masked", contents
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        contents.second[f"the class of {label}"] = type(value)  # It may carry units, say.
+        contents.second[f"the attributes of {label}"] = getattr(value, "__dict__", None)
+
+    about = f"{plain(value.dtype)} {value.shape}"
+    array = np.asarray(value)
+    if value.dtype.names:  # The padding between fields holds anything.
+        records = value if isinstance(value, np.ndarray | np.void) else array
+        contents.first = {f"{label}[{name!r}]": records[name] for name in value.dtype.names}
+        return about, contents
+    if value.dtype.hasobject:
+        contents.first = {f"{label} values": value.ravel().tolist()}
+        return about, contents
+    root = value
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if isinstance(root, np.memmap) and root.filename and root.mode == "r":
+        path = os.path.abspath(root.filename)
+        contents.files.append(path)
+        start = root.offset + array.ctypes.data - root.ctypes.data
+        return f"{about} {value.strides} at {start} of {path}", contents
+    return hashed(about + array_digest(array)), contents
