@@ -1,0 +1,73 @@
+"""A compiled loop never runs with an old global or helper, and needs no usable cache."""
+
+import os
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+
+import trainmap as tm
+
+SCRIPT = """
+import resource, sys, numpy as np, trainmap as tm, helpers
+GAIN = float(sys.argv[1])
+if sys.argv[2:]:  # As on a full disk, files can be made but not written to.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+@tm.jit
+def scale(x):
+    return helpers.shift(x) * GAIN
+
+print(scale(1.0), sum(scale._compiled.stats.cache_hits.values()))
+"""
+
+
+def test_the_cache_on_disk_serves_only_the_same_code(tmp_path):
+    def run(*arguments, offset=1):
+        helpers = f"import trainmap as tm\n@tm.jit\ndef shift(x): return x + {offset}"
+        (tmp_path / "helpers.py").write_text(helpers)
+        command = [sys.executable, "-B", tmp_path / "job.py", *arguments]
+        options = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "compiled")}
+        return subprocess.check_output(command, env=options, text=True).split()
+
+    (tmp_path / "job.py").write_text(SCRIPT)
+    assert run("1", "full") == ["2.0", "0"]
+    assert run("1") == ["2.0", "0"]
+    assert run("5") == ["10.0", "0"]
+    assert run("1", offset=2) == ["3.0", "0"]
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(b"")
+    assert run("1") == ["2.0", "0"]
+    assert run("1") == ["2.0", "1"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "GAIN = 2",
+        "SMALL[0] = 2",
+        "LARGE[0] = 2",
+        "settings.gain = 2",
+        "INNER = 2",
+        "FOREIGN = 2",
+        "helper = tm.jit(lambda: 2)",
+    ],
+)
+def test_a_change_in_the_same_process_is_followed(change):
+    space = {"tm": tm, "np": np, "numba": numba, "settings": type(os)("settings")}
+    name = change.partition(" ")[0]
+    used = {"INNER": "helper()", "helper": "helper()", "FOREIGN": "foreign()"}.get(name, name)
+    exec(
+        "GAIN = INNER = FOREIGN = settings.gain = 1\n"
+        "SMALL, LARGE = np.ones(2), np.ones(125_001)\n"
+        "helper, foreign = tm.jit(lambda: INNER), numba.njit(lambda: FOREIGN)\n"
+        f"loop = tm.jit(lambda at: {used.replace('[0]', '[at]')})",
+        space,
+    )
+    assert space["loop"](0) == 1
+    compiled = space["loop"]._compiled
+    assert space["loop"](0) == 1 and space["loop"]._compiled is compiled
+    exec(change, space)
+    assert space["loop"](0) == 2
