@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-PathLike = str | os.PathLike[str]
+from .paths import PathLike as PathLike
+from .paths import refuse_special
 
 # Whether a writer on another computer lives cannot be told, so its files get this long.
 _STALE_SECONDS = 24 * 3600
@@ -40,6 +41,7 @@ def commit_path(path: PathLike) -> Iterator[Path]:
     is made if need be. After an error or a kill, `path` is as it was before.
     """
     path = Path(path).absolute()
+    refuse_special(path)  # The rename would put a file in its place.
     tag = f"{_computer()}-{os.getpid()}-{os.urandom(4).hex()}"
     temporary = path.with_name(f".{path.name[:48]}.{tag}.tmp")
     with explained(path):

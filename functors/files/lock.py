@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .commit import explained
+from .paths import refuse_special
 
 _held: dict[tuple[int, Path], object] = {}
 
@@ -18,6 +19,8 @@ _held: dict[tuple[int, Path], object] = {}
 def exclusive(path: Path, busy: Exception) -> Iterator[None]:
     """Hold the right to write `path`, or raise `busy`. Its folder must exist."""
     lock = path.parent.resolve() / f".{path.name}.lock"
+    refuse_special(path)
+    refuse_special(lock)
     key, mine = (os.getpid(), lock), object()
     if _held.setdefault(key, mine) is not mine:
         raise busy

@@ -24,7 +24,8 @@ from zlib_ng import zlib_ng
 
 from ..errors import DataError
 from ..runtime.arrays import Array, is_masked
-from .commit import PathLike, commit
+from .commit import commit
+from .paths import PathLike, refuse_special
 
 MOST_BYTES = 16 << 30
 MOST_META_BYTES = 64 << 20
@@ -101,6 +102,7 @@ class Npz:
         limit: int = MOST_BYTES,
         foreign: bool = False,
     ) -> None:
+        refuse_special(path)
         self.path = os.fspath(path)
         self.headers: dict[str, Header] = {}
         self.meta: dict[str, Any] = {}

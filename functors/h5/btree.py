@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import os
 import struct
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..runtime.arrays import Array
 from .layout import Layout
+
+if TYPE_CHECKING:
+    import h5py
 
 _LAYOUT_MESSAGE, _CONTINUATION_MESSAGE = 0x08, 0x10
 _MOST_HEADER_BLOCKS = 64
@@ -26,7 +29,7 @@ class _UnexpectedError(Exception):
     pass
 
 
-def list_btree(dataset: Any, layout: Layout) -> tuple[Array, Array, Array, Array] | None:
+def list_btree(dataset: h5py.Dataset, layout: Layout) -> tuple[Array, Array, Array, Array] | None:
     """Each chunk's corner, filter mask, offset and size, or None if this cannot tell."""
     import h5py
 
@@ -78,7 +81,7 @@ def _layout_message(file: int, address: int) -> bytes:
     raise _UnexpectedError
 
 
-def _leaves(file: int, root: int, entry: np.dtype[Any]) -> Array:
+def _leaves(file: int, root: int, entry: np.dtype[np.void]) -> Array:
     """The entries of the lowest level, read one level at a time."""
     nodes, expected = [root], None
     while len(set(nodes)) == len(nodes) > 0:

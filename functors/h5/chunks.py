@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from .btree import list_btree
 from .layout import Layout, grid_of
+
+if TYPE_CHECKING:
+    import h5py
 
 UNWRITTEN, DOUBTFUL = -1, -2
 
@@ -39,7 +42,7 @@ class Table(NamedTuple):
     fill: Array | None
 
 
-def list_chunks(dataset: Any, layout: Layout) -> Table:
+def list_chunks(dataset: h5py.Dataset, layout: Layout) -> Table:
     """The table of a dataset that can be read directly."""
     assert layout.stamp is not None
     if layout.chunks is None:
@@ -74,11 +77,11 @@ def list_chunks(dataset: Any, layout: Layout) -> Table:
     return Table(layout.chunks, table, stored, bool((table >= 0).all()), fill)
 
 
-def _list_by_library(dataset: Any) -> tuple[Array, Array, Array, Array]:
+def _list_by_library(dataset: h5py.Dataset) -> tuple[Array, Array, Array, Array]:
     """Each chunk's corner, filter mask, offset and size."""
     numbers: list[int] = []
 
-    def note(chunk: Any) -> None:
+    def note(chunk: h5py.h5d.StoreInfo) -> None:
         numbers.extend(chunk[0])
         numbers.extend(chunk[1:])
 

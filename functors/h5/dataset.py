@@ -1,24 +1,32 @@
-"""One dataset of a stack: inspected when first touched, and again if its file changes."""
+"""One dataset of a stack: inspected when first touched, and again if its file changes.
+
+A change between two calls is followed. One during a call is an error.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..errors import DataError
+from ..runtime import versions
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
 from .direct import Direct, Filtered
-from .files import ChangedError, opened
+from .files import ChangedError, opened, stamp_of
 from .layout import Layout, check_unchanged, layout_of
 from .library import Reader
 from .names import LIBRARY_ERRORS, find_dataset
 from .virtual import Virtual
+
+if TYPE_CHECKING:
+    import h5py
 
 _MOST_NESTED = 8
 
@@ -43,26 +51,26 @@ class Part:
         self.path = path
         self.name = name
         self.owner: object = None
-        self.checks: list[Callable[[Any, Layout], None]] = []
+        self.checks: list[Callable[[h5py.File, Layout], None]] = []
         self.depth = 0
         self._reader: Reader | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_reader": None}
 
-    def __fingerprint__(self) -> dict[str, Any]:
+    def __fingerprint__(self) -> dict[str, object]:
         return {"file": self.path, "dataset": self.name}
 
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
+    def _open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
         with opened(self.path) as file:
             yield file, find_dataset(file, self.name)
 
     @contextlib.contextmanager
-    def inspect(self) -> Iterator[tuple[Any, Layout]]:
+    def inspect(self) -> Iterator[tuple[h5py.Dataset, Layout]]:
         """The open dataset and its checked layout."""
         try:
             with self._open() as (file, dataset):
@@ -80,8 +88,20 @@ class Part:
         reader = self._reader
         if reader is None:
             with self.inspect() as (dataset, layout):
+                self._see(layout)
                 reader = self._reader = self._make_reader(dataset, layout)
         return reader
+
+    def _see(self, layout: Layout, rows: Array | None = None) -> None:
+        """Raise if the running call has seen another version of the dataset's files."""
+        if layout.stamp is not None:
+            versions.see(self, layout.path, layout.stamp)
+        if (external := layout.external) is None:
+            return
+        paths = [one.path for one in external.segments] if rows is None else external.needed(rows)
+        for path in paths:
+            if os.path.isfile(path):  # An absent one fails only the reads of its own rows.
+                versions.see(self, path, stamp_of(path))
 
     def current(self) -> Reader:
         """The reader, made anew if the file has changed."""
@@ -90,9 +110,11 @@ class Part:
                 check_unchanged(reader.layout)
             except DataError:
                 self._reader = None
+            else:
+                self._see(reader.layout)
         return self.reader()
 
-    def _make_reader(self, dataset: Any, layout: Layout) -> Reader:
+    def _make_reader(self, dataset: h5py.Dataset, layout: Layout) -> Reader:
         if layout.stamp is None and dataset.file.mode != "r":
             dataset.file.flush()  # Otherwise each forked worker would write what is pending.
         if layout.kind == "virtual":
@@ -137,6 +159,7 @@ class Part:
             stored = scratch(out.shape, layout.dtype)
             reader.read(rows, box, stored)
             out[...] = stored
+        self._see(layout, rows)
 
     def prepare(self, first: Array, stop: Array, writing: Callable[[], set[int]]) -> None:
         """List the chunks, unless that is done and still holds. Reading reports any damage."""
@@ -196,6 +219,6 @@ class Part:
         }
 
 
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def native(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
     """The type in this machine's byte order, which compiled loops need."""
     return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -7,11 +7,12 @@ import os
 import resource
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from ..errors import DataError
 from ..files.paths import refuse_special
 from ..runtime.handles import on_close
+from ..runtime.versions import Stamp
 
 if TYPE_CHECKING:
     import h5py
@@ -19,15 +20,6 @@ if TYPE_CHECKING:
 File = TypeVar("File", int, "h5py.File")
 
 _MOST_FILES = 256
-
-
-class Stamp(NamedTuple):
-    """What tells one version of a file from the next."""
-
-    inode: int
-    size: int
-    modified: int
-    changed: int
 
 
 class ChangedError(DataError):
@@ -44,7 +36,7 @@ def stamp_of(file: str | int) -> Stamp:
         status = os.stat(file)
     except OSError as error:
         raise _unopenable(str(file), error) from None
-    return Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Stamp.of(status)
 
 
 def most_files() -> int:

@@ -6,12 +6,17 @@ import contextlib
 import dataclasses
 import math
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ..runtime.versions import Stamp
 from .bitshuffle import lz4_function
-from .files import ChangedError, Stamp, stamp_of, truncated
+from .external import External, external_of
+from .files import ChangedError, stamp_of, truncated
+
+if TYPE_CHECKING:
+    import h5py
 
 DEFLATE, SHUFFLE, BITSHUFFLE = 1, 2, 32008
 
@@ -57,17 +62,20 @@ class Layout:
         As NumPy sees them, so the axes of an array type are part of the shape.
     reason
         Why it must be read through h5py, or None.
+    external
+        The raw files that hold its bytes, if the HDF5 file does not.
     """
 
     path: str
     name: str
     stamp: Stamp | None
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     kind: str
     chunks: tuple[int, ...] | None
     filters: tuple[Filter, ...]
     reason: str | None
+    external: External | None
 
     @property
     def chunk_rows(self) -> int:
@@ -89,7 +97,7 @@ class Layout:
         return f"{self.name} in {self.path}"
 
 
-def layout_of(dataset: Any, name: str) -> Layout:
+def layout_of(dataset: h5py.Dataset, name: str) -> Layout:
     """Inspect an open dataset."""
     file, creation = dataset.file, dataset.id.get_create_plist()
     path = os.path.abspath(file.filename)
@@ -106,7 +114,8 @@ def layout_of(dataset: Any, name: str) -> Layout:
         reason = _unsafe_type(dataset) or _unsafe_storage(dataset, kind, chunks, filters)
     dtype = dataset.dtype
     shape = dataset.shape + dtype.shape
-    return Layout(path, name, stamp, shape, dtype.base, kind, chunks, filters, reason)
+    external = external_of(dataset) if kind == "external" else None
+    return Layout(path, name, stamp, shape, dtype.base, kind, chunks, filters, reason, external)
 
 
 def check_unchanged(layout: Layout) -> None:
@@ -115,7 +124,7 @@ def check_unchanged(layout: Layout) -> None:
         raise ChangedError.of(layout.path)
 
 
-def _unsettled(file: Any) -> str | None:
+def _unsettled(file: h5py.File) -> str | None:
     if file.driver != "sec2":
         return f"the file uses the {file.driver!r} driver"
     if file.id.get_intent():
@@ -126,7 +135,7 @@ def _unsettled(file: Any) -> str | None:
     return "the file's path no longer leads to it"
 
 
-def _unsafe_type(dataset: Any) -> str | None:
+def _unsafe_type(dataset: h5py.Dataset) -> str | None:
     import h5py
 
     dtype = dataset.dtype
@@ -140,7 +149,7 @@ def _unsafe_type(dataset: Any) -> str | None:
 
 
 def _unsafe_storage(
-    dataset: Any, kind: str, chunks: tuple[int, ...] | None, filters: tuple[Filter, ...]
+    dataset: h5py.Dataset, kind: str, chunks: tuple[int, ...] | None, filters: tuple[Filter, ...]
 ) -> str | None:
     import h5py
 

@@ -59,13 +59,16 @@ class Reader:
 
     def read_uncached(self, rows: Array, box: Box, out: Array) -> None:
         """`read` from the file itself."""
-        check_unchanged(self.layout)
+        self._check_files(rows)
         if self.layout.filters or self.layout.kind == "virtual":
             load_filters()
-        try:
-            self._ask_h5py(rows, box, out)
-        finally:
-            check_unchanged(self.layout)  # HDF5 reads zeros from a file that is cut short.
+        self._ask_h5py(rows, box, out)
+        self._check_files(rows)  # HDF5 reads zeros from a file that is cut short meanwhile.
+
+    def _check_files(self, rows: Array) -> None:
+        check_unchanged(self.layout)
+        if self.layout.external is not None:
+            self.layout.external.check(rows)
 
     def _ask_h5py(self, rows: Array, box: Box, out: Array) -> None:
         if self.live:

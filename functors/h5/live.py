@@ -6,7 +6,7 @@ import contextlib
 import os
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import DataError
 from ..runtime.arrays import Array
@@ -17,12 +17,15 @@ from .layout import Layout
 from .library import Reader
 from .names import find_dataset
 
+if TYPE_CHECKING:
+    import h5py
+
 
 @fingerprinted("LivePart", derived="dataset only_in")
 class LivePart(Part):
     """It uses the user's handle while that is open, and the file's path afterwards."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: h5py.Dataset) -> None:
         file = dataset.file
         super().__init__(os.path.abspath(file.filename), dataset.name or "an unnamed dataset")
         self.dataset = dataset
@@ -31,7 +34,7 @@ class LivePart(Part):
         shared = file.driver in ("fileobj", "stdio") and "BytesIO" not in file.filename
         self.only_in = os.getpid() if shared else None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if self.on_disk:
             if self.dataset and self.dataset.file.mode != "r":
                 self.dataset.file.flush()
@@ -39,7 +42,7 @@ class LivePart(Part):
         self._check_open()
         return super().__getstate__() | {"dataset": self.dataset[...], "only_in": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         import h5py
 
         self.__dict__.update(state)
@@ -47,7 +50,7 @@ class LivePart(Part):
             file = h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False)
             self.dataset = file.create_dataset("data", data=self.dataset)
 
-    def __fingerprint__(self) -> dict[str, Any]:
+    def __fingerprint__(self) -> dict[str, object]:
         state = self.__getstate__()
         return super().__fingerprint__() if self.on_disk else {"values": state["dataset"]}
 
@@ -56,7 +59,7 @@ class LivePart(Part):
             raise DataError(f"The file of {self.name} was closed. Keep it open while it is read.")
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[Any, Any]]:
+    def _open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
         self._check_open()
         if self.dataset:
             yield self.dataset.file, self.dataset
@@ -64,7 +67,7 @@ class LivePart(Part):
             with super()._open() as found:
                 yield found
 
-    def _make_reader(self, dataset: Any, layout: Layout) -> Reader:
+    def _make_reader(self, dataset: h5py.Dataset, layout: Layout) -> Reader:
         reader = super()._make_reader(dataset, layout)
         reader.live = self.dataset
         return reader

@@ -5,9 +5,14 @@ from __future__ import annotations
 import collections
 import posixpath
 import re
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ..errors import DataError, near_matches
+
+if TYPE_CHECKING:
+    import h5py
 
 # What h5py raises for a damaged file.
 LIBRARY_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)
@@ -17,7 +22,7 @@ _MOST_DEFAULTS = 16
 _CUSTOMARY = ("entry/data", "entry_1/data_1", "exchange")
 
 
-def find(file: Any, name: str) -> Any:
+def find(file: h5py.File, name: str) -> h5py.Group | h5py.Dataset:
     """The group or dataset of this name, or a `DataError` that says what is wrong with it."""
     try:
         return file[name]
@@ -25,7 +30,7 @@ def find(file: Any, name: str) -> Any:
         raise DataError(_why_absent(file, name, error)) from None
 
 
-def find_dataset(file: Any, name: str) -> Any:
+def find_dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """The dataset of this name, which must have an axis of rows."""
     import h5py
 
@@ -38,7 +43,7 @@ def find_dataset(file: Any, name: str) -> Any:
     return found
 
 
-def stacked_names(file: Any, name: str | None) -> list[str]:
+def stacked_names(file: h5py.File, name: str | None) -> list[str]:
     """The datasets that `name` stands for, in order. A group stands for its signal."""
     import h5py
 
@@ -60,16 +65,16 @@ def stacked_names(file: Any, name: str | None) -> list[str]:
     raise DataError(f"The 'default' attributes in {file.filename} lead in a circle.")
 
 
-def text(value: Any) -> str | None:
+def text(value: object) -> str | None:
     """An attribute's value, if it is one string."""
-    if getattr(value, "size", None) == 1:
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
         value = value.item()
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     return value if isinstance(value, str) and value else None
 
 
-def _check_numbers(file: Any, place: str, names: list[str]) -> None:
+def _check_numbers(file: h5py.File, place: str, names: list[str]) -> None:
     for expected, name in enumerate(names, int(names[0][-6:])):
         if int(name[-6:]) != expected:
             raise DataError(
@@ -78,7 +83,7 @@ def _check_numbers(file: Any, place: str, names: list[str]) -> None:
             )
 
 
-def _obvious_member(group: Any, guess: bool) -> str | None:
+def _obvious_member(group: h5py.Group, guess: bool) -> str | None:
     """The one member that the conventions point to, if there is just one."""
     import h5py
 
@@ -101,7 +106,7 @@ def _obvious_member(group: Any, guess: bool) -> str | None:
     return next((str(found[0]) for found in candidates if len(found) == 1), None)
 
 
-def _why_absent(file: Any, name: str, error: Exception) -> str:
+def _why_absent(file: h5py.File, name: str, error: Exception) -> str:
     import h5py
 
     place = "/"
@@ -125,14 +130,14 @@ def _why_absent(file: Any, name: str, error: Exception) -> str:
     return f"{file.filename} is damaged where {name} is described: {error}"
 
 
-def _resolves(group: Any, key: str) -> bool:
+def _resolves(group: h5py.Group, key: str) -> bool:
     try:
         return group.get(key) is not None
     except LIBRARY_ERRORS:
         return False
 
 
-def _listing(file: Any, start: str) -> list[str]:
+def _listing(file: h5py.File, start: str) -> list[str]:
     """The names of datasets and links below `start`, the shallowest first."""
     import h5py
 

@@ -27,6 +27,8 @@ from .files import open_for_writing
 from .filler import Found, fast_filler
 from .layout import Layout
 
+_MOST_ROWS = 1 << 56  # So that no sum of row numbers overflows.
+
 
 @fingerprinted("Expected", "dtype origin shape")
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +36,10 @@ class _Expected:
     """The rows that every part must have, and where that was learnt."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     origin: str
 
-    def __call__(self, file: Any, layout: Layout) -> None:
+    def __call__(self, file: object, layout: Layout) -> None:
         same = layout.shape[1:] == self.shape and native(layout.dtype) == native(self.dtype)
         # Writers give a dataset without rows whatever shape they like.
         if layout.shape[0] and not same:
@@ -86,6 +88,8 @@ class Stack(Store):
         else:
             raise TypeError("Give lengths, shape and dtype together, or else at least one part.")
         self.shape, self.dtype = expected.shape, expected.dtype
+        if sum(map(int, np.ravel(np.array(lengths, object)))) > _MOST_ROWS:
+            raise DataError(f"{self.parts[0]} claims more than {_MOST_ROWS:,} rows.")
         self.lengths: Array = np.array(lengths, np.int64)
         self.offsets = starts(self.lengths)
         self._ends: list[int] = self.lengths.cumsum().tolist()

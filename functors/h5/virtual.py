@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
 import math
-import os
-import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -20,34 +16,50 @@ from ..runtime.slabs import Box
 from .files import most_files, open_for_writing
 from .layout import Layout, check_unchanged
 from .library import Reader
+from .mappings import Mapping, mappings_of
 
 if TYPE_CHECKING:
-    from .dataset import Part
+    import h5py
 
 
-@dataclasses.dataclass(frozen=True)
-class _Mapping:
-    """A source, and where it goes.
+class Source(Protocol):
+    """What a virtual dataset needs of each of its sources, which are instances of `Part`."""
+
+    def reader(self) -> Reader: ...
+
+    def current(self) -> Reader: ...
+
+    def chunk_shape(self) -> tuple[int, ...] | None: ...
+
+    def read(self, rows: Array, box: Box, out: Array, last: int) -> None: ...
+
+    def advise(self, rows: Array, box: Box, last: int) -> None: ...
+
+    def prepare(self, first: Array, stop: Array, writing: Callable[[], set[int]]) -> None: ...
+
+
+S = TypeVar("S", bound=Source)
+
+
+class _Use(NamedTuple, Generic[S]):
+    """What one mapping gives to a read.
 
     Attributes
     ----------
-    span
-        The rows of the virtual dataset from its first to its last.
-    target, picked
-        The selections there and in the source, or None for one that is not a plain box.
-        `picked` is empty for the whole source.
-    needs
-        The least shape that the source must have, or the least size if it is used whole.
+    places, window
+        Which of the read's rows it fills, and where in the box.
+    numbers, inner
+        The same rows and window, counted within the mapping.
     """
 
-    part: Part
-    span: range
-    target: Box | None
-    picked: Box | None
-    needs: tuple[int, ...] | int
+    mapping: Mapping[S]
+    places: Array
+    window: Box
+    numbers: Array
+    inner: Box
 
 
-class Virtual(Reader):
+class Virtual(Reader, Generic[S]):
     """Reads boxes of the sources itself, and leaves other mappings to h5py after a check."""
 
     def __init__(
@@ -55,10 +67,10 @@ class Virtual(Reader):
         path: str,
         layout: Layout,
         owner: object,
-        dataset: Any,
-        source: Callable[[str, str, object], Part],
+        dataset: h5py.Dataset,
+        source: Callable[[str, str, object], S],
     ) -> None:
-        self.mappings = list(_mappings(dataset, layout, source))
+        self.mappings = list(mappings_of(dataset, layout, source))
         self.fill = dataset.fillvalue if layout.reason is None else None
         super().__init__(path, layout, owner)
         self.lows = np.array([mapping.span.start for mapping in self.mappings], np.int64)
@@ -66,23 +78,26 @@ class Virtual(Reader):
 
     def read(self, rows: Array, box: Box, out: Array) -> None:
         check_unchanged(self.layout)
-        touched = list(self._touched(rows, box))
-        requests = [self._request(*entry) for entry in touched]
-        if None in requests or self.layout.reason is not None:
-            for mapping, *_ in touched:
-                self._check_nested(mapping)
-            # HDF5 holds every source open, and takes one that it cannot open for missing.
-            step = len(rows) if len(touched) <= most_files() else 1
-            for at in range(0, len(rows), step):
-                self.read_uncached(rows[at : at + step], box, out[at : at + step])
+        uses = list(self._uses(rows, box))
+        requests = [request for use in uses if (request := self._request(use)) is not None]
+        if len(requests) < len(uses) or self.layout.reason is not None:
+            self._read_through_h5py(uses, rows, box, out)
             return
         covered = np.zeros(len(rows), bool)
-        for _, places, window, _ in touched:
-            covered[places] |= tuple(map(len, window)) == out.shape[1:]
+        for use in uses:
+            covered[use.places] |= tuple(map(len, use.window)) == out.shape[1:]
         out[~covered] = self.fill
-        for (mapping, places, window, _), request in zip(touched, requests, strict=True):
-            assert request is not None
-            _copy(mapping.part, *request, out[(slice(None), *map(_as_slice, window))], places)
+        for use, request in zip(uses, requests, strict=True):
+            target = out[(slice(None), *map(_as_slice, use.window))]
+            _copy(use.mapping.part, *request, target, use.places)
+
+    def _read_through_h5py(self, uses: list[_Use[S]], rows: Array, box: Box, out: Array) -> None:
+        for use in uses:
+            self._check_nested(use.mapping)
+        # HDF5 holds every source open, and takes one that it cannot open for missing.
+        step = len(rows) if len(uses) <= most_files() else 1
+        for at in range(0, len(rows), step):
+            self.read_uncached(rows[at : at + step], box, out[at : at + step])
 
     def prepare(self, first: Array, stop: Array) -> None:
         writing = functools.cache(open_for_writing)
@@ -92,9 +107,9 @@ class Virtual(Reader):
             part.prepare(*everything, writing)
 
     def advise(self, rows: Array, box: Box) -> None:
-        for entry in self._touched(rows, box):
-            if (request := self._request(*entry)) is not None:
-                entry[0].part.advise(*request, int(request[0].max()))
+        for use in self._uses(rows, box):
+            if (request := self._request(use)) is not None:
+                use.mapping.part.advise(*request, int(request[0].max()))
 
     def chunk_shape(self) -> tuple[int, ...] | None:
         """The first source's chunks, along this dataset's axes."""
@@ -122,41 +137,44 @@ class Virtual(Reader):
                 return f"in its source {mapping.part}, {inner}"
         return self.layout.reason
 
-    def sources(self) -> list[Part]:
+    def sources(self) -> list[S]:
         return list(dict.fromkeys(mapping.part for mapping in self.mappings))
 
-    def _touched(self, rows: Array, box: Box) -> Iterator[tuple[_Mapping, Array, Box, Any]]:
-        """The mappings that serve a read: which of its rows, where in the box, and with what."""
+    def uses_whole_sources(self) -> bool:
+        """Whether it is certain that no value of a source is left out."""
+        unused = {part: math.prod(part.reader().layout.shape) for part in self.sources()}
+        for part, picked in {(mapping.part, mapping.picked) for mapping in self.mappings}:
+            if picked is not None:
+                unused[part] -= math.prod(map(len, picked)) if picked else unused[part]
+        return not any(unused.values())
+
+    def _uses(self, rows: Array, box: Box) -> Iterator[_Use[S]]:
+        """The mappings that serve a read."""
         for at in ((self.lows <= rows.max()) & (self.highs > rows.min())).nonzero()[0]:
             mapping = self.mappings[at]
             along = mapping.span if mapping.target is None else mapping.target[0]
             numbers, rest = np.divmod(rows - along.start, along.step)
             places = ((rest == 0) & (numbers >= 0) & (numbers < len(along))).nonzero()[0]
             shared = list(map(_shared, box, mapping.target[1:])) if mapping.target else []
-            if len(places) and all(window for window, _ in shared):
-                inner = [picks for _, picks in shared]
-                yield (
-                    mapping,
-                    places,
-                    tuple(window for window, _ in shared),
-                    (numbers[places], inner),
-                )
+            window = tuple(ours for ours, _ in shared)
+            if len(places) and all(window):
+                inner = tuple(theirs for _, theirs in shared)
+                yield _Use(mapping, places, window, numbers[places], inner)
 
-    def _request(
-        self, mapping: _Mapping, places: Array, window: Box, picks: tuple[Array, list[range]]
-    ) -> tuple[Array, Box] | None:
+    def _request(self, use: _Use[S]) -> tuple[Array, Box] | None:
         """The rows and box to read from the source, or None if h5py must do the mapping."""
-        match = self._match(mapping)
+        match = self._match(use.mapping)
         if match is None:
             return None
-        (picked, axes), (numbers, inner) = match, picks
+        picked, axes = match
         for ours, theirs in axes.items():
             if ours:
-                picked[theirs] = picked[theirs][_as_slice(inner[ours - 1])]
-        rows = picked[0].start + numbers * picked[0].step if 0 in axes else np.array(picked[0])
-        return rows, tuple(picked[1:])
+                picked[theirs] = picked[theirs][_as_slice(use.inner[ours - 1])]
+        if 0 in axes:
+            return picked[0].start + use.numbers * picked[0].step, tuple(picked[1:])
+        return np.array(picked[0]), tuple(picked[1:])  # All of it goes into one of our rows.
 
-    def _match(self, mapping: _Mapping) -> tuple[list[range], dict[int, int]] | None:
+    def _match(self, mapping: Mapping[S]) -> tuple[list[range], dict[int, int]] | None:
         """The source's box, and its axis for each of ours that is longer than one."""
         source = self._checked(mapping)
         if mapping.target is None or mapping.picked is None or self.layout.reason is not None:
@@ -171,14 +189,16 @@ class Virtual(Reader):
             return None
         return picked, dict(zip(ours, theirs, strict=True))
 
-    def _check_nested(self, mapping: _Mapping) -> None:
+    def _check_nested(self, mapping: Mapping[S]) -> None:
+        """Check the sources of a source that is virtual too."""
         inner = mapping.part.reader()
         if isinstance(inner, Virtual):
             for nested in inner.mappings:
                 inner._checked(nested)
                 inner._check_nested(nested)
 
-    def _checked(self, mapping: _Mapping) -> Layout:
+    def _checked(self, mapping: Mapping[S]) -> Layout:
+        """The layout of a mapping's source, which must be there and large enough."""
         try:
             source = mapping.part.current().layout
         except DataError as error:
@@ -201,7 +221,7 @@ class Virtual(Reader):
         return source
 
 
-def _copy(part: Part, rows: Array, box: Box, target: Array, places: Array) -> None:
+def _copy(part: Source, rows: Array, box: Box, target: Array, places: Array) -> None:
     shape = (len(rows), *map(len, box))
     run = target[places[0] : places[-1] + 1]
     if len(run) == len(places) == len(rows) and run[0].size == math.prod(shape[1:]):
@@ -230,96 +250,3 @@ def _shared(one: range, other: range) -> tuple[range, range]:
         for part in (one, other)
     )
     return ours, theirs
-
-
-def _mappings(
-    dataset: Any, layout: Layout, source: Callable[[str, str, object], Part]
-) -> Iterator[_Mapping]:
-    from h5py import h5s
-
-    creation = dataset.id.get_create_plist()
-    parts: dict[tuple[str, str], Part] = {}
-    for at in range(creation.get_virtual_count()):
-        space = creation.get_virtual_vspace(at)
-        if space.get_select_type() == h5s.SEL_NONE:
-            continue
-        names = creation.get_virtual_filename(at), creation.get_virtual_dsetname(at)
-        inner = creation.get_virtual_srcspace(at)
-        for block, span, target in _targets(space, dataset.shape, names):
-            file, name = (re.sub("%[b%]", _substitute(block), text) for text in names)
-            if (file, name) not in parts:
-                lane = None if target is None else target[1:]
-                parts[file, name] = source(_locate(file, layout.path), name, lane)
-            picked: Box | None = ()
-            needs: tuple[int, ...] | int = 0 if target is None else math.prod(map(len, target))
-            if inner.get_select_type() != h5s.SEL_ALL:
-                picked, needs = _box(inner), _extent(inner)
-            yield _Mapping(parts[file, name], span, target, picked, needs)
-
-
-def _substitute(block: int) -> Callable[[re.Match[str]], str]:
-    return lambda match: "%" if match[0] == "%%" else str(block)
-
-
-def _targets(
-    space: Any, shape: tuple[int, ...], names: tuple[str, str]
-) -> Iterator[tuple[int, range, Box | None]]:
-    """The span and box of a selection, or of each block where every block has its own source."""
-    from h5py import h5s
-
-    if space.get_select_type() == h5s.SEL_ALL:
-        yield 0, range(shape[0]), tuple(map(range, shape))
-    elif (axis := _unlimited_axis(space)) is None:
-        low, high = space.get_select_bounds()
-        yield 0, range(low[0], high[0] + 1), _box(space)
-    elif any("%b" in text.replace("%%", "") for text in names):
-        start, stride, _, size = space.get_regular_hyperslab()
-        for block, first in enumerate(range(start[axis], shape[axis], stride[axis])):
-            yield block, range(shape[0]) if axis else range(first, first + size[0]), None
-    else:
-        yield 0, range(shape[0]), None
-
-
-def _unlimited_axis(space: Any) -> int | None:
-    from h5py import h5s
-
-    if not space.is_regular_hyperslab():
-        return None
-    pairs = zip(*space.get_regular_hyperslab()[2:], strict=True)
-    return next((axis for axis, pair in enumerate(pairs) if h5s.UNLIMITED in pair), None)
-
-
-def _extent(space: Any) -> tuple[int, ...]:
-    if _unlimited_axis(space) is not None:
-        return ()
-    return tuple(high + 1 for high in space.get_select_bounds()[1])
-
-
-def _box(space: Any) -> Box | None:
-    if not space.is_regular_hyperslab() or _unlimited_axis(space) is not None:
-        return None
-    box = []
-    for start, stride, count, size in zip(*space.get_regular_hyperslab(), strict=True):
-        if count == 1 or stride == size:
-            box.append(range(start, start + count * size))
-        elif size == 1:
-            box.append(range(start, start + count * stride, stride))
-        else:
-            return None
-    return tuple(box)
-
-
-def _locate(name: str, virtual: str) -> str:
-    """The path of a source file, searched for in the order that HDF5 uses."""
-    if name == ".":
-        return virtual
-    folder = os.path.dirname(virtual)
-    tail = os.path.basename(name) if os.path.isabs(name) else name
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":")
-    folders = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(virtual))]
-    first = [name] if os.path.isabs(name) else []
-    for path in first + [os.path.join(place, tail) for place in folders]:
-        with contextlib.suppress(OSError):
-            os.stat(path)
-            return os.path.abspath(path)
-    return os.path.join(folder, name)

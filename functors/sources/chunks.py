@@ -22,13 +22,15 @@ from ..columns.stored import Store, Stored
 from ..errors import DataError
 from ..files.commit import PathLike
 from ..files.npz import BEST_DEFLATE, Npz
+from ..files.paths import refuse_special
 from ..functor import Functor
 from ..runtime import lru
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
 
-MOST_RECORDS = 1_000_000_000
+MOST_RECORDS = 100_000_000
+_TRUSTED_RECORDS = 1 << 16  # A chunk that claims no more is opened only when it is read.
 
 
 def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
@@ -55,6 +57,7 @@ def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
     if on_error not in ("raise", "skip"):
         raise ValueError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
     path = Path(folder).absolute()
+    refuse_special(path)
     files = os.listdir(path)
     found = _newest(files)
     if caches := caches_in(path, deep=not found):
@@ -104,17 +107,27 @@ def _chains(found: dict[str, ChunkName]) -> list[list[ChunkName]]:
 
 
 def _lengths(folder: Path, names: list[ChunkName], on_error: str) -> Array:
-    """The lengths in the names. One that its file cannot hold must not size any array."""
+    """The lengths in the names. One that its file does not bear out must not size any array."""
     lengths = [name.length for name in names]
     for at, name in enumerate(names):
-        path = folder / str(name)
-        if name.length > 1 << 16 and name.length > path.stat().st_size * BEST_DEFLATE:
+        if name.length <= _TRUSTED_RECORDS:
+            continue
+        try:
+            _check_length(folder, name)
+        except DataError:
             if on_error == "raise":
-                raise DataError(f"{path} is damaged: it is too small for {name.length} records.")
+                raise
             lengths[at] = 1
     if sum(lengths) > MOST_RECORDS:
         raise DataError(f"{folder} has {sum(lengths)} records, over the limit of {MOST_RECORDS}.")
     return np.array(lengths, np.int64)
+
+
+def _check_length(folder: Path, name: ChunkName) -> None:
+    path = folder / str(name)
+    if name.length > path.stat().st_size * BEST_DEFLATE:
+        raise DataError(f"{path} is damaged: it is too small for {name.length} records.")
+    _open(folder, name).close()
 
 
 def _open(folder: Path, name: ChunkName) -> Npz:

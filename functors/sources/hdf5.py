@@ -9,36 +9,47 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name
 from ..columns.ids import as_ids, comparable, trains_of_rows
-from ..columns.stored import Stored
+from ..columns.stored import Store, Stored
 from ..errors import DataError
 from ..functor import Functor
 from ..h5.dataset import Part
-from ..h5.files import Stamp, opened, stamp_of
+from ..h5.files import opened, stamp_of
 from ..h5.layout import Layout
+from ..h5.linked import not_repeated
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.handles import close_files
+from ..runtime.versions import Stamp
+from .limits import check_rows, check_shapes
+from .packed import Packing, Unpacked, packing_of, wants_unpacking
 from .written import written
 
+if TYPE_CHECKING:
+    import h5py
+
 Path = str | os.PathLike[str]
+
+_MOST_ID_BYTES = 1000
 
 
 def hdf5(
     files: Path | Iterable[Path],
     dataset: str | Sequence[str] | Mapping[str, str] | None = None,
     *,
-    train_ids: Any = None,
-    rows_per_train: Any = None,
+    train_ids: ArrayLike | None = None,
+    rows_per_train: ArrayLike | None = None,
+    unpack: bool | None = None,
 ) -> Functor:
     """The rows of a dataset in one HDF5 file, or in several laid end to end.
 
@@ -61,6 +72,10 @@ def hdf5(
     rows_per_train
         A number, a count for each train, or ``"auto"`` for runs of equal IDs. Kernels then get a
         frame axis. Among several datasets, one with a row for each train has none.
+    unpack
+        For datasets with the attributes ``scale_factor``, ``add_offset``, ``_FillValue`` or
+        ``missing_value``: True gives the values that xarray gives, and False the stored ones. By
+        default the stored ones come with a warning.
 
     Examples
     --------
@@ -83,7 +98,7 @@ def hdf5(
         if not names or not all(isinstance(name, str) for name in (*names, *names.values())):
             raise TypeError("dataset must be a name, or a list or dict with at least one name.")
     try:
-        read = functools.partial(_read, paths)
+        read = functools.partial(_read, paths, unpack)
         plain = train_ids is None and rows_per_train is None
         own = written(paths, names, bare, read) if plain else None
         bundle = own or read(names, train_ids, rows_per_train, bare)
@@ -94,16 +109,34 @@ def hdf5(
 
 
 def _read(
-    paths: list[str], names: Mapping[str, str | None], train_ids: Any, per_train: Any, bare: bool
+    paths: list[str],
+    unpack: bool | None,
+    names: Mapping[str, str | None],
+    train_ids: ArrayLike | None,
+    per_train: ArrayLike | None,
+    bare: bool,
 ) -> Bundle:
     fields = {key: _Series.of(paths, name) for key, name in names.items()}
+    longest = max(fields.values(), key=lambda series: int(series.ends[-1]))
+    if len(paths) > 1 and longest.indirect:
+        # A pattern such as *.h5 matches a master file, and also the files that it stands for.
+        remaining = not_repeated(paths, longest.parts)
+        if remaining != paths:
+            paths = remaining
+            fields = {key: _Series.of(paths, name) for key, name in names.items()}
+    ids: ArrayLike | _Ids | None = train_ids
     if isinstance(train_ids, str):
         by_file = zip(paths, *(series.parts for series in fields.values()), strict=True)
-        train_ids = _Ids([_ids_in(path, train_ids, groups) for path, *groups in by_file])
-    return _bundle(fields, train_ids, per_train, bare)
+        ids = _Ids([_ids_in(path, train_ids, groups) for path, *groups in by_file])
+    return _bundle(fields, ids, per_train, bare, unpack)
 
 
-def from_dataset(dataset: Any, *, train_ids: Any = None, rows_per_train: Any = None) -> Functor:
+def from_dataset(
+    dataset: h5py.Dataset,
+    *,
+    train_ids: ArrayLike | None = None,
+    rows_per_train: ArrayLike | None = None,
+) -> Functor:
     """The functor of an open ``h5py.Dataset``. `train_ids` may name a dataset in its file."""
     import h5py
 
@@ -116,10 +149,12 @@ def from_dataset(dataset: Any, *, train_ids: Any = None, rows_per_train: Any = N
         stack = Stack([part])
         if isinstance(train_ids, str):
             train_ids = find_dataset(dataset.file, train_ids)
+        ids: ArrayLike | _Ids | None = train_ids
         if isinstance(train_ids, h5py.Dataset):
-            train_ids = _Ids([_read_ids(LivePart(train_ids))])
-        series = _Series(stack, [stack.parts], _units(dataset))
-        bundle = _bundle({"data": series}, train_ids, rows_per_train, True)
+            ids = _Ids([_read_ids(LivePart(train_ids))])
+        series = _Series(stack, [stack.parts], _units(dataset), [_packing(dataset)], False)
+        _check_claims(dataset)
+        bundle = _bundle({"data": series}, ids, rows_per_train, True, None)
     finally:
         close_files()
     return Functor._of(bundle, f"Dataset({part.name})")
@@ -150,11 +185,20 @@ def _natural(path: str) -> tuple[list[str | int], str]:
     return [int(piece) if at % 2 else piece for at, piece in pieces], path
 
 
-def _units(dataset: Any) -> str | None:
+def _units(dataset: h5py.Dataset) -> str | None:
     attributes = dataset.attrs
     if symbol := text(attributes.get("unitSymbol")):
         return (text(attributes.get("metricPrefixSymbol")) or "") + symbol
     return text(attributes.get("units")) or text(attributes.get("unit"))
+
+
+def _packing(dataset: h5py.Dataset) -> Packing:
+    return packing_of(dataset.attrs, dataset.dtype)
+
+
+def _check_claims(dataset: h5py.Dataset) -> None:
+    what = f"{dataset.name} in {dataset.file.filename}"
+    check_shapes(dataset.shape[1:], dataset.chunks or (), dataset.dtype.itemsize, what)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,15 +208,22 @@ class _Series:
     stack: Stack
     parts: list[list[Part]]
     units: str | None
+    packings: list[Packing]
+    indirect: bool  # Whether a file's rows lie in another file.
 
     @classmethod
     def of(cls, paths: list[str], name: str | None) -> _Series:
-        parts, units = [], {}
+        parts, units, packings, indirect = [], {}, [], False
         for path in paths:
             with opened(path, keep=True) as file:
                 try:
                     parts.append([Part(path, found) for found in stacked_names(file, name)])
-                    units[_units(find_dataset(file, parts[-1][0].name))] = parts[-1][0]
+                    for part in parts[-1]:
+                        dataset = find_dataset(file, part.name)
+                        _check_claims(dataset)
+                        units[_units(dataset)] = part
+                        packings.append(_packing(dataset))
+                        indirect |= dataset.is_virtual or dataset.file.filename != file.filename
                 except DataError:
                     raise
                 except LIBRARY_ERRORS as error:
@@ -181,9 +232,17 @@ class _Series:
         if len(units) > 1:
             listed = ", but ".join(f"{part} is in {unit}" for unit, part in list(units.items())[:2])
             raise DataError(f"{listed}. Open files with different units separately.")
-        return cls(
-            Stack([part for group in parts for part in group]), parts, next(iter(units), None)
-        )
+        stack = Stack([part for group in parts for part in group])
+        return cls(stack, parts, next(iter(units), None), packings, indirect)
+
+    def store(self, unpack: bool | None) -> tuple[Store, np.dtype[np.generic]]:
+        """The store that gives the field's values, and their type."""
+        stack = self.stack
+        packings = dict(zip(map(str, stack.parts), self.packings, strict=True))
+        if not wants_unpacking(packings, unpack, "tm.hdf5"):
+            return stack, stack.dtype
+        unpacked = Unpacked(stack, stack.dtype, stack.lengths, self.packings)
+        return unpacked, unpacked.dtype
 
     @property
     def ends(self) -> Array:
@@ -213,7 +272,7 @@ class _SameIds:
     count: int
     digest: bytes
 
-    def __call__(self, file: Any, layout: Layout) -> None:
+    def __call__(self, file: h5py.File, layout: Layout) -> None:
         if stamp_of(self.path) == self.stamp:
             return
         if _digest(_read_ids(Part(self.path, self.name))[: self.count]) != self.digest:
@@ -230,6 +289,9 @@ def _read_ids(part: Part) -> Array:
     stack = Stack([part])
     if stack.shape not in ((), (1,)):
         raise DataError(f"{part} cannot hold train IDs, since its rows have shape {stack.shape}.")
+    check_rows(int(stack.lengths[0]), f"The dataset of train IDs {part}")
+    if stack.dtype.itemsize > _MOST_ID_BYTES:
+        raise DataError(f"{part} has IDs over the limit of {_MOST_ID_BYTES} bytes.")
     values = np.empty((stack.lengths[0], *stack.shape), stack.dtype)
     stack.read(np.arange(len(values)), tuple(map(range, stack.shape)), values)
     return as_ids(values, f"The train IDs {part}")
@@ -246,7 +308,13 @@ def _ids_in(path: str, name: str, groups: Iterable[list[Part]]) -> Array:
     return ids
 
 
-def _bundle(fields: Mapping[str, _Series], train_ids: Any, per_train: Any, bare: bool) -> Bundle:
+def _bundle(
+    fields: Mapping[str, _Series],
+    train_ids: ArrayLike | _Ids | None,
+    per_train: ArrayLike | None,
+    bare: bool,
+    unpack: bool | None,
+) -> Bundle:
     """The longest field defines the trains. Any other has as many rows, or one for each train."""
     longest = max(fields.values(), key=lambda series: int(series.ends[-1]))
     rows = int(longest.ends[-1])
@@ -257,6 +325,8 @@ def _bundle(fields: Mapping[str, _Series], train_ids: Any, per_train: Any, bare:
         if per_train is None and len(train_ids) == rows and (train_ids[1:] == train_ids[:-1]).any():
             per_train = "auto"
     ids, counts = trains_of_rows(rows, train_ids, per_train, str(longest))
+    if counts is not None:
+        check_rows(int(counts.max(initial=0)), f"A train of {longest}")
     ones = np.ones(len(ids), np.int64)
 
     def check_in_step(ends: Array, what: str) -> None:
@@ -276,7 +346,8 @@ def _bundle(fields: Mapping[str, _Series], train_ids: Any, per_train: Any, bare:
     for key, series in fields.items():
         check_in_step(series.ends, series.parts[0][0].name)
         own = counts if series.ends[-1] == rows else None
-        field = Field(series.stack.shape, series.stack.dtype, own is not None, units=series.units)
+        store, dtype = series.store(unpack)
+        field = Field(series.stack.shape, dtype, own is not None, units=series.units)
         own = ones if own is None else own
-        columns[key] = Stored(series.stack, field, starts(own), own)
+        columns[key] = Stored(store, field, starts(own), own)
     return Bundle(ids, columns, "bare" if bare else "dict")

@@ -2,34 +2,54 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import copy
+import dataclasses
 import functools
+import importlib
 import itertools
+import math
 import os
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..columns.bundle import Bundle
 from ..columns.field import Field
 from ..columns.ids import trains_of_rows
 from ..columns.stored import Store, Stored
 from ..errors import DataError, near_matches
+from ..files.paths import refuse_special
 from ..functor import Functor
-from ..runtime import lru
+from ..runtime import lru, versions
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
+from .limits import check_rows, check_shapes
+from .packed import Packing, Unpacked, packing_of, wants_unpacking
 
+if TYPE_CHECKING:
+    from zarr import Array as ZarrArray
+    from zarr import Group
+
+_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_MOST_ROWS = 1 << 40  # In one array, so that no sum of row numbers overflows.
 _RUN_BYTES = 8 << 20  # Neighbouring chunks are fetched in one call, up to this size.
 
 
 def zarr(
-    store: Any, path: str | None = None, *, train_ids: Any = None, rows_per_train: Any = None
+    store: object,
+    path: str | None = None,
+    *,
+    train_ids: ArrayLike | None = None,
+    rows_per_train: ArrayLike | None = None,
+    unpack: bool | None = None,
 ) -> Functor:
     """A Zarr array (v2 or v3, sharded too), or a group with one array for each ID, as a source.
 
@@ -46,6 +66,10 @@ def zarr(
         For an array: the IDs, or the path of the array in the same store that holds them.
     rows_per_train
         For an array: a number, a count for each train, or ``"auto"`` for runs of equal IDs.
+    unpack
+        For arrays with a ``scale_factor``, an ``add_offset`` or a value that marks missing data:
+        True gives the values that xarray gives, and False the stored ones. By default the stored
+        ones come with a warning.
 
     Examples
     --------
@@ -76,28 +100,32 @@ def zarr(
         arrays = {"": node}
         _check_alike(arrays, where)
         if isinstance(train_ids, str):
-            listed = _member(root, train_ids)
-            with _reading(_address(listed)):
-                train_ids = listed[...]
+            train_ids = _read_ids(_member(root, train_ids))
         elif isinstance(train_ids, library.Array):
-            train_ids = train_ids[...]
+            train_ids = _read_ids(train_ids)
         ids, counts = trains_of_rows(node.shape[0], train_ids, rows_per_train, where)
     field = _describe(next(iter(arrays.values())), framed=counts is not None)
     counts = np.ones(len(ids), np.int64) if counts is None else counts
-    column = Stored(ZarrStore(node, list(arrays.values())), field, starts(counts), counts)
+    check_rows(int(counts.max(initial=0)), f"A train of {where}")
+    rows: Store = ZarrStore(node, list(arrays.values()))
+    packings = {_address(array): _packing(array) for array in arrays.values()}
+    if wants_unpacking(packings, unpack, "tm.zarr"):
+        lengths = np.array([array.shape[0] for array in arrays.values()], np.int64)
+        rows = unpacked = Unpacked(rows, field.dtype, lengths, list(packings.values()))
+        field = dataclasses.replace(field, dtype=unpacked.dtype)
+    column = Stored(rows, field, starts(counts), counts)
     return Functor._of(Bundle(ids, {"data": column}, "bare"), "zarr")
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
-        import zarr as library
+        return importlib.import_module("zarr")
     except ImportError as error:
         message = "tm.zarr() needs the zarr package: pip install 'trainmap[zarr]'."
         raise ImportError(message, name="zarr") from error
-    return library
 
 
-def _open(store: Any) -> Any:
+def _open(store: object) -> ZarrArray | Group:
     library = _library()
     if isinstance(store, library.Array | library.Group):
         return store
@@ -106,13 +134,16 @@ def _open(store: Any) -> Any:
         store = Path(store).absolute()
         if not store.exists():
             raise FileNotFoundError(f"There is no Zarr store at {store}.")
+        refuse_special(store)
         if store.is_file():
             store = library.storage.ZipStore(store, mode="r")
+        for name in _METADATA:
+            refuse_special(Path(where, name))
     with _reading(where):
         return library.open(store, mode="r")
 
 
-def _member(root: Any, path: str | None) -> Any:
+def _member(root: ZarrArray | Group, path: str | None) -> ZarrArray | Group:
     if not path or path == "/":
         return root
     if not isinstance(root, _library().Group):
@@ -123,7 +154,7 @@ def _member(root: Any, path: str | None) -> Any:
         return root[path]
 
 
-def _address(node: Any) -> str:
+def _address(node: ZarrArray | Group) -> str:
     return str(node.store_path).removeprefix("file://")
 
 
@@ -139,7 +170,7 @@ def _reading(what: str) -> Iterator[None]:
         ) from error
 
 
-def _check_alike(arrays: Mapping[str, Any], where: str) -> None:
+def _check_alike(arrays: Mapping[str, ZarrArray], where: str) -> None:
     if not arrays:
         raise DataError(f"The group {where} holds no arrays.")
     first_name, first = next(iter(arrays.items()))
@@ -148,6 +179,9 @@ def _check_alike(arrays: Mapping[str, Any], where: str) -> None:
             raise DataError(f"{where} holds the group {name!r}. Pass the path of what to read.")
         if not array.shape:
             raise DataError(f"{_address(array)} is a single value, without an axis of rows.")
+        check_shapes(array.shape[1:], array.chunks, array.dtype.itemsize, _address(array))
+        if array.shape[0] > _MOST_ROWS:
+            raise DataError(f"{_address(array)} claims more than {_MOST_ROWS:,} rows.")
         if array.shape[1:] != first.shape[1:] or _native(array) != _native(first):
             raise DataError(
                 f"In {where}, {name!r} is {array.dtype} {array.shape} but {first_name!r} is "
@@ -156,12 +190,36 @@ def _check_alike(arrays: Mapping[str, Any], where: str) -> None:
             )
 
 
-def _native(array: Any) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.dtype(array.dtype)
+def _read_ids(array: ZarrArray) -> Array:
+    where = _address(array)
+    _check_alike({"": array}, where)
+    check_rows(math.prod(array.shape), f"The array of train IDs {where}")
+    with _reading(where):
+        ids: Array = array[...]
+    return ids
+
+
+def _packing(array: ZarrArray) -> Packing:
+    attributes = dict(array.attrs)
+    fill = attributes.get("_FillValue")
+    if isinstance(fill, str) and array.dtype.kind == "f":  # As xarray writes a float in version 3.
+        with _reading(_address(array)):
+            attributes["_FillValue"] = np.frombuffer(base64.b64decode(fill), "<f8")
+    # In version 2, xarray marks missing values with the array's own fill value. Other writers
+    # leave that at 0, and mean nothing by it.
+    by_xarray = array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes
+    fill = array.metadata.fill_value
+    if by_xarray and fill is not None and (fill != 0 or packing_of(attributes, array.dtype)):
+        attributes["_FillValue"] = fill
+    return packing_of(attributes, array.dtype)
+
+
+def _native(array: ZarrArray) -> np.dtype[np.generic]:
+    dtype: np.dtype[np.generic] = np.dtype(array.dtype)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _describe(array: Any, framed: bool) -> Field:
+def _describe(array: ZarrArray, framed: bool) -> Field:
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     named = names and len(names) == array.ndim and all(names)
     units = array.attrs.get("units")
@@ -189,7 +247,7 @@ class ZarrStore(Store):
 
     compressed = True
 
-    def __init__(self, node: Any, arrays: list[Any]) -> None:
+    def __init__(self, node: ZarrArray | Group, arrays: list[ZarrArray]) -> None:
         storage = _library().storage
         self.address = _address(node)
         self.paths = [array.path for array in arrays]
@@ -210,7 +268,7 @@ class ZarrStore(Store):
         self._opened = os.getpid(), store, dict(enumerate(arrays))
         self._chunks = tuple(map(int, arrays[0].chunks))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_opened": (None, None, {})}
 
     @property
@@ -222,6 +280,28 @@ class ZarrStore(Store):
 
     def prepare(self, first: Array, counts: Array) -> None:
         lru.forget(self)  # The data may have been rewritten since the last pass.
+        with contextlib.suppress(DataError):  # Reading reports it.
+            self._see_version()
+
+    def _see_version(self) -> None:
+        """Raise if the store was replaced during this call. Zarr would give fill values."""
+        if not self._files:
+            return
+        place = self._files[0]
+        paths = [place] if self._zipped else [os.path.join(place, name) for name in _METADATA]
+        path = next(filter(os.path.exists, paths), None)
+        if path is None:
+            raise DataError(f"The Zarr store {place} is gone. Copy it again.")
+        try:
+            versions.see(self, path, versions.Stamp.of(os.stat(path)))
+        except versions.MixedVersionsError:
+            if self._zipped or not self._has_grown():
+                raise
+
+    def _has_grown(self) -> bool:
+        """Whether rows were appended, which rewrites the metadata but no row that is read."""
+        array = _library().open_array(self._store, path=self.paths[0], mode="r")
+        return bool(array.shape[0] > self.shapes[0][0])
 
     def read(self, rows: Array, box: Box, out: Array) -> None:
         for number, entries in lru.by_chunk(self._first, rows):
@@ -234,10 +314,11 @@ class ZarrStore(Store):
                 chunking = Chunking(self.shapes[number], array.chunks)
                 decode = functools.partial(_decode, array)
                 read_by_slabs(self, chunking, decode, own, box, target, name=number)
+                self._see_version()
             if not in_a_row:
                 out[entries] = target
 
-    def _array(self, number: int) -> Any:
+    def _array(self, number: int) -> ZarrArray:
         """An open array. zarr itself starts its event loop anew after a fork."""
         library = _library()
         pid, store, arrays = self._opened
@@ -256,7 +337,7 @@ class ZarrStore(Store):
         return arrays[number]
 
 
-def _decode(array: Any, rows: Array, box: Box, out: Array) -> None:
+def _decode(array: ZarrArray, rows: Array, box: Box, out: Array) -> None:
     """Fill `out`, with one request for each run of neighbouring chunks."""
     order = np.argsort(rows, kind="stable")
     rows, depth = rows[order], array.chunks[0]

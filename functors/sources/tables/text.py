@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DataError, near_matches
+from ...files.paths import refuse_special
 
 MOST_BYTES = 256 << 20
 MOST_CELLS = 50_000_000
@@ -94,6 +95,7 @@ def read_cells(
 
 
 def _decode(path: Path, encoding: str | None) -> str:
+    refuse_special(path)
     with path.open("rb") as file:
         raw = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
     if raw is None or len(raw) > MOST_BYTES:

@@ -1,0 +1,110 @@
+"""Making sure that one call reads one version of each file.
+
+Between calls a file may change, and is then read as it now is. Within a call, rows from two
+versions would make one wrong result. So the first version that a call sees is noted, and any other
+is an error. Forked workers and threads share these notes. Workers on other computers do not, so
+for them the caller compares the files when the call ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ..errors import DataError
+
+
+class Stamp(NamedTuple):
+    """What tells one version of a file from the next."""
+
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class MixedVersionsError(DataError):
+    """A file has changed during a call."""
+
+
+class Watch:
+    """The versions that one call, or one loop over trains, has seen."""
+
+    def __init__(self) -> None:
+        self._seen: weakref.WeakKeyDictionary[object, dict[str, Stamp]]
+        self._seen = weakref.WeakKeyDictionary()
+        self._remote: dict[str, Stamp] = {}
+
+    def see(self, reader: object, path: str, stamp: Stamp) -> None:
+        first = self._seen.setdefault(reader, {}).setdefault(path, stamp)
+        if change := _change(first, stamp):
+            raise _mixed(path, change)
+
+    def read_elsewhere(self, paths: Iterable[str]) -> None:
+        """Note the files that workers on other computers are about to read."""
+        for path in paths:
+            if (stamp := _stamp_of_file(path)) is not None:
+                self._remote.setdefault(path, stamp)
+
+    def check_remote(self) -> None:
+        """Raise if one of those has changed. One that is gone has failed its reads already."""
+        for path, first in self._remote.items():
+            now = _stamp_of_file(path) or first
+            still_being_written = now.inode == first.inode and now.size > first.size
+            if (change := _change(first, now)) and not still_being_written:
+                raise _mixed(path, change)
+
+
+_watches: list[Watch] = []
+
+
+@contextlib.contextmanager
+def one_version() -> Iterator[Watch]:
+    """The context of a call, or of a user's loop over trains."""
+    watch = Watch()
+    _watches.append(watch)
+    try:
+        yield watch
+        watch.check_remote()
+    finally:
+        _watches.remove(watch)
+
+
+def see(reader: object, path: str, stamp: Stamp) -> None:
+    """Note the version that a reader has found. It must be the one that this call began with."""
+    for watch in _watches[-1:]:
+        watch.see(reader, path, stamp)
+
+
+def _stamp_of_file(path: str) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return Stamp.of(status) if stat.S_ISREG(status.st_mode) else None
+
+
+def _change(first: Stamp, now: Stamp) -> str | None:
+    """What was done to the contents. A new owner, mode or hard link changes none."""
+    if now.inode != first.inode:
+        return "replaced"
+    if now.size < first.size:
+        return "cut short"
+    if now.size > first.size or now.modified != first.modified:
+        return "written to"
+    return None
+
+
+def _mixed(path: str, change: str) -> MixedVersionsError:
+    return MixedVersionsError(
+        f"{path} was {change} while it was being read, so the result would mix two versions of "
+        "it. Run again once its writer has finished."
+    )
