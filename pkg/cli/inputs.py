@@ -49,9 +49,14 @@ class Input:
 
     @functools.cached_property
     def run(self) -> Run:
-        lenient = self.call.on_error != "raise"
+        call = self.call
         return Run(
-            self.files, self.call.cleanup, lenient=lenient, parallel=self.call.backend != "mpi"
+            self.files,
+            call.cleanup,
+            lenient=call.on_error != "raise",
+            parallel=call.backend != "mpi",
+            modules=call.modules,
+            parallel_gain=bool(call.parallel_gain),
         )
 
     def main(self) -> tm.Functor:
@@ -62,6 +67,8 @@ class Input:
             if getattr(call, name) is not None:
                 fits = "--dataset" if self.kind == "run" else "European XFEL runs, not --dataset"
                 raise UsageError(f"--{name.replace('_', '-')} goes with {fits}.")
+        if call.parallel_gain and self.kind != "run":
+            raise UsageError("--parallel-gain goes with European XFEL runs, not --dataset.")
         if self.kind == "run":
             return self._guarded(self.run.frames(call.source, call.modules))
         if self.kind == "chunks":

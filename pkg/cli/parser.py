@@ -80,6 +80,8 @@ def _selection(add: Adder) -> None:
     text = "a run's detector or SOURCE,KEY, or a unique part of it (default: the only detector)"
     _option(add, "--source", "NAME", str, text)
     _option(add, "--modules", "LIST", values.modules, "the detector's modules: 0,3 or 0:4")
+    text = "for LPD: a train holds its frames in each of the three gain stages in turn"
+    add("--parallel-gain", action="store_true", help=text)
     _option(add, "--trains", "RANGE", values.choice, "trains by position: 0:100, ::10 or 3,5")
     _option(add, "--train-ids", "RANGE", values.choice, "trains by ID")
     _option(add, "--frames", "RANGE", values.choice, "frames by their place in a train")
