@@ -19,6 +19,7 @@ from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.handles import close_files
+from ..functors.runtime.versions import one_version
 from ..results.report import Report
 from ..workers.driver import Driver, Ledger
 from ..workers.job import Job, Task, Worker
@@ -40,6 +41,8 @@ class Call:
 
     def __enter__(self) -> Self:
         self.backend.__enter__()
+        self._watching = one_version()
+        self._watch = self._watching.__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -48,6 +51,7 @@ class Call:
         finally:
             release_buffers()
             close_files()
+            self._watching.__exit__(*exception)
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
@@ -83,6 +87,8 @@ class Call:
         """Let the columns do once what workers on this node would each do."""
         if self.backend.shares_memory:
             prepare(columns)
+        else:
+            self._watch.read_elsewhere(path for column in walk(columns) for path in column.files())
 
     def planned(self) -> None:
         """Note that the real work starts now."""
