@@ -43,13 +43,13 @@ def the_programs_own_messages_stay_apart(site):
 
 
 def arrays_travel_in_pieces(site):
-    from trainmap.backends.mpi import link as mpi_link
+    from trainmap.backends.mpi.link import Link
 
-    whole, mpi_link.PIECE = mpi_link.PIECE, 10_007
+    whole, Link.piece_bytes = Link.piece_bytes, 10_007
     ramp = np.arange(50_000.0)
     if (found := site.collect(lambda index, train_id, data: ramp + index)) is not None:
         assert (found == ramp + np.arange(40)[:, None]).all()
-    mpi_link.PIECE = whole
+    Link.piece_bytes = whole
 
 
 def waiting_ranks_sleep(site):
@@ -149,7 +149,7 @@ def stuck_in_a_train(folder):
 
     from trainmap.backends.mpi import leader as mpi
 
-    mpi.GRACE = 0.1
+    mpi.GRACE_SECONDS = 0.1
     with contextlib.suppress(OSError):
         tm.map(kernel, VALUES, backend="mpi")
 

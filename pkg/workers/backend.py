@@ -3,23 +3,46 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Self
+from types import TracebackType
+from typing import Protocol, Self
 
-from .job import Job, Task
+from .job import Job
+from .messages import Event, Task
 from .options import Options
 
 # How long workers get to finish their trains, after another has failed.
-GRACE = 10.0
+GRACE_SECONDS = 10.0
 
 
 class Ending(enum.Enum):
+    """How a job's workers are stopped."""
+
     FINISHED = "no share is running"
     AFTER_TRAIN = "workers may finish the train in hand"
     AT_ONCE = "workers are ended where they are"
 
 
+class Pool(Protocol):
+    """The workers of one job, from `Backend.start` to `stop`."""
+
+    def has_room(self) -> bool:
+        """Whether another task may be submitted now."""
+
+    def submit(self, task: Task) -> None:
+        """Have a worker run this task."""
+
+    def events(self, timeout: float) -> list[Event]:
+        """What has happened, waiting up to `timeout` seconds for something.
+
+        Each task ends in one `Outcome`, `Failed` or `Lost`, after the other events that it sent.
+        """
+
+    def stop(self, ending: Ending) -> list[Event]:
+        """End the job in its workers, and give the events that are left."""
+
+
 class Backend:
-    """A context for one call, in which jobs run one after another from `start` to `stop`.
+    """A context for one call. The call's jobs run one after another, each on a `Pool`.
 
     Attributes
     ----------
@@ -42,31 +65,23 @@ class Backend:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
         pass
+
+    @property
+    def worker_memory(self) -> int | None:
+        """The bytes that a worker may use by a limit of its own, or None if it has none."""
+        return None
 
     def follow(self) -> bool:
         """If another process leads this call, work for it to the end, and return True."""
         return False
 
-    def start(self, job: Job, workers: int | None) -> None:
+    def start(self, job: Job, workers: int | None) -> Pool:
         """Get ready to run a job's shares, at most `workers` at once on a node."""
-        raise NotImplementedError
-
-    def idle(self) -> bool:
-        """Whether a share could start now."""
-        raise NotImplementedError
-
-    def submit(self, task: Task) -> None:
-        raise NotImplementedError
-
-    def events(self, timeout: float) -> list[Any]:
-        """What has happened, waiting up to `timeout` seconds for something.
-
-        Each task ends in one `Outcome`, `Failed` or `Lost`, after the other events that it sent.
-        """
-        raise NotImplementedError
-
-    def stop(self, ending: Ending) -> list[Any]:
-        """End the job and its workers, and give the events that are left."""
         raise NotImplementedError

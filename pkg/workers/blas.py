@@ -1,4 +1,4 @@
-"""One BLAS and OpenMP thread for each worker."""
+"""One BLAS and OpenMP thread for each worker, since the workers use all the cores themselves."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
-VARIABLES = (
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
+
+# Libraries read these when they are loaded, which may happen first in a kernel.
+THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -18,64 +22,85 @@ VARIABLES = (
 )
 
 
-class _Limits:
+class _State:
+    """What all threads of this process share."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.holders = 0
-        self.held: list[Any] = []
-        self.modules = -1
-        self.controller: Any = None
+        self.libraries: ThreadpoolController | None = None
+        self.found_at: object = None  # `_loaded_code()` when the libraries were looked for.
+        self.blas_users = 0
+        self.blas_limited: ThreadpoolController | None = None
+        self.blas_undo = contextlib.ExitStack()
 
-    def limit(self, api: str) -> Any:
-        with self.lock:
-            # Finding the libraries takes milliseconds, and only an import brings a new one.
-            if self.modules != len(sys.modules):
-                import threadpoolctl
-
-                self.controller = threadpoolctl.ThreadpoolController()
-                self.modules = len(sys.modules)
-            return self.controller.select(user_api=api).limit(limits=1)
+    def renew_lock(self) -> None:
+        self.lock = threading.RLock()
 
 
-_limits = _Limits()
-os.register_at_fork(after_in_child=lambda: setattr(_limits, "lock", threading.RLock()))
+_state = _State()
+os.register_at_fork(after_in_child=_state.renew_lock)
 
 
-@contextlib.contextmanager
-def _in_control() -> Iterator[None]:
-    """Newer threadpoolctl ignores every thread but the first one that has limited OpenBLAS."""
+def threaded_libraries() -> ThreadpoolController:
+    """The BLAS and OpenMP libraries in this process. Finding them takes milliseconds."""
     import threadpoolctl
 
-    openblas = getattr(threadpoolctl, "OpenBLASController", None)
-    clear = getattr(openblas, "clear_controlling_thread", lambda force: None)
-    clear(force=True)
-    try:
-        yield
-    finally:
-        clear(force=True)
+    with _state.lock:
+        if _state.libraries is None or _state.found_at != _loaded_code():
+            _state.libraries = threadpoolctl.ThreadpoolController()
+            _state.found_at = _loaded_code()
+        return _state.libraries
+
+
+def _loaded_code() -> object:
+    """A value that changes when a library is loaded, by an import or through ctypes."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"VmLib:"):
+                return line, len(sys.modules)
+    return len(sys.modules)
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Limit BLAS, whose setting holds for the whole process, until the last caller is done.
+    """Limit BLAS, whose setting holds for the whole process, until the last user is done.
 
-    Forked workers inherit it. Setting it after the fork would start a pool in each of them.
+    Forked workers inherit the limit. Setting it after the fork would start a pool in each.
     """
-    with _limits.lock:
-        _limits.holders += 1
-        if _limits.holders == 1 or _limits.modules != len(sys.modules):
-            with _in_control():
-                _limits.held.append(_limits.limit("blas"))
+    with _state.lock:
+        libraries = threaded_libraries()
+        if libraries is not _state.blas_limited:  # This is the first user, or there are new ones.
+            with _from_any_thread():
+                _state.blas_undo.enter_context(libraries.select(user_api="blas").limit(limits=1))
+            _state.blas_limited = libraries
+        _state.blas_users += 1
     try:
         yield
     finally:
-        with _limits.lock:
-            _limits.holders -= 1
-            while _limits.held and not _limits.holders:
-                with _in_control():
-                    _limits.held.pop().restore_original_limits()
+        with _state.lock:
+            _state.blas_users -= 1
+            if _state.blas_users == 0:
+                _state.blas_limited = None
+                with _from_any_thread():
+                    _state.blas_undo.close()
 
 
-def one_openmp_thread() -> Any:
-    """Limit OpenMP, whose setting belongs to the calling thread. It can be used as a context."""
-    return _limits.limit("openmp")
+@contextlib.contextmanager
+def one_openmp_thread() -> Iterator[None]:
+    """Limit OpenMP, whose setting belongs to the calling thread."""
+    with threaded_libraries().select(user_api="openmp").limit(limits=1):
+        yield
+
+
+@contextlib.contextmanager
+def _from_any_thread() -> Iterator[None]:
+    """Newer threadpoolctl ignores every thread but the first one that has limited OpenBLAS."""
+    import threadpoolctl
+
+    openblas = getattr(threadpoolctl, "OpenBLASController", None)
+    forget_that_thread = getattr(openblas, "clear_controlling_thread", lambda force: None)
+    forget_that_thread(force=True)
+    try:
+        yield
+    finally:
+        forget_that_thread(force=True)

@@ -1,26 +1,63 @@
-"""The one driver: hands out shares, replays lost ones, and gives back outcomes in order."""
+"""The one driver: it hands out shares, replays lost ones, and gives back their outcomes.
+
+The life of a task, on every back end::
+
+                  submit                 Outcome               next()
+      waiting ------------->  running ------------->  ready ------------>  the caller
+       ^   ^                  |  |  |
+       |   |     Outcome      |  |  |    Failed
+       |   +------------------+  |  +------------->  the kernel's exception
+       |     of an atomic job    |
+       |     that had Skipped    | Lost
+       |                         v               FAIL
+       +---------------- retries.after_loss ------------>  WorkerDied or TrainTimeout
+          REPLAY, SKIP_TRAIN
+          or TRAIN_BY_TRAIN
+
+The waiting task with the lowest number goes first, so a replay does not queue behind new work.
+While a task runs, its `Skipped` and `Dropped` events go into the `Ledger`, and its `Logged` and
+`Warned` events go to the caller's handlers. All this happens in `next`, and in no other thread.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import heapq
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
-from .backend import Backend, Ending
-from .errors import Packed, TrainTimeout, WorkerDied
-from .job import Dropped, Failed, Job, Lost, Outcome, Skipped, Task
-from .logs import Delivery, Logged, Warned
+from .backend import Backend, Ending, Pool
+from .errors import TrainTimeout, WorkerDied
+from .job import Job
+from .logs import LogDelivery
+from .messages import NO_TRAIN, Dropped, Event, Failed, Logged, Lost, Outcome, Skipped, Task, Warned
 from .options import Options
 from .progress import Bar
+from .retries import Rules, Verdict, after_loss, next_attempt
 
-_POLL = 0.05
+# `next` returns after this long without news, so that its caller can save or report meanwhile.
+_POLL_SECONDS = 0.05
+# A window that may grow allows so many shares for each worker.
+_WINDOW_PER_WORKER = 4
 
 
 @dataclasses.dataclass
 class Ledger:
-    """What has happened in a call so far. Trains are given by position."""
+    """What has happened in a call so far. Trains are given by position.
+
+    Attributes
+    ----------
+    skipped
+        The trains that were left out, each with its reason.
+    dropped
+        The trains that a step has dropped.
+    replays
+        A sentence for each time that a share ran again.
+    seconds
+        The time of each phase, summed over the workers.
+    """
 
     skipped: dict[int, str] = dataclasses.field(default_factory=dict)
     dropped: set[int] = dataclasses.field(default_factory=set)
@@ -33,10 +70,22 @@ class Ledger:
 class Driver:
     """Runs a job on a back end. Use it as a context, and call `next` until it is `finished`.
 
-    With a `window`, outcomes come in the order of their shares, and no share starts more than
-    that far ahead of the next one due; it grows up to `widest` as workers join. `first` shares are
-    taken as done. A `quiet` driver shows no progress, and passes on logs only if the job fails.
+    Parameters
+    ----------
+    workers
+        The most shares to run at once, if that is fewer than the back end has workers.
+    window
+        If given, outcomes come in the order of their shares, and no share starts more than this
+        far ahead of the next one due. That bounds the outcomes that wait in memory.
+    widest
+        How far the window may grow as workers join.
+    first
+        How many shares are done already, such as those in a checkpoint.
+    quiet
+        Show no progress, and pass on the workers' logs only if the job fails.
     """
+
+    _pool: Pool  # The job's workers, which exist inside the context.
 
     def __init__(
         self,
@@ -53,26 +102,31 @@ class Driver:
     ) -> None:
         self._job = job
         self._backend = backend
-        self._options = options
         self._ledger = ledger
+        self._rules = Rules(skips=job.skips, replayable=job.replayable, retries=options.retries)
         self._workers = workers
         self._window = window
         self._widest = widest
-        self._given = first
-        self._skip = frozenset(ledger.skipped)
+
+        # A share is in one of these three, until it is returned. The first is a heap.
         self._waiting = [Task(number) for number in range(first, len(job.sizes))]
         self._running: dict[int, Task] = {}
         self._ready: dict[int, Outcome] = {}
-        self._spoilt: set[int] = set()
+        self._returned = first
+
+        self._skip = frozenset(ledger.skipped)
+        self._with_skips: set[int] = set()  # Running shares that have skipped a train.
         self._deaths: dict[int, list[Lost]] = collections.defaultdict(list)
-        self._held: list[Logged | Warned] | None = [] if quiet else None
-        self._deliver = Delivery()
-        self._failed = False
+        self._share_failed = False
+
+        self._quiet = quiet
+        self._held_logs: list[Logged | Warned] = []
+        self._logs = LogDelivery()
         progress = False if quiet else options.progress
-        self._bar = Bar(progress, sum(job.sizes), sum(job.sizes[:first]))
+        self._bar = Bar(progress, total=sum(job.sizes), done=sum(job.sizes[:first]))
 
     def __enter__(self) -> Self:
-        self._backend.start(self._job, self._workers)
+        self._pool = self._backend.start(self._job, self._workers)
         return self
 
     def __exit__(
@@ -81,120 +135,137 @@ class Driver:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        ending = Ending.AT_ONCE
-        if self._failed:
+        if self._share_failed:
             ending = Ending.AFTER_TRAIN
         elif kind is None and not self._running:
             ending = Ending.FINISHED
+        else:  # Ctrl-C, a dead worker, or a caller that has left its loop.
+            ending = Ending.AT_ONCE
         try:
-            late = self._backend.stop(ending)
-            if self._held is not None:
-                late, self._held = ([] if kind is None else self._held + late), None
-            for event in late:
-                if isinstance(event, Logged | Warned):
-                    self._handle(event)
+            self._pass_on_logs(self._pool.stop(ending))
+            if kind is not None:
+                for event in self._held_logs:
+                    self._logs.deliver(event)
         finally:
             self._bar.close()
 
     @property
     def finished(self) -> bool:
-        return self._given == len(self._job.sizes)
+        """Whether `next` has returned the outcome of every share."""
+        return self._returned == len(self._job.sizes)
 
     def next(self) -> Outcome | None:
         """The next outcome, or None if there has been none for a moment."""
         self._hand_out()
         if self._due() is None:
-            events = collections.deque(self._backend.events(_POLL))
-            try:
-                while events:
-                    self._handle(events.popleft())
-            finally:
-                for event in events:  # An error must not cost the other workers their records.
-                    if isinstance(event, Logged | Warned):
-                        self._handle(event)
+            self._take_events()
             self._bar.advance()
-            self._hand_out()
+            self._hand_out()  # So that workers are busy while the caller merges.
         number = self._due()
         if number is None:
             return None
-        self._given += 1
+        self._returned += 1
         return self._ready.pop(number)
 
     def _due(self) -> int | None:
+        """The share whose outcome can be returned now, if there is one."""
         if self._window is None:
             return next(iter(self._ready), None)
-        return self._given if self._given in self._ready else None
+        if self._returned in self._ready:
+            return self._returned
+        return None
+
+    def _window_end(self) -> int:
+        """The first share that must not start yet."""
+        if self._window is None:
+            return len(self._job.sizes)
+        grown = min(self._widest, _WINDOW_PER_WORKER * self._backend.workers)
+        return self._returned + max(self._window, grown)
 
     def _hand_out(self) -> None:
-        limit = len(self._job.sizes)
-        if self._window is not None:
-            limit = self._given + max(self._window, min(self._widest, 4 * self._backend.workers))
-        while self._waiting and self._waiting[0].number < limit and self._backend.idle():
-            if len(self._skip) != len(self._ledger.skipped):
+        end = self._window_end()
+        while self._waiting and self._waiting[0].number < end and self._pool.has_room():
+            if len(self._skip) != len(self._ledger.skipped):  # It only ever grows.
                 self._skip = frozenset(self._ledger.skipped)
             task = heapq.heappop(self._waiting)._replace(skip=self._skip)
             self._running[task.number] = task
-            self._spoilt.discard(task.number)
-            self._backend.submit(task)
+            self._with_skips.discard(task.number)
+            self._pool.submit(task)
 
-    def _handle(self, event: Any) -> None:
+    def _take_events(self) -> None:
+        events = collections.deque(self._pool.events(_POLL_SECONDS))
+        try:
+            while events:
+                self._handle(events.popleft())
+        finally:
+            self._pass_on_logs(events)  # An error must not cost the other workers their records.
+
+    def _handle(self, event: Event) -> None:
         if isinstance(event, Outcome):
             self._on_outcome(event)
-        elif isinstance(event, Failed):
-            del self._running[event.number]
-            self._failed = True
-            raise event.error.unpack() if isinstance(event.error, Packed) else event.error
         elif isinstance(event, Lost):
             self._on_loss(event)
+        elif isinstance(event, Failed):
+            del self._running[event.number]
+            self._share_failed = True
+            raise event.exception()
         elif isinstance(event, Skipped):
             self._ledger.skipped.setdefault(event.position, event.reason)
-            self._spoilt.add(event.number)
+            self._with_skips.add(event.number)
         elif isinstance(event, Dropped):
             self._ledger.dropped.update(event.positions)
-        elif self._held is not None:
-            self._held.append(event)
+        elif self._quiet:
+            self._held_logs.append(event)
         else:
             with self._bar.aside():
-                self._deliver(event)
+                self._logs.deliver(event)
+
+    def _pass_on_logs(self, events: Iterable[Event]) -> None:
+        """Handle the records and warnings among events that no longer matter otherwise."""
+        for event in events:
+            if isinstance(event, Logged | Warned):
+                self._handle(event)
 
     def _on_outcome(self, outcome: Outcome) -> None:
         task = self._running.pop(outcome.number)
-        for name, seconds in zip(("reading", "decoding", "kernel"), outcome.seconds, strict=True):
-            self._ledger.seconds[name] += seconds
-        if self._job.atomic and outcome.number in self._spoilt:
+        for phase, seconds in zip(("reading", "decoding", "kernel"), outcome.seconds, strict=True):
+            self._ledger.seconds[phase] += seconds
+        if self._job.atomic and outcome.number in self._with_skips:
+            # A part of the bad train may be in its sums, so it runs again without that train.
             heapq.heappush(self._waiting, task)
         else:
             self._ready[outcome.number] = outcome
             self._bar.advance(self._job.sizes[outcome.number])
 
     def _on_loss(self, lost: Lost) -> None:
-        job, task = self._job, self._running.pop(lost.number)
-        deaths = self._deaths[lost.number]
-        exact = lost.first == lost.last >= 0
-        again = exact and any(earlier[2:4] == lost[2:4] for earlier in deaths)
-        place = job.where(lost.first, lost.last) if lost.first >= 0 else f"share {lost.number}"
-        message = f"At {place}, the worker {lost.reason}."
-        # A first death may have come from outside, and is no reason to give up a train.
-        hopeless = lost.timed_out or again or not job.replayable or not self._options.retries
-        # Between kernels, even a map that may not repeat a train can go on from where it was.
-        resumable = job.replayable or (job.skips and not exact)
-        if job.skips and exact and hopeless:
+        task = self._running.pop(lost.number)
+        earlier = self._deaths[lost.number]
+        verdict = after_loss(lost, task, earlier, self._rules)
+        if verdict is Verdict.FAIL:
+            raise self._error(lost, earlier)
+        heapq.heappush(self._waiting, next_attempt(lost, task, earlier, self._rules))
+
+        place = self._place(lost)
+        if verdict is Verdict.SKIP_TRAIN:
             self._ledger.skipped.setdefault(lost.first, f"The worker {lost.reason}.")
-            deaths.clear()
-        elif lost.timed_out and not exact and not task.train_by_train and job.replayable:
+            earlier.clear()  # That train explains them, and the share may have other bad ones.
+        elif verdict is Verdict.TRAIN_BY_TRAIN:
             self._ledger.replays.append(f"At {place}, a block was slow, and ran train by train.")
-        elif resumable and not lost.timed_out and len(deaths) < self._options.retries:
-            deaths.append(lost)
-            self._ledger.replays.append(f"{message} The share was replayed.")
         else:
-            if deaths:
-                message += f" Its share was tried {len(deaths) + 1} times."
-            if exact:
-                message += job.advice(lost.first)
-            error = TrainTimeout if lost.timed_out else WorkerDied
-            raise error(f"{message}\n{lost.stack}".rstrip())
-        done = 0 if job.replayable else lost.done
-        train_by_train = task.train_by_train or (
-            not exact and (lost.timed_out or len(deaths) > 1 or job.skips)
-        )
-        heapq.heappush(self._waiting, Task(task.number, train_by_train=train_by_train, done=done))
+            earlier.append(lost)
+            replay = f"At {place}, the worker {lost.reason}. The share was replayed."
+            self._ledger.replays.append(replay)
+
+    def _place(self, lost: Lost) -> str:
+        if lost.first == NO_TRAIN:
+            return f"share {lost.number}"
+        return self._job.where(lost.first, lost.last)
+
+    def _error(self, lost: Lost, earlier: Sequence[Lost]) -> WorkerDied:
+        message = f"At {self._place(lost)}, the worker {lost.reason}."
+        if earlier:
+            message += f" Its share was tried {len(earlier) + 1} times."
+        if lost.on_one_train:
+            message += self._job.advice(lost.first)
+        kind = TrainTimeout if lost.timed_out else WorkerDied
+        return kind(f"{message}\n{lost.stack}".rstrip())

@@ -33,6 +33,7 @@ def summary(error: BaseException) -> str:
 
 
 def stand_in(text: str, notes: list[str]) -> KernelError:
+    """An error with the text and the notes of one that cannot be raised in the caller."""
     error = KernelError(text)
     error.__notes__ = list(notes)
     return error
@@ -40,7 +41,15 @@ def stand_in(text: str, notes: list[str]) -> KernelError:
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """An exception in a form that always pickles."""
+    """An exception in a form that always pickles.
+
+    Attributes
+    ----------
+    pickled
+        The recipe for building it again, or None if that does not pickle.
+    text, notes, trace
+        Its summary, its notes and its traceback, which can stand in for it.
+    """
 
     pickled: bytes | None
     text: str
@@ -58,19 +67,24 @@ class Packed:
         return cls(pickled, summary(error), notes, "".join(traceback.format_exception(error)))
 
     def unpack(self) -> BaseException:
-        error: BaseException
+        """The exception itself if it can be rebuilt, with the worker's traceback as its cause."""
         try:
-            make, arguments, *state = pickle.loads(self.pickled or b"")
-            error = make(*arguments)
-            if state and state[0]:
-                error.__setstate__(state[0])
-            # A constructor that formats its arguments would have done so twice.
-            if summary(error) != self.text and " at 0x" not in self.text:
-                error.args = (self.text.partition(": ")[2],)
-                if summary(error) != self.text:
-                    raise ValueError(self.text)
-            error.__notes__ = list(self.notes)
+            error = self._rebuild()
         except Exception:
             error = stand_in(self.text, self.notes)
         error.__cause__ = WorkerTraceback(f"\n{self.trace.rstrip()}")
+        return error
+
+    def _rebuild(self) -> BaseException:
+        constructor, arguments, *state = pickle.loads(self.pickled or b"")
+        error: BaseException = constructor(*arguments)
+        if state and state[0]:
+            error.__setstate__(state[0])
+        # A text that holds an address differs in any case. Otherwise the constructor formats its
+        # arguments, and has now done so twice.
+        if summary(error) != self.text and " at 0x" not in self.text:
+            error.args = (self.text.partition(": ")[2],)
+            if summary(error) != self.text:
+                raise ValueError(self.text)
+        error.__notes__ = list(self.notes)
         return error

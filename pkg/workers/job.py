@@ -1,12 +1,12 @@
-"""What the driver, the back ends and the workers say to each other, and how a share is run."""
+"""What a worker runs, and how it finds the train at fault."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import time
-from collections.abc import Callable, MutableSequence, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -15,66 +15,35 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.clock import clock
 from ..functors.runtime.scope import Scope, current
 from .errors import Packed, stand_in, summary
+from .messages import NO_TRAIN, Event, Failed, Skipped, TrainId
+from .messages import Dropped as Dropped
+from .messages import Outcome as Outcome
+from .messages import Task as Task
 
 T = TypeVar("T")
 
-# A worker's status, which the parent can read even after the worker has died.
-TICK, INDEX, LAST, ALLOWANCE, DONE = range(5)
-STATUS_SLOTS = 8
+# The slots of a worker's status. A forked worker keeps them in shared memory, where the caller
+# can read them while it hangs or after it has died.
+TICK = 0  # Goes up whenever the worker moves on.
+FIRST = 1  # The positions of the first and the last train in hand, or NO_TRAIN.
+LAST = 2
+ALLOWANCE = 3  # How many timeouts the work in hand may take.
+DONE = 4  # How many of the share's trains a map has finished.
+STATUS_SLOTS = 8  # As int64, they fill one cache line.
 
 
-class Task(NamedTuple):
-    """An order to run a share.
+class Status(Protocol):
+    """`STATUS_SLOTS` integers, as a list or as a view of shared memory."""
 
-    `skip` lists trains to leave out. With `careful`, each train is first tried on its own, so
-    that a crash can be laid at its door. `done` trains of the share have been mapped already.
-    """
+    def __getitem__(self, slot: int, /) -> int: ...
 
-    number: int
-    skip: frozenset[int] = frozenset()
-    train_by_train: bool = False
-    done: int = 0
+    def __setitem__(self, slot: int, value: int, /) -> None: ...
 
 
-class Outcome(NamedTuple):
-    """A share is done. `seconds` went to reading, decoding and all else."""
+class StopFlag(Protocol):
+    """Its item 0 becomes true when workers are to stop. An item can be read without a call."""
 
-    number: int
-    payload: Any
-    seconds: tuple[float, float, float]
-
-
-class Failed(NamedTuple):
-    """A share raised an exception."""
-
-    number: int
-    error: BaseException | Packed
-
-
-class Lost(NamedTuple):
-    """A share's worker is gone. It was on the trains `first` to `last`, or on none if -1."""
-
-    number: int
-    reason: str
-    first: int = -1
-    last: int = -1
-    done: int = 0
-    timed_out: bool = False
-    stack: str = ""
-
-
-class Skipped(NamedTuple):
-    """A train failed under ``on_error="skip"``."""
-
-    number: int
-    position: int
-    reason: str
-
-
-class Dropped(NamedTuple):
-    """A step dropped these trains."""
-
-    positions: list[int]
+    def __getitem__(self, zero: int, /) -> int: ...
 
 
 class Stopped(BaseException):
@@ -82,57 +51,81 @@ class Stopped(BaseException):
 
 
 class Worker(Scope):
-    """A worker's side of a call: its status, the order to stop, and a way to send events."""
+    """A worker's side of a call: its status, the order to stop, and a way to send events.
+
+    `begin`, `focus`, `enter` and `leave` run for each block or train, so none calls another.
+
+    Attributes
+    ----------
+    muted
+        Whether its logs are dropped, because it is running trains an extra time.
+    """
 
     def __init__(
         self,
         number: int,
-        emit: Callable[[Any], None],
-        stop: Sequence[int] = (0,),
-        status: MutableSequence[int] | None = None,
+        emit: Callable[[Event], None],
+        stop: StopFlag = (0,),
+        status: Status | None = None,
     ) -> None:
         super().__init__(worker=number)
         self.emit = emit
         self.stop = stop
-        self.status = [0] * STATUS_SLOTS if status is None else status
+        self.status: Status = [0] * STATUS_SLOTS if status is None else status
         self.ids: Array = np.empty(0)
         self.muted = False
-        self._block = (-1, -1, 1)
+        self._block = (NO_TRAIN, NO_TRAIN, 1)
 
-    def begin(self, first: int = -1, last: int = -1, allowance: int = 1) -> None:
-        """Note work on a block of trains, which may take the time of `allowance` trains."""
-        if self.stop[0]:
-            raise Stopped
-        self._block = (first, last, allowance)
-        self.leave()
+    def begin(self, first: int = NO_TRAIN, last: int = NO_TRAIN, allowance: int = 1) -> None:
+        """Note work on a block of trains, which may take the time of `allowance` trains.
 
-    def focus(self, trains: Sequence[int]) -> None:
-        """Note work on other trains, with the same allowance."""
-        self.begin(min(trains), max(trains), self._block[2])
-
-    def enter(self, index: int, key: tuple[object, ...] | None) -> None:
+        Without arguments, it notes work that belongs to no train and has no timeout.
+        """
         if self.stop[0]:
             raise Stopped
         status = self.status
-        status[INDEX] = status[LAST] = index
+        status[FIRST], status[LAST], status[ALLOWANCE] = self._block = first, last, allowance
+        status[TICK] += 1
+        self.key = None
+
+    def focus(self, first: Any, last: int | None = None) -> None:
+        """Note work on another block, with the same allowance."""
+        if self.stop[0]:
+            raise Stopped
+        if last is None:
+            first, last = min(first), max(first)
+        status = self.status
+        self._block = first, last, self._block[2]
+        status[FIRST], status[LAST], status[ALLOWANCE] = self._block
+        status[TICK] += 1
+        self.key = None
+
+    def enter(self, index: int, key: tuple[object, ...] | None) -> None:
+        """Note that a user's function starts on one train of the block."""
+        if self.stop[0]:
+            raise Stopped
+        status = self.status
+        status[FIRST] = status[LAST] = index
         status[ALLOWANCE] = 1
         status[TICK] += 1
         self.key = key
 
     def leave(self) -> None:
+        """Note that the work is on the whole block again."""
         status = self.status
-        status[INDEX], status[LAST], status[ALLOWANCE] = self._block
+        status[FIRST], status[LAST], status[ALLOWANCE] = self._block
         status[TICK] += 1
         self.key = None
 
     @property
-    def train_id(self) -> Any:
+    def train_id(self) -> TrainId | None:
         """The ID of the train in hand, or None for a block of several."""
         if self.key is not None:
-            return self.key[0]
-        index = self.status[INDEX]
-        single = 0 <= index < len(self.ids) and index == self.status[LAST]
-        return self.ids[index].item() if single else None
+            return cast(TrainId, self.key[0])
+        first, last = self.status[FIRST], self.status[LAST]
+        if first == last and 0 <= first < len(self.ids):
+            return cast(TrainId, self.ids[first].item())
+        return None
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -141,14 +134,20 @@ class Job:
 
     Attributes
     ----------
+    ids
+        The ID of the train at each position.
     sizes
         Each share's part of the work, in trains.
+    seed
+        The seed of `trainmap.rng`.
+    skips
+        Whether a train that fails is left out.
     replayable
         Whether a share may run again after its worker has died.
     atomic
         Whether a share in which a train was skipped must be thrown away and run again.
-    lingers
-        Whether the caller does work of its own while the job runs, and so needs its BLAS threads.
+    in_background
+        Whether the caller computes while the job runs, and so keeps its BLAS threads.
     """
 
     ids: Array
@@ -157,14 +156,18 @@ class Job:
     skips: bool = False
     replayable: bool = True
     atomic: bool = False
-    lingers: bool = False
+    in_background: bool = False
 
-    def run(self, task: Task, worker: Worker) -> Any:
-        """Do a share, and give what the driver's caller is to get."""
+    def run(self, task: Task, worker: Worker) -> object:
+        """Do a share, and give the payload of its `Outcome`."""
         raise NotImplementedError
 
-    def farewell(self) -> None:
-        """Called in a forked worker that is about to end normally."""
+    def after_shipping(self) -> None:
+        """Called on a cluster, when a worker has unpickled its own copy of the job."""
+
+    def after_shares(self) -> None:
+        """Called in a worker that has its own copy of the job, after what may be its last share."""
+        getattr(self, "farewell", lambda: None)()
 
     def where(self, first: int, last: int) -> str:
         """Words for the trains at these positions."""
@@ -173,6 +176,7 @@ class Job:
         return f"one of the trains {self.ids[first]} to {self.ids[last]} (index {first} to {last})"
 
     def advice(self, position: int) -> str:
+        """A sentence on how to debug this train, after a space."""
         return (
             " To replay that train under a debugger, repeat the call with "
             f"backend='serial', only={position}."
@@ -180,12 +184,13 @@ class Job:
 
     def blame(self, error: BaseException, task: Task, worker: Worker, position: int) -> None:
         """Report a train's exception as a skip, or else raise it with a note."""
-        if self.skips and isinstance(error, Exception) and not isinstance(error, MemoryError):
+        # A lack of memory is no fault of the train, and skipping would hide it.
+        trains_fault = isinstance(error, Exception) and not isinstance(error, MemoryError)
+        if self.skips and trains_fault:
             worker.emit(Skipped(task.number, position, summary(error)))
             return
-        error.add_note(
-            f"trainmap: raised at {self.where(position, position)}.{self.advice(position)}"
-        )
+        place = self.where(position, position)
+        error.add_note(f"trainmap: raised at {place}.{self.advice(position)}")
         raise error
 
     def guarded(
@@ -196,75 +201,96 @@ class Job:
         work: Callable[[Selection], T],
         trial: Callable[[Selection], object],
     ) -> tuple[T | None, list[int]]:
-        """``work(selection)``, or else None and the trains that were skipped.
+        """Do `work` on a block of trains. If it fails, find out which of them is at fault.
 
-        When a block of trains fails, `trial` is run on each alone to find which it was.
+        `trial` does the same as `work`, but keeps nothing. It is run on single trains.
+
+        Returns
+        -------
+        answer
+            ``work(selection)``, or None if trains were skipped.
+        skipped
+            The positions of those trains. Without skipping, the first one's error is raised.
         """
         first, last = int(selection.index.min()), int(selection.index.max())
-        if (
-            task.train_by_train
-            and first != last
-            and (bad := self._isolate(task, worker, selection, trial))
-        ):
-            return None, bad
-        worker.begin(first, last, len(selection) if task.train_by_train and first != last else 1)
+        allowance = 1
+        if task.train_by_train and first != last:
+            if skipped := self._try_each_train(task, worker, selection, trial):
+                return None, skipped
+            allowance = len(selection)  # Each was quick enough alone.
+
+        worker.begin(first, last, allowance)
         try:
             return work(selection), []
         except (Exception, SystemExit) as error:
-            failure = error
+            failure = error  # The search goes on outside, or its errors would be chained to this.
+
         if first == last:
             self.blame(failure, task, worker, first)
             return None, [first]
-        worker.muted = True
+        worker.muted = True  # These trains have logged once already.
         try:
-            bad = self._isolate(task, worker, selection, trial)
+            skipped = self._try_each_train(task, worker, selection, trial)
         finally:
             worker.muted = False
-        if bad:
-            return None, bad
-        failure.add_note(
-            f"trainmap: raised at {self.where(first, last)}, but at none of them alone."
-        )
+        if skipped:
+            return None, skipped
+        place = self.where(first, last)
+        failure.add_note(f"trainmap: raised at {place}, but at none of them alone.")
         raise failure
 
-    def _isolate(
+    def _try_each_train(
         self, task: Task, worker: Worker, selection: Selection, trial: Callable[[Selection], object]
     ) -> list[int]:
-        bad = []
+        """Run `trial` on the entries of each train alone, and give the trains that were skipped."""
         order = np.argsort(selection.index, kind="stable")
-        for entries in np.split(order, np.diff(selection.index[order]).nonzero()[0] + 1):
+        train_starts = np.diff(selection.index[order]).nonzero()[0] + 1
+        skipped = []
+        for entries in np.split(order, train_starts):
             position = int(selection.index[entries[0]])
             worker.begin(position, position)
             try:
                 trial(selection.subset(entries))
             except (Exception, SystemExit) as error:
                 self.blame(error, task, worker, position)
-                bad.append(position)
-        return bad
+                skipped.append(position)
+        return skipped
 
 
 def execute(job: Job, task: Task, worker: Worker, *, remote: bool) -> Outcome | Failed:
     """Run a share on any back end. In a `remote` worker, an exception is packed for travel."""
-    outer, current.scope = current.scope, worker
-    worker.seed, worker.ids = job.seed, job.ids
+    outer_scope = current.scope  # A kernel may make a call of its own.
+    current.scope = worker
+    worker.seed = job.seed
+    worker.ids = job.ids
     worker.status[DONE] = task.done
     process = os.getpid()
-    start, reading, decoding = time.perf_counter(), clock.reading, clock.decoding
+    start, reading_before, decoding_before = time.perf_counter(), clock.reading, clock.decoding
     try:
         worker.begin()
         payload = job.run(task, worker)
         worker.begin()
     except BaseException as error:
-        # A process that the kernel has forked ends here, as by sys.exit().
-        if (isinstance(error, KeyboardInterrupt) and not remote) or os.getpid() != process:
+        if os.getpid() != process:  # A process that the kernel has forked ends here.
             raise
-        failure = error
-        if not isinstance(error, Exception | Stopped):
-            failure = stand_in(summary(error), getattr(error, "__notes__", []))
-            failure.__cause__ = error
+        if isinstance(error, KeyboardInterrupt) and not remote:
+            raise
+        failure = _safe_to_raise(error)
         return Failed(task.number, Packed.of(failure) if remote else failure)
     finally:
-        current.scope = outer
-    reading, decoding = clock.reading - reading, clock.decoding - decoding
-    rest = time.perf_counter() - start - reading
-    return Outcome(task.number, payload, (max(reading - decoding, 0.0), decoding, rest))
+        current.scope = outer_scope
+
+    # The clock counts decoding as a part of reading.
+    reading = clock.reading - reading_before
+    decoding = clock.decoding - decoding_before
+    all_else = time.perf_counter() - start - reading
+    return Outcome(task.number, payload, (max(reading - decoding, 0.0), decoding, all_else))
+
+
+def _safe_to_raise(error: BaseException) -> BaseException:
+    """Replace what would end the caller's program without a word, such as `SystemExit`."""
+    if isinstance(error, Exception | Stopped):
+        return error
+    replacement = stand_in(summary(error), getattr(error, "__notes__", []))
+    replacement.__cause__ = error
+    return replacement

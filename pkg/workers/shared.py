@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import mmap
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import SupportsIndex, cast
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.machine import format_bytes, memory_limit
+
+_MOST_AXES = 64  # As in NumPy.
+# A smaller array is not worth looking up the limit on memory.
+_SURELY_FITS = 1 << 20
 
 
 class _Internal(mmap.mmap):
@@ -18,11 +25,11 @@ class _Internal(mmap.mmap):
 
 
 def alloc(
-    shape: Any = None,
+    shape: SupportsIndex | Iterable[SupportsIndex] | None = None,
     dtype: DTypeLike | None = None,
     *,
-    fill: Any = 0,
-    like: Any = None,
+    fill: ArrayLike | None = 0,
+    like: ArrayLike | None = None,
     per_worker: int | None = None,
 ) -> Array:
     """An array that kernels can write to, for the caller to see.
@@ -39,6 +46,11 @@ def alloc(
         The number of workers, for a first axis to index with `worker_id`. Use it for ``+=``,
         which is a race when several workers do it on one element.
 
+    Raises
+    ------
+    MemoryError
+        If the array is larger than the memory that the machine, the cgroup or SLURM allows.
+
     Examples
     --------
     >>> squares = tm.alloc(3, int)
@@ -49,37 +61,70 @@ def alloc(
     array([1, 4, 9])
     """
     if like is not None:
-        like = like if hasattr(like, "shape") and hasattr(like, "dtype") else np.asarray(like)
-        shape = like.shape if shape is None else shape
-        dtype = like.dtype if dtype is None else dtype
+        # An HDF5 dataset or a lazy array tells both without being read.
+        described = hasattr(like, "shape") and hasattr(like, "dtype")
+        template = cast(Array, like) if described else np.asarray(like)
+        if shape is None:
+            shape = template.shape
+        if dtype is None:
+            dtype = template.dtype
     if shape is None:
         raise TypeError("tm.alloc needs a shape, or an array as like=.")
-    shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    lengths = _lengths(shape)
     if per_worker is not None:
         if isinstance(per_worker, bool) or per_worker < 1:
             raise ValueError("per_worker= is the number of workers, such as tm.default_workers().")
-        shape = (per_worker, *shape)
-    array = shared_array(shape, np.dtype(dtype), for_kernels=True)
+        lengths = (per_worker, *lengths)
+
+    array = shared_array(lengths, np.dtype(dtype), for_kernels=True)
+    # A new mapping holds zeros, and takes no memory until it is written to.
     if fill is not None and not (type(fill) is int and fill == 0):
-        if array.dtype.kind in "iub" and not (np.isfinite(fill) & (np.floor(fill) == fill)).all():
-            raise ValueError(f"An array of {array.dtype} cannot hold fill={fill}.")
+        if array.dtype.kind in "iub" and not _is_whole(fill):
+            raise ValueError(f"An array of {array.dtype} cannot hold fill={fill!s}.")
         array[...] = fill
     return array
 
 
+def _lengths(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
+    if not np.iterable(shape):
+        return (operator.index(cast(SupportsIndex, shape)),)
+    lengths = tuple(map(operator.index, itertools.islice(shape, _MOST_AXES + 1)))
+    if len(lengths) > _MOST_AXES:
+        raise ValueError(
+            f"A shape has at most {_MOST_AXES} axes. To copy the shape of an array, use like=."
+        )
+    return lengths
+
+
+def _is_whole(values: ArrayLike) -> bool:
+    return bool(np.all(np.isfinite(values) & (np.floor(values) == values)))
+
+
 def shared_array(
-    shape: tuple[int, ...], dtype: np.dtype[Any], *, for_kernels: bool = False
+    shape: tuple[int, ...], dtype: np.dtype[np.generic], *, for_kernels: bool = False
 ) -> Array:
-    """Zeros in an anonymous mapping, which leaves nothing behind."""
+    """Zeros in an anonymous mapping, which leaves nothing behind.
+
+    An array `for_kernels` is one that a user has asked for, and so no plan has counted.
+    """
     if dtype.hasobject:
         raise TypeError("Python objects cannot be shared between processes. Use tm.Collect.")
-    if any(size < 0 for size in shape):
+    if any(length < 0 for length in shape):
         raise ValueError(f"A shape cannot be negative: {shape}.")
-    size = math.prod(shape) * dtype.itemsize
+    # NumPy's integers would overflow in the product.
+    size = math.prod(map(operator.index, shape)) * dtype.itemsize
+    refusal = f"Cannot share {size:,} bytes for {dtype} of shape {shape}."
+    # The system grants such a mapping, and kills the process once it is filled.
+    if for_kernels and size > _SURELY_FITS and size > (limit := memory_limit()):
+        raise MemoryError(
+            f"{refusal} This process may use {format_bytes(limit)}. Use tm.Write to stream "
+            "results to a file."
+        )
+    kind = mmap.mmap if for_kernels else _Internal
     try:
-        memory = (mmap.mmap if for_kernels else _Internal)(-1, max(size, 1))
+        memory = kind(-1, max(size, 1))
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"Cannot share {size:,} bytes for {dtype} of shape {shape}.") from error
+        raise MemoryError(refusal) from error
     return np.ndarray(shape, dtype, memory)
 
 
@@ -95,9 +140,10 @@ def is_output(array: Array) -> bool:
 
 
 def _mapping(array: Array) -> mmap.mmap | None:
-    owner: Any = array
+    """The shared mapping that an array is a view of, if there is one."""
+    owner: object = array
     while owner is not None and not isinstance(owner, mmap.mmap):
-        if isinstance(owner, np.memmap) and owner.mode == "c":
+        if isinstance(owner, np.memmap) and owner.mode == "c":  # Its writes stay private.
             return None
         owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
     return owner

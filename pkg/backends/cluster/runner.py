@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import threading
 from collections.abc import Mapping
-from typing import Any
 
 from ...engine.lost_writes import Captured
 from ...engine.map import KernelJob
@@ -14,13 +14,15 @@ from ...functors.runtime.scope import current
 from ...workers.backend import Backend
 from ...workers.blas import one_openmp_thread
 from ...workers.errors import Packed, stand_in, summary
-from ...workers.job import Failed, Job, Outcome, Task, Worker, execute
+from ...workers.job import Job, Worker, execute
+from ...workers.messages import Event, Failed, Outcome, Task
 from ...workers.options import Options
+from ...workers.parcel import Parcel
 from .settings import Settings
-from .shipping import Parcel, Shipment, answer
+from .shipping import Shipment, pack_answer
 
 
-class Remote(Backend):
+class ClusterBackend(Backend):
     """A back end whose workers have their own memory, and belong to somebody else."""
 
     shares_memory = False
@@ -35,13 +37,19 @@ class Remote(Backend):
 
 
 class Pace:
-    """How long a job's shares have lately taken. It is infinite until one is done."""
+    """How many `seconds` a job's shares have lately taken. It is infinite until one is done."""
 
-    seconds = float("inf")
+    def __init__(self) -> None:
+        self.seconds = math.inf
 
-    def note(self, outcome: Outcome) -> None:
-        latest = sum(outcome.seconds)
-        self.seconds = latest if self.seconds == float("inf") else (3 * self.seconds + latest) / 4
+    def note(self, event: Event) -> None:
+        if not isinstance(event, Outcome):
+            return
+        latest = sum(event.seconds)
+        if self.seconds == math.inf:
+            self.seconds = latest
+        else:
+            self.seconds += (latest - self.seconds) / 4
 
 
 class Runner:
@@ -52,25 +60,26 @@ class Runner:
         self._lock = threading.Lock()
         self._loaded: tuple[Job, Settings] | None = None
         self._classes: Mapping[int, type] = {}
-        self._shares = 0
+        self._shares_done = 0
 
     def run(self, task: Task, worker: Worker) -> Outcome | Failed:
+        """Run a share under the caller's settings. A job that does not load fails the share."""
         try:
             job, settings = self._load()
             with settings.applied(), one_openmp_thread():
-                end = execute(job, task, worker, remote=False)
-                if isinstance(end, Outcome):
-                    self._look_for_writes(job, worker)
-                    return end
+                # Not `remote`, since an exception is packed here, with the caller's classes.
+                ending = execute(job, task, worker, remote=False)
+                if isinstance(ending, Outcome):
+                    self._after_share(job, worker)
+                    return ending
         except Exception as error:
-            end = Failed(task.number, error)
-        assert isinstance(end.error, BaseException)
-        return Failed(task.number, self._packed(end.error))
+            ending = Failed(task.number, error)
+        return Failed(task.number, self._pack_error(ending.exception()))
 
-    def pack(self, event: Any) -> Parcel:
+    def pack(self, event: Event) -> Parcel:
         """An event for the caller. An outcome that cannot travel becomes a failure."""
         try:
-            return answer(event, self._classes)
+            return pack_answer(event, self._classes)
         except Exception as error:
             if not isinstance(event, Outcome):
                 raise
@@ -87,23 +96,27 @@ class Runner:
                 job, settings, self._classes = self._shipment.open()
                 if isinstance(job, KernelJob):
                     job.captured = Captured(job.kernel)
+                job.after_shipping()
                 self._loaded = job, settings
             return self._loaded
 
-    def _look_for_writes(self, job: Job, worker: Worker) -> None:
-        """No share is known to be a worker's last, so this looks after the 1st, 2nd, 4th, ..."""
-        self._shares += 1
-        if self._shares.bit_count() == 1:
-            outer, current.scope = current.scope, worker
+    def _after_share(self, job: Job, worker: Worker) -> None:
+        """No share is known to be a worker's last, so the job is told after 1, 2, 4, 8, ..."""
+        self._shares_done += 1
+        is_power_of_two = self._shares_done.bit_count() == 1
+        if is_power_of_two:
+            outer_scope = current.scope
+            current.scope = worker  # So that its warnings go to the caller.
             try:
-                job.farewell()
+                job.after_shares()
             finally:
-                current.scope = outer
+                current.scope = outer_scope
 
-    def _packed(self, error: BaseException) -> Packed:
+    def _pack_error(self, error: BaseException) -> Packed:
         """Packed so that a class from a script or notebook comes home as itself."""
         packed = Packed.of(error)
         with contextlib.suppress(Exception):
-            body, *large = answer(error.__reduce_ex__(5), self._classes).buffers
-            return packed if large else dataclasses.replace(packed, pickled=body.tobytes())
+            pickled, *large_arrays = pack_answer(error.__reduce_ex__(5), self._classes).buffers
+            if not large_arrays:
+                return dataclasses.replace(packed, pickled=pickled.tobytes())
         return packed

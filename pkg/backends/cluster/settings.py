@@ -6,117 +6,101 @@ import contextlib
 import dataclasses
 import logging
 import os
-import threading
+import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...functors.runtime.scope import current
-from ...workers.blas import VARIABLES, one_blas_thread
-from ...workers.job import Worker
-from ...workers.logs import Forwarder, all_loggers
+from ...workers.blas import THREAD_VARIABLES, one_blas_thread
+from ...workers.logs import WorkerLogs, all_loggers
+from ...workers.overlap import Overlap
 
-# These libraries run the worker itself, whose owner has set them up.
-_HOSTS = ("distributed", "dask", "tornado", "asyncio")
+# These libraries run the worker itself, whose owner has set their log levels.
+_HOST_LIBRARIES = ("distributed", "dask", "tornado", "asyncio")
+
+_in_this_process = Overlap()
+
+
+class _Filter(NamedTuple):
+    """An entry of `warnings.filters`. Its category is a name, which imports no library."""
+
+    action: str
+    text: re.Pattern[str] | None
+    category: str
+    module: re.Pattern[str] | None
+    line: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The caller's log levels, warning filters and handling of floating-point errors."""
 
-    levels: dict[str, int]
-    filters: list[Any]
-    floats: dict[str, Any]
+    log_levels: dict[str, int]
+    filters: list[_Filter]
+    float_errors: dict[str, str]
 
     @classmethod
     def here(cls) -> Settings:
-        levels = {
-            logger.name: logger.level
-            for logger in all_loggers()
-            if logger.level and logger.name.partition(".")[0] not in _HOSTS
-        }
-        # Named, since loading a category would import its library on every node.
-        filters = [
-            (action, text, _name(kind), module, line)
-            for action, text, kinds, module, line in warnings.filters
-            for kind in (kinds if isinstance(kinds, tuple) else [kinds])
-        ]
-        floats = {kind: how for kind, how in np.geterr().items() if how not in ("call", "log")}
-        return cls({"root": logging.root.level} | levels, filters, floats)
+        log_levels = {"root": logging.root.level}
+        for logger in all_loggers():
+            if logger.level and logger.name.partition(".")[0] not in _HOST_LIBRARIES:
+                log_levels[logger.name] = logger.level
+        filters = []
+        for action, text, categories, module, line in warnings.filters:
+            for category in categories if isinstance(categories, tuple) else [categories]:
+                filters.append(_Filter(action, text, _full_name(category), module, line))
+        # "call" and "log" need a function of the caller's, which stays behind.
+        handling = np.geterr().items()
+        float_errors = {kind: str(how) for kind, how in handling if how not in ("call", "log")}
+        return cls(log_levels, filters, float_errors)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Take them on, with one BLAS thread. Shares that overlap keep those of the first."""
-        with _process.lock:
-            if not _process.users:
-                _process.undo = self._apply()
-            _process.users += 1
-        try:
-            with one_blas_thread(), np.errstate(**self.floats):
-                yield
-        finally:
-            with _process.lock:
-                _process.users -= 1
-                if not _process.users:
-                    _process.undo.close()
+        with (
+            _in_this_process.use(self._for_all_threads),
+            one_blas_thread(),
+            np.errstate(**self.float_errors),  # type: ignore[arg-type]
+        ):
+            yield
 
-    def _apply(self) -> contextlib.ExitStack:
+    def _for_all_threads(self) -> contextlib.ExitStack:
+        """Apply what holds for the whole process, and give the stack that undoes it."""
         with contextlib.ExitStack() as undo:
-            for name, level in self.levels.items():
+            for name, level in self.log_levels.items():
                 logger = logging.getLogger(name)
                 if logger.level != level:
                     undo.callback(logger.setLevel, logger.level)
                     logger.setLevel(level)
+
             undo.enter_context(warnings.catch_warnings())
-            known = _categories()
-            filters: Any = warnings.filters
-            filters[:] = [(*e[:2], known[e[2]], *e[3:]) for e in self.filters if e[2] in known]
-            forwarder = _Sharing(_worker)
-            forwarder.install()
-            undo.callback(forwarder.uninstall)
-            for name in VARIABLES:  # For libraries that a kernel is the first to load.
+            known = _warning_categories()
+            cast(list[object], warnings.filters)[:] = [
+                (action, text, known[category], module, line)
+                for action, text, category, module, line in self.filters
+                if category in known
+            ]
+
+            logs = WorkerLogs()
+            logs.forward()
+            undo.callback(logs.restore)
+
+            for name in THREAD_VARIABLES:
                 if name not in os.environ:
                     os.environ[name] = "1"
                     undo.callback(os.environ.pop, name, None)
             return undo.pop_all()
 
 
-class _Process:
-    lock = threading.Lock()
-    users = 0
-    undo = contextlib.ExitStack()
-
-
-_process = _Process()
-
-
-def _name(category: type) -> str:
+def _full_name(category: type) -> str:
     return f"{category.__module__}.{category.__name__}"
 
 
-def _categories() -> dict[str, type]:
+def _warning_categories() -> dict[str, type]:
+    """All that this process has loaded, by name."""
     found: list[type] = [Warning]
-    for category in found:
+    for category in found:  # The list grows as it is walked.
         found += category.__subclasses__()
-    return {_name(category): category for category in found}
-
-
-def _worker() -> Worker | None:
-    return current.scope if isinstance(current.scope, Worker) else None
-
-
-class _Sharing(Forwarder):
-    """A forwarder that leaves the records of other threads to the process's own handlers."""
-
-    def handle(self, record: logging.LogRecord) -> Any:
-        if _worker() is not None:
-            return super().handle(record)
-        logger: logging.Logger | None = logging.getLogger(record.name)
-        while logger is not None:
-            for handler in self._handlers.get(logger, ()):
-                if record.levelno >= handler.level:
-                    handler.handle(record)
-            logger = logger.parent if logger.propagate else None
-        return True
+    return {_full_name(category): category for category in found}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import marshal
 import os
@@ -13,7 +14,6 @@ import types
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -22,61 +22,35 @@ from ...functors.errors import DataError
 from ...functors.fingerprint.bytecode import library
 from ...functors.runtime.arrays import Array
 from ...workers.job import Job
+from ...workers.parcel import Parcel
 from ...workers.shared import is_shared
 from .reach import reachable_output
 from .settings import Settings
 
-_IN_BAND = 1 << 14
-_ALIGNMENT = 16
+# How pickle is to rebuild an object: a function and its arguments.
+_Recipe = tuple[Callable[..., object], tuple[object, ...]]
+# Gives a recipe for an object, or None to pickle it in the usual way.
+_Override = Callable[[object], _Recipe | None]
+
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
-# The user's classes that have gone out, so that their instances come back as themselves.
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-
-
-class Parcel(NamedTuple):
-    """A pickle, and then its large arrays, which are not copied. All are arrays of bytes."""
-
-    buffers: list[Array]
-
-    @classmethod
-    def of(cls, value: object, override: Callable[[Any], Any] | None = None) -> Parcel:
-        """`override` may give a reduction for an object, or else None."""
-        buffers: list[Array] = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            small = buffer.raw().nbytes < _IN_BAND
-            if not small:
-                buffers.append(np.frombuffer(buffer.raw(), np.uint8))
-            return small
-
-        file = io.BytesIO()
-        pickler = _Pickler(file, 5, in_band)
-        pickler.override = override
-        pickler.dump(value)
-        return cls([np.frombuffer(file.getbuffer(), np.uint8), *buffers])
-
-    def open(self) -> Any:
-        body, *buffers = self.buffers
-        return pickle.loads(body.data, buffers=map(_usable, buffers))
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    override: Callable[[Any], Any] | None = None
-
-    def reducer_override(self, value: Any) -> Any:
-        return (self.override and self.override(value)) or super().reducer_override(value)
-
-
-def _usable(buffer: Array) -> Array:
-    """A network's buffer may be read-only or begin anywhere."""
-    fit = buffer.flags.writeable and buffer.ctypes.data % _ALIGNMENT == 0
-    return buffer if fit else buffer.copy()
+# The user's classes that have gone out, by ID, so that their instances come back as themselves.
+_shipped_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shipment:
-    """A job on its way. It opens anywhere, even where the job itself does not."""
+    """A job on its way. It unpickles anywhere, so a node can tell why the job itself does not.
+
+    Attributes
+    ----------
+    token
+        A name that no other job has.
+    python
+        The caller's version.
+    files
+        The paths that workers will open.
+    """
 
     token: str
     python: str
@@ -93,21 +67,23 @@ class Shipment:
                 "apply() step and gather them with tm.reduce and tm.Collect. If the array is "
                 "only read, use a .copy() of it."
             )
-        packer = _Packer()
+        packer = _JobPacker()
         try:
-            # The pickler reaches the classes last, when all of them have been met.
-            parcel = Parcel.of((job, Settings.here(), _Late(packer.classes)), packer.override)
+            contents = job, Settings.here(), _PickledLast(packer.classes)
+            parcel = _pack(contents, packer.override)
         except Exception as error:
             error.add_note(
                 "trainmap: on a cluster, kernels and all that they capture must pickle. Open files "
                 "inside the kernel, and leave out locks and connections."
             )
             raise
-        _classes.update(packer.classes)
-        return cls(uuid.uuid4().hex, _PYTHON, sorted(filter(os.path.exists, packer.files)), parcel)
+        _shipped_classes.update(packer.classes)
+        # A file that is missing here too is no fault of a node, and its reader will tell.
+        files = sorted(filter(os.path.exists, packer.files))
+        return cls(uuid.uuid4().hex, _PYTHON, files, parcel)
 
     def open(self) -> tuple[Job, Settings, Mapping[int, type]]:
-        """The job, the caller's settings, and the classes for `answer`."""
+        """The job, the caller's settings, and the classes for `pack_answer`."""
         node = socket.gethostname()
         if self.python != _PYTHON:
             raise RuntimeError(
@@ -132,25 +108,58 @@ class Shipment:
         return job, settings, classes
 
 
-def answer(value: object, classes: Mapping[int, type]) -> Parcel:
-    """Pack something for the caller who sent these classes."""
-    keys = {id(kind): key for key, kind in classes.items()}
-    return Parcel.of(value, lambda item: id(item) in keys and (_class, (keys[id(item)],)))
+def pack_answer(value: object, classes: Mapping[int, type]) -> Parcel:
+    """Pack something for the caller who sent these classes, which go back as references."""
+    callers_ids = {id(copy): callers_id for callers_id, copy in classes.items()}
+
+    def override(item: object) -> _Recipe | None:
+        if id(item) in callers_ids:
+            return _shipped_class, (callers_ids[id(item)],)
+        return None
+
+    return _pack(value, override)
 
 
-def _class(key: int) -> type:
-    return _classes[key]
+def _shipped_class(callers_id: int) -> type:
+    return _shipped_classes[callers_id]
+
+
+def _pack(value: object, override: _Override) -> Parcel:
+    return Parcel.of(value, functools.partial(_dumps, override))
+
+
+def _dumps(
+    override: _Override,
+    value: object,
+    protocol: int,
+    *,
+    buffer_callback: Callable[[pickle.PickleBuffer], bool],
+) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file, protocol, buffer_callback)
+    pickler.override = override
+    pickler.dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    override: _Override
+
+    def reducer_override(self, value: object) -> object:
+        return self.override(value) or super().reducer_override(value)
 
 
 @dataclasses.dataclass
-class _Late:
+class _PickledLast:
+    """A dict that is still being filled while the things before it are pickled."""
+
     classes: dict[int, type]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> _Recipe:
         return dict, (list(self.classes.items()),)
 
 
-class _Packer:
+class _JobPacker:
     """Notes the files and the user's classes in a job, as it is pickled."""
 
     def __init__(self) -> None:
@@ -158,41 +167,45 @@ class _Packer:
         self.classes: dict[int, type] = {}
         self._compiled: set[types.CodeType] = set()
 
-    def override(self, value: Any) -> Any:
+    def override(self, value: object) -> _Recipe | None:
         if isinstance(value, np.ndarray):
-            return self._array(value)
+            return self._shared_array(value) if is_shared(value) else None
         if isinstance(value, types.CodeType):
-            # cloudpickle would drop the file's name from tracebacks and logs. A compiled loop is
-            # better without, or numba would cache it under a module that only this worker has.
-            return value not in self._compiled and (marshal.loads, (marshal.dumps(value),))
+            return self._code(value)
         if hasattr(type(value), "_numba_type_") and hasattr(value, "__wrapped__"):
             self._compiled.add(value.__wrapped__.__code__)
         elif isinstance(value, type):
             if library(value.__module__) is None:
                 self.classes[id(value)] = value
-        elif callable(getattr(type(value), "files", None)) and _is_ours(value):
-            self.files.update(value.files())
+        elif callable(files := getattr(type(value), "files", None)) and _is_ours(value):
+            self.files.update(files(value))
         return None
 
-    def _array(self, array: Array) -> Any:
-        if not is_shared(array):
+    def _code(self, code: types.CodeType) -> _Recipe | None:
+        """Keep the name of its file for tracebacks and logs, which cloudpickle would drop."""
+        # A compiled loop is better without, or numba would cache it under a module that only
+        # this worker has.
+        if code in self._compiled:
             return None
+        return marshal.loads, (marshal.dumps(code),)
+
+    def _shared_array(self, array: Array) -> _Recipe | None:
         if array.flags.writeable:  # Should a write get past the refusal, it fails and is not lost.
             return _read_only, (_read_only(array),)
-        root = array
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        if (
-            isinstance(root, np.memmap)
-            and root.mode == "r"
-            and type(array) in (np.ndarray, np.memmap)
-        ):
-            path = str(root.filename)
-            if array.size and os.path.isfile(path):  # It may be far larger than the memory.
-                self.files.add(path)
-                start = root.offset + array.ctypes.data - root.ctypes.data
-                return _mapped, (path, array.shape, array.dtype, start, array.strides)
-        return None
+
+        # A view of a mapped file travels as its place there, since it may exceed the memory.
+        whole = array
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if not isinstance(whole, np.memmap) or whole.mode != "r":
+            return None
+        path = str(whole.filename)
+        is_plain = type(array) in (np.ndarray, np.memmap)
+        if not is_plain or not array.size or not os.path.isfile(path):
+            return None
+        self.files.add(path)
+        start = whole.offset + array.ctypes.data - whole.ctypes.data
+        return _view_of_file, (path, array.shape, array.dtype, start, array.strides)
 
 
 def _is_ours(value: object) -> bool:
@@ -205,5 +218,11 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _mapped(path: str, shape: Any, dtype: Any, start: int, strides: Any) -> Array:
+def _view_of_file(
+    path: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype[np.generic],
+    start: int,
+    strides: tuple[int, ...],
+) -> Array:
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), start, strides)

@@ -1,264 +1,350 @@
 """The back end on a ``distributed.Client``.
 
-Each task is tied to one worker. Dask would otherwise run a lost one again by itself, even where
-that is not safe, and would let a train that crashes take worker after worker with it.
+The job goes to the cluster once, as the result of a task. Shares follow in batches, each a Dask
+task that depends on the job. Every batch is tied to one worker. Dask would otherwise run a lost
+one again by itself, even where that is not safe, and would let a train that crashes take worker
+after worker with it.
+
+Two kinds of coroutine run on the client's event loop: one watches which workers there are, and
+one for each batch waits for its result. They only put news on a queue. All else happens in the
+caller's thread.
 """
 
 from __future__ import annotations
 
 import asyncio
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import queue
+import sys
 import time
 from collections.abc import Coroutine
-from typing import Any
+from typing import NamedTuple
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import KilledWorker
+from distributed import Client, Future, KilledWorker
 
-from ...workers.backend import GRACE, Ending
+from ...workers.backend import GRACE_SECONDS, Ending, Pool
 from ...workers.errors import WorkerDied, summary
-from ...workers.job import Job, Lost, Outcome, Task
+from ...workers.job import Job
+from ...workers.messages import NO_TRAIN, Event, Lost, Task
 from ...workers.options import Options
-from ..cluster.runner import Pace, Remote
+from ...workers.parcel import Parcel
+from ..cluster.runner import ClusterBackend, Pace
 from ..cluster.shipping import Shipment
-from .worker import Order, hold, job_key, release
+from .worker import Batch, end_job, hold, job_key
 
 _log = logging.getLogger("trainmap")
 
-_ROLL_CALL = 0.2
+_WATCH_EVERY_SECONDS = 0.2
 # A task costs Dask milliseconds, so short shares go together until they take this long.
-_TASK_SECONDS = 0.15
-_MOST_IN_TASK = 16
+_BATCH_SECONDS = 0.15
+_MOST_IN_BATCH = 16
 # Shorter shares wait at the worker, to hide the way to the caller and back.
-_AHEAD_BELOW = 2.0
-_TELL_OF_WAIT = 10.0
-_REPLACEMENT_WAIT = 300.0
+_SEND_AHEAD_BELOW_SECONDS = 2.0
+_WARN_OF_NO_WORKERS_SECONDS = 10.0
+_WAIT_FOR_REPLACEMENT_SECONDS = 300.0
+_BRIEF_WAIT_SECONDS = 1.0
+
+
+class Dask(ClusterBackend):
+    """Each thread of a Dask worker is a worker here. `workers` follows them as they come and go."""
+
+    name = "dask"
+
+    def __init__(self, options: Options, client: Client) -> None:
+        super().__init__(options)
+        if client.asynchronous:
+            raise ValueError("backend= needs a blocking Client, not one with asynchronous=True.")
+        _check_open(client)
+        self.client = client
+        self.count_workers(client.nthreads())
+
+    def count_workers(self, threads: dict[str, int]) -> None:
+        total = max(sum(threads.values()), 1)
+        self.workers = min(total, self.options.workers or total)
+
+    @functools.cached_property
+    def worker_memory(self) -> int | None:
+        """The smallest ``--memory-limit`` of the present workers, which their threads share."""
+        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        limits = [int(worker["memory_limit"]) for worker in workers if worker["memory_limit"]]
+        return min(limits, default=None)
+
+    def start(self, job: Job, workers: int | None) -> Pool:
+        most_threads = min(workers or sys.maxsize, self.options.workers or sys.maxsize)
+        return _DaskPool(self, job, most_threads)
 
 
 @dataclasses.dataclass(eq=False)
 class _Host:
-    """A Dask worker. `numbers` are the worker IDs of its threads."""
+    """A Dask worker.
+
+    Attributes
+    ----------
+    numbers
+        The worker IDs of its threads.
+    reserved
+        Whether it runs a share that must have it to itself.
+    """
 
     address: str
     numbers: tuple[int, ...]
-    batches: set[_Batch] = dataclasses.field(default_factory=set)
+    sent: set[_Sent] = dataclasses.field(default_factory=set)
     reserved: bool = False
 
 
 @dataclasses.dataclass(eq=False)
-class _Batch:
-    order: Order
+class _Sent:
+    """A batch that is on the cluster."""
+
+    batch: Batch
     host: _Host
-    future: Any
-    fetching: Any = None  # The event loop holds its tasks only weakly.
+    future: Future
+    # Kept here, because the event loop holds its tasks only weakly.
+    fetching: concurrent.futures.Future[None] | None = None
 
 
-class Dask(Remote):
-    name = "dask"
+class _WorkersChanged(NamedTuple):
+    threads: dict[str, int]
 
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self._client = options.backend
-        if self._client.asynchronous:
-            raise ValueError("backend= needs a blocking Client, not one with asynchronous=True.")
-        self._check_client()
-        self._count(self._client.nthreads())
 
-    def _check_client(self) -> None:
-        if self._client.status in ("closing", "closed"):
-            raise ConnectionError("The Dask client is closed, or has lost its scheduler.")
+class _BatchEnded(NamedTuple):
+    sent: _Sent
+    result: list[Parcel] | BaseException
 
-    def _count(self, threads: dict[str, int]) -> None:
-        total = max(sum(threads.values()), 1)
-        self.workers = min(total, self.options.workers or total)
 
-    def start(self, job: Job, workers: int | None) -> None:
+class _DaskPool:
+    def __init__(self, backend: Dask, job: Job, most_threads: int) -> None:
         shipment = Shipment.of(job)
+        self._backend = backend
+        self._client = backend.client
         self._token = shipment.token
-        self._most = min(filter(None, [workers, self.options.workers, 1 << 30]))
-        self._replayable = job.replayable
-        self._all_traced = job.skips and not job.replayable
-        self._hosts: dict[str, _Host] = {}
-        self._used: set[str] = set()
-        self._threads = 0
-        self._out = 0
-        self._backlog: collections.deque[Task] = collections.deque()
-        self._suspects: set[int] = set()
-        self._last_loss: Lost | None = None
-        self._empty_since: float | None = None
-        self._told = False
+        self._most_threads = most_threads
+        # A map that skips and may not repeat a train has to know where every death happened.
+        self._trace_all = job.skips and not job.replayable
         self._pace = Pace()
-        self._serial = itertools.count()
-        self._news: queue.SimpleQueue[tuple[_Batch | None, Any]] = queue.SimpleQueue()
-        self._muster(self._client.nthreads())
+
+        self._hosts: dict[str, _Host] = {}
+        self._addresses_used: set[str] = set()
+        self._threads = 0
+        self._backlog: collections.deque[Task] = collections.deque()
+        self._batches_out = 0
+        self._batch_numbers = itertools.count()
+        self._shares_lost: set[int] = set()
+        self._last_loss: Lost | None = None
+        self._no_workers_since: float | None = None
+        self._has_warned = False
+        self._news: queue.SimpleQueue[_WorkersChanged | _BatchEnded] = queue.SimpleQueue()
+
+        self._update_hosts(self._client.nthreads())
         # As a task it outlives any worker, and makes an adaptive cluster ask for its first.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
             self._job = self._client.submit(hold, shipment, key=job_key(self._token))
-        self._roll_call = self._spawn(self._call_roll(self._news))
+        self._watching = self._on_event_loop(self._watch_workers())
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    # Sending shares.
+
+    def has_room(self) -> bool:
+        free_places = self._threads * self._batches_per_thread() - self._batches_out
+        return len(self._backlog) < free_places * self._shares_per_batch()
+
+    def submit(self, task: Task) -> None:
+        self._backlog.append(task)
+        if len(self._backlog) >= self._shares_per_batch() * self._threads:
+            self._send_backlog()
+
+    def _shares_per_batch(self) -> int:
+        if self._trace_all:
+            return 1
+        fitting = int(_BATCH_SECONDS / max(self._pace.seconds, 1e-6))
+        return max(1, min(fitting, _MOST_IN_BATCH))
+
+    def _batches_per_thread(self) -> int:
+        if self._trace_all or self._pace.seconds >= _SEND_AHEAD_BELOW_SECONDS:
+            return 1
+        return 2
+
+    def _runs_alone(self, task: Task) -> bool:
+        """A share that was lost gets a worker to itself, so that it alone is blamed next time."""
+        return task.train_by_train or task.number in self._shares_lost
+
+    def _free_places(self) -> list[_Host]:
+        """Each host once for every batch that it has room for, the least busy first."""
+        places = []
+        for host in self._hosts.values():
+            threads = len(host.numbers)
+            for batches in range(len(host.sent), self._batches_per_thread() * threads):
+                places.append((batches / threads, host))
+        places.sort(key=lambda place: place[0])
+        return [host for _, host in places]
+
+    def _send_backlog(self) -> None:
+        backlog = self._backlog
+        if not backlog:
+            return
+        places = self._free_places()
+        # A short backlog is spread over the threads, and not put into a few full batches.
+        takers = max(min(len(places), self._threads), 1)
+        size = min(self._shares_per_batch(), -(-len(backlog) // takers))
+        for host in places:
+            if not backlog:
+                break
+            alone = self._runs_alone(backlog[0])
+            if host.reserved or (alone and host.sent):
+                continue
+            tasks = [backlog.popleft()]
+            while not alone and backlog and len(tasks) < size and not self._runs_alone(backlog[0]):
+                tasks.append(backlog.popleft())
+            host.reserved = alone
+            self._send(host, tasks, traced=alone or self._trace_all)
+
+    def _send(self, host: _Host, tasks: list[Task], *, traced: bool) -> None:
+        number = next(self._batch_numbers)
+        batch = Batch(f"trainmap-{self._token}{number:08x}", tasks, host.numbers, traced)
+        future = self._client.submit(
+            batch, self._job, key=batch.key, workers=[host.address], priority=-number, retries=0
+        )
+        sent = _Sent(batch, host, future)
+        sent.fetching = self._on_event_loop(self._fetch(sent))
+        host.sent.add(sent)
+        self._addresses_used.add(host.address)
+        self._batches_out += 1
+
+    # On the client's event loop.
+
+    def _on_event_loop(
+        self, coroutine: Coroutine[object, object, None]
+    ) -> concurrent.futures.Future[None]:
         return asyncio.run_coroutine_threadsafe(coroutine, self._client.loop.asyncio_loop)
 
-    async def _call_roll(self, news: queue.SimpleQueue[Any]) -> None:
+    async def _watch_workers(self) -> None:
         known = None
-        while self._client.status not in ("closing", "closed"):
+        while not _is_closed(self._client):
             with contextlib.suppress(OSError, AttributeError):  # The client is reconnecting.
-                if (threads := await self._client.nthreads()) != known:
-                    news.put((None, known := threads))
-            await asyncio.sleep(_ROLL_CALL)
+                threads = await self._client.nthreads()
+                if threads != known:
+                    known = threads
+                    self._news.put(_WorkersChanged(threads))
+            await asyncio.sleep(_WATCH_EVERY_SECONDS)
 
-    async def _fetch(self, batch: _Batch, news: queue.SimpleQueue[Any]) -> None:
+    async def _fetch(self, sent: _Sent) -> None:
         """Ends when the future is released, and must never be cancelled.
 
         A client's fetches share one request, and if that is cancelled, all later ones fail.
         """
         try:
-            news.put((batch, await batch.future))
+            self._news.put(_BatchEnded(sent, await sent.future))
         except (Exception, asyncio.CancelledError) as error:
-            news.put((batch, error))
+            self._news.put(_BatchEnded(sent, error))
 
-    def _muster(self, threads: dict[str, int]) -> list[Any]:
+    async def _end_job(self, patience: float) -> None:
+        """End the job on its workers. Dask would wait long for one that leaves meanwhile."""
+        client = self._client
+        deadline = time.monotonic() + patience
+        while addresses := sorted(self._addresses_used & (await client.nthreads()).keys()):
+            request = asyncio.ensure_future(
+                client.run(end_job, self._token, patience, workers=addresses, on_error="ignore")
+            )
+            try:
+                while (await client.nthreads()).keys() >= set(addresses):
+                    done, _ = await asyncio.wait([request], timeout=_WATCH_EVERY_SECONDS)
+                    if done or time.monotonic() > deadline:
+                        return
+            finally:
+                request.cancel()
+
+    # Taking in news.
+
+    def events(self, timeout: float) -> list[Event]:
+        _check_open(self._client)
+        self._send_backlog()
+        events = self._take_news(timeout)
+        if self._hosts:
+            self._no_workers_since = None
+        elif not events:
+            self._without_workers()
+        return events
+
+    def _take_news(self, timeout: float) -> list[Event]:
+        events: list[Event] = []
+        with contextlib.suppress(queue.Empty):
+            while True:
+                news = self._news.get(timeout=timeout)
+                timeout = 0  # Only the first is waited for.
+                if isinstance(news, _WorkersChanged):
+                    events += self._update_hosts(news.threads)
+                elif news.sent in news.sent.host.sent:  # Otherwise it was given up, and runs again.
+                    events += self._on_batch_end(news.sent, news.result)
+        return events
+
+    def _update_hosts(self, threads: dict[str, int]) -> list[Lost]:
         """Take note of the workers that there are now, and give the shares lost with the others."""
         lost = []
         for address in self._hosts.keys() - threads.keys():
-            for batch in list(self._hosts.pop(address).batches):
-                lost += self._lose(batch)
+            for sent in list(self._hosts.pop(address).sent):
+                lost += self._give_up(sent)
         taken = {number for host in self._hosts.values() for number in host.numbers}
-        free = (number for number in range(self._most) if number not in taken)
+        free = (number for number in range(self._most_threads) if number not in taken)
         for address, count in threads.items():
             if address not in self._hosts and (numbers := tuple(itertools.islice(free, count))):
                 self._hosts[address] = _Host(address, numbers)
         self._threads = sum(len(host.numbers) for host in self._hosts.values())
-        self._count(threads)
+        self._backend.count_workers(threads)
         return lost
 
-    def _lose(self, batch: _Batch) -> list[Lost]:
-        order = batch.order
-        place = self._client.get_metadata([order.key], ()) if order.traced else ()
-        reason = f"{batch.host.address} died or left the Dask cluster (its log tells why)"
-        self._forget(batch)
-        lost = [Lost(task.number, reason, *(place or (-1, -1, task.done))) for task in order.tasks]
-        self._suspects.update(task.number for task in order.tasks)
+    def _on_batch_end(self, sent: _Sent, result: list[Parcel] | BaseException) -> list[Event]:
+        if isinstance(result, BaseException):
+            if isinstance(result, KilledWorker):
+                return list(self._give_up(sent))
+            self._release(sent)
+            _check_open(self._client)
+            raise RuntimeError(
+                f"Dask could not run a task on {sent.host.address}: {summary(result)}. Every "
+                "worker needs the same version of trainmap, and the tasks must not be cancelled."
+            ) from result
+        self._release(sent)
+        events: list[Event] = [parcel.open() for parcel in result]
+        for event in events:
+            self._pace.note(event)
+        return events
+
+    def _give_up(self, sent: _Sent) -> list[Lost]:
+        """The loss of each share in a batch whose worker is gone."""
+        batch = sent.batch
+        traced_place = self._client.get_metadata([batch.key], ()) if batch.traced else ()
+        self._release(sent)
+        reason = f"{sent.host.address} died or left the Dask cluster (its log tells why)"
+        lost = []
+        for task in batch.tasks:
+            first, last, done = traced_place or (NO_TRAIN, NO_TRAIN, task.done)
+            lost.append(Lost(task.number, reason, first, last, done))
+            self._shares_lost.add(task.number)
         self._last_loss = lost[0]
         return lost
 
-    def _forget(self, batch: _Batch) -> None:
-        batch.host.batches.remove(batch)
-        batch.host.reserved = False
-        self._out -= 1
-        batch.future.release()
+    def _release(self, sent: _Sent) -> None:
+        sent.host.sent.remove(sent)
+        sent.host.reserved = False
+        self._batches_out -= 1
+        sent.future.release()
 
-    @property
-    def _size(self) -> int:
-        """How many shares go into a task."""
-        most = _MOST_IN_TASK if not self._all_traced else 1
-        return max(1, min(int(_TASK_SECONDS / max(self._pace.seconds, 1e-6)), most))
-
-    @property
-    def _depth(self) -> int:
-        """How many tasks a thread may have."""
-        return 2 if self._pace.seconds < _AHEAD_BELOW and not self._all_traced else 1
-
-    def idle(self) -> bool:
-        return len(self._backlog) < (self._threads * self._depth - self._out) * self._size
-
-    def submit(self, task: Task) -> None:
-        self._backlog.append(task)
-        if len(self._backlog) >= self._size * self._threads:
-            self._dispatch()
-
-    def _alone(self, task: Task) -> bool:
-        """A share that was lost gets a worker to itself, so that it alone is blamed next time."""
-        return task.train_by_train or task.number in self._suspects
-
-    def _dispatch(self) -> None:
-        backlog, depth = self._backlog, self._depth
-        if not backlog:
-            return
-        # One entry for each task that a worker has room for, the idlest workers first.
-        places = [
-            (at / len(host.numbers), host)
-            for host in self._hosts.values()
-            for at in range(len(host.batches), depth * len(host.numbers))
-        ]
-        places.sort(key=lambda place: place[0])
-        size = min(self._size, -(-len(backlog) // max(min(len(places), self._threads), 1)))
-        for _, host in places:
-            if not backlog:
-                break
-            alone = self._alone(backlog[0])
-            if host.reserved or (alone and host.batches):
-                continue
-            tasks = [backlog.popleft()]
-            while not alone and backlog and len(tasks) < size and not self._alone(backlog[0]):
-                tasks.append(backlog.popleft())
-            host.reserved = alone
-            self._send(host, tasks, traced=alone or self._all_traced)
-
-    def _send(self, host: _Host, tasks: list[Task], *, traced: bool) -> None:
-        serial = next(self._serial)
-        order = Order(f"trainmap-{self._token}{serial:08x}", tasks, host.numbers, traced)
-        future = self._client.submit(
-            order, self._job, key=order.key, workers=[host.address], priority=-serial, retries=0
-        )
-        batch = _Batch(order, host, future)
-        batch.fetching = self._spawn(self._fetch(batch, self._news))
-        host.batches.add(batch)
-        self._used.add(host.address)
-        self._out += 1
-
-    def events(self, timeout: float) -> list[Any]:
-        self._check_client()
-        self._dispatch()
-        events = self._collect(timeout)
-        if self._hosts:
-            self._empty_since = None
-        elif not events:
-            self._await_workers()
-        return events
-
-    def _collect(self, timeout: float) -> list[Any]:
-        events: list[Any] = []
-        with contextlib.suppress(queue.Empty):
-            while True:
-                batch, news = self._news.get(timeout=timeout)
-                timeout = 0
-                if batch is None:
-                    events += self._muster(news)
-                elif batch in batch.host.batches:  # Otherwise it was given up, and runs again.
-                    events += self._finish(batch, news)
-        return events
-
-    def _finish(self, batch: _Batch, news: Any) -> list[Any]:
-        if isinstance(news, KilledWorker):
-            return self._lose(batch)
-        self._forget(batch)
-        if isinstance(news, BaseException):
-            self._check_client()
-            raise RuntimeError(
-                f"Dask could not run a task on {batch.host.address}: {summary(news)}. Every worker "
-                "needs the same version of trainmap, and the tasks must not be cancelled."
-            ) from news
-        events = [parcel.open() for parcel in news]
-        for event in events:
-            if isinstance(event, Outcome):
-                self._pace.note(event)
-        return events
-
-    def _await_workers(self) -> None:
-        self._empty_since = self._empty_since or time.monotonic()
-        waited = time.monotonic() - self._empty_since
-        if waited > _TELL_OF_WAIT and not self._told:
-            self._told = True
+    def _without_workers(self) -> None:
+        """Warn of a cluster that has no workers, and raise once it has had none for too long."""
+        if self._no_workers_since is None:
+            self._no_workers_since = time.monotonic()
+        waited = time.monotonic() - self._no_workers_since
+        if waited > _WARN_OF_NO_WORKERS_SECONDS and not self._has_warned:
+            self._has_warned = True
             _log.warning("The Dask cluster has no workers. Waiting for some to join.")
         limit = parse_timedelta(dask.config.get("distributed.scheduler.no-workers-timeout", None))
-        if self._last_loss is not None and waited > (limit or _REPLACEMENT_WAIT):
+        if self._last_loss is not None and waited > (limit or _WAIT_FOR_REPLACEMENT_SECONDS):
             raise WorkerDied(
                 f"At share {self._last_loss.number}, the worker {self._last_loss.reason}. It was "
                 f"the last, and no other has joined in {waited:.0f} s."
@@ -266,36 +352,32 @@ class Dask(Remote):
         if limit and waited > limit:
             raise TimeoutError(f"No worker has joined the Dask cluster in {waited:.0f} s.")
 
-    def stop(self, ending: Ending) -> list[Any]:
-        events: list[Any] = []
-        patience = 1.0 if ending is Ending.AT_ONCE else GRACE
-        # A cluster that is in trouble must not hide the error that ends the job.
+    def stop(self, ending: Ending) -> list[Event]:
+        events: list[Event] = []
+        patience = _BRIEF_WAIT_SECONDS if ending is Ending.AT_ONCE else GRACE_SECONDS
         try:
+            # A cluster that is in trouble must not hide the error that ends the job.
             with contextlib.suppress(Exception):
-                self._check_client()
-                self._spawn(self._release(patience)).result(patience + 1)
-                deadline = time.monotonic() + 1
-                while ending is Ending.AFTER_TRAIN and self._out and time.monotonic() < deadline:
-                    events += self._collect(_ROLL_CALL)
+                _check_open(self._client)
+                self._on_event_loop(self._end_job(patience)).result(patience + _BRIEF_WAIT_SECONDS)
+                if ending is Ending.AFTER_TRAIN:  # The other shares' logs are still on their way.
+                    deadline = time.monotonic() + _BRIEF_WAIT_SECONDS
+                    while self._batches_out and time.monotonic() < deadline:
+                        events += self._take_news(_WATCH_EVERY_SECONDS)
         finally:
             with contextlib.suppress(RuntimeError):  # The client's loop is closed.
-                self._roll_call.cancel()
+                self._watching.cancel()
                 for host in self._hosts.values():
-                    for batch in list(host.batches):
-                        self._forget(batch)
+                    for sent in list(host.sent):
+                        self._release(sent)
                 self._job.release()
         return events
 
-    async def _release(self, patience: float) -> None:
-        """End the job on its workers. Dask would wait long for one that leaves meanwhile."""
-        client, deadline = self._client, time.monotonic() + patience
-        while addresses := sorted(self._used & (await client.nthreads()).keys()):
-            options = {"workers": addresses, "on_error": "ignore"}
-            call = asyncio.ensure_future(client.run(release, self._token, patience, **options))
-            try:
-                while (await client.nthreads()).keys() >= set(addresses):
-                    done, _ = await asyncio.wait([call], timeout=_ROLL_CALL)
-                    if done or time.monotonic() > deadline:
-                        return
-            finally:
-                call.cancel()
+
+def _is_closed(client: Client) -> bool:
+    return client.status in ("closing", "closed")
+
+
+def _check_open(client: Client) -> None:
+    if _is_closed(client):
+        raise ConnectionError("The Dask client is closed, or has lost its scheduler.")

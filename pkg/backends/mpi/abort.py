@@ -8,12 +8,12 @@ import os
 import signal
 import sys
 import time
-from typing import Any
+from types import TracebackType
 
 # An error that a rank has only heard of carries this attribute.
 ECHO = "_trainmap_echo"
-_ECHO_WAIT = 2.0
-_OUTPUT_WAIT = 0.2
+_ECHO_WAIT_SECONDS = 2.0
+_OUTPUT_WAIT_SECONDS = 0.2
 
 
 def abort() -> None:
@@ -34,21 +34,22 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    time.sleep(_OUTPUT_WAIT)  # The launcher drops what it has not yet passed on.
+    time.sleep(_OUTPUT_WAIT_SECONDS)  # The launcher drops what it has not yet passed on.
 
 
 @functools.cache
 def abort_on_error() -> None:
     """Have an uncaught exception end all ranks, which would otherwise wait for each other."""
-    show, process = sys.excepthook, os.getpid()
+    show = sys.excepthook
+    process = os.getpid()
 
-    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if getattr(error, ECHO, False):  # Rank 0 is about to tell of it, once for all.
-            time.sleep(_ECHO_WAIT)
+            time.sleep(_ECHO_WAIT_SECONDS)
         try:
             show(kind, error, trace)
         finally:
-            if os.getpid() == process:
+            if os.getpid() == process:  # A forked child is no rank.
                 abort()
 
     sys.excepthook = hook

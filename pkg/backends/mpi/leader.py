@@ -1,4 +1,28 @@
-"""The back end under ``mpiexec`` or ``srun``. Rank 0 runs the driver, and the others the shares."""
+"""The back end under ``mpiexec`` or ``srun``. Rank 0 runs the driver, and the others the shares.
+
+Every rank runs the same program, and they meet in each call::
+
+    rank 0 (this file)                        each other rank (follower.py)
+
+    enters the call       <----- HERE ------  enters the call
+    plans
+    +- for each job of the call -------------------------------------------------+
+    | starts the job      ------ JOB ------>  makes room                         |
+    |                     ==== broadcast ==>  has the job                        |
+    | submits a share     ------ TASK ----->  runs it; one more may wait there   |
+    |                     <----- EVENT -----  logs, warnings, skipped trains     |
+    | merges              <----- ENDED -----  its outcome, or its exception      |
+    |                           . . .                                            |
+    | stops the job       ------ STOP ----->  leaves off after the train in hand |
+    |                     <---- STOPPED ----  has closed its files               |
+    +----------------------------------------------------------------------------+
+    returns or raises     ----- RETURN ---->  returns None, or raises the same
+
+    its program ends      <----- GONE ----->  its program ends
+
+`GONE` turns a wait for a rank that will never make the call into an error. A rank that dies sends
+nothing, and the launcher then ends all the others.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +34,26 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, Self
+from types import TracebackType
+from typing import Self
 
-from ...workers.backend import GRACE, Ending
+from ...workers.backend import GRACE_SECONDS, Ending, Pool
 from ...workers.errors import Packed
-from ...workers.job import Job, Outcome, Task, Worker
+from ...workers.job import Job, Worker
+from ...workers.messages import Event, Task
 from ...workers.options import Options
-from ..cluster.runner import Pace, Remote, Runner
-from ..cluster.shipping import Parcel, Shipment
+from ...workers.parcel import Parcel
+from ..cluster.runner import ClusterBackend, Pace, Runner
+from ..cluster.shipping import Shipment
 from .abort import ECHO, abort, abort_on_error
-from .follower import Follower
+from .follower import follow
 from .link import Kind, Link, Message, wait_for
 
 # Shorter shares wait at the rank, so that it has work while rank 0 merges.
-_AHEAD_BELOW = 0.5
-_LONGEST_NAP = 0.001
-_LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_SEND_AHEAD_BELOW_SECONDS = 0.5
+_LONGEST_NAP_SECONDS = 0.001
+# Where launchers tell how many processes they have started.
+_LAUNCHER_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class _World:
@@ -35,46 +63,40 @@ class _World:
     ----------
     peers
         The other ranks for rank 0, and rank 0 for the others.
-    waiting, unstopped, gone
+    call
+        The call that this rank is in.
+    in_share
+        Whether this rank is running shares, so that a further call would come from a kernel.
+    here, not_stopped, gone
         The peers that have entered the next call, that are still on an ended job, and whose
         programs have ended.
     """
 
     def __init__(self) -> None:
-        try:
-            from mpi4py import MPI as mpi
-        except (ImportError, RuntimeError) as error:
-            raise ImportError(
-                "backend='mpi' needs mpi4py and an MPI library: pip install 'trainmap[mpi]'.",
-                name="mpi4py",
-            ) from error
-        launched = next((os.environ[name] for name in _LAUNCHED if name in os.environ), "1")
-        if mpi.COMM_WORLD.size == 1 and launched != "1":
-            raise RuntimeError(
-                f"{launched} processes were started, but MPI sees this one alone, so each would do "
-                "all the work. Use the mpiexec of mpi4py's own library, or srun --mpi=pmix."
-            )
+        _start_mpi()
         abort_on_error()
-        self.link = Link(mpi)
+        self.link = Link()
         self.peers = range(1, self.link.size) if self.link.rank == 0 else range(1)
-        self.call: MPI | None = None
-        self.waiting: set[int] = set()
-        self.unstopped: set[int] = set()
-        self.gone: set[int] = set()
-        self.failed = False
         self.process = os.getpid()
-        atexit.register(self._leave, mpi)
+        self.call: MPI | None = None
+        self.in_share = False
+        self.last_call_failed = False
+        self.here: set[int] = set()
+        self.not_stopped: set[int] = set()
+        self.gone: set[int] = set()
+        atexit.register(self._leave)
 
     def receive(self) -> Message | None:
         """The next message, after taking note of it."""
         message = self.link.receive()
-        if message is not None:
-            if message.kind is Kind.HERE:
-                self.waiting.add(message.rank)
-            elif message.kind is Kind.STOPPED:
-                self.unstopped.discard(message.rank)
-            elif message.kind is Kind.GONE:
-                self.gone.add(message.rank)
+        if message is None:
+            return None
+        if message.kind is Kind.HERE:
+            self.here.add(message.rank)
+        elif message.kind is Kind.STOPPED:
+            self.not_stopped.discard(message.rank)
+        elif message.kind is Kind.GONE:
+            self.gone.add(message.rank)
         return message
 
     def wait_until(self, condition: Callable[[], bool], timeout: float = math.inf) -> bool:
@@ -87,75 +109,110 @@ class _World:
 
         return wait_for(poll, timeout)
 
-    def _leave(self, mpi: Any) -> None:
+    def _leave(self) -> None:
         """Tell the peers, so that none waits for a further call, and sleep until they go too."""
-        if os.getpid() != self.process or mpi.Is_finalized():
+        if os.getpid() != self.process or sys.modules["mpi4py.MPI"].Is_finalized():
             return
         if self.call is not None:
             self.call.abandon()
-        if self.failed and not self.wait_until(lambda: not self.unstopped, GRACE):
-            print(f"trainmap: rank {min(self.unstopped)} is stuck in a train.", file=sys.stderr)
-            abort()
+        if self.last_call_failed:
+            self.wait_until(lambda: not self.not_stopped, GRACE_SECONDS)
+            if self.not_stopped:
+                stuck = min(self.not_stopped)
+                print(f"trainmap: rank {stuck} is stuck in a train.", file=sys.stderr)
+                abort()
         for rank in self.peers:
             self.link.post(rank, Kind.GONE)
-        self.wait_until(lambda: len(self.gone) == len(self.peers) and self.link.sent())
+        self.wait_until(lambda: len(self.gone) == len(self.peers) and self.link.all_sent())
 
 
-_world = functools.cache(_World)
+_the_world = functools.cache(_World)
 
 
-class MPI(Remote):
+def _start_mpi() -> None:
+    """Import mpi4py, which initialises MPI, and check that it belongs to the launcher."""
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "backend='mpi' needs mpi4py and an MPI library: pip install 'trainmap[mpi]'.",
+            name="mpi4py",
+        ) from error
+    launched = next((os.environ[name] for name in _LAUNCHER_VARIABLES if name in os.environ), "1")
+    if MPI.COMM_WORLD.size == 1 and launched != "1":
+        raise RuntimeError(
+            f"{launched} processes were started, but MPI sees this one alone, so each would do "
+            "all the work. Use the mpiexec of mpi4py's own library, or srun --mpi=pmix."
+        )
+
+
+class MPI(ClusterBackend):
+    """One call, on any rank. It lasts from `HERE` to `RETURN`."""
+
     name = "mpi"
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._world = _world()
-        self._link = self._world.link
-        self._peers = self._world.peers
-        self._working = False
-        self._queued: dict[int, int] | None = None
-        self.workers = max(min(self._link.size - 1, options.workers or self._link.size), 1)
+        self._world = _the_world()
+        self._pool: Pool | None = None
+        followers = self._world.link.size - 1
+        self.workers = max(min(followers, options.workers or followers), 1)
 
     def __enter__(self) -> Self:
         world = self._world
-        if os.getpid() != world.process or (world.call is not None and world.call._working):
+        if os.getpid() != world.process or world.in_share:
             raise RuntimeError("A kernel cannot use backend='mpi' itself. Use backend='serial'.")
         if world.call is not None:
             world.call.abandon()
-        if self._link.rank == 0:
-            world.wait_until(lambda: len(world.waiting | world.gone) == len(self._peers))
+        if world.link.rank == 0:
+            world.wait_until(lambda: len(world.here | world.gone) == len(world.peers))
         if world.gone:
-            error = _mismatch(min(world.gone))
-            self._dismiss(error)
+            error = _missed_call(min(world.gone))
+            self._end_call(error)
             raise error
         world.call = self
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
         if self._world.call is self:
-            self._dismiss(None if isinstance(exception[1], GeneratorExit) else exception[1])
+            left_a_watch_loop = isinstance(error, GeneratorExit)
+            self._end_call(None if left_a_watch_loop else error)
 
     def abandon(self) -> None:
         """End a call whose `watch` loop was left, but whose generator is still held."""
-        self.stop(Ending.AT_ONCE)
-        self._dismiss(None)
+        if self._pool is not None:
+            self._pool.stop(Ending.AT_ONCE)
+        self._end_call(None)
 
-    def _dismiss(self, error: BaseException | None) -> None:
+    def _end_call(self, error: BaseException | None) -> None:
+        """Let the ranks that are in the call return, or raise this error."""
         world = self._world
-        world.call, world.failed = None, error is not None
-        packed = None if error is None or not world.waiting else Packed.of(error)
-        while world.waiting:
-            self._link.post(world.waiting.pop(), Kind.RETURN, packed)
-        wait_for(self._link.sent, GRACE)
+        world.call = None
+        world.last_call_failed = error is not None
+        packed = None
+        if error is not None and world.here:
+            packed = Packed.of(error)
+        while world.here:
+            world.link.post(world.here.pop(), Kind.RETURN, packed)
+        wait_for(world.link.all_sent, GRACE_SECONDS)
 
     def follow(self) -> bool:
-        if self._link.rank == 0:
+        world = self._world
+        if world.link.rank == 0:
             return False
-        self._working = True
-        last = Follower(self._link).follow()
+        world.in_share = True
+        try:
+            last = follow(world.link)
+        finally:
+            world.in_share = False
         if last.kind is Kind.GONE:
-            self._world.gone.add(0)
-            raise _mismatch(0)
+            world.gone.add(0)
+            raise _missed_call(0)
         if last.value is not None:
             error = last.value.unpack()
             with contextlib.suppress(AttributeError):
@@ -163,91 +220,130 @@ class MPI(Remote):
             raise error
         return True
 
-    def start(self, job: Job, workers: int | None) -> None:
-        shipment, world = Shipment.of(job), self._world
-        self._pace = Pace()
-        self._own: list[Task] = []
-        if self._peers:
-            world.wait_until(lambda: not world.unstopped)
-            buffers = Parcel.of(shipment).buffers
-            for rank in self._peers:
-                self._link.post(rank, Kind.JOB, [len(buffer) for buffer in buffers])
-            self._link.broadcast(buffers)
+    def start(self, job: Job, workers: int | None) -> Pool:
+        shipment = Shipment.of(job)
+        if self._world.peers:
+            self._pool = _RankPool(self._world, shipment, self.workers)
         else:
-            self._runner = Runner(shipment)
-        # Each rank's tasks, and a heap of (tasks, rank) in which outdated entries may linger.
-        self._queued = dict.fromkeys(self._peers[: self.workers], 0)
-        self._idlest = [(0, rank) for rank in self._queued]
+            self._pool = _SingleRankPool(self._world, shipment)
+        return self._pool
 
-    def _ranks(self) -> dict[int, int]:
-        if self._queued is None:
-            raise RuntimeError(
-                "This loop was ended by a later call with backend='mpi'. The ranks serve one call "
-                "at a time, so use another back end inside a tm.watch loop."
-            )
-        return self._queued
 
-    def idle(self) -> bool:
-        queued = self._ranks()
-        if not self._peers:
-            return not self._own
-        while self._idlest[0][0] != queued[self._idlest[0][1]]:
-            heapq.heappop(self._idlest)
-        return self._idlest[0][0] < (2 if self._pace.seconds < _AHEAD_BELOW else 1)
+class _RankPool:
+    """One job on the other ranks. It lasts from `JOB` to `STOPPED`."""
+
+    def __init__(self, world: _World, shipment: Shipment, workers: int) -> None:
+        self._world = world
+        self._pace = Pace()
+        self._stopped = False
+        self._tasks_at = dict.fromkeys(world.peers[:workers], 0)
+        # A heap of (tasks, rank). Each change adds an entry, and outdated ones go when on top.
+        self._least_busy = [(0, rank) for rank in self._tasks_at]
+
+        world.wait_until(lambda: not world.not_stopped)
+        parcel = Parcel.of(shipment)
+        for rank in world.peers:
+            world.link.post(rank, Kind.JOB, parcel.sizes)
+        world.link.broadcast(parcel)
+
+    def has_room(self) -> bool:
+        _refuse_if(self._stopped)
+        most_tasks = 2 if self._pace.seconds < _SEND_AHEAD_BELOW_SECONDS else 1
+        return self._tasks_at[self._least_busy_rank()] < most_tasks
 
     def submit(self, task: Task) -> None:
-        if not self._peers:
-            self._own.append(task)
-            return
-        rank = self._idlest[0][1]
-        self._change(rank, +1)
-        self._link.post(rank, Kind.TASK, task)
+        rank = self._least_busy_rank()
+        self._count_tasks(rank, +1)
+        self._world.link.post(rank, Kind.TASK, task)
 
-    def _change(self, rank: int, tasks: int) -> None:
-        queued = self._ranks()
-        queued[rank] += tasks
-        heapq.heappush(self._idlest, (queued[rank], rank))
+    def _least_busy_rank(self) -> int:
+        while True:
+            tasks, rank = self._least_busy[0]
+            if tasks == self._tasks_at[rank]:
+                return rank
+            heapq.heappop(self._least_busy)
 
-    def events(self, timeout: float) -> list[Any]:
-        self._ranks()
-        events: list[Any] = []
-        if self._own:
-            self._working = True
-            try:
-                events.append(self._runner.run(self._own.pop(), Worker(0, events.append)))
-            finally:
-                self._working = False
-        elif message := wait_for(self._world.receive, timeout, _LONGEST_NAP):
-            if message.kind is Kind.GONE:
-                raise _mismatch(message.rank)
-            events.append(event := message.value.open())
-            if message.kind is Kind.ENDED:
-                self._change(message.rank, -1)
-            if isinstance(event, Outcome):
-                self._pace.note(event)
-        return events
+    def _count_tasks(self, rank: int, change: int) -> None:
+        self._tasks_at[rank] += change
+        heapq.heappush(self._least_busy, (self._tasks_at[rank], rank))
 
-    def stop(self, ending: Ending) -> list[Any]:
+    def events(self, timeout: float) -> list[Event]:
+        _refuse_if(self._stopped)
+        message = wait_for(self._world.receive, timeout, _LONGEST_NAP_SECONDS)
+        if message is None:
+            return []
+        if message.kind is Kind.GONE:
+            raise _missed_call(message.rank)
+        event: Event = message.value.open()
+        if message.kind is Kind.ENDED:
+            self._count_tasks(message.rank, -1)
+        self._pace.note(event)
+        return [event]
+
+    def stop(self, ending: Ending) -> list[Event]:
         world = self._world
-        events: list[Any] = []
+        events: list[Event] = []
+        if self._stopped:
+            return events
 
-        def stopped() -> bool:
+        def all_have_stopped() -> bool:
             while message := world.receive():
                 if message.kind is Kind.EVENT:
                     events.append(message.value.open())
-            return not world.unstopped
+            return not world.not_stopped
 
-        if self._queued is not None:
-            self._queued = None
-            world.unstopped.update(self._peers)
-            for rank in self._peers:
-                self._link.post(rank, Kind.STOP)
-            # A rank cannot be ended alone. One that is still in a kernel catches up later.
-            wait_for(stopped, GRACE, _LONGEST_NAP)
+        self._stopped = True
+        world.not_stopped.update(world.peers)
+        for rank in world.peers:
+            world.link.post(rank, Kind.STOP)
+        # A rank cannot be ended alone. One that is still in a kernel catches up later.
+        wait_for(all_have_stopped, GRACE_SECONDS, _LONGEST_NAP_SECONDS)
         return events
 
 
-def _mismatch(rank: int) -> RuntimeError:
+class _SingleRankPool:
+    """Rank 0 has no peers, and runs the shares as they would: on a shipped copy of the job."""
+
+    def __init__(self, world: _World, shipment: Shipment) -> None:
+        self._world = world
+        self._runner = Runner(shipment)
+        self._task: Task | None = None
+        self._stopped = False
+
+    def has_room(self) -> bool:
+        _refuse_if(self._stopped)
+        return self._task is None
+
+    def submit(self, task: Task) -> None:
+        self._task = task
+
+    def events(self, timeout: float) -> list[Event]:
+        _refuse_if(self._stopped)
+        task, self._task = self._task, None
+        events: list[Event] = []
+        if task is not None:
+            self._world.in_share = True
+            try:
+                events.append(self._runner.run(task, Worker(0, events.append)))
+            finally:
+                self._world.in_share = False
+        return events
+
+    def stop(self, ending: Ending) -> list[Event]:
+        self._stopped = True
+        return []
+
+
+def _refuse_if(stopped: bool) -> None:
+    """A pool is used after its end only by a `watch` loop whose call was abandoned."""
+    if stopped:
+        raise RuntimeError(
+            "This loop was ended by a later call with backend='mpi'. The ranks serve one call "
+            "at a time, so use backend='threads' or 'serial' inside a tm.watch loop."
+        )
+
+
+def _missed_call(rank: int) -> RuntimeError:
     return RuntimeError(
         f"Rank {rank} has ended without making this call. With backend='mpi', every rank must "
         "make the same calls in the same order."

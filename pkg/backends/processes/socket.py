@@ -1,59 +1,64 @@
-"""Messages over a worker's own socket. Arrays travel beside the pickle, without a copy."""
+"""Messages over a worker's own socket. Arrays travel beside the pickle, without a copy.
+
+A message is a `Parcel`, sent as the number of its buffers, their sizes, and then the buffers.
+"""
 
 from __future__ import annotations
 
 import os
-import pickle
 import socket
 import struct
 import threading
 import weakref
 from collections.abc import Generator
-from typing import Any
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from ...functors.runtime.buffers import scratch
+from ...workers.parcel import Parcel
 
-_HEAD = struct.Struct("=QQ")
-_IN_BAND = 1 << 14
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
 
-_open: weakref.WeakSet[Wire] = weakref.WeakSet()
+_NUMBER = struct.Struct("=Q")
+
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
-class Wire:
-    """One end of a connection. Reading can go piece by piece, so a dying peer blocks nobody."""
+class Connection(Generic[Sent, Received]):
+    """One end of a socket. Reading can go piece by piece, so a dying peer blocks nobody.
+
+    Attributes
+    ----------
+    ended
+        Whether nothing more can be received.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         self.socket = end
         self.ended = False
-        self._sending = threading.RLock()
-        self._reader = self._read()
-        self._wanted = next(self._reader)
-        self._messages: list[Any] = []
-        _open.add(self)
+        self._sending = threading.RLock()  # A kernel's own threads may log.
+        self._messages: list[Received] = []
+        self._parser = self._parse()
+        self._unfilled = next(self._parser)
+        _open_sockets.add(end)
 
-    def send(self, message: Any) -> None:
-        buffers: list[memoryview] = []
-
-        def in_band(buffer: pickle.PickleBuffer) -> bool:
-            if buffer.raw().nbytes < _IN_BAND:
-                return True
-            buffers.append(buffer.raw())
-            return False
-
-        body = pickle.dumps(message, 5, buffer_callback=in_band)
-        sizes = struct.pack(f"={len(buffers)}Q", *(buffer.nbytes for buffer in buffers))
+    def send(self, message: Sent) -> None:
+        parcel = Parcel.of(message)
+        pickled, *arrays = parcel.buffers
+        header = b"".join(map(_NUMBER.pack, [len(parcel.buffers), *parcel.sizes]))
         with self._sending:
-            self.socket.sendall(_HEAD.pack(len(body), len(buffers)) + sizes + body)
-            for buffer in buffers:
-                self.socket.sendall(buffer)
+            self.socket.sendall(header + pickled.data)  # Most messages are this one write.
+            for array in arrays:
+                self.socket.sendall(array.data)
 
-    def receive(self, *, wait: bool, most: int = 1) -> list[Any]:
+    def receive(self, *, wait: bool, most: int = 1) -> list[Received]:
         """Up to `most` whole messages. Without `wait`, only those that have arrived."""
+        flags = 0 if wait else socket.MSG_DONTWAIT
         try:
             while not self.ended and len(self._messages) < most:
-                self._fill(0 if wait else socket.MSG_DONTWAIT)
+                self._read_some(flags)
         except BlockingIOError:
             pass
         except BaseException:  # Such as Ctrl-C. The place in the stream is lost.
@@ -62,39 +67,38 @@ class Wire:
         messages, self._messages = self._messages, []
         return messages
 
-    def _fill(self, flags: int) -> None:
+    def _read_some(self, flags: int) -> None:
         try:
-            size = self.socket.recv_into(self._wanted, 0, flags)
+            size = self.socket.recv_into(self._unfilled, 0, flags)
         except ConnectionError:
             size = 0
         self.ended = size == 0
-        self._wanted = self._wanted[size:]
-        while not len(self._wanted):
-            self._wanted = next(self._reader)
+        self._unfilled = self._unfilled[size:]
+        while not len(self._unfilled):
+            self._unfilled = next(self._parser)
 
-    def _read(self) -> Generator[memoryview]:
-        """Yields the memory to fill next."""
+    def _parse(self) -> Generator[memoryview]:
+        """Yields the memory to fill next, and goes on when that is full."""
         while True:
-            yield (head := memoryview(bytearray(_HEAD.size)))
-            length, count = _HEAD.unpack(head)
-            yield (body := memoryview(bytearray(8 * count + length)))
-            buffers = [
-                scratch((size,), np.uint8) for size in struct.unpack_from(f"={count}Q", body)
-            ]
+            count = bytearray(_NUMBER.size)
+            yield memoryview(count)
+            sizes = bytearray(_NUMBER.size * _NUMBER.unpack(count)[0])
+            yield memoryview(sizes)
+            buffers = [scratch(size, np.uint8) for size in _NUMBER.iter_unpack(sizes)]
             yield from (buffer.data for buffer in buffers)
-            self._messages.append(pickle.loads(body[8 * count :], buffers=buffers))
-            del buffers
+            self._messages.append(Parcel(buffers).open())
+            del buffers  # So that they can be used again as soon as the message is done with.
 
     def close(self) -> None:
         self.ended = True
         self.socket.close()
-        self._reader.close()
+        self._parser.close()
 
 
 def _close_inherited() -> None:
     """A copy of a socket in another process would hide its owner's death."""
-    for wire in list(_open):
-        wire.socket.close()
+    for end in list(_open_sockets):
+        end.close()
 
 
 os.register_at_fork(after_in_child=_close_inherited)

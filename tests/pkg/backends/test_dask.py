@@ -1,4 +1,4 @@
-"""Workers that come, go and die, on a real cluster. The common cases are in test_backends.py."""
+"""Dask workers that come, go and die. The common cases are in test_every_backend.py."""
 
 import os
 import signal

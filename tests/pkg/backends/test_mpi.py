@@ -1,4 +1,4 @@
-"""How an MPI program ends. The cases that end well are in test_backends.py."""
+"""How an MPI program ends. The cases that end well are in test_every_backend.py."""
 
 import json
 

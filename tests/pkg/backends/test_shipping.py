@@ -13,9 +13,10 @@ import trainmap as tm
 
 pytest.importorskip("cloudpickle")
 
-from trainmap.backends.cluster.shipping import Parcel, Shipment
+from trainmap.backends.cluster.shipping import Shipment
 from trainmap.engine.map import KernelJob
 from trainmap.functors.columns.source import MOST_STEPS
+from trainmap.workers.parcel import Parcel
 
 
 def shipped(kernel):
