@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 
 from ...functors.errors import DataError
-from ...functors.fingerprint.bytecode import library
+from ...functors.fingerprint.reach import library
 from ...functors.runtime.arrays import Array
 from ...workers.job import Job
 from ...workers.parcel import Parcel
