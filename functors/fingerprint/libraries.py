@@ -45,6 +45,9 @@ def of_library(value: Any) -> Contents | None:
         return _of_xarray(value)
     if package == "pyFAI" and hasattr(value, "get_config"):
         return _of_pyfai(value)
+    if package == "numexpr" and hasattr(value, "program"):  # pyFAI's units hold these.
+        names = ("program", "constants", "signature", "input_names")
+        return Contents(second={name: getattr(value, name, None) for name in names})
     if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
         flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return Contents({"type": str(value.dtype), "shape": tuple(value.shape), "values": flat})

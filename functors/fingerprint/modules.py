@@ -179,9 +179,9 @@ def _installed_entries(top: str) -> dict[str, object]:
 def _version(top: str) -> str | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(top)
-    # The slow way, for a package that is installed under another name, as sklearn is.
-    names = importlib.metadata.packages_distributions().get(top, [])
-    return " ".join(sorted(map(importlib.metadata.version, names)))
+    # It is installed under another name, as sklearn is. Finding that name would take seconds.
+    spec = _find(top)
+    return None if spec is None or spec.origin is None else stamp(spec.origin)
 
 
 def _parse(file: str) -> _Source | None:

@@ -20,7 +20,7 @@ from .functions import open_class, open_function
 from .modules import module_text, open_module
 from .objects import open_object, tag_of
 from .reach import PROJECT, library
-from .texts import array_digest, hashed, plain
+from .texts import Text, array_digest, hashed, plain
 
 _MOST_LISTED = 64  # A longer container gets one digest for all that it holds.
 _LONGEST_TEXT = 60
@@ -215,7 +215,8 @@ class Walk:
         if not _is_dict(value) or len(value) < 2 or id(value) in self._ordered:
             return {}
         self._ordered.add(id(value))
-        return {f"the order of {item.label}": [self._key(key, item) for key in value]}
+        keys = ", ".join(self._key(key, item) for key in value)
+        return {f"the order of the {item.label}": Text(keys)}
 
     def _key(self, value: object, item: _Item) -> str:
         """A text to sort a dict's key or a set's member by."""

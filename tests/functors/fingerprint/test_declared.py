@@ -31,6 +31,11 @@ def test_entries_are_those_of_the_release(jobs, name):
     assert not changes, "Stored work no longer matches:\n  " + "\n  ".join(changes)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_ordinary_jobs_draw_no_warning(jobs):
+    assert fingerprint(jobs, warn_for="cache")
+
+
 def test_every_job_is_recorded(jobs):
     assert jobs.keys() == RECORDED.keys()
 
