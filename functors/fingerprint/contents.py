@@ -17,6 +17,8 @@ class Contents:
         All that has been checked since.
     unseen
         A phrase for each thing whose changes cannot be told, to follow the value's name.
+    vouched_for
+        Whether nothing within the value needs that warning.
     """
 
     first: dict[str, object] = dataclasses.field(default_factory=dict)
@@ -24,6 +26,7 @@ class Contents:
     files: list[str] = dataclasses.field(default_factory=list)
     files_behind: list[str] = dataclasses.field(default_factory=list)
     unseen: list[str] = dataclasses.field(default_factory=list)
+    vouched_for: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

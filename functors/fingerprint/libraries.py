@@ -45,9 +45,6 @@ def of_library(value: Any) -> Contents | None:
         return _of_xarray(value)
     if package == "pyFAI" and hasattr(value, "get_config"):
         return _of_pyfai(value)
-    if package == "numexpr" and hasattr(value, "program"):  # pyFAI's units hold these.
-        names = ("program", "constants", "signature", "input_names")
-        return Contents(second={name: getattr(value, name, None) for name in names})
     if (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.Tensor):
         flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return Contents({"type": str(value.dtype), "shape": tuple(value.shape), "values": flat})
@@ -62,6 +59,8 @@ def beyond_pickle(value: Any) -> Contents:
     if "xarray" in packages and type(value).__name__ == "CachingFileManager":
         paths = [path for path in value._args if isinstance(path, str | os.PathLike)]
         return Contents(files_behind=[os.path.abspath(path) for path in paths])
+    if "pyFAI" in packages and hasattr(value, "formula"):
+        return Contents(vouched_for=True)  # A unit's compiled equation follows from its formula.
     if "dask" in packages and hasattr(value, "__dask_graph__"):
         return Contents(unseen=["is a Dask collection, which may read files"])
     if "multiprocessing" in packages and type(value).__name__.endswith(("Proxy", "SharedMemory")):

@@ -93,6 +93,8 @@ def _open_declared(value: object, declared: Sorted) -> Contents:
             second |= _left_out_of_the_state(value, _state(value) or {})
 
     contents = Contents(first | declared.changed, second)
+    # With ``version=``, the user answers for what a cache cannot see.
+    contents.vouched_for = tag_of(value) == "Cache" and first.get("version") is not None
     if tag_of(value) in ("Part", "LivePart") and "file" in first:
         contents.files_behind += files_behind_path(str(first["file"]), str(first["dataset"]))
     return contents

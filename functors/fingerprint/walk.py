@@ -40,7 +40,7 @@ class _Item(NamedTuple):
     pool
         The label of the long container whose digest takes the value in, if it is within one.
     quiet
-        Whether it is behind a cache with ``version=``, by which the user answers for changes.
+        Whether it is within a value that is vouched for, so that it draws no warning.
     """
 
     label: str
@@ -91,9 +91,10 @@ class Walk:
         while todo:
             item = todo.pop()
             text, contents = self._visit(item)
-            pool = self._record(item, text, len(contents))
-            quiet = item.quiet or _is_versioned_cache(item.value)
-            todo += [_Item(label, value, pool, quiet) for label, value in reversed(contents)]
+            pool = self._record(item, text, len(contents.first))
+            quiet = item.quiet or contents.vouched_for
+            members = reversed(contents.first.items())
+            todo += [_Item(label, value, pool, quiet) for label, value in members]
 
     def _record(self, item: _Item, text: str, members: int) -> str | None:
         """Make an item's entry, and return the pool of its members."""
@@ -107,7 +108,7 @@ class Walk:
         self._entries[label] = text if len(text) <= _LONGEST_TEXT else hashed(text)
         return label if members > _MOST_LISTED else None
 
-    def _visit(self, item: _Item) -> tuple[str, list[tuple[str, object]]]:
+    def _visit(self, item: _Item) -> tuple[str, Contents]:
         """A text for the value itself, and the labelled values within it."""
         if type(item.value) is AskedByKey:
             value = item.value.value
@@ -117,9 +118,9 @@ class Walk:
         if (text := plain(value)) is not None:
             if "<" in text and (classes := _users_classes(value)):  # As in "<Gain.HIGH: 0>".
                 self._put_off(item, {f"the classes in {item.label}": classes})
-            return text, []
+            return text, Contents()
         if id(value) in self._seen:
-            return self._seen[id(value)][1], []
+            return self._seen[id(value)][1], Contents()
 
         text, contents = self._open(value, item)
         self.files.update(contents.files)
@@ -131,7 +132,7 @@ class Walk:
         # The text of a container, such as "3 items", does not say which one it is.
         nameless = contents.first and isinstance(value, Collection)
         self._seen[id(value)] = value, f"the same as {item.label}" if nameless else text
-        return text, list(contents.first.items())
+        return text, contents
 
     def _put_off(self, item: _Item, parts: Mapping[str, object]) -> None:
         for label, value in parts.items():
@@ -237,13 +238,6 @@ class Walk:
 
 def _is_dict(value: object) -> TypeGuard[Mapping[object, object]]:
     return type(value) in (dict, collections.defaultdict, MappingProxyType)
-
-
-def _is_versioned_cache(value: object) -> bool:
-    declaration = declaration_of(type(value))
-    if declaration is None or declaration.tag != "Cache":
-        return False
-    return open_object(value).first["version"] is not None
 
 
 def _users_classes(value: object) -> list[type]:
