@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,24 @@ def describe(bundle: Bundle, key: str) -> dict[str, Any]:
         "lost": dict(bundle.lost),
         "vacant": bundle.fields_unknown,
     }
+
+
+def kept_bytes(manifest: Mapping[str, Any]) -> Array:
+    """About how many bytes the blocks hold for each train."""
+    total = np.zeros(len(manifest["ids"]), np.int64)
+    at_least = 0
+    for about in manifest["columns"]:
+        if about["rows"] is not None:  # The manifest holds these itself.
+            continue
+        field = about["field"]
+        rows = about["counts"] if about["counts"] is not None else about.get("most")
+        if rows is None:
+            rows = manifest["present"]
+            if field["framed"]:
+                at_least = manifest["work"]
+        total += rows * math.prod(field["shape"]) * field["dtype"].itemsize
+    kept: Array = np.maximum(total, at_least)
+    return kept
 
 
 def blocks_with_rows(manifest: Mapping[str, Any], part: int) -> Array:

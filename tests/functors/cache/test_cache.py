@@ -16,6 +16,7 @@ import trainmap as tm
 from trainmap.functors.cache import manifest
 from trainmap.functors.cache.blocks import save
 from trainmap.functors.cache.manifest import describe
+from trainmap.functors.cache.memory import cache_memory
 from trainmap.functors.fingerprint.entries import digest, fingerprint, first_set
 
 KEPT = Path(__file__).parents[2] / "formats"
@@ -379,3 +380,17 @@ def test_a_cache_without_the_second_set_serves_until_that_changes(tmp_path):
     assert first_train() == [1, 2] and not calls and os.listdir(tmp_path) == [key]
     order["a"] = order.pop("a")
     assert first_train() == [2, 1]
+
+
+def test_the_memory_that_caches_take_is_known_beforehand(tmp_path):
+    def needs(source):
+        return cache_memory(source._bind().columns.values())
+
+    frames = tm.trains(np.ones((600, 32, 32), np.float32), rows_per_train=2)
+    doubles = frames.apply_frames(lambda rows: rows.astype(np.float64))
+    kept = 600 * 32 * 32 * 8
+    assert needs(doubles) == (0, 0)
+    assert needs(doubles.cache()).shared == kept
+    assert needs(doubles.cache()[:1].cache(tmp_path)).shared == kept
+    on_disk = needs(doubles.cache(tmp_path))
+    assert on_disk.shared == 0 and 2 * 32 * 32 * 8 < on_disk.each_worker < kept // 10
