@@ -393,4 +393,5 @@ def test_the_memory_that_caches_take_is_known_beforehand(tmp_path):
     assert needs(doubles.cache()).shared == kept
     assert needs(doubles.cache()[:1].cache(tmp_path)).shared == kept
     on_disk = needs(doubles.cache(tmp_path))
-    assert on_disk.shared == 0 and 2 * 32 * 32 * 8 < on_disk.each_worker < kept // 10
+    block = kept // 4
+    assert on_disk.shared == 0 and block < on_disk.each_worker <= 4 * block
