@@ -30,7 +30,10 @@ class KernelJob(Job):
     kernel: Callable[..., object]
     captured: Captured | None = None
 
-    def farewell(self) -> None:
+    def after_shipping(self) -> None:
+        self.captured = Captured(self.kernel)
+
+    def after_shares(self) -> None:
         if self.captured is not None:
             self.captured.warn_of_writes()
 
