@@ -72,7 +72,9 @@ class Checkpointed(Reduction):
             self._unwritable = error  # That is no matter if the checkpoint is finished.
         # This comes before any step runs here, and perhaps changes a value that it has captured.
         job = {"source": source, "reducers": reducers, "seed": call.options.seed}
-        self._identity = fingerprint({**job, "version": version}) | {RELEASE: VERSION}
+        warn_for = "checkpoint" if version is None else None
+        self._identity = fingerprint({**job, "version": version}, warn_for=warn_for)
+        self._identity[RELEASE] = VERSION
         header = self._header()
         tiling = None if header is None else header["tiling"]
         try:
