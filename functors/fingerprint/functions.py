@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
@@ -11,7 +13,7 @@ from ..runtime.bytecode import Read, reads
 from ..runtime.declared import declaration_of
 from .contents import AskedByKey, Contents
 from .modules import imported_texts, imports_of, is_small_package, module_text, package_entries
-from .outside import read_from_outside
+from .outside import is_reader, read_from_outside
 from .reach import PROJECT, is_users_module, library, library_of, module_attributes, variables
 from .texts import Text, code_digest, plain
 
@@ -26,7 +28,8 @@ def open_function(function: FunctionType, numbered: Callable[[str], str]) -> tup
     declaration = declaration_of(function)
     title = function.__code__.co_qualname if declaration is None else declaration.tag
     if package is not None and "<" not in title:  # A lambda or a closure is more than its name.
-        return f"{title} of {package}", Contents(second=_of_a_library(function, title))
+        unseen = ["reads a file"] if is_reader(function.__name__) else []
+        return f"{title} of {package}", Contents(second=_of_a_library(function), unseen=unseen)
 
     name = numbered(f"function {function.__name__}")
     all_reads = list(reads(function.__code__))
@@ -74,7 +77,10 @@ def _beyond_its_variables(
     """What a user's function reaches through modules, imports, the environment and files."""
     second: dict[str, object] = {}
     users_names = {key for key, value in values.items() if _is_users_code(value)}
+    unseen = []
     for read in all_reads:
+        if read.name not in values and _is_added_built_in(read.name):
+            second[f"the built-in {read.name}"] = vars(builtins)[read.name]
         module = values.get(read.name)
         if not isinstance(module, ModuleType):
             continue
@@ -83,13 +89,30 @@ def _beyond_its_variables(
         path, value = _follow(module, read)
         if _is_users_code(value):
             users_names.add(path.rpartition(".")[2])
-        if value is not _NO_SETTING:
+        if _draws_from_a_global_generator(value):
+            unseen.append(f"draws from the shared generator of {path}, and not from tm.rng()")
+        elif value is not _NO_SETTING:
             second[f"{path} in {name}"] = value
 
     outside = read_from_outside(function.__code__, users_names)
     imported = imports_of(function.__code__, function.__globals__.get("__package__"))
     second |= outside.second | imported.second
-    return Contents(second=second, unseen=outside.unseen + imported.unseen)
+    return Contents(second=second, unseen=unseen + outside.unseen + imported.unseen)
+
+
+def _is_added_built_in(name: str) -> bool:
+    """Whether the user has put a value or a function of this name among Python's built-ins."""
+    if name.startswith("_") or name not in vars(builtins):
+        return False
+    value = vars(builtins)[name]
+    return _is_users_code(value) or not (callable(value) or value is NotImplemented)
+
+
+def _draws_from_a_global_generator(value: object) -> bool:
+    """Whether it is a function like ``np.random.normal``, whose seed is set elsewhere."""
+    if not callable(value):
+        return False
+    return type(getattr(value, "__self__", None)).__name__ in ("RandomState", "Random")
 
 
 def _is_users_code(value: object) -> bool:
@@ -113,6 +136,8 @@ def _follow(module: ModuleType, read: Read) -> tuple[str, object]:
         with warnings.catch_warnings(action="ignore"):  # The user's own line will give them.
             value = getattr(holder, attribute, None)
         path += f".{attribute}"
+    if _draws_from_a_global_generator(value):
+        return path, value
     if not is_users_module(holder) and callable(value) and not _is_users_code(value):
         if isinstance(value, FunctionType | type) and is_small_package(holder.__name__):
             return path, value
@@ -126,14 +151,14 @@ def _may_be_a_setting(module: ModuleType, attribute: str) -> bool:
     return package not in (PROJECT, "os", "sys") or attribute == "argv"
 
 
-def _of_a_library(function: FunctionType, title: str) -> dict[str, object]:
+def _of_a_library(function: FunctionType) -> dict[str, object]:
     """The code of a small package, and the public settings that one of its functions reads."""
     module = str(function.__globals__.get("__name__"))
     if not is_small_package(module):
         return {}
     names = {read.name for read in reads(function.__code__) if not read.name.startswith("_")}
     return package_entries(module) | {
-        f"{key} in {module}.{title}": value
+        f"{key} in {module}.{function.__qualname__}": value
         for key, value in variables(function, names).items()
         if plain(value) is not None
     }
@@ -143,9 +168,12 @@ def open_class(kind: type, numbered: Callable[[str], str]) -> tuple[str, Content
     """The name of a class in labels, and its contents."""
     package = library(kind.__module__)
     if package is not None:
-        return f"{kind.__qualname__} of {package}", Contents(
-            second=package_entries(kind.__module__)
-        )
+        second = package_entries(kind.__module__)
+        # Before Python 3.12, the classes of ``make_dataclass`` claim to be from this module.
+        if kind.__module__ == "types" and dataclasses.is_dataclass(kind):
+            members = {key: member for key, member in vars(kind).items() if key[0] != "_"}
+            second[f"the members of {kind.__name__}"] = members
+        return f"{kind.__qualname__} of {package}", Contents(second=second)
     name = numbered(f"class {kind.__name__}")
     contents = Contents({f"the bases of {name}": kind.__bases__})
     for key, member in sorted(vars(kind).items()):

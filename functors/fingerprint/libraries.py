@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from .contents import Contents
 from .hdf5 import open_node
-from .reach import library
+from .reach import attached_to, library
 
 if TYPE_CHECKING:
     import pandas
@@ -61,6 +62,10 @@ def beyond_pickle(value: Any) -> Contents:
         return Contents(files_behind=[os.path.abspath(path) for path in paths])
     if "pyFAI" in packages and hasattr(value, "formula"):
         return Contents(vouched_for=True)  # A unit's compiled equation follows from its formula.
+    if "h5py" in packages and isinstance(value, Mapping):  # The attributes of a node.
+        return Contents(second={"values": dict(value)}, vouched_for=True)
+    if "h5py" in packages and type(value).__name__.endswith("ID"):
+        return Contents(unseen=["is a low-level HDF5 handle"])
     if "dask" in packages and hasattr(value, "__dask_graph__"):
         return Contents(unseen=["is a Dask collection, which may read files"])
     if "multiprocessing" in packages and type(value).__name__.endswith(("Proxy", "SharedMemory")):
@@ -85,7 +90,7 @@ def _compiled_or_memoised(value: Any) -> Contents | None:
                 second["types"] = repr(dispatcher.nopython_signatures)
             return Contents(first, second)
     if type(value).__name__ in ("_lru_cache_wrapper", "_ArrayFunctionDispatcher"):
-        return Contents({"function": value.__wrapped__})
+        return Contents({"function": value.__wrapped__}, attached_to(value))
     return None
 
 
@@ -122,6 +127,12 @@ def _of_pandas(value: pandas.DataFrame | pandas.Series[Any] | pandas.Index[Any])
         "names": [list(each.names) for each in axes or [value] if hasattr(each, "names")],
         "name": getattr(value, "name", None) if value.ndim == 1 else None,
         "attrs": getattr(value, "attrs", None),
+        # With a gap among them, NumPy gets large integers as floats, which are not exact.
+        "integers": [
+            column.to_numpy(column.dtype.numpy_dtype, na_value=0)
+            for column in columns
+            if column.dtype.kind in "iu" and hasattr(column.dtype, "numpy_dtype")
+        ],
     }
     return Contents(first, second)
 
@@ -142,6 +153,7 @@ def _of_xarray(value: xarray.DataArray | xarray.Dataset) -> Contents:
     }
     second: dict[str, object] = {
         "the attributes": value.attrs,
+        "the encoding": getattr(value, "encoding", None),
         "the coordinates": sorted(map(str, value.coords)),
     }
     if is_dataset:

@@ -23,7 +23,7 @@ from ..runtime.declared import Sorted, StandIn, declaration_of, sort_attributes
 from .contents import Contents, UnlessEqual
 from .hdf5 import files_behind_path
 from .libraries import beyond_pickle, of_library
-from .reach import PROJECT, library, pickled, wrapped
+from .reach import PROJECT, attached_to, library, pickled, wrapped
 from .texts import code_digest
 
 _LOCKS = ("lock", "RLock", "SemLock", "Lock")
@@ -79,6 +79,10 @@ def _open_declared(value: object, declared: Sorted) -> Contents:
         first = dict(method())
         if is_users and library(method.__module__) == PROJECT:
             second |= declared.undeclared  # The method cannot know a subclass's attributes.
+        elif hasattr(value, "__wrapped__"):
+            second |= {
+                name: item for name, item in attached_to(value).items() if name != "function"
+            }
     else:
         first = declared.first
         if declaration_of(type(value)) is None:  # Such as a user's subclass.
@@ -108,7 +112,9 @@ def _open_undeclared(value: object) -> Contents:
     if method := _own_entries_method(value):
         return Contents(dict(method()))
     if (inner := wrapped(value)) is not None:
-        contents = Contents(inner)
+        contents = Contents(inner, attached_to(value))
+        if isinstance(value, property) and value.fset is not None:
+            contents.second["setter"] = value.fset
         if isinstance(value, functools.partial) and len(value.keywords) > 1:
             contents.second["order"] = tuple(value.keywords)  # ``**keywords`` shows it.
         return contents

@@ -36,6 +36,11 @@ def read_from_outside(code: CodeType, users_names: Collection[str] = ()) -> Cont
     return contents
 
 
+def is_reader(name: str) -> bool:
+    """Whether a library's function of this name reads a file."""
+    return name in _READERS
+
+
 def _note(steps: list[dis.Instruction], at: int, contents: Contents) -> None:
     step, name = steps[at], steps[at].argval
     owner = steps[at - 1].argval if step.opname in ATTRIBUTE_LOADS else None

@@ -106,6 +106,14 @@ def wrapped(value: object) -> dict[str, object] | None:
     return None
 
 
+def attached_to(wrapper: object) -> dict[str, object]:
+    """The attributes that a user has given to a wrapped function, as in ``kernel.gain = 2``."""
+    if isinstance(wrapper, MethodType | functools.cached_property):
+        return {}
+    attributes = getattr(wrapper, "__dict__", {})
+    return {name: attributes[name] for name in sorted(attributes) if not name.startswith("_")}
+
+
 class Pickled(NamedTuple):
     """An object as pickle takes it apart. `maker` is a name if it pickles as a global."""
 

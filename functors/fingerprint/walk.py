@@ -180,7 +180,10 @@ class Walk:
             return open_class(value, self._numbered)
         if type(value) is list or type(value) is tuple or type(value) is collections.deque:
             members = {f"{label}[{at}]": member for at, member in enumerate(value)}
-            return f"{len(members)} items", Contents(members)
+            contents = Contents(members)
+            if isinstance(value, collections.deque):
+                contents.second[f"the limit of {label}"] = value.maxlen
+            return f"{len(members)} items", contents
         if type(value) is set or type(value) is frozenset:
             keys = sorted(self._key(member, item) for member in value)
             return "set", Contents({f"{label} members": keys})
