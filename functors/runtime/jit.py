@@ -14,6 +14,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -96,6 +97,12 @@ class _Inputs:
             self.texts.append(f"{value.__name__} {vars(value).get('__version__')}")
         elif isinstance(value, _Loop):
             self.add_function(value.function)
+        elif callable(value) and _is_ours(value):
+            # An intrinsic writes machine code with the help of its module, so all of that counts.
+            source = Path(str(sys.modules[value.__module__].__file__)).read_bytes()
+            self.texts.append(
+                f"{getattr(value, '__name__', '')} {hashlib.sha256(source).hexdigest()}"
+            )
         elif _is_built_in(value):
             self.texts.append(str(getattr(value, "__qualname__", value is _UNSET or value)))
         else:
@@ -116,6 +123,10 @@ def _getter(function: FunctionType, name: str) -> Callable[[], object]:
     if name in cells:
         return functools.partial(getattr, cells[name], "cell_contents")
     return functools.partial(function.__globals__.get, name, _UNSET)
+
+
+def _is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] == _PROJECT
 
 
 def _is_built_in(value: object) -> bool:
@@ -183,7 +194,7 @@ class _Loop:
         self._compiled: Any = None
         self._inputs = _Inputs()
         # The project's own loops read only constants, and are called too often to check.
-        self._may_change = str(function.__module__).partition(".")[0] != _PROJECT
+        self._may_change = not _is_ours(function)
 
     def _current(self) -> Any:
         if self._compiled is None or (self._may_change and self._inputs.changed()):

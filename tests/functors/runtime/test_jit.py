@@ -1,6 +1,8 @@
 """A compiled loop never runs with an old global or helper, and needs no usable cache."""
 
+import importlib
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -9,6 +11,8 @@ import numpy as np
 import pytest
 
 import trainmap as tm
+from trainmap import kernels, reducers
+from trainmap.functors.runtime import jit
 
 SCRIPT = """
 import resource, sys, numpy as np, trainmap as tm, helpers
@@ -71,3 +75,21 @@ def test_a_change_in_the_same_process_is_followed(change):
     assert space["loop"](0) == 1 and space["loop"]._compiled is compiled
     exec(change, space)
     assert space["loop"](0) == 2
+
+
+def test_the_projects_own_loops_can_all_be_cached():
+    names = [f"trainmap.kernels.{each.name}" for each in pkgutil.iter_modules(kernels.__path__)]
+    names += [f"trainmap.reducers.{each.name}" for each in pkgutil.iter_modules(reducers.__path__)]
+    loops = [
+        value
+        for name in names
+        for value in vars(importlib.import_module(name)).values()
+        if isinstance(value, jit._Loop)
+    ]
+    uncached = []
+    for loop in loops:
+        inputs = jit._Inputs()
+        inputs.add_function(loop.function)
+        if not inputs.cacheable:
+            uncached.append(loop.__name__)
+    assert loops and not uncached
