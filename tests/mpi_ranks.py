@@ -67,7 +67,31 @@ def a_kernel_cannot_call_mpi(site):
         raise AssertionError("It did.")
 
 
+def nothing_forks(site):
+    import pytest
+
+    from trainmap.functors.runtime.fork import forked_map
+
+    forks, squares = [], tm.alloc(4, int)
+    os.register_at_fork(before=lambda: forks.append(None))
+
+    def kernel(index, train_id, data):
+        squares[index] = data**2
+
+    with pytest.warns(RuntimeWarning, match="MPI is initialised.*one worker and without its time"):
+        tm.map(kernel, range(4), workers=2, timeout=60)
+    with pytest.warns(RuntimeWarning, match="MPI is initialised"):
+        assert [data for _, _, data in tm.trains(range(9)).stream().prefetch(2)] == list(range(9))
+    assert forked_map(abs, [(-n,) for n in range(100)]) == list(range(100))
+    assert squares.tolist() == [0, 1, 4, 9] and not forks
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINMAP_FORK_AFTER_MPI", "1")
+        assert tm.map(kernel, range(4), workers=2).backend == "processes" and len(forks) == 2
+
+
 OWN = [
+    nothing_forks,
     a_held_watch_gives_way_to_the_next_call,
     the_programs_own_messages_stay_apart,
     arrays_travel_in_pieces,

@@ -13,6 +13,8 @@ import pytest
 from clusters import dask_client
 
 import trainmap as tm
+from trainmap.backends.choose import choose_backend
+from trainmap.workers.options import Options
 
 dask = pytest.importorskip("dask")
 VALUES = 1.1 ** np.arange(64)
@@ -203,6 +205,20 @@ def test_workers_join_and_leave(tmp_path):
             tm.map(kill_for_good, VALUES, backend=client, idempotent=True)
     with pytest.raises(ConnectionError, match="closed"):
         tm.reduce(ALL, VALUES, backend=client)
+
+
+def test_the_smallest_limit_on_a_workers_memory_is_known():
+    def worker_memory(backend):
+        return choose_backend(Options(backend=backend)).worker_memory
+
+    # Unless it is asked for all, the scheduler tells of five workers.
+    with dask_client(6, processes=False, protocol="tcp", memory_limit=0) as client:
+        assert worker_memory(client) is worker_memory("processes") is None
+        for workers, limit in ((7, "4 GB"), (8, "3 GB")):
+            client.cluster.new_spec["options"]["memory_limit"] = limit
+            client.cluster.scale(workers)
+            client.wait_for_workers(workers)
+        assert worker_memory(client) == 3 * 10**9
 
 
 def test_workers_may_be_threads_of_the_caller(tmp_path):

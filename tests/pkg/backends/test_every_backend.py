@@ -8,6 +8,7 @@ from clusters import dask_client, mpiexec
 
 MPI_CASES = [
     *(case.__name__ for case in EVERYWHERE + ON_CLUSTERS),
+    "nothing_forks",
     "a_held_watch_gives_way_to_the_next_call",
     "the_programs_own_messages_stay_apart",
     "arrays_travel_in_pieces",

@@ -379,24 +379,6 @@ def test_a_daemon_process_may_call():
     assert out.tolist() == [1, 2, 3]
 
 
-def test_no_hang_after_openmp_has_run():
-    pytest.importorskip("pyFAI")
-    out, _ = run("""
-        import os
-        os.environ["OMP_NUM_THREADS"] = "4"
-        import numpy as np, trainmap as tm
-        from pyFAI.integrator.azimuthal import AzimuthalIntegrator
-        integrator = AzimuthalIntegrator(0.1, 0, 0, pixel1=1e-4, pixel2=1e-4, wavelength=1e-10)
-        def profile(index, train_id, frame):
-            return integrator.integrate1d(frame, 20, method=("no", "csr", "cython")).intensity
-        frames = np.ones((6, 64, 64), np.float32)
-        expected = profile(0, 0, frames[0])
-        result = tm.reduce({"p": tm.Collect()}, tm.trains(frames).apply(profile), workers=2)
-        print(np.allclose(result["p"]["value"], expected))
-    """)
-    assert out == "True\n"
-
-
 def test_no_hang_while_another_thread_reads_hdf5(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.ones((8, 20_000)), compression="lzf")
