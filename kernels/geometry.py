@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 import os
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from .crystfel import EV_METRES, read_geom
+from .geometry_files import library
 from .pixels import Array, finite, shown
+from .poni import read_poni
 
+if TYPE_CHECKING:
+    from extra_geom.base import DetectorGeometryBase
+    from pyFAI.integrator.azimuthal import AzimuthalIntegrator
+    from pyFAI.units import Unit
 
-def _pyfai(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        message = "Geometry needs pyFAI and EXtra-geom: pip install 'trainmap[geometry]'."
-        raise ImportError(message, name=error.name) from error
+# Corners come as float32, so a flat detector at a distance of metres is this rough.
+_FLAT_METRES = 1e-6
 
 
 @fingerprinted("Geometry", "integrator module_shape numbers places")
@@ -40,7 +43,7 @@ class Geometry:
         The shape of a module, if the geometry tells.
     """
 
-    integrator: Any
+    integrator: AzimuthalIntegrator
     places: Sequence[int] | None = None
     numbers: range | None = None
     module_shape: tuple[int, ...] | None = None
@@ -48,33 +51,61 @@ class Geometry:
     @classmethod
     def of(
         cls,
-        geometry: Any,
+        geometry: AzimuthalIntegrator | DetectorGeometryBase | str | os.PathLike[str],
         distance: float | None,
         wavelength: float | None,
         places: Sequence[int] | None,
     ) -> Geometry:
+        """The geometry that a user has given to a step."""
+        path = os.fspath(geometry) if isinstance(geometry, str | os.PathLike) else None
+        if path is not None and path.lower().endswith(".geom"):
+            return cls._of_modules(read_geom(path), distance, wavelength, places)
         if hasattr(geometry, "to_pyfai_detector"):
-            if distance is None or not finite(distance, "distance") > 0:
-                raise ValueError("An EXtra-geom geometry needs a positive distance=, in metres.")
-            if wavelength is not None and not 0 < wavelength < 1e-6:
-                raise ValueError(f"wavelength is in metres, such as 1.3e-10, not {wavelength}.")
-            make = _pyfai("pyFAI.integrator.azimuthal").AzimuthalIntegrator
-            integrator = make(
-                distance, detector=geometry.to_pyfai_detector(), wavelength=wavelength
-            )
-            count, *shape = geometry.expected_data_shape
-            first = int("JUNGFRAU" in type(geometry).__name__)
-            return cls(integrator, places, range(first, first + count), tuple(shape))
+            return cls._of_modules(geometry, distance, wavelength, places)
         if distance is not None or wavelength is not None:
             raise ValueError("distance= and wavelength= go with EXtra-geom. pyFAI has its own.")
-        if isinstance(geometry, str | os.PathLike):
-            return cls(_load(os.fspath(geometry)), places)
+        if path is not None:
+            return cls(read_poni(path), places)
         if not hasattr(geometry, "setup_sparse_integrator"):
             raise TypeError(
-                "A geometry is a pyFAI integrator, the path of a .poni file or an EXtra-geom "
-                f"geometry, not a {type(geometry).__name__}."
+                "A geometry is a pyFAI integrator, an EXtra-geom geometry, or the path of a .poni "
+                f"or .geom file, not a {type(geometry).__name__}."
             )
         return cls(geometry, places)
+
+    @classmethod
+    def _of_modules(
+        cls,
+        geometry: DetectorGeometryBase,
+        distance: float | None,
+        wavelength: float | None,
+        places: Sequence[int] | None,
+    ) -> Geometry:
+        stated = getattr(geometry, "metadata", {}).get("crystfel", {})
+        detector = geometry.to_pyfai_detector()
+        # However a file divides the distance between clen and coffset, pyFAI gets all of it as
+        # the distance, and the panels keep only how they differ from each other.
+        corners = np.array(detector.get_pixel_corners())
+        offset = float(corners[..., 0].mean(dtype=float))
+        if corners[..., 0].any():
+            depth = corners[..., 0] - offset
+            corners[..., 0] = 0 if np.abs(depth).max() < _FLAT_METRES else depth
+            detector.set_pixel_corners(corners)
+        if stated.get("bad"):
+            detector.mask = _in_bad_regions(geometry).reshape(detector.shape)
+
+        if distance is None:
+            distance = _stated_distance(stated.get("clen"), offset)
+        if not finite(distance, "distance") > 0:
+            raise ValueError(f"distance must be positive, in metres, not {distance}.")
+        if wavelength is None and (stated.get("photon_energy") or 0) > 0:
+            wavelength = EV_METRES / stated["photon_energy"]
+        if wavelength is not None and not 0 < wavelength < 1e-6:
+            raise ValueError(f"wavelength is in metres, such as 1.3e-10, not {wavelength}.")
+        make = library("pyFAI.integrator.azimuthal").AzimuthalIntegrator
+        integrator = make(distance, detector=detector, wavelength=wavelength)
+        shape = tuple(geometry.expected_data_shape[1:])
+        return cls(integrator, places, module_numbers(geometry), shape)
 
     def locate(self, field: tm.Field) -> tuple[tuple[int, ...], Array]:
         """The shape of pyFAI's image, and the flat place in it of each pixel of a frame."""
@@ -100,15 +131,11 @@ class Geometry:
     def _places(self, field: tm.Field, count: int, held: int) -> list[int]:
         if self.places is not None:
             return list(self.places)
-        if field.modules is None or held == 1:
-            return list(range(count)) if count == held else []
-        if count == held:  # The data's modules may have been asked for in any order.
-            return [sorted(field.modules).index(number) for number in field.modules]
-        return [number - self.numbers[0] for number in field.modules] if self.numbers else []
+        return module_places(field.modules, count, held, self.numbers)
 
-    def unit(self, name: Any) -> tuple[Any, str, str]:
+    def unit(self, name: str | Unit) -> tuple[Unit, str, str]:
         """pyFAI's unit, the name of its axis, and its symbol."""
-        unit = _pyfai("pyFAI.units").to_unit(name)
+        unit = library("pyFAI.units").to_unit(name)
         if unit is None:
             raise ValueError(f"{name!r} is none of pyFAI's units, such as 'q_nm^-1' or '2th_deg'.")
         axis, _, symbol = str(unit.name).rpartition("_")
@@ -117,18 +144,66 @@ class Geometry:
         return unit, axis or symbol, symbol
 
 
-def _load(path: str) -> Any:
-    if not os.path.isfile(path):
-        raise tm.DataError(f"The geometry file {path} does not exist.")
-    with open(path, errors="replace") as file:
-        text = file.read(1 << 20).lower()
-    # pyFAI gives a default geometry for any text that it does not understand.
-    if not all(key in text for key in ("dist", "poni1", "poni2")):
-        raise tm.DataError(
-            f"{path} is no .poni file. Open a CrystFEL or XFEL geometry with EXtra-geom."
+def module_numbers(geometry: DetectorGeometryBase) -> range:
+    """The module number at each place of an EXtra-geom geometry. JUNGFRAU counts from 1."""
+    first = 1 if "JUNGFRAU" in type(geometry).__name__ else 0
+    return range(first, first + geometry.expected_data_shape[0])
+
+
+def module_places(
+    modules: Sequence[int] | None, count: int, held: int, numbers: range | None
+) -> list[int]:
+    """Where each of the data's `count` modules is among the `held` ones of a geometry.
+
+    `modules` and `numbers` are the module numbers of each, where known. The list is empty if they
+    do not tell.
+    """
+    if modules is None or held == 1:
+        return list(range(count)) if count == held else []
+    if count == held:  # The data's modules may have been asked for in any order.
+        return [sorted(modules).index(number) for number in modules]
+    return [number - numbers[0] for number in modules] if numbers else []
+
+
+def _stated_distance(clen: float | None, offset: float) -> float:
+    """CrystFEL's distance, which is ``clen + coffset``."""
+    # EXtra-geom gives NaN where a file has no clen, and -1 where that is no plain number.
+    if clen is None or clen == -1 or not clen + offset > 0:
+        raise ValueError(
+            "The geometry does not tell how far the detector is from the sample. Give that "
+            "distance=, in metres."
         )
-    load = _pyfai("pyFAI").load
-    try:
-        return load(path)
-    except Exception as error:
-        raise tm.DataError(f"pyFAI cannot read {path}: {error}") from error
+    return clen + offset
+
+
+def _in_bad_regions(geometry: DetectorGeometryBase) -> Array:
+    """For each pixel, whether a bad region of the CrystFEL file has it."""
+    bad = np.zeros(geometry.expected_data_shape, bool)
+    # CrystFEL goes by a pixel's first corner, in pixels. Rounding keeps whole numbers whole.
+    corners = geometry.get_pixel_positions(centre=False)[..., :2] / geometry.pixel_size
+    x, y = np.moveaxis(corners.round(2), -1, 0)
+    rows, columns = np.indices(bad.shape[1:])
+    for region in geometry.metadata["crystfel"]["bad"].values():
+        place: tuple[int | slice, ...] = (slice(None),) * 3
+        if panel := re.fullmatch(r"p(\d+)a(\d+)", region["panel"]):
+            slow, fast = (geometry.split_tiles(axis)[int(panel[2])] for axis in (rows, columns))
+            place = (int(panel[1]), _span(slow), _span(fast))
+        if region["is_fsss"]:
+            bad[place] |= (
+                (rows[place[1:]] >= region["min_ss"])
+                & (rows[place[1:]] <= region["max_ss"])
+                & (columns[place[1:]] >= region["min_fs"])
+                & (columns[place[1:]] <= region["max_fs"])
+            )
+        else:
+            bad[place] |= (
+                (x[place] > region["min_x"])
+                & (x[place] < region["max_x"])
+                & (y[place] > region["min_y"])
+                & (y[place] < region["max_y"])
+            )
+    return bad
+
+
+def _span(positions: Array) -> slice:
+    return slice(positions.min(), positions.max() + 1)

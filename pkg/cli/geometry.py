@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 import trainmap as tm
 
+from ..functors.files.paths import refuse_special
 from ..functors.runtime.arrays import Array
+from ..kernels.crystfel import read_geom
+from ..kernels.geometry import module_numbers, module_places
 from .errors import Failure
 from .inputs import described
 
-_BY_MODULE_SHAPE = {
+if TYPE_CHECKING:
+    from extra_geom.base import DetectorGeometryBase
+
+_BY_MODULE_SHAPE: dict[tuple[int, ...], str] = {
     (512, 128): "AGIPD_1MGeometry",
     (256, 256): "LPD_1MGeometry",
     (128, 512): "DSSC_1MGeometry",
     (512, 1024): "JUNGFRAUGeometry",
 }
-_LARGEST_FILE = 16 << 20
 
 
 class Assembled(NamedTuple):
@@ -30,12 +35,13 @@ class Assembled(NamedTuple):
     extent: tuple[float, float, float, float]
 
 
-def load(path: str | None, source: tm.Functor) -> Any:
+def load(path: str | None, source: tm.Functor) -> DetectorGeometryBase | str | None:
     """The path of a ``.poni`` file, or the EXtra-geom geometry that fits the source's frames."""
     if path is None:
         return None
-    if path != "example" and not (os.path.isfile(path) and os.path.getsize(path) < _LARGEST_FILE):
-        raise Failure(f"--geometry {path} is no geometry file: it is absent, or over 16 MB.")
+    if path != "example" and not os.path.exists(path):
+        raise Failure(f"--geometry {path} is no geometry file: it is absent.")
+    refuse_special(path)
     if path.lower().endswith(".poni"):
         return path
     try:
@@ -44,7 +50,7 @@ def load(path: str | None, source: tm.Functor) -> Any:
         raise Failure("--geometry needs EXtra-geom: pip install 'trainmap[geometry]'.") from None
 
     field = described(source)
-    name = _BY_MODULE_SHAPE.get(field.shape[-2:])  # type: ignore[arg-type]
+    name = _BY_MODULE_SHAPE.get(field.shape[-2:])
     if name is None:
         raise Failure(
             f"--geometry {path} needs whole modules of AGIPD, LPD, DSSC or JUNGFRAU, but the "
@@ -55,32 +61,29 @@ def load(path: str | None, source: tm.Functor) -> Any:
     kind = getattr(extra_geom, name)
     if path == "example":
         return kind.example() if kind.n_modules else kind.example(max(field.modules or [1]))
-    try:
-        geometry = kind.from_crystfel_geom(path)
-    except Exception as error:
-        raise Failure(
-            f"{path} is no CrystFEL geometry of {kind.detector_type_name}: {error!r}"
-        ) from error
+    geometry = read_geom(path, kind)
     _places(geometry, field.modules, field.shape[0] if len(field.shape) > 2 else 1)
     return geometry
 
 
-def _places(geometry: Any, modules: Sequence[int] | None, count: int) -> list[int]:
+def _places(geometry: DetectorGeometryBase, modules: Sequence[int] | None, count: int) -> list[int]:
     """Where each module of the data is in the geometry, as `kernels.Azimuthal` has it."""
-    held = geometry.expected_data_shape[0]
-    if count == held:
-        return list(range(held)) if modules is None else [sorted(modules).index(m) for m in modules]
-    first = int("JUNGFRAU" in type(geometry).__name__)
-    places = [number - first for number in modules or ()]
+    numbers = module_numbers(geometry)
+    held = len(numbers)
+    places = module_places(modules, count, held, numbers)
     if not places or not set(places) <= set(range(held)):
         raise Failure(f"The geometry has {held} modules, but the data has {modules or count}.")
     return places
 
 
-def assemble(geometry: Any, frame: Array, modules: Sequence[int] | None) -> Assembled | None:
+def assemble(
+    geometry: DetectorGeometryBase | str | None, frame: Array, modules: Sequence[int] | None
+) -> Assembled | None:
     """The frame as seen along the beam, or None if the geometry does not lay it out."""
-    shape = getattr(geometry, "expected_data_shape", None)
-    if shape is None or frame.shape[-2:] != shape[1:]:
+    if geometry is None or isinstance(geometry, str):
+        return None
+    shape = geometry.expected_data_shape
+    if frame.shape[-2:] != shape[1:]:
         return None
     stack = frame.reshape(-1, *shape[1:])
     whole = np.full(shape, np.nan, np.float32)
