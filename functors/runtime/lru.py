@@ -151,16 +151,3 @@ def by_chunk(first: Array, rows: Array) -> list[tuple[int, Array]]:
     order = np.argsort(numbers, kind="stable")
     groups = np.split(order, np.diff(numbers[order]).nonzero()[0] + 1)
     return [(int(numbers[entries[0]]), entries) for entries in groups]
-
-
-class Recent(threading.local):
-    """An owner of chunks in the cache, whose chunks have several parts."""
-
-    def __reduce__(self) -> tuple[type[Recent], tuple[()]]:
-        return Recent, ()
-
-    def clear(self) -> None:
-        forget(self)
-
-    def get(self, chunk: Hashable, part: Hashable, load: Callable[[], tuple[T, int]]) -> T:
-        return fetch((self, (chunk, part)), load)

@@ -198,7 +198,6 @@ def _check_all(folder: Path, names: list[ChunkName]) -> tuple[dict[str, Field], 
 @fingerprinted(
     "ChunkStore",
     "_fields _names _recent chunk_rows first folder key",
-    found={"_recent": lambda store: lru.Recent()},
 )
 class ChunkStore(Store):
     """One key of all the chunks, end to end."""

@@ -11,7 +11,6 @@ import importlib
 import itertools
 import math
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -232,14 +231,10 @@ def _describe(array: ZarrArray, framed: bool) -> Field:
     )
 
 
-class _Last(threading.local):
-    """Holds nothing. It stands for an entry that stored fingerprints have."""
-
-
 @fingerprinted(
     "ZarrStore",
     "_files _first _forkable _last _opened _store _zipped address chunk_rows coupled paths shapes",
-    found={"coupled": "multi_row_chunks", "_last": lambda store: _Last()},
+    found={"coupled": "multi_row_chunks"},
     derived="_chunks",
 )
 class ZarrStore(Store):

@@ -6,11 +6,12 @@ import collections
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...columns.bundle import Bundle
+from ...columns.column import Column
 from ...columns.field import Name
 from ...columns.ids import as_ids
 from ...columns.stored import array_column
@@ -20,12 +21,15 @@ from ...runtime.arrays import Array
 from .text import loosely, read_cells, tidy
 from .values import Reader, with_gaps
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 def table(
-    path: Any,
+    path: str | os.PathLike[str] | pd.DataFrame,
     id: str = "train",
     *,
-    where: Mapping[str, Any] | None = None,
+    where: Mapping[str, object] | None = None,
     text: str | Sequence[str] = (),
     sep: str | None = None,
     decimal: str | None = None,
@@ -68,7 +72,7 @@ def table(
     if sep is not None and (len(sep) != 1 or sep in '"\r\n' or not sep.isascii()):
         raise ValueError(f"sep must be one character, such as ';', not {sep!r}.")
     in_file = isinstance(path, str | os.PathLike)
-    if in_file:
+    if isinstance(path, str | os.PathLike):
         place = os.fspath(path)
         header, cells, sep = read_cells(Path(path), id, sep, encoding)
     elif hasattr(path, "columns") and hasattr(path, "iloc"):
@@ -100,16 +104,18 @@ def table(
         name = _find(name, arrays, place)
         rows = rows[_matching(arrays[name], wanted, f"Column {name!r} of {place}")[rows]]
     # A list of IDs alone still selects trains in a join, for which it needs a field.
-    columns: dict[Name, Any] = {
+    columns: dict[Name, Column] = {
         name: array_column(array[rows]) for name, array in (arrays or {id: ids}).items()
     }
     return Functor._of(Bundle(ids[rows], columns, "dict", aliases=aliases), "table")
 
 
-def _named(header: list[Any], cells: Any, place: str) -> tuple[dict[str, Any], dict[Name, Name]]:
+def _named(
+    header: Sequence[object], cells: pd.DataFrame, place: str
+) -> tuple[dict[str, pd.Series], dict[Name, Name]]:
     """The columns by field name, and the names as written."""
     lower = collections.Counter(tidy(written).lower() for written in header)
-    series: dict[str, Any] = {}
+    series: dict[str, pd.Series] = {}
     aliases: dict[Name, Name] = {}
     for at, written in enumerate(header):
         column, name = cells.iloc[:, at], tidy(written)
@@ -123,7 +129,7 @@ def _named(header: list[Any], cells: Any, place: str) -> tuple[dict[str, Any], d
     return series, aliases
 
 
-def _find(name: str, known: Mapping[str, Any], place: str) -> str:
+def _find(name: str, known: Mapping[str, object], place: str) -> str:
     found = [name] if name in known else [key for key in known if loosely(key) == loosely(name)]
     if len(found) > 1:
         raise DataError(f"In {place}, {name!r} may mean {found[0]!r} or {found[1]!r}. Say which.")
@@ -132,7 +138,7 @@ def _find(name: str, known: Mapping[str, Any], place: str) -> str:
     return found[0]
 
 
-def _in_order(ids: Array, numbers: Any, place: str) -> Array:
+def _in_order(ids: Array, numbers: pd.Index, place: str) -> Array:
     order = np.argsort(ids, kind="stable")
     twice = (ids[order[1:]] == ids[order[:-1]]).nonzero()[0]
     if len(twice):
@@ -144,18 +150,18 @@ def _in_order(ids: Array, numbers: Any, place: str) -> Array:
     return order
 
 
-def _matching(values: Array, wanted: Any, what: str) -> Array:
-    several = isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray)
+def _matching(values: Array, wanted: object, what: str) -> Array:
+    several = list | tuple | set | frozenset | range | np.ndarray
     listed = values.tolist()
     known = dict.fromkeys(listed)
-    choices = dict.fromkeys(wanted if several else [wanted])
+    choices = dict.fromkeys(wanted if isinstance(wanted, several) else [wanted])
     for choice in choices:
         if listed and choice not in known:
             raise DataError(f"{what} has no value {choice!r}. {near_matches(choice, known)}")
     return np.array([value in choices for value in listed], bool)
 
 
-def _frame_ids(column: Any, as_text: bool, reader: Reader) -> Array:
+def _frame_ids(column: pd.Series, as_text: bool, reader: Reader) -> Array:
     """A DataFrame's IDs keep their kind: its strings are not read as numbers."""
     text = column.astype(object).map(str).astype(object)
     if column.isna().any():
@@ -172,7 +178,7 @@ def _frame_ids(column: Any, as_text: bool, reader: Reader) -> Array:
     return as_ids(ids.astype(str)) if as_text else ids
 
 
-def _frame_values(column: Any, as_text: bool) -> Array:
+def _frame_values(column: pd.Series, as_text: bool) -> Array:
     there = column.notna().to_numpy()
     values: Array = column[there].to_numpy()
     if values.dtype.kind == "O" and len(values) and not as_text:

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import DataError, near_matches
-from ...files.paths import refuse_special
+from ...files.text import read_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_BYTES = 256 << 20
 MOST_CELLS = 50_000_000
 _TITLE_ROWS = 100
 _SEPARATORS = ",;\t|"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x1f\x8b": "compressed",
-    b"\x89HDF": "an HDF5 file",
-}
+_SPACED = re.compile(r"(?:# .*\n)+[-+.\deE]+ [^,;\t|]*")
+_NUMBER = re.compile(r"[-+.,\d]*\d(?:[eE][-+]?\d+)?")
 
 
 def tidy(name: object) -> str:
@@ -44,18 +36,50 @@ def loosely(name: object) -> str:
 
 def read_cells(
     path: Path, id_name: str, sep: str | None, encoding: str | None
-) -> tuple[list[str], Any, str]:
+) -> tuple[list[str], pd.DataFrame, str]:
     """The header, a DataFrame of the text below it by spreadsheet row, and the separator."""
-    import pandas as pd
-
-    text = _decode(path, encoding)
-    skipped = 0
+    text = read_text(path, MOST_BYTES, encoding)
+    above = 0  # The rows above the header.
     if hint := re.match(r'"?sep=(.)"?[,;\t]*\n', text):  # Excel's.
-        sep, text, skipped = sep or hint[1], text[hint.end() :], 1
+        sep, text, above = sep or hint[1], text[hint.end() :], 1
     lines = text.split("\n")
     line, sep, header = _find_header(lines[:_TITLE_ROWS], id_name, sep, path)
-    skipped += line
-    width = max(len(header), *(each.count(sep) + 1 for each in lines[line:]))
+    lines = [_without_hash(lines[line]), *lines[line + 1 :]]
+    cells = _parse(lines, sep, above + line, path)
+    id_column = [loosely(name) for name in header].index(loosely(id_name))
+    if '"' in text:
+        _check_quotes(cells, lines, sep, id_column, path)
+
+    cells = cells.map(str.strip)
+    names, cells = cells.iloc[0], cells.iloc[1:]
+    filled = cells != ""
+    is_comment = cells[0].str.startswith("#") & (filled.sum(axis=1) == 1)
+    if sep == " ":
+        is_comment = cells[0] == "#"
+    unhashed = cells[0].map(_without_hash)
+    repeats_header = (unhashed == names[0]) & (cells == names).iloc[:, 1:].all(axis=1)
+    cells = cells[filled.any(axis=1) & ~is_comment & ~repeats_header]
+    named = int((names != "").to_numpy().nonzero()[0][-1]) + 1
+    beyond = (cells.iloc[:, named:] != "").any(axis=1)
+    if beyond.any():
+        raise DataError(
+            f"{path}, row {beyond.idxmax()}: there are more cells than the {named} that the header "
+            f"names. Name every column, and put quotes around a value that holds {sep!r}."
+        )
+    listed = names.tolist()[:named]
+    return [_without_hash(listed[0]), *listed[1:]], cells.iloc[:, :named], sep
+
+
+def _without_hash(line: str) -> str:
+    """A header without the mark that ``np.savetxt`` puts before it."""
+    return re.sub(r"^# +(?=[^\s,;|])", "", line)
+
+
+def _parse(lines: list[str], sep: str, above: int, path: Path) -> pd.DataFrame:
+    """All cells as text. The index counts rows as a spreadsheet does."""
+    import pandas as pd
+
+    width = max(line.count(sep) + 1 for line in lines)
     if width * len(lines) > MOST_CELLS:
         raise DataError(
             f"{path} has {len(lines)} rows of up to {width} cells, over the limit of {MOST_CELLS} "
@@ -63,7 +87,7 @@ def read_cells(
         )
     try:
         cells = pd.read_csv(
-            io.StringIO("\n".join(lines[line:])),
+            io.StringIO("\n".join(lines)),
             sep=sep,
             names=range(width),
             dtype=object,
@@ -73,57 +97,45 @@ def read_cells(
         )
     except pd.errors.ParserError as error:
         if start := re.search(r"EOF inside string starting at row (\d+)", str(error)):
-            row = int(start[1]) + skipped + 1
+            row = int(start[1]) + above + 1
             raise DataError(f"{path}, row {row}: a quote is opened and never closed.") from None
-        raise DataError(f"{path} cannot be read from row {skipped + 1} on: {error}") from None
-    cells.index += skipped + 1
-    cells = cells.map(str.strip)
-    header, cells = cells.iloc[0], cells.iloc[1:]
-    filled = cells != ""
-    comment = cells[0].str.startswith("#") & (filled.sum(axis=1) == 1)
-    cells = cells[filled.any(axis=1) & ~comment & (cells != header).any(axis=1)]
-    named = int((header != "").to_numpy().nonzero()[0][-1]) + 1
-    beyond = (cells.iloc[:, named:] != "").any(axis=1)
-    if beyond.any():
-        raise DataError(
-            f"{path}, row {beyond.idxmax()}: there are more cells than the {named} that the header "
-            f"names. Name every column, and put quotes around a value that holds {sep!r}."
-        )
-    names = header.tolist()[:named]
-    names[0] = re.sub(r"^#\s+", "", names[0])  # As np.savetxt writes a header.
-    return names, cells.iloc[:, :named], sep
+        raise DataError(f"{path} cannot be read from row {above + 1} on: {error}") from None
+    cells.index += above + 1
+    return cells
 
 
-def _decode(path: Path, encoding: str | None) -> str:
-    refuse_special(path)
-    with path.open("rb") as file:
-        raw = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
-    if raw is None or len(raw) > MOST_BYTES:
-        raise DataError(
-            f"{path} is over the limit of {MOST_BYTES >> 20} MiB for a table. Read it with pandas "
-            "and pass the DataFrame."
-        )
-    for start, what in _NOT_TEXT.items():
-        if raw.startswith(start):
-            raise DataError(f"{path} is {what}. Save it as CSV, or pass a DataFrame.")
-    encoding = encoding or next((e for mark, e in _MARKS.items() if raw.startswith(mark)), None)
-    if encoding is None and raw[:200].count(0) > len(raw[:200]) // 4:
-        encoding = "utf-16-le" if raw[1:200:2].count(0) > raw[:200:2].count(0) else "utf-16-be"
-    try:
-        text = raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        row = raw.count(b"\n", 0, error.start) + 1
-        text = raw.decode("cp1252", "replace")
-        if encoding or "\ufffd" in text or not raw[: error.start].isascii():
+def _check_quotes(
+    cells: pd.DataFrame, lines: list[str], sep: str, id_column: int, path: Path
+) -> None:
+    """Refuse stray quotes, such as ditto marks, which make one cell of all that lies between two.
+
+    A cell may hold several lines, as long as none of them would pass for a row of its own.
+    """
+    ids = [text.strip() for text in cells[id_column].iloc[1:] if text.strip()]
+    numeric_ids = 2 * sum(bool(_NUMBER.fullmatch(text)) for text in ids) >= len(ids)
+    columns = max(at for at, name in enumerate(cells.iloc[0]) if name.strip()) + 1
+
+    def passes_for_row(line: str) -> bool:
+        parts = [part.strip(' "') for part in line.split(sep)]
+        if len(parts) <= id_column or len(parts) < min(columns, 2):
+            return False
+        if numeric_ids:
+            return bool(_NUMBER.fullmatch(parts[id_column]))
+        return bool(parts[id_column]) and len(parts) >= columns
+
+    first_line = 0
+    for row, record in zip(cells.index, cells.to_numpy().tolist(), strict=True):
+        own = lines[first_line : first_line + 1 + "".join(record).count("\n")]
+        first_line += len(own)
+        id_line = "".join(record[:id_column]).count("\n")
+        swallows_row = any(passes_for_row(line) for at, line in enumerate(own) if at != id_line)
+        swallows_cell = sep in record and own[0].count(sep) + 1 == columns
+        if swallows_row or swallows_cell:
             raise DataError(
-                f"{path}, row {row}: the text is not {encoding or 'UTF-8 or Windows-1252'} "
-                "throughout. Pass encoding=, or save the file as UTF-8."
-            ) from None
-    if "\0" in text:
-        row = text.count("\n", 0, text.index("\0")) + 1
-        raise DataError(f"{path}, row {row}: there is a zero byte, so this is no intact text file.")
-    text = re.sub("[\ufeff\u200b]", "", text).removesuffix("\x1a").replace("\u00a0", " ")
-    return re.sub(r"\r+\n|\r", "\n", text) if "\r\n" in text else text.replace("\r", "\n")
+                f"{path}, row {row}: a quote is opened, and takes in the next "
+                f"{'rows' if swallows_row else 'cell'}. Remove it, or write out what a ditto mark "
+                "stands for."
+            )
 
 
 def _find_header(
@@ -131,7 +143,11 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The first line that names the ID column and fits the rows below it."""
     wanted = loosely(id_name)
-    tables = {each: [_split(line, each) for line in lines] for each in sep or _SEPARATORS}
+    separators = sep or _SEPARATORS
+    # np.savetxt separates by spaces, unless it is told otherwise.
+    if sep is None and _SPACED.fullmatch("\n".join(lines)):
+        separators = " "
+    tables = {each: [_split(_without_hash(line), each) for line in lines] for each in separators}
     found = []
     for each, rows in tables.items():
         for line, cells in enumerate(rows):

@@ -5,13 +5,17 @@ A column is a pandas Series of stripped text, whose index holds the row numbers.
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import re
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
 from ...columns.ids import as_ids
 from ...errors import DataError
 from ...runtime.arrays import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _BLANKS = ["", "-", "--", "–", "—", "?", "na", "n/a", "n.a.", "nan", "<na>", "null", "none"]
 _BLANKS += ["#n/a", "#nv", "\\n"]
@@ -30,35 +34,46 @@ def _pattern(decimal: str) -> str:
     return rf"{_SIGN}(?:{digits}(?:[eE]{_SIGN}[0-9]+)?|(?i:inf|infinity))"
 
 
-def _plain(cells: Any, decimal: str) -> Any:
+def _plain(cells: pd.Series, decimal: str) -> pd.Series:
     """Numbers as Python spells them."""
     other = "," if decimal == "." else "."
     changes = {**dict.fromkeys(other + _SPACES), decimal: ".", "−": "-"}
     return cells.str.translate(str.maketrans(changes))
 
 
-def _given(cells: Any) -> Any:
+def _written_out(text: str) -> str:
+    """The digits of an integer such as 1.2300e+02, if it shows them all and a float holds it."""
+    match = re.fullmatch(r"([1-9]|0(?=[.,]0+e\+00))[.,]([0-9]+)[eE]\+?([0-9]{1,2})", text)
+    if match is None:
+        return text
+    decimals, exponent = match[2], int(match[3])
+    digits = match[1] + decimals[:exponent]
+    exact = len(decimals) >= exponent and not decimals[exponent:].strip("0")
+    return digits if exact and int(digits) < 2**53 else text
+
+
+def _given(cells: pd.Series) -> pd.Series:
     """The cells that are not blank, with full-width digits as plain ones."""
     return cells[~cells.str.lower().isin(_BLANKS)].str.translate(_NARROW)
 
 
 class Reader:
-    """Reads the columns of one table, which tell each other what the decimal mark is."""
+    """Reads the columns of one table. Each has a decimal mark of its own."""
 
-    def __init__(self, where: str, columns: list[Any], sep: str, decimal: str | None) -> None:
+    def __init__(self, where: str, columns: list[pd.Series], sep: str, decimal: str | None) -> None:
         self.where = where
         self.sep = sep
         self.decimal = decimal
         self._columns = columns
         self._marks: dict[str, list[str]] = {}
 
-    def refuse(self, cells: Any, wrong: Any, cause: str) -> NoReturn:
+    def refuse(self, cells: pd.Series, wrong: pd.Series, cause: str) -> NoReturn:
         row = wrong.idxmax()
         raise DataError(
             f"{self.where}, row {row}, column {cells.name!r}: {cells[row][:60]!r} {cause}"
         )
 
-    def values(self, cells: Any) -> Array:
+    def values(self, cells: pd.Series) -> Array:
         """A column as integers, floats, flags or text."""
         given = _given(cells)
         there = cells.index.isin(given.index)
@@ -77,14 +92,15 @@ class Reader:
             return with_gaps(plain.to_numpy(object).astype(np.float64), there)
         return with_gaps(self._integers(cells, plain), there)
 
-    def _fitting(self, cells: Any) -> list[str]:
+    def _fitting(self, cells: pd.Series) -> list[str]:
         """The decimal marks with which every cell is a number."""
         if cells.name not in self._marks:
             given, marks = _given(cells), self.decimal or ".,"
             self._marks[cells.name] = [m for m in marks if given.str.fullmatch(_pattern(m)).all()]
         return self._marks[cells.name]
 
-    def _mark(self, cells: Any, given: Any) -> str:
+    def _mark(self, cells: pd.Series, given: pd.Series) -> str:
+        """The decimal mark of a column of numbers."""
         marks = self._fitting(cells)
         commas, points = (given.str.contains(mark, regex=False) for mark in ",.")
         if self.decimal or marks == ["."] or not (commas | points).any():
@@ -94,17 +110,35 @@ class Reader:
                 return ","
             cause = "may be a number or a list. Pass decimal=',', or name the column in text=."
             self.refuse(cells, commas | points, cause)
-        evident = {found[0] for found in map(self._fitting, self._columns) if len(found) == 1}
-        if len(evident) == 1:
-            return evident.pop()
-        if self.sep == ";" and not points.any() and not evident:
-            return ","
-        if self.sep != ";" and not commas.any() and not evident:
-            return "."
+        if commas.any() != points.any() and (mark := self._settle("," if commas.any() else ".")):
+            return mark
         cause = "may have decimals or thousands. Pass decimal='.' or decimal=','."
         self.refuse(cells, commas | points, cause)
 
-    def _check_text(self, cells: Any, given: Any) -> None:
+    def _settle(self, used: str) -> str | None:
+        """The decimal mark of a column such as 1.250, which has `used` before three digits.
+
+        Another column may hold versions such as 2.1, or lists such as 3,4. So it raises doubts,
+        but settles nothing unless it can only be a number.
+        """
+        other = "," if used == "." else "."
+        shown = {
+            mark: [_given(cells) for cells in self._columns if self._fitting(cells) == [mark]]
+            for mark in ".,"
+        }
+        if shown[other]:
+            grouped = rf"[{used}][0-9]{{3}}[{other}]"
+            groups_alike = any(given.str.contains(grouped).any() for given in shown[other])
+            return other if groups_alike and not shown[used] else None
+        customary = "," if self.sep == ";" else "."
+        only_a_number = rf"^[-+−].*[{used}]|[{used}][0-9]{{3}}|[{used}][0-9]*[eE]"
+        if used == customary or any(
+            given.str.contains(only_a_number).any() for given in shown[used]
+        ):
+            return used
+        return None
+
+    def _check_text(self, cells: pd.Series, given: pd.Series) -> None:
         """Refuse numbers with a slip among them, which would pass as text."""
         fits = [given.str.fullmatch(_pattern(mark)) for mark in self.decimal or ".,"]
         best = max(fits, key=lambda fit: fit.sum())
@@ -112,7 +146,7 @@ class Reader:
             cause = "is not a number like the others. Correct it, or name the column in text=."
             self.refuse(cells, ~best, cause)
 
-    def _integers(self, cells: Any, plain: Any) -> Array:
+    def _integers(self, cells: pd.Series, plain: pd.Series) -> Array:
         long = plain.str.len() > 21
         numbers = plain.mask(long, "0").map(int).astype(object)
         signed = (numbers < 0).any()
@@ -121,12 +155,14 @@ class Reader:
             self.refuse(cells, wrong, "needs over 64 bits. Name the column in text=.")
         return np.array(numbers.tolist(), np.uint64 if (numbers >= 2**63).any() else np.int64)
 
-    def ids(self, cells: Any, as_text: bool) -> Array:
+    def ids(self, cells: pd.Series, as_text: bool) -> Array:
         """A column as exact integers, or as strings where it has letters or leading zeros."""
         cells = cells.str.replace(r'^="(.*)"$', r"\1", regex=True)  # Excel's guard for zeros.
         cells = cells if as_text else cells.str.translate(_NARROW)
         if (cells == "").any():
             self.refuse(cells, cells == "", "is no ID. Fill the cell, or remove the row.")
+        if not as_text:
+            cells = cells.mask(cells.str.fullmatch(_ROUNDED), cells.map(_written_out))
         if (rounded := cells.str.fullmatch(_ROUNDED)).any():
             self.refuse(
                 cells,

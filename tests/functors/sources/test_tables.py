@@ -1,3 +1,4 @@
+import os
 import re
 
 import numpy as np
@@ -113,12 +114,47 @@ def test_ids_stay_exact(read, ids, expected):
         ("clip,split\n1,train\n2,test\n", "no column 'train'"),
         ("", "is empty"),
         (b"PK\x03\x04rest", "workbook"),
-        ("train,x\n1,ü\n".encode() + b"2,\xfc\n", "row 3.*encoding="),
+        (b"train,x\n1,\x81\xd8\n\xd8\xd8\xd8", "is not UTF-8"),
+        ('train,x\n1,a\n2,"\n3,"\n4,b\n', "row 3.*takes in the next rows"),
+        ('train,x,y\n1,"weak,1\n2,ok\n3,"strong,1\n', "row 2.*takes in the next rows"),
+        ('x,train\na,1\n",2\n",3\n', "row 3.*takes in the next rows"),
+        ('train,x\nA,"weak\nB,"strong\n', "row 2.*takes in the next rows"),
+        ('train,x,y,z\n1,a,b,5\n2,",",6\n', "row 3.*takes in the next cell"),
+        ("train\tx\tmodules\n1\t1.250\t3,4\n", "row 2, column 'x'.*decimal="),
+        ("train;x;firmware\n1;1,250;2.1\n", "row 2, column 'x'.*decimal="),
+        ("train;x;modules\n1;1.250;3,4\n", "row 2, column 'x'.*decimal="),
+        ("train;x;firmware\n1;15.300;2.1\n", "row 2, column 'x'.*decimal="),
+        ("train\tx\tmodules\n1\t1,250\t3,4\n", "row 2, column 'x'.*decimal="),
+        ("train,x\n9.007199254740993000e+15,1\n", "row 2.*rounded"),
+        ("train,x\n2.00123456e+09,1\n", "row 2.*rounded"),
     ],
 )
 def test_doubtful_files_are_refused(read, content, message):
     with pytest.raises(tm.DataError, match=f"log.csv.*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", " "])
+def test_what_savetxt_writes(tmp_path, delimiter):
+    rows = [[0, 0.5], [7, -1.25], [2001234561, 1e-7]]
+    np.savetxt(tmp_path / "a", rows, delimiter=delimiter, header=f"Run 42\ntrain{delimiter}x")
+    assert [[train_id, data["x"]] for _, train_id, data in tm.table(tmp_path / "a")] == rows
+
+
+def test_each_column_has_its_own_decimal_mark(read):
+    assert columns(read("train\ta\tb\n1\t0,5\t2.5\n")) == {"a": [0.5], "b": [2.5]}
+    assert columns(read("train;a;b\n1;1.250;0.500\n")) == {"a": [1.25], "b": [0.5]}
+    assert columns(read("train;a;b\n1;1,250;7\n")) == {"a": [1.25], "b": [7]}
+
+
+def test_a_cell_may_hold_several_lines_and_an_inch_mark(read):
+    found = columns(read('a,train,b\n"one\ntwo, three",1,"x\ny, z"\n5" wafer,2,"said ""no"""\n'))
+    assert found == {"a": ["one\ntwo, three", '5" wafer'], "b": ["x\ny, z", 'said "no"']}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-32"])
+def test_a_short_text_keeps_its_signs(read, encoding):
+    assert columns(read("train;x\r\n1;−0.5\r\n2;3\r\n".encode(encoding))) == {"x": [-0.5, 3]}
 
 
 def test_options_settle_doubts(read):
@@ -151,12 +187,12 @@ def test_header_alone_is_an_empty_source(read):
     assert list(read("train,x\n")) == []
 
 
-def test_limits(read, monkeypatch):
+def test_limits(read, tmp_path):
     with pytest.raises(tm.DataError, match="over the limit"):
         read("train,x\n" + "1,2\n" * 10_000 + "," * 10_000)
-    monkeypatch.setattr(table_text, "MOST_BYTES", 10)
-    with pytest.raises(tm.DataError, match="over the limit"):
-        read(CLEAN)
+    os.truncate(tmp_path / "log.csv", table_text.MOST_BYTES + 1)
+    with pytest.raises(tm.DataError, match="over the limit of 256 MiB"):
+        tm.table(tmp_path / "log.csv")
 
 
 def test_data_frames():
