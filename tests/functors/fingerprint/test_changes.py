@@ -361,3 +361,22 @@ def test_an_installed_package_of_ones_own_counts_by_its_code(tmp_path):
         command = [sys.executable, "-B", "-c", program]
         found += subprocess.check_output(command, env=os.environ | options).split()
     assert len(set(found)) == 4
+
+
+def test_a_checkpoint_warns_and_refuses_as_a_cache_does(script):
+    def total(**options):
+        source = tm.trains(ROWS).apply_frames(script(""))
+        result = tm.reduce({"s": tm.Sum()}, source, backend="serial", **options)
+        return int(result["s"]["sum"].sum())
+
+    script(
+        CONFIG + "np.save('dark', 1)\njob = lambda x, c=config: c.GAIN * x - np.load('dark.npy')"
+    )
+    with pytest.warns(RuntimeWarning, match=r"This checkpoint .* load\(\)") as told:
+        assert total(checkpoint="a.ckpt") == 9
+    assert len(told) == 1
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert total(checkpoint="b.ckpt", version=1) == 9
+        script("config.GAIN = 2")
+        with pytest.raises(tm.CheckpointError, match="GAIN in module config changed from 1 to 2"):
+            total(checkpoint="b.ckpt", version=1)
