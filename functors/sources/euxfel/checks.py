@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from ...errors import DataError
-from ...runtime.forked_map import forked_map
+from ...runtime.fork import forked_map
 from .file_index import Wanted, read_index
 
 

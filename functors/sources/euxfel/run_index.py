@@ -19,7 +19,7 @@ from ...errors import DataError
 from ...h5.files import stamp_of
 from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
-from ...runtime.forked_map import forked_map
+from ...runtime.fork import forked_map
 from .contested import ContestedStack
 from .file_index import FileIndex, Header, dataset_name, read_headers, read_index
 from .models import model_of_key

@@ -11,7 +11,7 @@ from extra_data import voview
 from extra_data.tests import make_examples
 
 import trainmap as tm
-from trainmap.functors.runtime.forked_map import forked_map
+from trainmap.functors.runtime.fork import forked_map
 
 CAMERA = "CAM/DET/ONE:output"
 KEY = "data.value"
