@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,10 @@ _PLAUSIBLE_ROWS = 1 << 22
 # A notebook wraps one run again and again, so the indexes of unchanged files are kept.
 _remembered: dict[object, FileIndex] = {}
 _MOST_REMEMBERED = 1024
+# Of the files that were not selected, only the framed groups are kept, so many more fit.
+_Group = tuple[str, str]  # A source, and one of its index groups.
+_framed_in: dict[object, frozenset[_Group]] = {}
+_MOST_FRAMED_IN = 1 << 16
 _SETTLING_NS = 3_000_000_000
 
 
@@ -214,27 +218,31 @@ class RunIndex:
         )
 
     @functools.cached_property
-    def _framed_elsewhere(self) -> set[tuple[str, str]]:
+    def _framed_elsewhere(self) -> set[_Group]:
         """The index groups with several rows in a train of a file that was not selected.
 
         EXtra-data forgets such files when trains are selected, but they decide the frame axis too.
         """
         folders = functools.cache(_sequences)
-        requests = []
+        wanted: dict[str, list[_Group]] = collections.defaultdict(list)
         for request in self.requests:
             groups = [group for group in self._groups(request) if group not in ("", "image")]
             if groups:
                 stems = {os.path.split(_SEQUENCE.sub("", path)) for path in request.files}
                 paths = {path for folder, stem in stems for path in folders(folder).get(stem, ())}
-                files = sorted(paths - set(request.files))
-                requests.append(Request(request.source, request.section, files, groups))
-        return {
-            (source, group)
-            for index in _scan(requests, lenient=True).values()
-            for source, groups in index.groups.items()
-            for group, (_, counts) in groups.items()
-            if counts.max(initial=0) > 1
-        }
+                for path in paths - set(request.files):
+                    wanted[path] += [(request.source, group) for group in groups]
+
+        keys = {path: _settled(path, tuple(groups)) for path, groups in wanted.items()}
+        unread = [path for path, key in keys.items() if key not in _framed_in]
+        read = forked_map(_framed_groups, [(path, wanted[path]) for path in unread])
+        found = [_framed_in[key] for key in keys.values() if key in _framed_in]
+        if len(_framed_in) > _MOST_FRAMED_IN:
+            _framed_in.clear()
+        for path, framed in zip(unread, read, strict=True):
+            if keys[path] is not None:
+                _framed_in[keys[path]] = framed
+        return {group for framed in (*found, *read) for group in framed}
 
 
 def _end_to_end(arrays: Sequence[Array], dtype: type[np.generic]) -> Array:
@@ -269,38 +277,48 @@ def _sequences(folder: str) -> dict[str, list[str]]:
     return found
 
 
-def _scan(requests: Iterable[Request], lenient: bool = False) -> dict[str, FileIndex]:
+def _scan(requests: Iterable[Request]) -> dict[str, FileIndex]:
     wanted: dict[str, dict[str, list[str] | None]] = collections.defaultdict(dict)
     for request in requests:
         for path in request.files:
             wanted[path][request.source] = None if request.groups is None else list(request.groups)
-    keys = {path: _settled(path, sources) for path, sources in wanted.items()}
+    keys = {path: _settled(path, repr(sources)) for path, sources in wanted.items()}
     found = {path: _remembered.get(key) for path, key in keys.items()}
     unread = [(path, wanted[path]) for path, index in found.items() if index is None]
-    read = forked_map(_try_index if lenient else read_index, unread)
+    read = forked_map(read_index, unread)
     if len(_remembered) + len(unread) > _MOST_REMEMBERED:
         _remembered.clear()
     for (path, _), index in zip(unread, read, strict=True):
         found[path] = index
-        if index is not None and keys[path] is not None:
+        if keys[path] is not None:
             _remembered[keys[path]] = index
     return {path: index for path, index in found.items() if index is not None}
 
 
-def _settled(path: str, sources: Mapping[str, list[str] | None]) -> object:
+def _settled(path: str, wanted: Hashable) -> object:
     """What identifies a reading of an index. None if the file is too new for its times to tell."""
     try:
         stamp = stamp_of(path)
     except DataError:
         return None
-    return (path, stamp, repr(sources)) if time.time_ns() - stamp.changed > _SETTLING_NS else None
+    return (path, stamp, wanted) if time.time_ns() - stamp.changed > _SETTLING_NS else None
 
 
-def _try_index(path: str, wanted: Mapping[str, list[str] | None]) -> FileIndex | None:
+def _framed_groups(path: str, groups: Sequence[_Group]) -> frozenset[_Group]:
+    """Those of the groups that have several rows in a train of this file."""
+    wanted = collections.defaultdict(list)
+    for source, group in groups:
+        wanted[source].append(group)
     try:
-        return read_index(path, wanted)
+        index = read_index(path, wanted)
     except DataError:  # Selecting trains is how one gets round a damaged file.
-        return None
+        return frozenset()
+    return frozenset(
+        (source, group)
+        for source, entries in index.groups.items()
+        for group, (_, counts) in entries.items()
+        if counts.max(initial=0) > 1
+    )
 
 
 def _asked(rows: _Rows) -> tuple[str, str, list[str] | None]:
