@@ -18,7 +18,9 @@ Name = str | tuple[str, str]
 Region = tuple[int | range, ...]
 
 
-@fingerprinted("Field", "coords dims dtype framed modules shape units", added="detector")
+@fingerprinted(
+    "Field", "coords dims dtype framed modules shape units", added="detector", derived="bad_pixels"
+)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     """The description of a field's rows.
@@ -40,6 +42,9 @@ class Field:
         detector in a European XFEL run. The layout of raw data follows from it. With
         ``"lpd-parallel"`` a train holds all its frames in each gain stage in turn, and the field
         ``gainStage`` has each frame's stage.
+    bad_pixels
+        Flags of the row's shape for the pixels that the file itself calls bad, as in an EIGER's
+        ``pixel_mask``. The steps of ``kernels`` leave them out.
 
     Examples
     --------
@@ -55,6 +60,7 @@ class Field:
     dims: tuple[str, ...] | None = None
     coords: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     detector: str | None = None
+    bad_pixels: Array | None = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -99,10 +105,12 @@ def narrowed(field: Field, region: Region) -> Field:
     index = as_index(region)
     kept = {axis: part for axis, part in enumerate(index) if isinstance(part, slice)}
     axes = field.axes
+    has_flags = bool(kept) and np.shape(field.bad_pixels) == field.shape
     return dataclasses.replace(
         field,
         shape=tuple(len(part) for part in region if isinstance(part, range)),
         modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
+        bad_pixels=field.bad_pixels[index] if has_flags and field.bad_pixels is not None else None,
         dims=None if field.dims is None else tuple(axes[axis] for axis in kept),
         coords={
             axes[axis]: field.coords[axes[axis]][part]
