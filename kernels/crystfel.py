@@ -35,7 +35,9 @@ def read_geom(path: str, kind: type[DetectorGeometryBase] | None = None) -> Dete
     """The geometry in a CrystFEL file. Without `kind`, the panels tell which detector it is."""
     general, panels, regions = _geom_settings(text_of(path), path)
     if not panels:
-        raise tm.DataError(f"{path} is no CrystFEL geometry: it describes no panel.")
+        raise tm.DataError(
+            f"{path} describes no panel of CrystFEL, and by its name is no .poni file."
+        )
     if any(re.fullmatch(r"mask\d*_file", key) for panel in panels.values() for key in panel):
         warnings.warn(
             f"{path} names a mask file, which is not read. Pass that mask yourself.", stacklevel=4
