@@ -12,9 +12,16 @@ from ._version import VERSION
 
 __version__ = VERSION
 
-__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 # A star import gives the functions and classes, and leaves the subpackages unloaded.
 __all__ = [name for name in _names if name not in ("functors", "kernels", "testing")]
+
+
+def __getattr__(name: str) -> object:
+    """Each name is looked up once, since steps call such functions as `scratch` for every block."""
+    globals()[name] = value = _load(name)
+    return value
+
 
 # Under MPI, a rank that raised before its first call would leave the others waiting for ever.
 if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:

@@ -2,6 +2,8 @@
 from . import functors as functors
 from . import kernels as kernels
 from . import testing as testing
+from .api import CallOptions as CallOptions
+from .api import ReduceOptions as ReduceOptions
 from .api import map as map
 from .api import plan as plan
 from .api import reduce as reduce

@@ -3,22 +3,76 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, Never, TypedDict, Unpack
 
 from .engine.call import Call, warn_of_skips
 from .engine.map import run_foreign, run_map
 from .engine.reduce import Reduction
+from .functors.errors import near_matches
 from .functors.files.commit import PathLike
 from .functors.functor import Functor
 from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
 from .functors.steps.choose_trains import positions
 from .planning.plan import Plan
+from .planning.tuning import DEFAULT, Tuning
 from .reducers.base import Reducer
 from .results.report import Report
 from .results.result import Result
 from .workers.options import Options, Progress
+
+
+class CallOptions(TypedDict, total=False):
+    """How a call runs. `reduce`, `plan`, `watch` and the analyses take these as keywords.
+
+    Attributes
+    ----------
+    workers
+        How many shares are worked on at once. The default is `default_workers`.
+    backend
+        ``"processes"``, ``"threads"``, ``"serial"``, ``"mpi"`` or a ``distributed.Client``.
+    progress
+        Whether to show a bar, or a function to call as ``progress(done, total)``.
+    on_error
+        ``"raise"``, or ``"skip"`` to go on without a train that fails.
+    timeout
+        The seconds that one train may take before its worker is ended.
+    retries
+        How often a share is replayed after its worker has died.
+    seed
+        The seed of `rng`.
+    """
+
+    workers: int | None
+    backend: Any
+    progress: Progress
+    on_error: str
+    timeout: float | None
+    retries: int
+    seed: int
+
+
+class ReduceOptions(CallOptions, total=False):
+    """All the keywords of `reduce`, for a function that passes them on as ``**options``.
+
+    Attributes
+    ----------
+    memory
+        The most that the call may hold, in bytes or as a text such as ``"8 GB"``.
+    checkpoint, checkpoint_every
+        A file that keeps the work done so far, and the seconds between its commits.
+    version
+        Any value, which you change when something has changed that a checkpoint cannot see.
+    only
+        An index, or several, to work on alone.
+    """
+
+    memory: float | str | None
+    checkpoint: PathLike | None
+    checkpoint_every: float | None
+    version: Any
+    only: Any
 
 
 def map(
@@ -34,6 +88,7 @@ def map(
     retries: int = 3,
     seed: int = 0,
     only: Any = None,
+    **unknown: Never,
 ) -> Report:
     """Call ``kernel(index, train_id, data)`` for each train that has data, in parallel.
 
@@ -79,6 +134,7 @@ def map(
     >>> total
     array([1., 5., 9.])
     """
+    _refuse_unknown(unknown, [*CallOptions.__annotations__, "idempotent", "only"])
     if not callable(kernel):
         raise TypeError(f"tm.map takes the kernel first, and a {type(kernel).__name__} is none.")
     options = Options(
@@ -113,7 +169,7 @@ def reduce(
     checkpoint_every: float | None = None,
     version: Any = None,
     only: Any = None,
-    **options: Any,
+    **options: Unpack[CallOptions],
 ) -> Result:
     """Run reducers over a source, in as few passes as their states allow.
 
@@ -126,18 +182,21 @@ def reduce(
     source
         A functor, or anything that `trains` takes.
     memory
-        The bytes for results, states and buffers, or a text such as ``"8 GB"``. The default is
-        four fifths of what the machine or the cgroup allows.
+        The most that the call may hold in all its processes, in bytes or as a text such as
+        ``"8 GB"``. The default is four fifths of what the machine, the cgroup or SLURM allows.
     checkpoint
         A file that keeps the work done so far. The same call goes on from there after a kill,
         and gives the same bits. If the file belongs to another job, `CheckpointError` says why.
     checkpoint_every
         The seconds between commits, or 0 for one after every share. The default is 10, or as
-        much longer as keeps their cost under 5 %.
+        much longer as keeps their cost to 4 % of the time.
     version
         Any value, which you change when something has changed that a checkpoint cannot see.
-    only, **options
-        As for `map`: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries`, `seed`.
+    only
+        An index, or several, to work on alone.
+    **options
+        How the call runs: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries` and
+        `seed`, which `CallOptions` describes.
 
     Returns
     -------
@@ -150,13 +209,19 @@ def reduce(
     >>> int(result["total"]["sum"]), result["all"]["value"].values
     (6, array([0, 1, 2, 3]))
     """
-    with Call(Options(**options)) as call:
+    checked, tuning = _checked(options)
+    with Call(checked) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
-        source = trains(source)
-        source = source if only is None else source[only]
         reduction = _reduction(
-            call, reducers, source, memory, checkpoint, checkpoint_every, version
+            call,
+            reducers,
+            _chosen(source, only),
+            memory,
+            checkpoint,
+            checkpoint_every,
+            version,
+            tuning,
         )
         with reduction.running():
             while not reduction.finished:
@@ -171,11 +236,16 @@ def plan(
     source: Any,
     *,
     memory: float | str | None = None,
-    **options: Any,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: float | None = None,
+    version: Any = None,
+    only: Any = None,
+    **options: Unpack[CallOptions],
 ) -> Plan:
     """How `reduce` would run with the same arguments: its shares, bytes and peak memory.
 
-    It reads the labels of the groups, and runs your own steps on one train.
+    It reads the labels of the groups, and runs your own steps on one train. It takes all the
+    arguments of `reduce`, but opens no checkpoint: the plan is that of a fresh start.
 
     Examples
     --------
@@ -184,13 +254,13 @@ def plan(
       to read: 8 kB
       peak memory: ... of 1 GB, with 2 workers
       pass 1: total; 8 shares by train
+        why: no other way to cut these rows would gain anything
     """
-    for name in ("checkpoint", "checkpoint_every", "version"):
-        options.pop(name, None)
-    with Call(Options(**options)) as call:
+    checked, tuning = _checked(options)
+    with Call(checked) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
-        return Reduction(call, reducers, trains(source), memory).plan
+        return Reduction(call, reducers, _chosen(source, only), memory, tuning=tuning).plan
 
 
 def watch(
@@ -202,7 +272,8 @@ def watch(
     checkpoint: PathLike | None = None,
     checkpoint_every: float | None = None,
     version: Any = None,
-    **options: Any,
+    only: Any = None,
+    **options: Unpack[CallOptions],
 ) -> Generator[Result]:
     """`reduce`, but yield a partial result at most `every` so many seconds, and the whole one last.
 
@@ -218,11 +289,19 @@ def watch(
     >>> int(result["total"]["count"])
     50
     """
-    with Call(Options(**options)) as call:
+    checked, tuning = _checked(options)
+    with Call(checked) as call:
         if call.backend.follow():
             return
         reduction = _reduction(
-            call, reducers, trains(source), memory, checkpoint, checkpoint_every, version
+            call,
+            reducers,
+            _chosen(source, only),
+            memory,
+            checkpoint,
+            checkpoint_every,
+            version,
+            tuning,
         )
         with reduction.running():
             shown = time.monotonic()
@@ -243,12 +322,35 @@ def _reduction(
     memory: float | str | None,
     checkpoint: PathLike | None,
     every: float | None,
-    version: Any,
+    version: object,
+    tuning: Tuning,
 ) -> Reduction:
     if checkpoint is None:
         if every is not None:
             raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
-        return Reduction(call, reducers, source, memory)
-    from .checkpoint.checkpoint import Checkpointed
+        return Reduction(call, reducers, source, memory, tuning=tuning)
+    from .checkpoint.checkpoint import Checkpoint
 
-    return Checkpointed(call, reducers, source, memory, checkpoint, every, version)
+    job = {"source": source, "reducers": reducers, "seed": call.options.seed, "version": version}
+    observer = Checkpoint(checkpoint, every, job, tuning)
+    return Reduction(call, reducers, source, memory, tuning=tuning, observer=observer)
+
+
+def _chosen(source: Any, only: Any) -> Functor:
+    functor = trains(source)
+    return functor if only is None else functor[only]
+
+
+def _checked(options: Mapping[str, Any]) -> tuple[Options, Tuning]:
+    """The options of a call, and the tuning, which tests pass in as ``_tuning=``."""
+    given = dict(options)
+    tuning = given.pop("_tuning", DEFAULT)
+    _refuse_unknown(
+        given.keys() - CallOptions.__annotations__.keys(), ReduceOptions.__annotations__
+    )
+    return Options(**given), tuning
+
+
+def _refuse_unknown(unknown: Iterable[str], known: Iterable[str]) -> None:
+    for name in sorted(unknown):
+        raise TypeError(f"There is no option {name}=. {near_matches(name, known)}")

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ..runtime.arrays import Array, expand
+from ..runtime.buffers import scratch
 from ..runtime.declared import OMITTED, fingerprinted
 from ..runtime.scope import Scope
 from .field import Field, Region, as_index, compose, narrowed, whole
-from .traits import PLAIN, Traits
+from .stages import Stages
+from .traits import PLAIN, SLIGHT_BYTES, Traits
 
 T = TypeVar("T")
 # Reads a run of some rows that were chosen before into an array.
 Fill = Callable[[slice, Array], None]
-
-_SLIGHT_BYTES = 256
 
 
 class Gap(enum.Enum):
@@ -79,6 +81,25 @@ class Selection:
         """The column's values. Other readers may get the same array."""
         return self.once(column, column.read)
 
+    def put(self, column: Column, values: Values) -> None:
+        """Have `get` give these values, which were worked out in another way."""
+        self._known[column] = values
+
+    def staged(self, column: Column, stages: Stages) -> int:
+        """The place of the stage that gives the column's rows. It is added only once."""
+        return stages.once((column, self), functools.partial(column.stage, self, stages))
+
+    def pulled(self, stages: Stages, read: Callable[[Selection], Array]) -> int:
+        """Add a stage that reads each block as a selection, which all such stages share."""
+        stages.pulls = True
+
+        def pull(rows: slice, made: list[Any]) -> Array:
+            if self not in stages.of_block:
+                stages.of_block[self] = self.subset(rows)
+            return read(stages.of_block[self])
+
+        return stages.add(pull)
+
     def inner(self, entries: Array | slice, index: Array, row: Array | None = None) -> Selection:
         """A request to an input, whose entries serve these `entries` of this one."""
         repeat = None if self.repeat is None else self.repeat[entries]
@@ -123,16 +144,45 @@ class Column:
         self.field = field
         self.counts = counts
         self.inputs = tuple(inputs)
-        size = Traits(large_rows=field.nbytes > _SLIGHT_BYTES or field.dtype.hasobject)
+        # An object may be of any size, so it never counts as slight.
+        least = SLIGHT_BYTES + 1 if field.dtype.hasobject else 0
+        size = Traits(largest_row=max(field.nbytes, least))
         self.traits: Traits = Traits.combined([own, size, *(c.traits for c in self.inputs)])
 
     def read(self, selection: Selection) -> Values:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
         raise NotImplementedError
 
-    def filler(self, selection: Selection) -> Fill | None:
-        """What reads runs of the selection's rows, if it is quicker than a `read` for each."""
+    def reader(self, selection: Selection) -> Fill | None:
+        """Look up all the selected rows, and give what reads a run of them into a buffer.
+
+        None if that is no quicker than a `read` for each run.
+        """
         return None
+
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        """Add a stage that gives blocks of the selected rows. Call ``selection.staged``.
+
+        The selection is of single rows, and the column has all of them.
+        """
+        if self.traits.slight:
+            array = selection.get(self).array
+            return stages.add(lambda rows, made: array[rows])
+        read_into = self.reader(selection) if self.field.size else None
+        if read_into is None:
+            return selection.pulled(stages, lambda block: block.get(self).array)
+        shape, dtype = self.field.shape, self.field.dtype
+
+        def read(rows: slice, made: list[Any]) -> Array:
+            out = scratch((rows.stop - rows.start, *shape), dtype)
+            read_into(rows, out)
+            return out
+
+        return stages.add(read)
+
+    def has_rows(self, selection: Selection) -> bool:
+        """Whether it is known to have each of these single rows."""
+        return self.counts is not None and bool(self.locate(selection)[2].all())
 
     def items(self, selection: Selection) -> list[Any]:
         """What a kernel gets for each of the selected trains, or `Gap.MISSING`."""
@@ -147,7 +197,11 @@ class Column:
 
     def narrow(self, region: Region) -> Column:
         """The column of a region of each row. Stored columns then read that region alone."""
-        return _Cropped(self, region)
+        return Cropped(self, region)
+
+    def cut_from(self) -> tuple[Field, Region] | None:
+        """The larger rows that these are a region of, with the same axes, if that is known."""
+        return None
 
     def take(self, positions: Array) -> Column | None:
         """The column of these trains (-1 for none), if that is just a change of its index."""
@@ -213,7 +267,7 @@ class _RowByRow(Column):
 
 
 @fingerprinted("Cropped", "region sweep")
-class _Cropped(_RowByRow):
+class Cropped(_RowByRow):
     """A region that is cut out after reading."""
 
     def __init__(self, column: Column, region: Region) -> None:
@@ -225,8 +279,43 @@ class _Cropped(_RowByRow):
         array, counts = selection.get(self.inputs[0])
         return Values(array[(slice(None), *as_index(self.region))], counts)
 
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        uncut = selection.staged(self.inputs[0], stages)
+        index = (slice(None), *as_index(self.region))
+        return stages.add(lambda rows, made: made[uncut][index])
+
     def narrow(self, region: Region) -> Column:
-        return _Cropped(self.inputs[0], compose(self.region, region))
+        return Cropped(self.inputs[0], compose(self.region, region))
+
+    def cut_from(self) -> tuple[Field, Region]:
+        return uncut_axes(self.inputs[0].field, self.region)
+
+
+@fingerprinted(
+    "Rerouted",
+    derived="uncut region sweep",
+    counts_as=lambda column: Cropped(column.uncut, column.region),
+)
+class Rerouted(_RowByRow):
+    """A `region` of the column `uncut`, which `shortcut` gives without working out the rest."""
+
+    def __init__(self, uncut: Column, region: Region, shortcut: Column) -> None:
+        super().__init__(narrowed(uncut.field, region), uncut.counts, [shortcut])
+        self.uncut = uncut
+        self.region = region
+        self.sweep = uncut.sweep
+
+    def read(self, selection: Selection) -> Values:
+        return selection.get(self.inputs[0])
+
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        return selection.staged(self.inputs[0], stages)
+
+    def narrow(self, region: Region) -> Column:
+        return crop(self.uncut, compose(self.region, region))
+
+    def cut_from(self) -> tuple[Field, Region]:
+        return uncut_axes(self.uncut.field, self.region)
 
 
 @fingerprinted("Mapped", "function")
@@ -241,10 +330,55 @@ class Mapped(_RowByRow):
         array, counts = selection.get(self.inputs[0])
         return Values(self.function(array), counts)
 
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        if self.traits.slight:
+            return super().stage(selection, stages)
+        given, function = selection.staged(self.inputs[0], stages), self.function
+        return stages.add(lambda rows, made: function(made[given]))
+
+
+class _Sharing(threading.local):
+    made: dict[Hashable, Any] | None = None
+
+
+_sharing = _Sharing()
+
+
+@contextlib.contextmanager
+def sharing_regions(made: dict[Hashable, Any]) -> Iterator[None]:
+    """Within this, the same region of the same column is one object, and so is read once.
+
+    Outside it each is new, because a fingerprint tells one shared object from two equal ones.
+    """
+    outer, _sharing.made = _sharing.made, made
+    try:
+        yield
+    finally:
+        _sharing.made = outer
+
+
+def shared(key: Hashable, make: Callable[[], T]) -> T:
+    """``make()``, or within `sharing_regions` what it gave for this key before."""
+    if _sharing.made is None:
+        return make()
+    if key not in _sharing.made:
+        _sharing.made[key] = make()
+    result: T = _sharing.made[key]
+    return result
+
 
 def crop(column: Column, region: Region) -> Column:
     """``column.narrow(region)``, or the column itself for the whole row."""
-    return column if region == whole(column.field.shape) else column.narrow(region)
+    if region == whole(column.field.shape):
+        return column
+    return shared((column, region), functools.partial(column.narrow, region))
+
+
+def uncut_axes(field: Field, region: Region) -> tuple[Field, Region]:
+    """The field with only the axes that a region keeps, and the region within that."""
+    pairs = zip(region, field.shape, strict=True)
+    kept_whole = tuple(range(size) if isinstance(part, range) else part for part, size in pairs)
+    return narrowed(field, kept_whole), tuple(part for part in region if isinstance(part, range))
 
 
 def walk(columns: Iterable[Column]) -> Iterator[Column]:

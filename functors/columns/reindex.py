@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from ..runtime.arrays import Array, occurrences, starts
 from ..runtime.declared import fingerprinted
-from .column import Column, Gap, Selection, Values
-from .field import Region
+from .column import Column, Gap, Selection, Values, shared
+from .field import Field, Region
+from .stages import Stages
 
 _MIX = np.uint64(1_000_003)
 
@@ -71,8 +73,19 @@ class Reindexed(Column):
             items[entry] = item
         return items
 
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        inner, _ = self._translate(selection)
+        if self.traits.slight or len(inner) != len(selection):
+            return super().stage(selection, stages)
+        return inner.staged(self.inputs[0], stages)  # The same rows, so a block costs nothing here.
+
     def narrow(self, region: Region) -> Column:
-        return type(self)(self.inputs[0].narrow(region), self.change, *self.inputs[1:])
+        column = self.inputs[0]
+        narrow = shared((column, region), functools.partial(column.narrow, region))
+        return type(self)(narrow, self.change, *self.inputs[1:])
+
+    def cut_from(self) -> tuple[Field, Region] | None:
+        return self.inputs[0].cut_from()
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(*self.change.source_rows(index, row))

@@ -10,7 +10,7 @@ from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
 from ..runtime.declared import fingerprinted
-from .column import Column, Fill, Selection, Values
+from .column import Column, Fill, Selection, Values, uncut_axes
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .traits import Traits
 
@@ -90,19 +90,22 @@ class Stored(Column):
             self.store.read(rows, self._box, out[self._restore])
             clock.reading += time.perf_counter() - start
 
-    def filler(self, selection: Selection) -> Fill:
-        return self.filler_of(self._rows(selection)[0])
+    def reader(self, selection: Selection) -> Fill:
+        return self.reader_of(self._rows(selection)[0])
 
-    def filler_of(self, rows: Array) -> Fill:
-        """`fill` for runs of these rows of the store."""
-        read = self.store.filler(rows, self._box)
+    def reader_of(self, rows: Array) -> Fill:
+        """`fill` for runs of these rows of the store, which are all looked up now."""
+        read, all_axes = self.store.filler(rows, self._box), self._restore
 
         def fill(run: slice, out: Array) -> None:
             start = time.perf_counter()
-            read(run, out[self._restore])
+            read(run, out[all_axes])
             clock.reading += time.perf_counter() - start
 
         return fill
+
+    def cut_from(self) -> tuple[Field, Region]:
+        return uncut_axes(self.stored_field, self.region)
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)

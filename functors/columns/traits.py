@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Protocol
 
+SLIGHT_BYTES = 256
+
 
 class Packing(Protocol):
     """How rows are stored. A store may have to open a file to tell."""
@@ -27,15 +29,15 @@ class Traits:
         Whether reading it runs a step, which the planning process must not do.
     opaque
         Whether that step is a user's function, whose cost is unknown.
-    large_rows
-        Whether its rows, or any behind them, are too large to read very many at once.
+    largest_row
+        The bytes of its own rows, or of the largest rows behind them.
     stores
         Where its rows come from. They are asked only when a plan needs to know.
     """
 
     computes: bool = False
     opaque: bool = False
-    large_rows: bool = False
+    largest_row: int = 0
     stores: tuple[Packing, ...] = ()
 
     @classmethod
@@ -45,14 +47,14 @@ class Traits:
         return cls(
             computes=any(part.computes for part in parts),
             opaque=any(part.opaque for part in parts),
-            large_rows=any(part.large_rows for part in parts),
+            largest_row=max(part.largest_row for part in parts),
             stores=tuple(stores.values()),
         )
 
     @property
     def slight(self) -> bool:
         """Whether it is a small stored value such as a cell ID, best read for many rows at once."""
-        return not (self.computes or self.large_rows)
+        return not self.computes and self.largest_row <= SLIGHT_BYTES
 
     @property
     def multi_row_chunks(self) -> bool:

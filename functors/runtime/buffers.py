@@ -45,9 +45,9 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALL or dtype.hasobject:
         return np.empty(shape, dtype)
-    buffers = _pool.buffers
+    buffers, count = _pool.buffers, sys.getrefcount  # `_references`, without a Python call.
     for entry in buffers:
-        if size <= len(entry[0]) - _ALIGNMENT <= 4 * size and _references(entry) == _UNUSED:
+        if size <= len(entry[0]) - _ALIGNMENT <= 4 * size and count(entry[0]) == _UNUSED:
             break
     else:
         # Unused buffers of nearly this size are what a growing request leaves behind.

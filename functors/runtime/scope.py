@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import threading
 
@@ -12,12 +13,14 @@ class Scope:
     """The surroundings of the kernels and steps in one worker.
 
     `key` identifies the train and the function that are running, and is None between trains.
+    `tallies` holds what steps have counted for the report.
     """
 
     def __init__(self, seed: int = 0, worker: int = 0) -> None:
         self.seed = seed
         self.worker = worker
         self.key: tuple[object, ...] | None = None
+        self.tallies: collections.Counter[str] = collections.Counter()
         self._drawn: tuple[object, np.random.Generator] | None = None
 
     def enter(self, index: int, key: tuple[object, ...] | None) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..columns.field import Field, Name
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
+from ..runtime.scope import current
 
 
 @fingerprinted("Step")
@@ -26,6 +27,13 @@ class Step:
         as keyword arguments, one row for each row. A wanted one that does not exist is None.
     sweep
         One of those keys, if rows with the same value should be processed together.
+    acts_on
+        How much of a frame the step needs at once: ``"frame"``, ``"module"`` or ``"pixel"``. A
+        chain of steps that need less runs on one module's frames while they are in the cache. A
+        subclass of a built-in step gets whole frames unless it sets this itself.
+    adds_up
+        Whether it returns sums over its region, such as a count of lit pixels. It then gets one
+        module at a time, and `after_adding` gets the totals.
 
     Examples
     --------
@@ -40,6 +48,8 @@ class Step:
     needs: tuple[str, ...] = ()
     wants: tuple[str, ...] = ()
     sweep: str | None = None
+    acts_on: Literal["frame", "module", "pixel"] = "frame"
+    adds_up: bool = False
 
     def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:
         raise NotImplementedError
@@ -48,9 +58,33 @@ class Step:
         """Refuse data that does not suit the step, and return the step to run on it.
 
         ``stored(key)`` reads all rows of a small field beside `field`, or gives None if there is
-        none or a step computes it.
+        none or a step computes it. This runs in the caller, so leave large tables and devices to
+        `for_region`.
         """
         return self
+
+    def for_region(self, region: tuple[slice, ...], stored: Callable[[str], Array | None]) -> Step:
+        """The step for one region of the frames, with its tables. It runs in the worker.
+
+        Parameters
+        ----------
+        region
+            A slice for each axis of the field that `bind` got, so ``table[region]`` fits the rows.
+        stored
+            As in `bind`, for the keys in `needs` and `wants`. It may give only the rows that the
+            returned step will see. A step that never calls it is set up once for each region.
+        """
+        return self
+
+    def after_adding(self, sums: Any) -> Any:
+        """The outputs of whole frames, from what the step returned, added over the modules."""
+        return sums
+
+    @staticmethod
+    def tally(name: str, count: int) -> None:
+        """Add to ``report.counted[name]``, for things that users should hear of."""
+        if count and current.scope is not None:
+            current.scope.tallies[name] += int(count)
 
     def describe(self, name: str | None, field: Field) -> Field:
         """Add units, dimension names or coordinates to an output. A bare one's name is None."""

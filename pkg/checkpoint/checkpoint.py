@@ -1,34 +1,35 @@
-"""A reduction that commits its totals, and goes on from the last commit."""
+"""When a reduction's work is committed, and whether a file is this job's to go on from."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import numbers
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from .._version import VERSION
-from ..engine.call import Call
-from ..engine.reduce import Reduction
-from ..functors.columns.source import Source
+from ..engine.collectors import Receipts
+from ..engine.reduce import Observer, Reduction
 from ..functors.errors import DataError
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
 from ..functors.fingerprint.entries import RELEASE, differences, digest, fingerprint, first_set
 from ..functors.runtime.machine import format_bytes
-from ..reducers.base import Reducer
-from .format import Journal
+from ..planning.groups import Census
+from ..planning.labels import Labeller
+from ..planning.plan import Pass
+from ..planning.tuning import Tuning
+from .format import Head, Journal
 from .sigterm import BeforeTermination
 
-# By default, commits are this many seconds apart, or more so as to stay within their part of the
-# time. Their speed in bytes a second is guessed until a large one has been timed.
-_INTERVAL = 10.0
-_PART_OF_TIME = 0.04
-_FIRST_SPEED = 400e6
-_LARGE = 16 << 20
+_OTHER_PLAN = "the plan changed, by the order of the reducers or the labels"
 
 
 class CheckpointError(ValueError):
@@ -43,26 +44,24 @@ class CheckpointError(ValueError):
     """
 
 
-class Checkpointed(Reduction):
-    """A reduction that keeps its `done` shares in a file."""
+class Checkpoint(Observer):
+    """Keeps the shares that a reduction has done in a file.
+
+    Make it before any step runs in this process, as a step may change a value that it has
+    captured. `job` names all that the result depends on.
+    """
 
     resumable = True
 
     def __init__(
-        self,
-        call: Call,
-        reducers: Mapping[Any, Reducer],
-        source: Source,
-        memory: float | str | None,
-        path: PathLike,
-        every: float | None,
-        version: Any,
+        self, path: PathLike, every: float | None, job: Mapping[str, object], tuning: Tuning
     ) -> None:
         if every is not None and not (isinstance(every, numbers.Real) and float(every) >= 0):
             raise ValueError(f"checkpoint_every must be 0 or more seconds, not {every!r}.")
         self._every = every
+        self._tuning = tuning
         self._path = Path(path).expanduser().resolve()
-        self._journal = Journal(self._path)
+        self._journal = Journal(self._path, tuning)
         self._unwritable: OSError | None = None
         try:
             check_writable(self._path)
@@ -70,35 +69,25 @@ class Checkpointed(Reduction):
             if not self._path.is_file():
                 raise
             self._unwritable = error  # That is no matter if the checkpoint is finished.
-        # This comes before any step runs here, and perhaps changes a value that it has captured.
-        job = {"source": source, "reducers": reducers, "seed": call.options.seed}
-        warn_for = "checkpoint" if version is None else None
-        self._identity = fingerprint({**job, "version": version}, warn_for=warn_for)
-        self._identity[RELEASE] = VERSION
-        header = self._header()
-        tiling = None if header is None else header["tiling"]
-        try:
-            super().__init__(call, reducers, source, memory, tiling)
-        except MemoryError as error:
-            if tiling is not None:
-                error.add_note(f"trainmap: {path} was planned for memory={format_bytes(tiling)}.")
-            raise
-        self._tiling = tiling or self.plan.memory
+        warn_for = "checkpoint" if job["version"] is None else None
+        self._identity = fingerprint(dict(job), warn_for=warn_for) | {RELEASE: VERSION}
+        self._first_head = self._head()
+        self._plan_digests: list[str] = []  # Today's comes last, after that of version 1.
         self._committed: int | None = None
         self._committing = False
         self._since = time.monotonic()
-        self._wait = _INTERVAL if every is None else float(every)
-        self._speed = _FIRST_SPEED
-        self._sigterm = BeforeTermination(self._last_commit, self._at_rest)
+        self._wait = tuning.commit_seconds if every is None else float(every)
+        self._speed = tuning.commit_speed
+        self._sigterm: BeforeTermination | None = None
 
-    def _header(self) -> dict[str, Any] | None:
+    def _head(self) -> Head | None:
         """What the file says of itself, if there is one. It must be this job's."""
         with self._reading():
-            header = self._journal.header()
-            changes = [] if header is None else differences(header["identity"], self._identity)
+            head = self._journal.head()
+            changes = [] if head is None else differences(head.header["identity"], self._identity)
         if changes:
             raise self._mismatch("; ".join(changes))
-        return header
+        return head
 
     def _mismatch(self, what: str) -> CheckpointError:
         return CheckpointError(
@@ -116,126 +105,177 @@ class Checkpointed(Reduction):
                 f"Cannot use {self._path} as the checkpoint, and left it as it is. {cause}"
             ) from error
 
-    def _plan_digest(self) -> str:
-        """What decides the meaning of `done` and of the stored arrays."""
-        passes = [
-            [sweep.bounds, sweep.order, sweep.tiles, sweep.owned]
-            + [(stream.feeds, stream.counts, stream.block_rows) for stream in sweep.streams]
-            for sweep in self.plan.passes
-        ]
-        feeds = [census.feed for census in self.censuses]
-        states = [(feed.name, dict(feed.slots)) for feed in feeds]
-        entries = fingerprint({"passes": passes, "states": states, "ids": self.bundle.ids})
-        return digest(first_set(entries))
+    def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
+        if self._first_head is None:
+            return None
+        header, passes = self._first_head.header, self._first_head.passes
+        if passes is None:
+            from .plan_v1.migrate import passes_of_version_1
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+            drops = reduction.bundle.dropped is not None
+            passes, found = passes_of_version_1(
+                reduction.censuses, labeller, header["tiling"], drops
+            )
+            self._plan_digests.append(found)
+        else:
+            found = _plan_digest(passes, reduction.censuses)
+        if header["plan"] != found:
+            raise self._mismatch(_OTHER_PLAN)
+        return passes
+
+    def explain(self, refusal: MemoryError) -> None:
+        if self._first_head is not None:
+            planned = format_bytes(self._first_head.header["tiling"])
+            refusal.add_note(f"trainmap: {self._path} was planned for memory={planned}.")
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        if self._unwritable:
+            return contextlib.nullcontext()
         busy = CheckpointError(
             f"Another call is using the checkpoint {self._path}. Wait for it, or choose another."
         )
-        lock = contextlib.nullcontext() if self._unwritable else exclusive(self._path, busy)
-        with lock, super().running(), self._sigterm:
+        return exclusive(self._path, busy)
+
+    def restarted(self) -> None:
+        self._journal.forget()
+        self._committed = None
+
+    def restore(self, reduction: Reduction) -> None:
+        self._plan_digests.append(_plan_digest(reduction.plan.passes, reduction.censuses))
+        head = self._head()  # Again, as another call may have committed before we had the lock.
+        if head is not None:
+            self._restore(reduction, head)
+        if self._unwritable and reduction.done < len(reduction.plan.shares):
+            raise self._unwritable
+        self._since = time.monotonic()
+
+    def _restore(self, reduction: Reduction, head: Head) -> None:
+        header, ledger = head.header, reduction.call.ledger
+        if header["plan"] not in self._plan_digests:
+            raise self._mismatch(_OTHER_PLAN)
+        if header["skipped"] and not reduction.call.options.skips:
+            raise self._mismatch("it has skipped trains, and on_error changed from 'skip'")
+        with self._reading():
+            self._journal.read(reduction.collectors)
+            reduction.done = self._committed = int(header["done"])
+            ledger.skipped.update(header["skipped"])
+            ledger.dropped.update(header["dropped"])
+            ledger.replays[:0] = header["replays"]
+            for number, counted in enumerate(header.get("tallies", ())):
+                reduction.tallies[number] = collections.Counter(counted)
+
+    @contextlib.contextmanager
+    def watching(self, reduction: Reduction) -> Iterator[None]:
+        def at_rest() -> bool:
+            return not (reduction.changing or self._committing)
+
+        self._sigterm = BeforeTermination(functools.partial(self._last_commit, reduction), at_rest)
+        with self._sigterm:
             try:
                 yield
             except GeneratorExit:
-                self._commit()
+                self._commit(reduction)
                 raise
             except BaseException as error:
                 try:
-                    self._commit()
+                    self._commit(reduction)
                 except Exception as failure:
                     if str(failure) != str(error):
                         error.add_note(f"trainmap: the last commit failed too. {failure}")
                 raise
-            if self._worth_a_last_commit():
-                self._commit()
+            if self._worth_a_last_commit(reduction):
+                self._commit(reduction)
+        self._sigterm = None  # It holds the reduction, which holds this.
 
-    def clear(self) -> None:
-        self._journal.forget()
-        self._committed = None
-        super().clear()
-
-    def restore(self) -> None:
-        self._plan = self._plan_digest()
-        header, ledger = self._header(), self.call.ledger
-        if header is not None:
-            if header["plan"] != self._plan:
-                raise self._mismatch("the plan changed, by the order of the reducers or the labels")
-            if header["skipped"] and not self.call.options.skips:
-                raise self._mismatch("it has skipped trains, and on_error changed from 'skip'")
-            with self._reading():
-                self._journal.read(self.totals)
-                self.done = self._committed = int(header["done"])
-                ledger.skipped.update(header["skipped"])
-                ledger.dropped.update(header["dropped"])
-                ledger.replays[:0] = header["replays"]
-            self._skips = len(ledger.skipped)
-        if self._unwritable and not self.finished:
-            raise self._unwritable
-        self._since = time.monotonic()
-
-    def step(self) -> bool:
-        grown = super().step()
+    def stepped(self, reduction: Reduction) -> None:
+        assert self._sigterm is not None
         self._sigterm.catch_up()
-        if self.done != self._committed and not self.finished and self._due():
-            self._commit()
+        if reduction.done != self._committed and not reduction.finished and self._due(reduction):
+            self._commit(reduction)
             self._sigterm.catch_up()
-        return grown
 
-    def _due(self) -> bool:
+    def _due(self, reduction: Reduction) -> bool:
         passed = time.monotonic() - self._since
         if passed >= self._wait and self._every is None:
-            self._wait = max(self._wait, self._cost() / _PART_OF_TIME)
+            self._wait = max(self._wait, self._seconds(reduction) / self._tuning.commit_part)
         return passed >= self._wait
 
-    def _cost(self) -> float:
-        """The seconds that a commit would take."""
-        return self._journal.weight(self.totals) / self._speed
+    def _seconds(self, reduction: Reduction) -> float:
+        """How long a commit would take."""
+        return self._journal.weight(reduction.collectors) / self._speed
 
-    def _worth_a_last_commit(self) -> bool:
+    def _worth_a_last_commit(self, reduction: Reduction) -> bool:
         """By default, a large result that is nearly as quick to compute as to save is not saved."""
-        if self._every is not None or self._outlets or self._journal.weight(self.totals) < _LARGE:
+        writes = any(isinstance(each, Receipts) for each in reduction.collectors.values())
+        small = self._journal.weight(reduction.collectors) < self._tuning.large_commit
+        if self._every is not None or writes or small:
             return True
-        return self._cost() <= _PART_OF_TIME * (time.monotonic() - self._since)
+        allowed = self._tuning.commit_part * (time.monotonic() - self._since)
+        return self._seconds(reduction) <= allowed
 
-    def _at_rest(self) -> bool:
-        return not (self.changing or self._committing)
-
-    def _last_commit(self) -> None:
+    def _last_commit(self, reduction: Reduction) -> None:
         try:
-            self._commit()
+            self._commit(reduction)
         except Exception as error:  # The process is about to end, and cannot raise it.
             print(f"trainmap: no commit after SIGTERM. {error}", file=sys.stderr, flush=True)
 
-    def _commit(self) -> None:
-        """Save the totals if they are new and sound. Otherwise the last commit stands."""
-        if self.changing or self.stale or self.done == self._committed:
+    def _commit(self, reduction: Reduction) -> None:
+        """Save the collectors if they are new and sound. Otherwise the last commit stands."""
+        if reduction.changing or reduction.stale or reduction.done == self._committed:
             return
-        if not self.done and not self.finished:
+        if not reduction.done and not reduction.finished:
             return
         self._committing = True
         try:
-            ledger, start = self.call.ledger, time.monotonic()
-            header = {
-                "identity": self._identity,
-                "plan": self._plan,
-                "tiling": self._tiling,
-                "done": self.done,
-                "shares": len(self.plan.shares),
-                "skipped": [(int(at), reason) for at, reason in sorted(ledger.skipped.items())],
-                "dropped": sorted(map(int, ledger.dropped)),
-                "replays": ledger.replays,
-            }
-            size = self._journal.weight(self.totals)
-            self._journal.write(header, self.totals)
-            self._committed = self.done
+            start = time.monotonic()
+            size = self._journal.weight(reduction.collectors)
+            self._journal.write(self._new_head(reduction), reduction.collectors)
+            self._committed = reduction.done
             self._journal.tidy()
         finally:
             self._committing = False
         self._since = time.monotonic()
         seconds = self._since - start
-        ledger.seconds["merging"] += seconds
-        if size >= _LARGE:
+        reduction.call.ledger.seconds["merging"] += seconds
+        if size >= self._tuning.large_commit:
             self._speed = size / seconds
         if self._every is None:
-            self._wait = max(_INTERVAL, seconds / _PART_OF_TIME)
+            self._wait = max(self._tuning.commit_seconds, seconds / self._tuning.commit_part)
+
+    def _new_head(self, reduction: Reduction) -> Head:
+        ledger, plan, first = reduction.call.ledger, reduction.plan, self._first_head
+        header = {
+            "identity": self._identity,
+            "plan": self._plan_digests[-1],
+            "tiling": plan.memory if first is None else first.header["tiling"],
+            "done": reduction.done,
+            "shares": len(plan.shares),
+            "skipped": [(int(at), reason) for at, reason in sorted(ledger.skipped.items())],
+            "dropped": sorted(map(int, ledger.dropped)),
+            "replays": ledger.replays,
+            "tallies": [dict(counted) for counted in reduction.tallies],
+        }
+        return Head(header, list(plan.passes))
+
+
+def _plan_digest(passes: Sequence[Pass], censuses: Sequence[Census]) -> str:
+    """All that decides the meaning of `done` and of the stored arrays."""
+    cuts = [
+        [each.train_bounds, each.group_bounds, each.code, each.to_plain()["regions"]]
+        + [list(each.region_bounds), sorted(each.owned), each.feeds, each.gathered]
+        for each in passes
+    ]
+    states = [_state_in_words(census) for census in censuses]
+    # As text and hashes of values, so that it does not matter which of them are one object.
+    parts = [*(part for cut in cuts for part in cut), *states, censuses[0].feed.ids]
+    return digest(
+        {str(at): digest(first_set(fingerprint([part]))) for at, part in enumerate(parts)}
+    )
+
+
+def _state_in_words(census: Census) -> str:
+    slots = [
+        (name, slot.shape, np.dtype(slot.dtype).str, slot.kept)
+        for name, slot in census.feed.slots.items()
+    ]
+    return repr((census.feed.name, sorted(slots), census.groups))

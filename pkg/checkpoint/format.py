@@ -14,180 +14,177 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..engine.collectors import Total
-from ..engine.pipeline import Part
+from ..engine.collectors import Collector, Entry
 from ..functors.errors import DataError
 from ..functors.files.commit import sweep
 from ..functors.files.npz import Npz, write_npz
 from ..functors.files.values import decode, encode
 from ..functors.runtime.arrays import Array
-from ..reducers.base import Arrays
+from ..planning.plan import Pass
+from ..planning.tuning import Tuning
 
-VERSION = 1
-# Records stay in the head up to this weight, and a segment is closed at the second.
-_HEAD_BYTES = 4 << 20
-_SEGMENT_BYTES = 64 << 20
+# Version 2 holds the plan itself. Version 1 has only its digest, and is otherwise the same.
+VERSION = 2
 # What an array costs besides its values, in bytes that could be written in the same time.
 _ARRAY_BYTES = 16 << 10
 _SEGMENT = re.compile(r"\d{6,}-[0-9a-f]{16}\.npz")
 
-Totals = Mapping[int, Total]
+Collectors = Mapping[int, Collector]
+# By reducer: how many of its records the segments hold.
+_Counts = dict[int, dict[int | None, int]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Filed:
-    """The segments, and how many pieces (by reducer) and kept rows (by tile too) they hold."""
+class Head:
+    """What a checkpoint says of itself. `passes` is None in version 1."""
 
-    segments: tuple[str, ...] = ()
-    counts: Mapping[tuple[int, int | None], int] = dataclasses.field(default_factory=dict)
+    header: dict[str, Any]
+    passes: list[Pass] | None
 
 
 class Journal:
-    """Writes totals to `path`, and reads them back. Damage raises `DataError`."""
+    """Writes collectors to `path`, and reads them back. Damage raises `DataError`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tuning: Tuning) -> None:
         self.path = path
         self.folder = path.with_name(f"{path.name}.pieces")
-        self._filed = _Filed()
+        self._tuning = tuning
+        self.forget()
 
-    def header(self) -> dict[str, Any] | None:
-        """What was given to `write` besides the totals, or None if there is no file."""
+    def forget(self) -> None:
+        """Note that the collectors have started again from nothing."""
+        self._filed: tuple[tuple[str, ...], _Counts] = (), {}
+
+    def head(self) -> Head | None:
+        """None if there is no file."""
         try:
-            with _open(self.path, "checkpoint") as head:
-                return dict(head.meta["header"])
+            with _open(self.path, "checkpoint") as file:
+                header, passes = dict(file.meta["header"]), None
+                if "passes" in file.meta:
+                    plain = decode(file.meta["passes"], file.read)
+                    passes = [Pass.from_plain(each) for each in plain]
+                return Head(header, passes)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def forget(self) -> None:
-        """Note that the totals have started again from nothing."""
-        self._filed = _Filed()
-
-    def weight(self, totals: Totals) -> int:
+    def weight(self, collectors: Collectors) -> int:
         """About how many bytes `write` would write."""
-        size = 0
-        for number, total in totals.items():
-            for tile, state in total.states.items():
-                start = self._filed.counts.get((number, tile), 0)
-                size += _weight(state.grouped()) + _weight(state.kept(start))
-            group = sum(array.nbytes for array in total.census.blank.values()) // len(total.tiles)
-            for piece in total.pieces[self._filed.counts.get((number, None), 0) :]:
-                size += len(piece.keys) * group if piece.outputs is None else _weight(piece.outputs)
-        return size
+        _, counts = self._filed
+        sizes = [each.unsaved_bytes(counts.get(n, {})) for n, each in collectors.items()]
+        return sum(size + arrays * _ARRAY_BYTES for size, arrays in sizes)
 
-    def write(self, header: Mapping[str, Any], totals: Totals) -> None:
-        """Commit the totals."""
-        counts = dict(self._filed.counts)
-        records: list[Any] = []
+    def write(self, head: Head, collectors: Collectors) -> None:
+        """Commit the collectors."""
+        counts = {number: dict(self._filed[1].get(number, {})) for number in collectors}
+        states: list[dict[str, Any]] = []
+        records: list[dict[str, Any]] = []
         size = 0
-        for key, count, record in self._records(totals):
-            counts[key] = count
-            records.append(record)
-            size += _weight(record["arrays"])
-            if size >= _SEGMENT_BYTES:
-                self._file(records, counts)
-                records, size = [], 0
-        if size >= _HEAD_BYTES:
+        for number, collector in collectors.items():
+            own_states, own_records = collector.save(dict(counts[number]))
+            states += [_stored(number, entry) for entry in own_states]
+            for entry in (part for whole in own_records for part in self._in_parts(whole)):
+                _count(counts[number], entry)
+                records.append(_stored(number, entry))
+                size += _weight(entry)
+                if size >= self._tuning.segment_bytes:
+                    self._file(records, counts)
+                    records, size = [], 0
+        if size >= self._tuning.head_bytes:
             self._file(records, counts)
             records = []
-        states = [
-            {"reducer": number, "tile": tile, "keys": state.keys, "arrays": state.grouped()}
-            for number, total in totals.items()
-            for tile, state in total.states.items()
-        ]
-        contents = {
-            "states": states,
-            "records": records,
-            "unlabelled": {number: total.unlabelled for number, total in totals.items()},
+        unlabelled = {number: collector.unlabelled for number, collector in collectors.items()}
+        values = {
+            "contents": {"states": states, "records": records, "unlabelled": unlabelled},
+            "passes": [each.to_plain() for each in head.passes or ()],
         }
-        meta = {"header": header, "segments": self._filed.segments}
-        _write(self.path, "checkpoint", contents, meta)
+        _write(self.path, "checkpoint", values, {"header": head.header, "segments": self._filed[0]})
 
     def tidy(self) -> None:
         """Remove the segments that the head does not name, and what killed commits have left."""
         with contextlib.suppress(OSError):
             sweep(self.folder)
-            for name in set(os.listdir(self.folder)).difference(self._filed.segments):
+            for name in set(os.listdir(self.folder)).difference(self._filed[0]):
                 if _SEGMENT.fullmatch(name):
                     (self.folder / name).unlink()
             self.folder.rmdir()
 
-    def read(self, totals: Totals) -> None:
-        """Fill empty totals."""
+    def read(self, collectors: Collectors) -> None:
+        """Fill empty collectors."""
         with _open(self.path, "checkpoint") as head:
             segments = tuple(head.meta["segments"])
             contents = decode(head.meta["contents"], head.read)
-        for entry in contents.pop("states"):
-            totals[entry["reducer"]].state(entry["tile"]).restore(entry["keys"], entry["arrays"])
-        counts: dict[tuple[int, int | None], int] = {}
+        for stored in contents.pop("states"):
+            collectors[stored["reducer"]].restore(_entry(stored), is_state=True)
+        counts: _Counts = {}
         for name in segments:
-            try:
-                with _open(self.folder / name, "checkpoint-segment") as segment:
-                    records = decode(segment.meta["contents"], segment.read)
-            except FileNotFoundError:
-                raise DataError(
-                    f"{self.folder / name} is missing. Put it back, or delete {self.path} to "
-                    "start again."
-                ) from None
-            for record in records:
-                key, count = _apply(record, totals)
-                counts[key] = counts.get(key, 0) + count
-        for record in contents["records"]:
-            _apply(record, totals)
+            for stored in self._segment(name):
+                collectors[stored["reducer"]].restore(_entry(stored), is_state=False)
+                _count(counts.setdefault(stored["reducer"], {}), _entry(stored))
+        for stored in contents["records"]:
+            collectors[stored["reducer"]].restore(_entry(stored), is_state=False)
         for number, count in contents["unlabelled"].items():
-            totals[number].unlabelled = count
-        self._filed = _Filed(segments, counts)
+            collectors[number].unlabelled = count
+        self._filed = segments, counts
 
-    def _records(self, totals: Totals) -> Iterator[tuple[tuple[int, int | None], int, Any]]:
-        """The records that are in no segment, each with the count that it would bring."""
-        filed = self._filed.counts
-        for number, total in totals.items():
-            start = filed.get((number, None), 0)
-            for count, piece in enumerate(total.pieces[start:], start + 1):
-                outputs = piece.outputs
-                if outputs is None:
-                    assert total.canvas is not None
-                    outputs = total.canvas.read(piece.keys, total.tiles[piece.tile])
-                record = {"reducer": number, "tile": piece.tile, "keys": piece.keys}
-                yield (number, None), count, {**record, "arrays": outputs}
-            for tile, state in total.states.items():
-                start = filed.get((number, tile), 0)
-                rows = state.kept(start)
-                count = len(rows.get("group", ()))
-                step = max(count * _SEGMENT_BYTES // max(_weight(rows), 1), 1)
-                for at in range(0, count, step):
-                    arrays = {name: array[at : at + step] for name, array in rows.items()}
-                    record = {"reducer": number, "tile": tile, "arrays": arrays}
-                    yield (number, tile), start + min(at + step, count), record
+    def _segment(self, name: str) -> list[dict[str, Any]]:
+        try:
+            with _open(self.folder / name, "checkpoint-segment") as segment:
+                return list(decode(segment.meta["contents"], segment.read))
+        except FileNotFoundError:
+            raise DataError(
+                f"{self.folder / name} is missing. Put it back, or delete {self.path} to start "
+                "again."
+            ) from None
 
-    def _file(self, records: list[Any], counts: Mapping[tuple[int, int | None], int]) -> None:
-        name = f"{len(self._filed.segments):06}-{os.urandom(8).hex()}.npz"
-        _write(self.folder / name, "checkpoint-segment", records, {})
-        self._filed = _Filed((*self._filed.segments, name), dict(counts))
+    def _in_parts(self, entry: Entry) -> Iterator[Entry]:
+        """Kept rows in runs that each fit a segment."""
+        if entry.keys is not None:
+            yield entry
+            return
+        rows = len(entry.arrays["group"])
+        step = max(rows * self._tuning.segment_bytes // _weight(entry), 1)
+        for start in range(0, rows, step):
+            arrays = {name: array[start : start + step] for name, array in entry.arrays.items()}
+            yield entry._replace(arrays=arrays)
 
-
-def _apply(record: Mapping[str, Any], totals: Totals) -> tuple[tuple[int, int | None], int]:
-    number, tile, arrays = record["reducer"], record["tile"], record["arrays"]
-    if "keys" in record:
-        totals[number].add(tile, Part(record["keys"], arrays, 0))
-        return (number, None), 1
-    totals[number].state(tile).keep(arrays)
-    return (number, tile), len(arrays["group"])
+    def _file(self, records: list[dict[str, Any]], counts: _Counts) -> None:
+        segments, _ = self._filed
+        name = f"{len(segments):06}-{os.urandom(8).hex()}.npz"
+        _write(self.folder / name, "checkpoint-segment", {"contents": records}, {})
+        # One assignment, so that an interrupt cannot part the segments from their counts.
+        self._filed = (*segments, name), {number: dict(own) for number, own in counts.items()}
 
 
-def _weight(arrays: Arrays) -> int:
-    return sum(array.nbytes + _ARRAY_BYTES for array in arrays.values())
+def _count(counts: dict[int | None, int], record: Entry) -> None:
+    if record.keys is None:
+        counts[record.region] = counts.get(record.region, 0) + len(record.arrays["group"])
+    else:
+        counts[None] = counts.get(None, 0) + 1
 
 
-def _write(path: Path, kind: str, contents: Any, meta: Mapping[str, Any]) -> None:
+def _stored(reducer: int, entry: Entry) -> dict[str, Any]:
+    keys = {} if entry.keys is None else {"keys": entry.keys}
+    return {"reducer": reducer, "tile": entry.region, **keys, "arrays": entry.arrays}
+
+
+def _entry(stored: Mapping[str, Any]) -> Entry:
+    return Entry(stored["tile"], stored.get("keys"), stored["arrays"])
+
+
+def _weight(entry: Entry) -> int:
+    return sum(array.nbytes + _ARRAY_BYTES for array in entry.arrays.values())
+
+
+def _write(path: Path, kind: str, values: Mapping[str, object], meta: Mapping[str, Any]) -> None:
     arrays: dict[str, Array] = {}
     try:
-        coded = encode(contents, arrays)
+        coded = {name: encode(value, arrays) for name, value in values.items()}
     except TypeError as error:
         raise TypeError(
             f"A checkpoint cannot store this state without pickle: {error}. Turn such values "
             "into numbers or text in a step, or leave out checkpoint=."
         ) from None
-    write_npz(path, arrays, {**meta, "contents": coded}, kind=kind, version=VERSION, compress=False)
+    write_npz(path, arrays, {**meta, **coded}, kind=kind, version=VERSION, compress=False)
 
 
 def _open(path: Path, kind: str) -> Npz:

@@ -22,7 +22,8 @@ from ..functors.runtime.handles import close_files
 from ..functors.runtime.versions import one_version
 from ..results.report import Report
 from ..workers.driver import Driver, Ledger
-from ..workers.job import Job, Task, Worker
+from ..workers.job import Job, Worker
+from ..workers.messages import Task
 from ..workers.options import Options
 
 T = TypeVar("T")

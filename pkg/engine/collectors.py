@@ -1,156 +1,247 @@
-"""The driver's part of a reduction: one reducer's states and pieces, from all shares so far."""
+"""Where a reducer's shares end up in the caller: merged, placed or listed.
+
+A collector saves itself in two kinds of entries. *States* change with every share. *Records*,
+such as finished groups and kept rows, never change, so a checkpoint writes each only once.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
 from ..planning.groups import Census
-from ..planning.plan import Pass
 from ..reducers.base import About, Arrays
 from ..reducers.state import Key, State
-from .canvas import Canvas
-from .pipeline import Part
-from .sink import Outlet
+from .outputs import Outputs
+from .sink import OpenSink
 
 if TYPE_CHECKING:
     import xarray
 
 
-@dataclasses.dataclass(frozen=True)
-class Piece:
-    """Finished groups of one tile. `outputs` is None if they are on the canvas.
+class Part(NamedTuple):
+    """What a share made for one region of a reducer: a state, finished outputs or a receipt.
 
-    For a sink, a piece is a share's receipt.
+    `arrays` is None if the worker has placed them itself. `unlabelled` counts rows left out.
     """
 
+    region: int
     keys: list[Key]
-    tile: int
-    outputs: Arrays | None
+    arrays: Arrays | None
+    unlabelled: int = 0
 
 
-class Total:
-    """Merges the states of a reducer, or gathers its pieces if shares own its groups."""
+class Entry(NamedTuple):
+    """A saved piece of a collector. `keys` is None for kept rows."""
 
-    def __init__(
-        self,
-        census: Census,
-        sweep: Pass,
-        owned: bool,
-        shared: bool,
-        spare: float,
-        outlet: Outlet | None = None,
-    ) -> None:
+    region: int
+    keys: list[Key] | None
+    arrays: Arrays
+
+
+# How many records have been written: kept rows by their region, and finished parts under None.
+Filed = Mapping[int | None, int]
+
+
+class Collector:
+    """One reducer's work from all the shares so far. Parts are added in the plan's order.
+
+    `spare` is the memory for groups and rows that the census could not foresee.
+    """
+
+    def __init__(self, census: Census, regions: Sequence[Region | None], spare: float) -> None:
         self.census = census
-        self.tiles = sweep.tiles
-        self.owned = owned or outlet is not None
-        self.outlet = outlet
+        self.regions = regions
+        self.spare = spare
         self.unlabelled = 0
-        self.states: dict[int, State] = {}
-        self.pieces: list[Piece] = []
-        self.canvas: Canvas | None = None
-        self.shared = shared and not any(array.dtype.hasobject for array in census.blank.values())
-        if owned and census.levels is not None:
-            self.canvas = Canvas(census.levels, census.blank, self.shared)
-        self._spare = spare
 
-    def add(self, tile: int, part: Part) -> None:
-        self.unlabelled += part.unlabelled
-        if not self.owned:
-            assert part.arrays is not None
-            self.state(tile).merge(part.keys, part.arrays)
-        elif self.canvas is None:
-            self.pieces.append(Piece(part.keys, tile, part.arrays))
-        else:
-            if part.arrays is not None:
-                self.canvas.paint(part.keys, self.tiles[tile], part.arrays)
-            self.pieces.append(Piece(part.keys, tile, None))
-
-    @property
-    def receipts(self) -> list[Arrays]:
-        return [piece.outputs for piece in self.pieces if piece.outputs is not None]
-
-    def state(self, tile: int) -> State:
-        if tile not in self.states:
-            census, region = self.census, self.tiles[tile]
-            feed = census.feed if region is None else census.feed.narrow(region, {})
-            limit = census.state_bytes + census.kept_bytes + self._spare / len(self.tiles)
-            rows = 0 if census.grows else int(census.rows.sum())
-            self.states[tile] = feed.new_state(census.groups, rows, limit)
-        return self.states[tile]
+    def add(self, part: Part) -> None:
+        raise NotImplementedError
 
     def dataset(self, *, final: bool) -> xarray.Dataset:
         """The labelled result. Unless it is `final`, it shares no memory with work that goes on."""
+        raise NotImplementedError
+
+    def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
+        """All the states, and the records that are not `filed` yet."""
+        raise NotImplementedError
+
+    def unsaved_bytes(self, filed: Filed) -> tuple[int, int]:
+        """The bytes and the number of the arrays that `save` would give, without making them."""
+        states, records = self.save(filed)
+        arrays = [array for entry in (*states, *records) for array in entry.arrays.values()]
+        return sum(array.nbytes for array in arrays), len(arrays)
+
+    def restore(self, entry: Entry, *, is_state: bool) -> None:
+        """Take back an entry from `save`. States come first, and then records in their order."""
+        self.add(Part(entry.region, entry.keys or [], entry.arrays))
+
+    def _labelled(self, outputs: Arrays, levels: Sequence[Array]) -> xarray.Dataset:
         feed = self.census.feed
-        if self.outlet is not None:
-            return self.outlet.dataset(self.receipts, final)
-        if feed.reducer.per_row:
-            outputs, levels = self._rows()
-        else:
-            canvas = self._painted(final)
-            outputs, levels = canvas.unfolded(), canvas.levels
         groups = {each.name: _plain(level) for each, level in zip(feed.labels, levels, strict=True)}
-        dataset = feed.reducer.present(outputs, About(feed.lead.field, groups, feed.ids))
+        dataset = feed.reducer.present(outputs, About(feed.values.field, groups, feed.ids))
         for each in feed.labels:
             if each.column.field.units and each.name in dataset.coords:
                 dataset[each.name].attrs.setdefault("units", each.column.field.units)
         return dataset
 
-    def _painted(self, final: bool) -> Canvas:
-        finished = [Piece(state.keys, tile, state.finish()) for tile, state in self.states.items()]
-        pieces = self.pieces + finished
-        canvas = self.canvas
-        if canvas is None or not final:
-            canvas = Canvas(
-                self._levels([key for p in pieces for key in p.keys]), self.census.blank
-            )
-            if self.canvas is not None:
-                for name, array in self.canvas.arrays.items():
-                    canvas.arrays[name][...] = array
-        painted: list[list[Key]] = [[] for _ in self.tiles]
-        for piece in pieces:
-            painted[piece.tile] += piece.keys
-            if piece.outputs is not None:
-                canvas.paint(piece.keys, self.tiles[piece.tile], piece.outputs)
-        for keys, tile in zip(painted, self.tiles, strict=True):
-            canvas.fill_rest(keys, tile)
-        return canvas
+    def _completed(self, outputs: Outputs, parts: Sequence[Part]) -> xarray.Dataset:
+        """Place the parts that are not there yet, and give the groups without rows their blanks."""
+        placed: list[list[Key]] = [[] for _ in self.regions]
+        for part in parts:
+            placed[part.region] += part.keys
+            if part.arrays is not None:
+                outputs.place(part.keys, self.regions[part.region], part.arrays)
+        for keys, region in zip(placed, self.regions, strict=True):
+            outputs.fill_rest(keys, region)
+        return self._labelled(outputs.unfolded(), outputs.levels)
 
-    def _levels(self, keys: list[Key]) -> tuple[Array, ...]:
+    def _new_outputs(self, parts: Sequence[Part]) -> Outputs:
+        """Outputs for the labels that were foreseen, or else for those that the parts have."""
         census = self.census
         if census.levels is not None:
-            return census.levels
-        levels = tuple(
-            np.array(sorted({key[axis] for key in keys}), each.column.field.dtype)
-            if each.levels is None
-            else each.levels
-            for axis, each in enumerate(census.feed.labels)
-        )
-        size = math.prod(map(len, levels)) * sum(array.nbytes for array in census.blank.values())
-        if size > census.output_bytes + 2 * self._spare:
+            return Outputs(census.levels, census.blank)
+        keys = [key for part in parts for key in part.keys]
+        levels = []
+        for axis, each in enumerate(census.feed.labels):
+            seen = np.array(sorted({key[axis] for key in keys}), each.column.field.dtype)
+            levels.append(seen if each.levels is None else each.levels)
+        size = math.prod(map(len, levels)) * census.group_output_bytes
+        if size > census.output_bytes + 2 * self.spare:
             raise MemoryError(
                 f"{census.feed.name!r} has {' × '.join(str(len(each)) for each in levels)} groups, "
                 f"whose outputs take {format_bytes(size)}. Group by tm.Bins, or raise memory=."
             )
-        return levels
+        return Outputs(levels, census.blank)
 
-    def _rows(self) -> tuple[Arrays, tuple[Array, ...]]:
-        """The kept rows in the source's order, and each group's label along each dimension."""
+
+class Merged(Collector):
+    """A state for each region, into which those of the shares are merged."""
+
+    def __init__(self, census: Census, regions: Sequence[Region | None], spare: float) -> None:
+        super().__init__(census, regions, spare)
+        self.states: dict[int, State] = {}
+
+    def add(self, part: Part) -> None:
+        assert part.arrays is not None
+        self.unlabelled += part.unlabelled
+        self.state(part.region).merge(part.keys, part.arrays)
+
+    def state(self, region: int) -> State:
+        if region not in self.states:
+            census = self.census
+            feed = census.feed.narrow(self.regions[region], {})
+            limit = census.state_bytes + census.kept_bytes + self.spare / len(self.regions)
+            rows = 0 if census.grows else int(census.rows.sum())
+            self.states[region] = feed.new_state(census.groups, rows, limit)
+        return self.states[region]
+
+    def dataset(self, *, final: bool) -> xarray.Dataset:
+        parts = [Part(region, state.keys, state.finish()) for region, state in self.states.items()]
+        return self._completed(self._new_outputs(parts), parts)
+
+    def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
+        states = self.states.items()
+        kept = (Entry(region, None, state.kept(filed.get(region, 0))) for region, state in states)
+        grouped = [Entry(region, state.keys, state.grouped()) for region, state in states]
+        return grouped, (entry for entry in kept if len(entry.arrays.get("group", ())))
+
+    def restore(self, entry: Entry, *, is_state: bool) -> None:
+        if is_state:
+            self.state(entry.region).restore(entry.keys or [], entry.arrays)
+        else:
+            self.state(entry.region).keep(entry.arrays)
+
+
+class Listed(Merged):
+    """The kept rows of a reducer with one output for each row, such as `Collect`."""
+
+    def dataset(self, *, final: bool) -> xarray.Dataset:
         state = self.state(0)
         outputs = state.finish()
         order = np.lexsort((outputs["frame"], outputs["index"]))
-        if (order[1:] < order[:-1]).any():
+        if (order[1:] < order[:-1]).any():  # Shares by group bring the rows out of order.
             outputs = {name: array[order] for name, array in outputs.items()}
-        levels = tuple(
+        levels = [
             np.array([key[axis] for key in state.keys], each.column.field.dtype)
             for axis, each in enumerate(self.census.feed.labels)
-        )
-        return outputs, levels
+        ]
+        return self._labelled(outputs, levels)
+
+
+class Placed(Collector):
+    """Groups that their shares have finished. Nothing is merged.
+
+    If the labels are known beforehand, the groups go straight into `outputs`. With `shared`
+    memory, workers put them there themselves.
+    """
+
+    def __init__(
+        self, census: Census, regions: Sequence[Region | None], spare: float, shared: bool
+    ) -> None:
+        super().__init__(census, regions, spare)
+        self.shared = shared and not any(array.dtype.hasobject for array in census.blank.values())
+        self.outputs: Outputs | None = None
+        if census.levels is not None:
+            self.outputs = Outputs(census.levels, census.blank, self.shared)
+        self._parts: list[Part] = []
+
+    def add(self, part: Part) -> None:
+        self.unlabelled += part.unlabelled
+        if self.outputs is not None and part.arrays is not None:
+            self.outputs.place(part.keys, self.regions[part.region], part.arrays)
+            part = part._replace(arrays=None)
+        self._parts.append(part)
+
+    def dataset(self, *, final: bool) -> xarray.Dataset:
+        if final and self.outputs is not None:
+            return self._completed(self.outputs, self._parts)
+        outputs = self._new_outputs(self._parts)
+        for name, array in self.outputs.arrays.items() if self.outputs else ():
+            outputs.arrays[name][...] = array
+        return self._completed(outputs, self._parts)
+
+    def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
+        return [], map(self._entry, self._parts[filed.get(None, 0) :])
+
+    def _entry(self, part: Part) -> Entry:
+        if part.arrays is not None:
+            return Entry(part.region, part.keys, part.arrays)
+        assert self.outputs is not None
+        arrays = self.outputs.read(part.keys, self.regions[part.region])
+        return Entry(part.region, part.keys, arrays)
+
+    def unsaved_bytes(self, filed: Filed) -> tuple[int, int]:
+        parts = self._parts[filed.get(None, 0) :]
+        groups = sum(len(part.keys) for part in parts)
+        size = groups * self.census.group_output_bytes // len(self.regions)
+        return size, len(parts) * len(self.census.blank)
+
+
+class Receipts(Collector):
+    """What the shares of a sink, such as `Write`, say that they have put out."""
+
+    def __init__(self, census: Census, sink: OpenSink) -> None:
+        super().__init__(census, (None,), 0)
+        self.sink = sink
+        self.receipts: list[Arrays] = []
+
+    def add(self, part: Part) -> None:
+        assert part.arrays is not None
+        self.unlabelled += part.unlabelled
+        self.receipts.append(part.arrays)
+
+    def dataset(self, *, final: bool) -> xarray.Dataset:
+        return self.sink.dataset(self.receipts, final)
+
+    def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
+        return [], (Entry(0, [], receipt) for receipt in self.receipts[filed.get(None, 0) :])
 
 
 def _plain(labels: Array) -> Array:

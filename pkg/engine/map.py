@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +11,17 @@ from typing import Any
 import numpy as np
 
 from ..functors.columns.bundle import Bundle, train_bytes
-from ..functors.columns.column import Gap, Selection
+from ..functors.columns.column import Column, Gap, Selection
 from ..functors.columns.source import TRAINS_AT_ONCE, Source, TrainId, in_blocks
+from ..functors.runtime import lru
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.machine import default_memory
 from ..functors.sources.pasha import as_train
 from ..planning.cuts import even_bounds, good_cuts
 from ..results.report import Report
 from ..workers.driver import Driver
-from ..workers.job import DONE, Dropped, Job, Task, Worker
+from ..workers.job import DONE, Job, Worker
+from ..workers.messages import Dropped, Task
 from .call import Call
 from .lost_writes import Captured
 
@@ -40,15 +44,26 @@ class KernelJob(Job):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class MapJob(KernelJob):
-    """Share ``n`` is ``positions[bounds[n]:bounds[n + 1]]``, read `most` trains at a time."""
+    """Share ``n`` is ``positions[bounds[n]:bounds[n + 1]]``, read `most` trains at a time.
+
+    A worker keeps up to `decoded_bytes` of chunks, so that its next share finds them decoded.
+    """
 
     bundle: Bundle
     positions: Array
     bounds: Array
     costs: Array
     most: int
+    decoded_bytes: int
 
-    def run(self, task: Task, worker: Worker) -> None:
+    def run(self, task: Task, worker: Worker) -> dict[str, int]:
+        """Gives what the steps have counted."""
+        worker.tallies.clear()
+        with lru.limited(self.decoded_bytes):
+            self._map(task, worker)
+        return dict(worker.tallies)
+
+    def _map(self, task: Task, worker: Worker) -> None:
         positions = self.positions[self.bounds[task.number] : self.bounds[task.number + 1]]
         places = np.arange(task.done, len(positions))
         if task.skip:
@@ -120,19 +135,29 @@ def run_map(
         most=1
         if options.timeout or (options.skips and not idempotent and bundle.dropped)
         else TRAINS_AT_ONCE,
+        decoded_bytes=_room_for_chunks(used, call.backend.workers),
     )
     call.prepare(used)
-    workers = _drive(call, job)
+    tallies: list[dict[str, int]] = []
+    workers = _drive(call, job, tallies)
     report = call.report(
         bundle.ids,
         present,
         workers=workers,
         shares=len(job.sizes),
         bytes_read=total,
+        counted=dict(sum(map(collections.Counter, tallies), collections.Counter[str]())),
         lost=dict(bundle.lost),
     )
     left_out = int(present.sum()) - len(positions)
     return dataclasses.replace(report, processed=report.processed - left_out)
+
+
+def _room_for_chunks(columns: Sequence[Column], workers: int) -> int:
+    """Chunks that span many trains may take a worker's part of half the memory."""
+    if not any(column.traits.multi_row_chunks for column in columns):
+        return lru.DEFAULT_BYTES
+    return default_memory() // (2 * workers)
 
 
 def _drive(call: Call, job: Job, outcomes: list[Any] | None = None) -> int:

@@ -1,138 +1,164 @@
-"""A worker's part of a reduction: one share, from its blocks to its states."""
+"""A worker's loop over one share.
+
+::
+
+    for each window of rows:                     looked up once
+        for each region, such as a module:       its steps and reducers, set up as a flat list
+            for each block of a few frames:      read, steps, updates, all within the cache
+        the reducers of small values, such as a count for each frame, take the whole window
+
+Rows that cannot be set up ahead, such as those after a filter, are pulled block by block.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..functors.columns.column import Column, Selection
-from ..functors.columns.reindex import flags
-from ..functors.runtime.arrays import Array
-from ..planning.groups import Census
-from ..planning.inputs import Feed
-from ..planning.memory import share_sizes
-from ..planning.plan import Plan, Share
-from ..reducers.base import Arrays
-from ..reducers.state import Key, State
-from ..workers.job import Dropped, Job, Task, Worker
-from .blocks import Blocks
-from .canvas import Canvas
-from .sink import SpoutMaker
+from ..functors.columns.column import Column, Selection, Values, sharing_regions
+from ..functors.columns.stages import Stages
+from ..functors.runtime.arrays import Array, concatenate, expand
+from ..functors.steps.frame_call import staged_beside
+from ..planning.plan import Stream
+from ..workers.job import Worker
+from .intake import Intake
+from .windows import Windows
 
 
-class Part(NamedTuple):
-    """What a share made for one reducer: a state, or finished outputs if it owns the groups.
+class Pipeline:
+    """The work of one stream on one share.
 
-    `arrays` is None if they are on the shared canvas already. `unlabelled` counts rows left out.
+    Parameters
+    ----------
+    turns
+        For each of the share's regions, the reducers that take its rows.
+    gathered
+        The reducers that take whole windows of small values.
+    regions
+        The narrowed columns that the turns were made with, so that all of them share their reads.
     """
 
-    keys: list[Key]
-    arrays: Arrays | None
-    unlabelled: int
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class ReduceJob(Job):
-    plan: Plan
-    censuses: Sequence[Census]
-    dropped: Column | None
-    canvases: Mapping[int, Canvas]
-    spouts: Mapping[int, SpoutMaker]
-
-    def run(self, task: Task, worker: Worker) -> dict[int, Part] | None:
-        with contextlib.ExitStack() as stack:
-            return self._run(task, worker, stack)
-
-    def _run(
-        self, task: Task, worker: Worker, stack: contextlib.ExitStack
-    ) -> dict[int, Part] | None:
-        share = self.plan.shares[task.number]
-        sweep = self.plan.passes[share.sweep]
-        feeds = self._feeds(share.sweep, share.tile)
-        spouts = {
-            n: stack.enter_context(self.spouts[n](task.number)) for n in feeds if n in self.spouts
-        }
-        states: dict[int, Any] = dict(spouts)
-        for number, feed in feeds.items():
-            if number in spouts:
-                continue
-            rows, groups = (int(each[share.range]) for each in self._sizes[share.sweep][number])
-            rows = 0 if self.censuses[number].grows else rows
-            planned = groups * feed.group_bytes + rows * feed.row_bytes
-            spare = self.plan._spare / (2 * len(self.censuses) * self.plan.workers)
-            states[number] = feed.new_state(groups, rows, planned + spare)
-        unlabelled = dict.fromkeys(feeds, 0)
-        bad: set[int] = set()
-        for stream in sweep.streams:
-            mine = {number: feeds[number] for number in stream.feeds}
-            blocks = Blocks(sweep, stream, mine, self.censuses[stream.feeds[0]].feed, self.dropped)
-            work = functools.partial(self._take_in, blocks, worker, states, unlabelled)
-            trial = functools.partial(self._try, blocks, worker)
-            for selection in blocks.spans(share, task.skip, worker):
-                # After a skip the share will run again, but it goes on to find all bad trains.
-                if bad:
-                    selection = selection.subset(~np.isin(selection.index, list(bad)))
-                if len(selection):
-                    bad.update(self.guarded(task, worker, selection, work, trial)[1])
-                for spout in spouts.values():
-                    worker.begin()  # A slow or full disk is no train's fault.
-                    spout.flush()
-        if bad:
-            return None
-        worker.begin()
-        return {n: self._part(n, share, state, unlabelled[n]) for n, state in states.items()}
-
-    @functools.cached_property
-    def _sizes(self) -> list[dict[int, tuple[Array, Array]]]:
-        return [
-            {number: share_sizes(sweep, number, self.censuses[number]) for number in sweep.feeds}
-            for sweep in self.plan.passes
-        ]
-
-    def _feeds(self, sweep: int, tile: int) -> dict[int, Feed]:
-        region = self.plan.passes[sweep].tiles[tile]
-        feeds = {number: self.censuses[number].feed for number in self.plan.passes[sweep].feeds}
-        if region is None:
-            return feeds
-        cropped: dict[Column, Column] = {}
-        return {number: feed.narrow(region, cropped) for number, feed in feeds.items()}
-
-    def _take_in(
+    def __init__(
         self,
-        blocks: Blocks,
+        stream: Stream,
+        windows: Windows,
+        turns: Sequence[Sequence[Intake]],
+        gathered: Sequence[Intake],
+        regions: dict[Hashable, Any],
         worker: Worker,
-        states: Mapping[int, State],
-        unlabelled: dict[int, int],
-        selection: Selection,
     ) -> None:
-        for part, feeds in blocks.turns(selection):
-            if blocks.span > 1:
-                worker.focus(part.index.tolist())
-            for number, feed in feeds.items():
-                unlabelled[number] += feed.take_in(states[number], part)
-        if self.dropped is not None and selection.row is None:
-            dropped = selection.index[flags(self.dropped, selection)]
-            if len(dropped):
-                worker.emit(Dropped(dropped.tolist()))
+        self._stream = stream
+        self._windows = windows
+        self._turns = turns
+        self._gathered = gathered
+        self._regions = regions
+        self._worker = worker
+        self._intakes = [*(intake for turn in turns for intake in turn), *gathered]
+        self.failed_trains: Array | None = None
 
-    def _try(self, blocks: Blocks, worker: Worker, selection: Selection) -> None:
-        states = {number: feed.new_state() for number, feed in blocks.feeds.items()}
-        self._take_in(blocks, worker, states, dict.fromkeys(states, 0), selection)
+    def run(self, window: Selection) -> None:
+        """Add a window of rows to the states. After an error, see `failed_trains`."""
+        if self._stream.window_blocks == 1:
+            self.pull(window)
+            return
+        blocks = self._windows.cut(window)
+        if window.row is None:
+            assert self._stream.counts is not None
+            window, blocks = _as_single_rows(window, blocks, self._stream.counts)
+        with sharing_regions(self._regions):
+            if self._stream.modules:
+                self._module_by_module(window, blocks)
+            else:
+                self._turn_by_turn(window, blocks)
+        self._worker.focus(int(window.index.min()), int(window.index.max()))
+        for intake in self._gathered:
+            intake.take(window)
 
-    def _part(self, number: int, share: Share, state: Any, unlabelled: int) -> Part:
-        sweep = self.plan.passes[share.sweep]
-        unlabelled *= share.tile == 0
-        if number in self.spouts:
-            return Part([], state.receipt(), unlabelled)
-        if number not in sweep.owned:
-            keys, arrays = state.snapshot()
-            return Part(keys, arrays, unlabelled)
-        if number not in self.canvases:
-            return Part(state.keys, state.finish(), unlabelled)
-        self.canvases[number].paint(state.keys, sweep.tiles[share.tile], state.finish())
-        return Part(state.keys, None, unlabelled)
+    def pull(self, rows: Selection) -> None:
+        """Add a few rows to the states in one batch, with nothing set up ahead."""
+        for intake in self._intakes:
+            intake.take(rows)
+
+    def _turn_by_turn(self, window: Selection, blocks: list[slice]) -> None:
+        for number, intakes in enumerate(self._turns):
+            stages = Stages()
+            for intake in intakes:
+                intake.stage(window, stages)
+            # The small values are made of the same reads. They go with whole rows, in one turn.
+            small = self._gather(window, stages) if number == 0 else {}
+            self._each_block(window, blocks, stages)
+            _hand_over(window, small)
+
+    def _module_by_module(self, window: Selection, blocks: list[slice]) -> None:
+        """The small values come from sums over the modules, so they follow the last module."""
+        after_sums = Stages(after_sums=True)
+        small = self._gather(window, after_sums)
+        sums = after_sums.sums or []
+        turns = max([len(self._turns), *(each.modules for each in sums)])
+        for module in range(turns):
+            intakes = self._turns[module] if module < len(self._turns) else ()
+            adding = [each for each in sums if module < each.modules]
+            if self._windows.scattered and turns > 1:
+                for each in adding:
+                    each.advise(module)
+            stages = Stages()
+            for each in adding:
+                each.add_module(module, stages)
+            for intake in intakes:
+                intake.stage(window, stages)
+            self._each_block(window, blocks, stages)
+        # A stage that pulls its rows works on whole frames, so it takes them one at a time.
+        step = 1 if after_sums.pulls else len(window)
+        rows = [slice(start, start + step) for start in range(0, len(window), step)]
+        self._each_block(window, rows, after_sums)
+        _hand_over(window, small)
+
+    def _gather(self, window: Selection, stages: Stages) -> dict[Column, list[Array]]:
+        """Add a stage that keeps each block of the columns that the gathered reducers read."""
+        places: dict[Column, int] = {}
+        for feed in (intake.feed for intake in self._gathered):
+            for name, column in [(feed.reducer.field, feed.values), *feed.sides]:
+                if not column.traits.slight:
+                    names = (feed.reducer.field, name)
+                    places[column] = staged_beside(window, column, stages, feed.ids, names)
+        kept: dict[Column, list[Array]] = {column: [] for column in places}
+
+        def keep(rows: slice, made: list[Any]) -> None:
+            for column, at in places.items():
+                kept[column].append(made[at].copy())  # A view would hold on to a large buffer.
+
+        if places:
+            stages.add(keep)
+        return kept
+
+    def _each_block(self, window: Selection, blocks: list[slice], stages: Stages) -> None:
+        starts = [block.start for block in blocks]
+        firsts = np.minimum.reduceat(window.index, starts).tolist()
+        lasts = np.maximum.reduceat(window.index, starts).tolist()
+        focus, run = self._worker.focus, stages.run
+        for block, first, last in zip(blocks, firsts, lasts, strict=True):
+            focus(first, last)
+            try:
+                run(block)
+            except BaseException:
+                self.failed_trains = window.index[block]
+                raise
+
+
+def _hand_over(window: Selection, gathered: Mapping[Column, list[Array]]) -> None:
+    """Let the window give these columns without reading them again."""
+    one_each = np.ones(len(window), np.int64)
+    for column, blocks in gathered.items():
+        window.put(column, Values(concatenate(blocks), one_each))
+
+
+def _as_single_rows(
+    trains: Selection, blocks: list[slice], counts: Array
+) -> tuple[Selection, list[slice]]:
+    """The rows of whole trains, and the same blocks in terms of those rows."""
+    entry, row = expand(counts[trains.index])
+    ends = np.append(0, counts[trains.index].cumsum()).tolist()
+    in_rows = [slice(ends[block.start], ends[block.stop]) for block in blocks]
+    return trains.inner(entry, trains.index[entry], row), in_rows

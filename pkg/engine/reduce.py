@@ -1,10 +1,12 @@
-"""A reduction from its plan to its result."""
+"""The caller's side of a reduction, from its plan to its result."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,36 +15,76 @@ from ..functors.columns.source import Source
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
-from ..planning.groups import Census, Labeller
+from ..planning.groups import Census
 from ..planning.inputs import Feed
-from ..planning.memory import fit
-from ..planning.plan import Plan
-from ..planning.strategies import make_passes
+from ..planning.labels import Labeller
+from ..planning.memory import Budget
+from ..planning.passes import make_passes
+from ..planning.plan import Pass, Plan
+from ..planning.tuning import DEFAULT, Tuning
 from ..reducers.base import Reducer
 from ..results.provenance import provenance
+from ..results.report import Report
 from ..results.result import Result
 from ..results.rules import attributes_of
 from ..workers.driver import Driver
 from ..workers.errors import summary
-from ..workers.job import Outcome
+from ..workers.messages import Outcome
 from .call import Call
-from .collectors import Total
-from .pipeline import ReduceJob
-from .sink import Outlet, Sink
+from .collectors import Collector, Listed, Merged, Placed, Receipts
+from .share import Made, ReduceJob
+from .sink import OpenSink, Sink
+
+
+class Observer:
+    """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
+
+    resumable = False
+
+    def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
+        """The passes that an earlier call has begun, which then stand in for new ones."""
+        return None
+
+    def explain(self, refusal: MemoryError) -> None:
+        """Add a note to the refusal of a plan."""
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """A context around all of the work, and the publishing of its outputs."""
+        return contextlib.nullcontext()
+
+    def restore(self, reduction: Reduction) -> None:
+        """Fill the empty collectors with what an earlier call has done."""
+
+    def watching(self, reduction: Reduction) -> AbstractContextManager[object]:
+        """A context around the running of the shares."""
+        return contextlib.nullcontext()
+
+    def restarted(self) -> None:
+        """The collectors are empty again."""
+
+    def stepped(self, reduction: Reduction) -> None:
+        """A share may have been added."""
 
 
 class Reduction:
     """Plans when it is made. Then, inside `running`, call `step` until it is `finished`.
 
+    Parameters
+    ----------
+    first_index
+        The position of the source's first train, if it goes on from earlier trains.
+    keeps_states
+        Whether all groups stay states that can be merged further, even where shares own them.
+
     Attributes
     ----------
     done
-        How many shares are in the `totals`. They are always the plan's first ones.
+        How many shares are in the `collectors`. They are always the plan's first ones.
     changing
-        True while the totals do not match `done`. It stays so if that work is interrupted.
+        True while the collectors do not match `done`. It stays so if that work is interrupted.
+    tallies
+        For each pass, what its steps have counted.
     """
-
-    resumable = False
 
     def __init__(
         self,
@@ -50,7 +92,11 @@ class Reduction:
         reducers: Mapping[Any, Reducer],
         source: Source,
         memory: float | str | None,
-        tiling: int | None = None,
+        *,
+        tuning: Tuning = DEFAULT,
+        observer: Observer | None = None,
+        first_index: int = 0,
+        keeps_states: bool = False,
     ) -> None:
         named = isinstance(reducers, Mapping) and reducers
         if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
@@ -58,86 +104,128 @@ class Reduction:
         self.call = call
         self.source = source
         self.bundle = call.bind(source)
-        labeller = Labeller(len(source), self._unreadable)
+        self._observer = observer or Observer()
+        self._first_index = first_index
+        self._keeps_states = keeps_states
         feeds = [Feed.of(name, reducer, self.bundle) for name, reducer in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
-        budget = default_memory() if memory is None else parse_bytes(memory)
-        self.censuses = [Census.of(feed, labeller).within(budget) for feed in feeds]
-        passes = make_passes(self.censuses, labeller)
-        self.plan: Plan = fit(passes, self.censuses, budget, call.backend.workers, tiling)
+        limit = default_memory() if memory is None else parse_bytes(memory)
+        labeller = Labeller(len(source), self._unreadable, limit)
+        self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
+        try:
+            self.plan = self._plan(labeller, limit, tuning)
+        except MemoryError as refusal:
+            self._observer.explain(refusal)
+            raise
         for census in self.censuses:
             census.check_names()
-        self._sizes = _share_sizes(self.plan, len(source))
-        self.totals: dict[int, Total] = {}
+        self._sizes = _share_sizes(self.plan, self.censuses)
+        self.collectors: dict[int, Collector] = {}
+        self.tallies: list[collections.Counter[str]] = []
         self.done = 0
         self.changing = False
         self._resumed = 0.0
-        self._skips = 0
-        self._outlets: dict[int, Outlet] = {}
-        self._context = contextlib.ExitStack()
+        self._known_skips = 0
+        self._sinks: dict[int, OpenSink] = {}
+        self._workers = contextlib.ExitStack()
         self._driver: Driver | None = None
+
+    def _plan(self, labeller: Labeller, limit: int, tuning: Tuning) -> Plan:
+        drops = self.bundle.dropped is not None
+        budget = Budget(limit, self.censuses, labeller, tuning, drops)
+        budget.check_single_groups()
+        passes = self._observer.stored_passes(self, labeller)
+        if passes is None:
+            passes = budget.with_finer_regions(make_passes(self.censuses, labeller, tuning, drops))
+        backend = self.call.backend
+        return budget.plan(passes, backend.workers, backend.worker_memory)
 
     def _unreadable(self, position: int, error: DataError) -> None:
         if not self.call.options.skips:
-            error.add_note(
-                f"trainmap: raised at index {position}, train {self.bundle.ids[position]}."
-            )
+            train_id = self.bundle.ids[position]
+            error.add_note(f"trainmap: raised at index {position}, train {train_id}.")
             raise error
         self.call.ledger.skipped.setdefault(position, summary(error))
-
-    def clear(self) -> None:
-        """Start with empty totals."""
-        shared, spare = self.call.backend.shares_memory, self.plan._spare / len(self.censuses) / 2
-        self.changing = True
-        self.totals = {}
-        for sweep in self.plan.passes:
-            for number in sweep.feeds:
-                census, outlet = self.censuses[number], self._outlets.get(number)
-                owned = number in sweep.owned
-                self.totals[number] = Total(census, sweep, owned, shared, spare, outlet)
-        self.done, self._resumed, self._skips = 0, 0.0, len(self.call.ledger.skipped)
-        self.changing = False
-
-    def restore(self) -> None:
-        """Fill the empty totals with what an earlier call has done, if there was one."""
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Have workers do the shares. If all get done, sinks publish their outputs at the end."""
-        with contextlib.ExitStack() as stack:
+        with self._observer.exclusive(), contextlib.ExitStack() as sinks:
             for number, census in enumerate(self.censuses):
                 if isinstance(sink := census.feed.reducer, Sink):
-                    context = sink.outlet(census.feed, len(self.plan.shares), self.resumable)
-                    self._outlets[number] = stack.enter_context(context)
-            self.clear()
-            self.restore()
-            self._resumed = self._coverage if self.done else 0.0
-            for number, outlet in self._outlets.items():
-                outlet.resume(self.totals[number].receipts, self.finished)
+                    opened = sink.open(census.feed, len(self.plan.shares), self._observer.resumable)
+                    self._sinks[number] = sinks.enter_context(opened)
+            self._clear()
+            self._observer.restore(self)
+            self._known_skips = len(self.call.ledger.skipped)
+            if self.done:
+                self._resumed = self._coverage
+            for each in self._receipts():
+                each.sink.resume(each.receipts, self.finished)
             if not self.finished:
                 self.call.prepare(self.columns)
             self.call.planned()
-            with self._context:
-                self._start()
-                yield
-            for number, outlet in self._outlets.items() if self.finished else ():
-                skipped = self.bundle.ids[sorted(self.call.ledger.skipped)]
-                facts = {**provenance(self.source, self.columns), "skipped": skipped}
-                outlet.publish(self.totals[number].receipts, facts)
+            with self._workers:
+                self._start_workers()
+                with self._observer.watching(self):
+                    yield
+            if self.finished:
+                self._publish()
 
-    def _start(self) -> None:
-        options, totals = self.call.options, self.totals.items()
+    def _receipts(self) -> list[Receipts]:
+        return [each for each in self.collectors.values() if isinstance(each, Receipts)]
+
+    def _publish(self) -> None:
+        for each in self._receipts():
+            skipped = self.bundle.ids[sorted(self.call.ledger.skipped)]
+            facts = {**provenance(self.source, self.columns), "skipped": skipped}
+            each.sink.publish(each.receipts, facts)
+
+    def _clear(self) -> None:
+        """Start with empty collectors."""
+        self.changing = True
+        self._observer.restarted()
+        self.collectors = {}  # The old ones are let go first, as they may be very large.
+        for within in self.plan.passes:
+            for number in within.feeds:
+                self.collectors[number] = self._collector(within, number)
+        self.tallies = [collections.Counter() for _ in self.plan.passes]
+        self.done = 0
+        self._resumed = 0.0
+        self._known_skips = len(self.call.ledger.skipped)
+        self.changing = False
+
+    def _collector(self, within: Pass, number: int) -> Collector:
+        census, regions = self.censuses[number], within.regions_for(number)
+        spare = self.plan._room.spare / 2 / len(self.censuses)
+        if number in self._sinks:
+            return Receipts(census, self._sinks[number])
+        if census.feed.reducer.per_row:
+            return Listed(census, regions, spare)
+        if number in within.owned and not self._keeps_states:
+            return Placed(census, regions, spare, self.call.backend.shares_memory)
+        return Merged(census, regions, spare)
+
+    def _start_workers(self) -> None:
+        options, room = self.call.options, self.plan._room
+        outputs = {
+            number: each.outputs
+            for number, each in self.collectors.items()
+            if isinstance(each, Placed) and each.shared and each.outputs is not None
+        }
         job = ReduceJob(
             ids=self.bundle.ids,
-            sizes=self._sizes,
+            sizes=self._sizes.tolist(),
             seed=options.seed,
             skips=options.skips,
             atomic=True,
             plan=self.plan,
             censuses=self.censuses,
             dropped=self.bundle.dropped,
-            canvases={n: total.canvas for n, total in totals if total.canvas and total.shared},
-            spouts={number: outlet.spouts for number, outlet in self._outlets.items()},
+            outputs=outputs,
+            writers={number: sink.writers for number, sink in self._sinks.items()},
+            first_index=self._first_index,
+            finishes=not self._keeps_states,
         )
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory
@@ -147,19 +235,19 @@ class Reduction:
             options,
             self.call.ledger,
             workers=self.plan.workers if local else None,
-            window=self.plan._window,
-            widest=0 if local else self.plan._widest,
+            window=room.window,
+            widest=0 if local else room.widest_window,
             first=self.done,
         )
-        self._driver = self._context.enter_context(driver)
+        self._driver = self._workers.enter_context(driver)
 
     @property
     def stale(self) -> bool:
-        """Whether the totals may hold part of a train that was skipped later.
+        """Whether the collectors may hold part of a train that was skipped later.
 
         The shares then all run again, once they have been through to find any other bad trains.
         """
-        return len(self.call.ledger.skipped) > self._skips and _splits_trains(self.plan)
+        return len(self.call.ledger.skipped) > self._known_skips and _splits_trains(self.plan)
 
     @property
     def finished(self) -> bool:
@@ -167,26 +255,31 @@ class Reduction:
 
     @property
     def _coverage(self) -> float:
-        return 1.0 if self.finished else float(self._sizes[: self.done].sum() / self._sizes.sum())
+        if self.finished:
+            return 1.0
+        return float(self._sizes[: self.done].sum() / self._sizes.sum())
 
     def step(self) -> bool:
-        """Work for a moment, and tell whether the totals have gained a share."""
+        """Work for a moment, and tell whether the collectors have gained a share."""
         assert self._driver is not None
         if self._driver.finished:
-            self._context.close()
+            self._workers.close()
             self.call.ledger.replays.append("All shares ran again, without the skipped trains.")
-            self.clear()
-            self._start()
+            self._clear()
+            self._start_workers()
         outcome = self._driver.next()
         if outcome is not None:
-            self._merge(outcome)
+            self._collect(outcome)
+        self._observer.stepped(self)
         return outcome is not None
 
-    def _merge(self, outcome: Outcome) -> None:
+    def _collect(self, outcome: Outcome) -> None:
         start = time.perf_counter()
+        made: Made = outcome.payload
         self.changing = True
-        for number, part in outcome.payload.items():
-            self.totals[number].add(self.plan.shares[outcome.number].tile, part)
+        for number, part in made.parts:
+            self.collectors[number].add(part)
+        self.tallies[self.plan.shares[outcome.number].pass_number].update(made.tallies)
         self.done += 1
         self.changing = False
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
@@ -197,21 +290,29 @@ class Reduction:
         facts = provenance(self.source, self.columns)
         datasets = {}
         for number, census in enumerate(self.censuses):
-            reducer = census.feed.reducer
-            dataset = self.totals[number].dataset(final=self.finished)
-            dataset.attrs = {
-                **attributes_of(reducer),
-                "groups": ", ".join(each.name for each in census.feed.labels),
-                **facts,
-                **dataset.attrs,
-            }
-            datasets[census.feed.name] = dataset
+            feed = census.feed
+            dataset = self.collectors[number].dataset(final=self.finished)
+            groups = ", ".join(each.name for each in feed.labels)
+            own = {**attributes_of(feed.reducer), "groups": groups}
+            dataset.attrs = {**own, **facts, **dataset.attrs}
+            datasets[feed.name] = dataset
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
-        coverage = self._coverage
-        totals, backend = self.totals.values(), self.call.backend
-        report = self.call.report(
+        return Result(datasets, self.report())
+
+    def report(self) -> Report:
+        backend, coverage = self.call.backend, self._coverage
+        with_rows = np.any([census.rows > 0 for census in self.censuses], axis=0)
+        unlabelled = {
+            str(each.census.feed.name): each.unlabelled
+            for each in self.collectors.values()
+            if each.unlabelled
+        }
+        counted: collections.Counter[str] = collections.Counter()
+        for tallies in self.tallies:
+            counted |= tallies  # Passes see the same pixels again, so the highest count stands.
+        return self.call.report(
             self.bundle.ids,
-            self.source._present & self._with_rows(),
+            self.source._present & with_rows,
             workers=self.plan.workers if backend.shares_memory else backend.workers,
             coverage=coverage,
             resumed=self._resumed,
@@ -219,25 +320,25 @@ class Reduction:
             passes=len(self.plan.passes),
             bytes_read=round(self.plan.bytes_to_read * (coverage - self._resumed)),
             lost=dict(self.bundle.lost),
-            unlabelled={str(t.census.feed.name): t.unlabelled for t in totals if t.unlabelled},
+            unlabelled=unlabelled,
+            counted=dict(counted),
         )
-        return Result(datasets, report)
-
-    def _with_rows(self) -> Array:
-        result: Array = np.any([census.rows > 0 for census in self.censuses], axis=0)
-        return result
 
 
 def _splits_trains(plan: Plan) -> bool:
     """Whether a train's rows go to more than one share."""
     first = plan.passes[0]
-    return len(plan.passes) > 1 or len(first.tiles) > 1 or first.order is not None
+    return len(plan.passes) > 1 or first.region_sets > 1 or first.group_runs > 1
 
 
-def _share_sizes(plan: Plan, trains: int) -> Any:
+def _share_sizes(plan: Plan, censuses: list[Census]) -> Array:
     """Each share's part of the work, in trains."""
-    sizes = [
-        np.diff(sweep.bounds).repeat(len(sweep.tiles)) / max(sweep.bounds[-1], 1) / len(sweep.tiles)
-        for sweep in plan.passes
-    ]
+    trains = len(censuses[0].rows)
+    sizes = []
+    for within in plan.passes:
+        ranges = np.diff(within.train_bounds)
+        if within.code is not None:
+            ranges = within.rows_in_ranges(censuses[within.feeds[0]].rows)
+        parts = ranges / max(int(ranges.sum()), 1) / within.region_sets
+        sizes.append(parts.repeat(within.region_sets))
     return np.concatenate(sizes) * trains / len(plan.passes)

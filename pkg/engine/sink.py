@@ -1,6 +1,6 @@
 """Reducers whose rows leave the engine in the workers, such as `trainmap.Write`.
 
-A share hands back a small *receipt* in place of a state. Only receipts that reach the totals
+A share hands back a small *receipt* in place of a state. Only receipts that reach the collector
 count, so whatever a discarded or replayed attempt has put out is never used.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from ..functors.columns.field import Field
 from ..reducers.base import Arrays, Batch, Reducer, Slot
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from ..planning.inputs import Feed
 
 
-class Spout(Protocol):
+@runtime_checkable
+class ShareWriter(Protocol):
     """One attempt at a share. It stands in for the reducer's state."""
 
     def update(self, batch: Batch) -> None:
@@ -32,14 +33,14 @@ class Spout(Protocol):
         """Make all that was put out last."""
 
 
-SpoutMaker = Callable[[int], AbstractContextManager[Spout]]
+WriterMaker = Callable[[int], AbstractContextManager[ShareWriter]]
 
 
-class Outlet(Protocol):
-    """A sink during one call. `spouts` travels to the workers, and takes a share's number."""
+class OpenSink(Protocol):
+    """A sink during one call. `writers` travels to the workers, and takes a share's number."""
 
     @property
-    def spouts(self) -> SpoutMaker: ...
+    def writers(self) -> WriterMaker: ...
 
     def resume(self, receipts: Sequence[Arrays], finished: bool) -> None:
         """Raise unless the work can go on from these receipts, which may be none."""
@@ -62,6 +63,6 @@ class Sink(Reducer):
     def update(self, state: Arrays, batch: Batch) -> None:
         pass
 
-    def outlet(self, feed: Feed, shares: int, resumable: bool) -> AbstractContextManager[Outlet]:
+    def open(self, feed: Feed, shares: int, resumable: bool) -> AbstractContextManager[OpenSink]:
         """Get ready for a call. If `resumable`, a later call may come with its receipts."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Cutting trains into ranges, and rows into tiles."""
+"""Cutting trains into even runs, and rows into regions."""
 
 from __future__ import annotations
 
@@ -9,8 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..functors.columns.column import Column
-from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
+
+Box = tuple[range, ...]
+
+# Fewer places to cut than this would leave most workers idle.
+_FEW_CUTS = 4
 
 
 def even_bounds(weights: Array, parts: int, allowed: Array | None = None) -> Array:
@@ -28,21 +32,28 @@ def even_bounds(weights: Array, parts: int, allowed: Array | None = None) -> Arr
 
 def good_cuts(columns: Sequence[Column], trains: int) -> Array | None:
     """Where shares split no stored chunk, unless that would leave too few of them."""
-    for column in sorted(columns, key=lambda column: -column.field.nbytes)[:1]:
-        cuts = column.cuts()
-        if cuts is not None and len(cuts) == trains and cuts.sum() >= 4:
-            return cuts
+    if not columns:
+        return None
+    cuts = max(columns, key=lambda column: column.field.nbytes).cuts()
+    if cuts is not None and len(cuts) == trains and cuts.sum() >= _FEW_CUTS:
+        return cuts
     return None
 
 
-def tiles(shape: tuple[int, ...], count: int) -> tuple[Region | None, ...]:
-    """At least `count` regions, or one for each pixel, cut along the outer axes first."""
-    if count <= 1 or math.prod(shape) <= 1:
-        return (None,)
+def cut_box(box: Box, count: int, grain: Sequence[int]) -> list[Box]:
+    """At least `count` regions of a box, if it has that many grains, cut outer axes first.
+
+    `grain` has for each axis the number of pixels that must stay together.
+    """
     axes = []
-    for size in shape:
-        parts = min(size, count)
-        count = -(-count // parts)
-        ends = [part * size // parts for part in range(parts + 1)]
-        axes.append([range(start, stop) for start, stop in itertools.pairwise(ends)])
-    return tuple(itertools.product(*axes))
+    for axis, together in zip(box, grain, strict=True):
+        grains = max(math.ceil(len(axis) / together), 1)
+        parts = max(min(grains, count), 1)
+        count = math.ceil(count / parts)
+        ends = [min(part * grains // parts * together, len(axis)) for part in range(parts + 1)]
+        axes.append([axis[start:stop] for start, stop in itertools.pairwise(ends)])
+    return list(itertools.product(*axes))
+
+
+def pixels(box: Box) -> int:
+    return math.prod(map(len, box))

@@ -5,72 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from ..functors.columns.bundle import cut, train_bytes
-from ..functors.columns.column import Column, Selection, walk
-from ..functors.columns.stored import array_column
-from ..functors.errors import DataError
-from ..functors.runtime.arrays import Array, concatenate, expand, starts, unknown
+from ..functors.columns.column import Column
+from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays, Batch
 from .inputs import Feed
-
-OnBad = Callable[[int, DataError], None]
+from .labels import Labeller
 
 _SHORT_RANGES = 256
+_LABEL_BYTES = 32
+# Below this size, a state is not worth the count of the groups that each share meets.
 _WORTH_COUNTING = 1 << 20
-
-
-class Labeller:
-    """Reads the labels that no step computes, once each. `on_bad` hears of unreadable trains."""
-
-    def __init__(self, trains: int, on_bad: OnBad) -> None:
-        self._trains = trains
-        self._on_bad = on_bad
-        self._loaded: dict[Column, Column] = {}
-
-    def load(self, column: Column) -> Column:
-        """The same column, in memory."""
-        if column not in self._loaded:
-            for part in walk([column]):
-                part.prepare()
-            index = np.arange(self._trains)
-            blocks = cut(train_bytes([column], self._trains))
-            parts = [part for block in blocks for part in self._read(column, index[block])]
-            array = concatenate([np.empty(0, column.field.dtype), *(part[0] for part in parts)])
-            counts = np.concatenate([np.empty(0, np.int64), *(part[1] for part in parts)])
-            self._loaded[column] = loaded = array_column(array, counts, column.field)
-            self._loaded[loaded] = loaded
-        return self._loaded[column]
-
-    def _read(self, column: Column, index: Array) -> list[tuple[Array, Array]]:
-        try:
-            return [column.read(Selection(index))]
-        except DataError as error:
-            if len(index) > 1:
-                return [
-                    part for half in np.array_split(index, 2) for part in self._read(column, half)
-                ]
-            self._on_bad(int(index[0]), error)
-            return [(np.empty(0, column.field.dtype), np.zeros(1, np.int64))]
-
-    def code(self, column: Column, counts: Array | None) -> tuple[Array, Array | None]:
-        """A stored column's labels in order, and each row's place among them, or -1."""
-        values, have = self.load(column).read(Selection(np.arange(self._trains)))
-        lacking = unknown(values)
-        known = np.ones(len(values), bool) if lacking is None else ~lacking
-        if counts is not None:
-            known &= (counts > 0).repeat(have)
-        code = np.full(len(values) + 1, -1)
-        levels, code[:-1][known] = np.unique(np.asarray(values)[known], return_inverse=True)
-        if counts is None:
-            return levels, None
-        index, row = expand(counts)
-        at = starts(have)[index] + (row if column.field.framed else 0)
-        return levels, code[np.where(have[index] > 0, at, -1)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,21 +57,19 @@ class Census:
                 labels.append(each)
                 levels.append(each.levels)
                 continue
-            found, own = labeller.code(each.column, counts)
             labels.append(dataclasses.replace(each, column=labeller.load(each.column)))
+            if counts is None:
+                found = labeller.levels(each.column)
+                groups *= len(found)
+            elif code is None:
+                found, code = labeller.code(each.column, counts)
+                groups = len(found)
+            else:
+                found, further = labeller.code(each.column, counts)
+                groups, code = labeller.joint_code(code, further, counts)
             levels.append(found if each.levels is None else each.levels)
-            groups *= len(found)
-            if own is not None:
-                own = (
-                    own
-                    if code is None
-                    else np.where((code < 0) | (own < 0), -1, code * len(found) + own)
-                )
-                code = np.full(len(own), -1)
-                seen, code[own >= 0] = np.unique(own[own >= 0], return_inverse=True)
-                groups = len(seen)
         known = [each for each in levels if each is not None]
-        most = feed.lead.most_rows()
+        most = feed.values.most_rows()
         # One read of a label such as the pulse ID costs less than one for each block.
         others = {
             name: labeller.load(column) if _is_label(column, feed) else column
@@ -139,7 +86,7 @@ class Census:
     def check_names(self) -> None:
         """Refuse what xarray would refuse only once all the work is done."""
         feed = self.feed
-        taken = {*feed.lead.field.axes, *(() if feed.reducer.per_row else self.blank)}
+        taken = {*feed.values.field.axes, *(() if feed.reducer.per_row else self.blank)}
         for each in feed.labels:
             if each.name in taken:
                 raise ValueError(
@@ -150,7 +97,7 @@ class Census:
     def within(self, memory: int) -> Census:
         """Rows that are chosen during the work, such as hits, may fit where all would not."""
         feed = self.feed
-        chosen = feed.reducer.per_row and (feed.where is not None or feed.lead.counts is None)
+        chosen = feed.reducer.per_row and (feed.where is not None or feed.values.counts is None)
         return dataclasses.replace(self, grows=chosen and 4 * self.kept_bytes > memory)
 
     @property
@@ -167,10 +114,12 @@ class Census:
         ranges = len(bounds) - 1
         if self.code is None or self.state_bytes < _WORTH_COUNTING:
             return np.full(ranges, self.groups)
-        rows = np.diff(np.append(0, self.rows.cumsum())[bounds])
-        pairs = np.arange(ranges).repeat(rows) * self.groups + self.code
-        met = np.bincount(np.unique(pairs[self.code >= 0]) // self.groups, minlength=ranges)
-        return np.maximum(met, 1)
+        first_rows = np.append(0, self.rows.cumsum())[bounds].tolist()
+        met = [
+            np.count_nonzero(np.unique(self.code[start:stop]) >= 0)
+            for start, stop in itertools.pairwise(first_rows)
+        ]
+        return np.maximum(np.array(met, np.int64), 1)
 
     @functools.cached_property
     def short_state_bytes(self) -> int:
@@ -183,16 +132,31 @@ class Census:
         return int(self.rows.sum()) * self.row_bytes
 
     @property
+    def output_groups(self) -> int:
+        """The result has a place for every combination of labels, with rows or without."""
+        return self.groups if self.levels is None else math.prod(map(len, self.levels))
+
+    @property
+    def group_output_bytes(self) -> int:
+        return sum(array.nbytes for array in self.blank.values())
+
+    @property
     def output_bytes(self) -> int:
         if self.feed.reducer.per_row:
             return self.kept_bytes
-        groups = self.groups if self.levels is None else math.prod(map(len, self.levels))
-        return groups * sum(array.nbytes for array in self.blank.values())
+        return self.output_groups * self.group_output_bytes
+
+    @property
+    def finishing_bytes(self) -> int:
+        """What the caller holds for a moment, between a merged state and the labelled result."""
+        if self.feed.reducer.per_row:  # The order of the rows, and their labels.
+            return 0 if self.grows else _LABEL_BYTES * int(self.rows.sum())
+        return self.groups * self.group_output_bytes
 
     @functools.cached_property
     def blank(self) -> Arrays:
         """The outputs of a group without rows. Making them compiles the reducer's loops."""
-        feed, shape = self.feed, self.feed.lead.field.shape
+        feed, shape = self.feed, self.feed.values.field.shape
         if feed.reducer.pixelwise:  # One pixel tells as much as all of them.
             feed = feed.narrow(tuple(range(min(size, 1)) for size in shape), {})
         _rehearse(feed)
@@ -212,7 +176,10 @@ class Census:
 def _is_label(column: Column, feed: Feed) -> bool:
     small = not column.field.shape and column.field.dtype.kind in "iu"
     return (
-        small and not column.traits.computes and feed.lead.field.framed and column is not feed.lead
+        small
+        and not column.traits.computes
+        and feed.values.field.framed
+        and column is not feed.values
     )
 
 
@@ -221,7 +188,7 @@ def _rehearse(feed: Feed) -> None:
     none = np.empty(0, np.int64)
     values, *others = (
         np.empty((0, *column.field.shape), column.field.dtype)
-        for column in (feed.lead, *feed.others.values())
+        for column in (feed.values, *feed.others.values())
     )
     weights = None if feed.weights is None else np.empty(0)
     batch = Batch(

@@ -1,221 +1,309 @@
-"""Fitting passes into the memory: tiles, how many shares run at once, or a refusal."""
+"""Fitting passes into the memory: finer regions, how many shares run at once, or a refusal.
+
+The budget changes only what cannot change a bit of the result.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..functors.columns.bundle import BLOCK_BYTES, train_bytes
+from ..functors.cache.memory import cache_memory
+from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
-from .cuts import tiles
+from .blocks import laid_out
 from .groups import Census
-from .inputs import part_read_again, tileable
-from .plan import Pass, Plan, Share
-from .strategies import SHARE_BYTES, TILE_BYTES
+from .labels import Labeller
+from .plan import Pass, Plan, Room, Share, Stream
+from .tuning import Tuning
+from .work import FREE, Work
 
 # A worker holds its input, a step's output and one more copy.
 _BUFFERS = 3
-# Tiles are sized so that this many shares could run at once, or more if tiles cost nothing.
-_AT_ONCE = 8
-_ENOUGH_SHARES = 512
-_TILE_STATE = 32 << 20
-_SMALLEST_PIECE = 128 << 10  # Below this, the calls to the system begin to show.
-_MOST_TILES = 1 << 16
-# Tiles that the memory does not call for may add this much to the bytes read.
-_MOST_AGAIN = 0.25
+# For each row in hand: its train, place, group and weight, and the sorting and looking up of them.
+_INDEX_BYTES = 96
+# Regions are cut until this many shares could run at once, even if that means reading again.
+_FEW_AT_ONCE = 8
+_SMALLEST_REGION = 8 << 10
+_MOST_REGIONS = 1 << 16
+_MOST_WAITING = 256 << 20
+# The blocks of a cache have no fixed shape, and this holds a few of them.
+_CACHE_BLOCKS = 64 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class _Needs:
-    """The bytes of a pass's largest share, untiled: held while it runs, sent back, and read."""
+class Needs:
+    """The bytes of a pass's largest share.
 
-    held: int
+    Attributes
+    ----------
+    states, sent
+        Held while it runs, and made at its end for the caller.
+    buffers
+        Blocks, gathered values, indexes, and the one chunk that is being decoded.
+    decoded
+        The chunks to keep. With less room they are decoded again, which is slow but right.
+    """
+
+    states: int
     sent: int
     buffers: int
+    decoded: int
+
+    @property
+    def least(self) -> int:
+        return self.states + self.sent + self.buffers
+
+    @property
+    def total(self) -> int:
+        return self.least + self.decoded
 
 
-def fit(
-    passes: Sequence[Pass],
-    censuses: Sequence[Census],
-    memory: int,
-    workers: int,
-    tiling: int | None,
-) -> Plan:
-    """The plan within `memory`. Its tiles are sized for `tiling` bytes, by default the same."""
-    for census in censuses:  # Before the outputs are sized, which takes a state of one group.
-        if not census.feed.reducer.pixelwise and census.feed.group_bytes > memory:
-            raise MemoryError(
-                f"{census.feed.name!r} needs {format_bytes(census.feed.group_bytes)} for one "
-                f"group, and memory= allows {format_bytes(memory)}. Narrow the rows with roi(), "
-                "or raise memory=."
-            )
-    owned = {feed for sweep in passes for feed in sweep.owned}
-    fixed = sum(census.output_bytes for census in censuses)
-    fixed += sum(
-        census.state_bytes + census.kept_bytes
-        for number, census in enumerate(censuses)
-        if number not in owned
-    )
-    if fixed > memory:
-        raise _refusal(censuses, fixed, memory)
-    room = max((tiling or memory) - fixed, 1)
-    tiled = [part for sweep in passes for part in _tile(sweep, censuses, room)]
-    each = sent = 1
-    for sweep in tiled:
-        needs, part = _needs(sweep, censuses), _largest_tile(sweep, censuses)
-        buffers = max(
-            math.ceil(needs.buffers * max(part, sweep.again)),
-            min(needs.buffers, _BUFFERS * BLOCK_BYTES),
+@dataclasses.dataclass(frozen=True, eq=False)
+class Budget:
+    """The memory of one call, and what its reducers and labels hold in the caller."""
+
+    memory: int
+    censuses: Sequence[Census]
+    labeller: Labeller
+    tuning: Tuning
+    drops: bool
+
+    def check_single_groups(self) -> None:
+        """This comes before the outputs are sized, which takes a state of one group."""
+        for census in self.censuses:
+            feed = census.feed
+            if not feed.reducer.pixelwise and feed.group_bytes > self.memory:
+                raise MemoryError(
+                    f"{feed.name!r} needs {format_bytes(feed.group_bytes)} for one group, and "
+                    f"memory= allows {format_bytes(self.memory)}. Narrow the rows with roi(), or "
+                    "raise memory=."
+                )
+
+    def with_finer_regions(self, passes: Sequence[Pass]) -> list[Pass]:
+        """The passes, with regions so small that enough shares can run at once."""
+        room = self.memory - self._in_caller(passes)
+        return [part for each in passes for part in self._finer(each, room)]
+
+    def plan(self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None) -> Plan:
+        """The plan of these passes, for at most this many workers with so much memory each."""
+        in_caller = self._in_caller(passes)
+        room = self.memory - in_caller
+        needs = [self._needs(each) for each in passes]
+        least = max([1, *(each.least for each in needs)])
+        if least > room:
+            raise self._refusal(in_caller + least, f"memory= allows {format_bytes(self.memory)}")
+        if worker_memory is not None and least > worker_memory:
+            raise self._refusal(least, f"a worker's own limit is {format_bytes(worker_memory)}")
+        share_bytes = min(max([1, *(each.total for each in needs)]), room, worker_memory or room)
+        shares = tuple(
+            Share(number, part, region_set)
+            for number, each in enumerate(passes)
+            for part in range(each.ranges)
+            for region_set in range(each.region_sets)
         )
-        each = max(each, math.ceil((needs.held + needs.sent) * part) + buffers)
-        sent = max(sent, math.ceil(needs.sent * part))
-    if fixed + each > memory:
-        raise _refusal(censuses, fixed + each, memory)
-    shares = tuple(
-        Share(number, part, tile)
-        for number, sweep in enumerate(tiled)
-        for part in range(len(sweep.bounds) - 1)
-        for tile in range(len(sweep.tiles))
-    )
-    workers = max(1, min(workers, (memory - fixed) // each, len(shares)))
-    # Outcomes that wait for a slow share may take a quarter of what is left, up to 256 MB.
-    waiting = min(min((memory - fixed - workers * each) // 4, 256 << 20) // sent, len(shares))
-    peak = fixed + workers * each + waiting * sent
-    return Plan(
-        tuple(tiled),
-        shares,
-        sum(_bytes_read(sweep, censuses) for sweep in tiled),
-        peak,
-        memory,
-        workers,
-        _window=workers + waiting,
-        _widest=max(workers + waiting, (memory - fixed) // (2 * sent)),
-        _spare=memory - peak,
-        _trains=len(censuses[0].rows),
-        _names=tuple(str(census.feed.name) for census in censuses),
-    )
-
-
-def _needs(sweep: Pass, censuses: Sequence[Census]) -> _Needs:
-    held = sent = 0
-    for number in sweep.feeds:
-        census = censuses[number]
-        rows, groups = share_sizes(sweep, number, census)
-        size = int((groups * census.feed.group_bytes + rows * census.row_bytes).max(initial=0))
-        held += size
-        if number in sweep.owned:
-            sent += int(groups.max(initial=0)) * sum(part.nbytes for part in census.blank.values())
-        else:
-            sent += size
-    largest = 0
-    for stream in sweep.streams:
-        per_train = np.maximum(1 if stream.counts is None else stream.counts, 1)
-        unit = int((stream.costs // per_train).max(initial=0))
-        largest = max(largest, unit, min(BLOCK_BYTES, int(stream.costs.sum())))
-    return _Needs(held, sent, _BUFFERS * largest)
-
-
-def share_sizes(sweep: Pass, number: int, census: Census) -> tuple[Array, Array]:
-    """For each range of a pass, a reducer's rows, and the most groups that they can be in."""
-    if sweep.order is None:
-        rows = np.diff(np.append(0, census.rows.cumsum())[sweep.bounds])
-        met = census.groups_within(sweep.bounds)
-    else:
-        rows = np.diff(sweep.bounds)
-        met = np.full(len(rows), census.groups)
-    groups = np.minimum(np.maximum(rows, 1), met)
-    if number in sweep.owned and sweep.order is not None and census.code is not None:
-        first, last = (
-            census.code[sweep.order[at]] for at in (sweep.bounds[:-1], sweep.bounds[1:] - 1)
+        workers = max(1, min(workers, room // share_bytes, len(shares)))
+        # Outcomes that wait for a slow share may take a quarter of what is left.
+        sent = max([1, *(each.sent for each in needs)])
+        for_waiting = min((room - workers * share_bytes) // 4, _MOST_WAITING)
+        waiting = min(for_waiting // sent, len(shares))
+        peak = in_caller + workers * share_bytes + waiting * sent
+        return Plan(
+            passes=tuple(passes),
+            shares=shares,
+            bytes_to_read=sum(round(self._work(p).read_bytes * p.times_read) for p in passes),
+            peak_memory=peak,
+            memory=self.memory,
+            workers=workers,
+            _room=Room(
+                window=workers + waiting,
+                widest_window=max(workers + waiting, room // (2 * sent)),
+                spare=self.memory - peak,
+                share_bytes=share_bytes,
+                decoded_bytes=tuple(max(share_bytes - each.least, 0) for each in needs),
+            ),
+            _trains=len(self.censuses[0].rows),
+            _names=tuple(str(census.feed.name) for census in self.censuses),
         )
-        groups = last - np.maximum(first, 0) + 1
-    return rows, groups
 
+    @functools.cached_property
+    def _caches(self) -> tuple[int, int]:
+        """The bytes of the caches in memory, and those that each worker holds to fill a cache."""
+        return cache_memory([column for each in self.censuses for column in each.feed.columns])
 
-def _tile(sweep: Pass, censuses: Sequence[Census], room: int) -> list[Pass]:
-    needs = _needs(sweep, censuses)
-    size, feeds = needs.held + needs.sent, sweep.feeds
-    if not tileable([censuses[number].feed for number in feeds]):
-        if size + needs.buffers <= room:
-            return [sweep]
-        # Too large for whole rows, so the largest reducer gets a further pass that can be tiled.
-        large = max(feeds, key=lambda n: censuses[n].state_bytes + censuses[n].kept_bytes)
-        if large not in sweep.owned or not censuses[large].feed.reducer.pixelwise:
-            return [sweep]
-        parts = [_only(sweep, [large]), _only(sweep, [n for n in feeds if n != large])]
-        return [part for each in parts for part in _tile(each, censuses, room)]
-    leads = [censuses[number].feed.lead for number in feeds]
-    field, ranges = leads[0].field, len(sweep.bounds) - 1
-    again = part_read_again([censuses[number].feed for number in feeds])
-    count = 1
-    if sweep.owned:
-        count = math.ceil(size / max((room - needs.buffers) / _AT_ONCE, room / (4 * _AT_ONCE), 1))
-        count = max(count, math.ceil(4 / max(ranges, 1)))
-    if again < _MOST_AGAIN:
-        # Modules are stored apart, and so are the pieces of rows that are not compressed.
-        free = len(field.modules or [0])
-        if not any(lead.traits.compressed for lead in leads):
-            free = max(free, field.nbytes // (_SMALLEST_PIECE if sweep.owned else TILE_BYTES))
-        free = min(free, int(_MOST_AGAIN / max(again, 1e-9)))
-        total = sum(int(stream.costs.sum()) for stream in sweep.streams)
-        wanted = min(_ENOUGH_SHARES, total // SHARE_BYTES) // max(ranges, 1)
-        wanted = max(
-            wanted, min(field.nbytes // TILE_BYTES, total // BLOCK_BYTES // max(ranges, 1))
+    def _work(self, within: Pass) -> Work:
+        censuses = {number: self.censuses[number] for number in sorted(within.feeds)}
+        return Work(censuses, self.tuning, self.drops, within.streams[0].wanted)
+
+    def _in_caller(self, passes: Sequence[Pass]) -> int:
+        """The labels and the results, and the merged states with what it takes to finish them."""
+        owned = {feed for each in passes for feed in each.owned}
+        size = self.labeller.held + self._caches[0]
+        for number, census in enumerate(self.censuses):
+            size += census.output_bytes
+            if number not in owned:
+                size += census.state_bytes + census.kept_bytes + census.finishing_bytes
+        if size > self.memory:
+            raise self._refusal(size, f"memory= allows {format_bytes(self.memory)}")
+        return size
+
+    def _needs(self, within: Pass) -> Needs:
+        work = self._work(within)
+        states = sent = 0.0
+        for number, census in work.censuses.items():
+            rows, groups = share_sizes(within, number, census)
+            part = _largest_set(within, number, census)
+            sizes = groups * census.feed.group_bytes + rows * census.row_bytes
+            state = part * int(sizes.max(initial=0))
+            states += state
+            if number in within.owned:
+                sent += part * int(groups.max(initial=0)) * census.group_output_bytes
+            else:
+                sent += state  # The caller gets a copy while the worker still has its own.
+        buffers = max(_buffers(stream, within, work) for stream in within.streams)
+        decoding = 3 * work.chunks.largest  # Compressed, inflated and unshuffled.
+        decoded = within.decoded_bytes
+        if not decoded and any(column.traits.multi_row_chunks for column in work.columns):
+            decoded = min(work.read_bytes, _CACHE_BLOCKS)
+        return Needs(
+            math.ceil(states), math.ceil(sent), buffers + decoding + self._caches[1], decoded
         )
-        count = max(count, min(free, max(wanted, math.ceil(size / _TILE_STATE))))
-    regions = tiles(field.shape, min(count, _MOST_TILES))
-    return [dataclasses.replace(sweep, tiles=regions, again=again)]
 
+    def _finer(self, within: Pass, room: int) -> list[Pass]:
+        work = self._work(within)
+        if work.cuttable:
+            return [self._cut_finer(within, work, room)]
+        if self._needs(within).least <= room:
+            return [within]
+        # Too large for whole rows, so the largest reducer gets a further pass that can be cut.
+        large = max(work.censuses, key=lambda n: _held(self.censuses[n]))
+        if large not in within.owned or not work.only([large]).cuttable:
+            return [within]
+        alone = dataclasses.replace(within, owned=frozenset([large]))
+        rest = _without(within, large)
+        return [
+            *self._finer(laid_out(work.only([large]), alone, 1), room),
+            *self._finer(rest, room),
+        ]
 
-def _only(sweep: Pass, feeds: Sequence[int]) -> Pass:
-    """The same shares and blocks, for fewer reducers."""
-    streams = (
-        dataclasses.replace(stream, feeds=tuple(n for n in stream.feeds if n in feeds))
-        for stream in sweep.streams
-    )
-    kept = tuple(stream for stream in streams if stream.feeds)
-    return dataclasses.replace(sweep, streams=kept, owned=sweep.owned & set(feeds))
+    def _cut_finer(self, within: Pass, work: Work, room: int) -> Pass:
+        most = min(work.frame.size, _MOST_REGIONS)
+        while within.region_sets < most:
+            needs = self._needs(within)
+            at_once = room // max(needs.total, 1)
+            shares = within.ranges * within.region_sets
+            if at_once >= min(shares, self.tuning.reference_workers):
+                break
+            finer = laid_out(work, within, min(2 * within.region_sets, most))
+            is_tiny = work.frame.nbytes // finer.region_sets < _SMALLEST_REGION
+            is_dear = is_tiny or finer.times_read > FREE * within.times_read
+            # Finer regions shrink the states, and perhaps the chunks, but hardly the buffers.
+            shrinks = self._needs(finer).total < 0.9 * needs.total
+            if at_once and (not shrinks or (is_dear and at_once >= _FEW_AT_ONCE)):
+                break
+            if at_once and is_dear and not within.owned:
+                break
+            if finer.region_sets == within.region_sets:
+                break
+            within = finer
+        return within
 
-
-def _largest_tile(sweep: Pass, censuses: Sequence[Census]) -> float:
-    sizes = [math.prod(map(np.size, tile)) for tile in sweep.tiles if tile is not None]
-    return max(sizes) / censuses[sweep.feeds[0]].feed.lead.field.size if sizes else 1.0
-
-
-def _bytes_read(sweep: Pass, censuses: Sequence[Census]) -> int:
-    total = 0
-    for stream in sweep.streams:
-        feeds = [censuses[number].feed for number in stream.feeds]
-        columns = [column for feed in feeds for column in feed.columns]
-        total += int(train_bytes(columns, len(stream.costs)).sum())
-    times = 1 + (len(sweep.tiles) - 1) * sweep.again
-    lead = censuses[sweep.feeds[0]].feed.lead
-    if lead.traits.compressed:  # Each tile decodes the whole of the modules that it touches.
-        times = max(times, len(sweep.tiles) / len(lead.field.modules or [0]))
-    return round(total * times)
-
-
-def _refusal(censuses: Sequence[Census], needed: int, memory: int) -> MemoryError:
-    census = max(censuses, key=lambda each: each.output_bytes + each.state_bytes + each.kept_bytes)
-    feed = census.feed
-    if census.kept_bytes > max(census.state_bytes, census.output_bytes / 2):
-        cause = f"keeps {int(census.rows.sum()):,} rows of {format_bytes(feed.row_bytes)}"
-        remedy = "Stream them to disk with tm.Write, narrow them with roi(), select fewer trains"
-    else:
-        groups = census.groups if census.levels is None else math.prod(map(len, census.levels))
-        size = max(feed.group_bytes, census.output_bytes // max(groups, 1))
-        cause = f"has {groups:,} group{'s' * (groups != 1)} of {format_bytes(size)}"
+    def _refusal(self, needed: int, limit: str) -> MemoryError:
+        census = max(self.censuses, key=lambda each: each.output_bytes + _held(each))
+        feed = census.feed
         remedy = "Narrow the rows with roi()"
-        if any(each.column.field.dtype.kind == "f" and each.levels is None for each in feed.labels):
-            remedy = (
-                "Each distinct float is a group, so for a noisy value use by=tm.Steps(...) or "
-                "by=tm.Bins(...). Otherwise narrow the rows with roi()"
+        chunk = Work(dict(enumerate(self.censuses)), self.tuning).chunks.largest
+        if self._caches[0] > needed / 2:
+            cause = f"reads a cache of {format_bytes(self._caches[0])} in memory"
+            remedy = "Give .cache() a path"
+        elif self.labeller.held > max(census.output_bytes + _held(census), 3 * chunk):
+            cause, remedy = (
+                f"has {format_bytes(self.labeller.held)} of labels",
+                "Select fewer trains",
             )
-    return MemoryError(
-        f"This reduction needs {format_bytes(needed)}, and memory= allows {format_bytes(memory)}. "
-        f"{feed.name!r} {cause}. {remedy}, or raise memory=."
-    )
+        elif 3 * chunk > census.output_bytes + _held(census):
+            cause, remedy = f"decodes chunks of {format_bytes(chunk)}", "Store smaller chunks"
+        elif census.kept_bytes > max(census.state_bytes, census.output_bytes / 2):
+            cause = f"keeps {int(census.rows.sum()):,} rows of {format_bytes(feed.row_bytes)}"
+            remedy = (
+                "Stream them to disk with tm.Write, narrow them with roi(), select fewer trains"
+            )
+        else:
+            groups = census.output_groups
+            size = max(feed.group_bytes, census.group_output_bytes)
+            cause = f"has {groups:,} {'group' if groups == 1 else 'groups'} of {format_bytes(size)}"
+            unbinned = [each.column.field for each in feed.labels if each.levels is None]
+            if any(field.dtype.kind == "f" for field in unbinned):
+                remedy = (
+                    "Each distinct float is a group, so for a noisy value use by=tm.Steps(...) or "
+                    "by=tm.Bins(...). Otherwise narrow the rows with roi()"
+                )
+        return MemoryError(
+            f"This reduction needs {format_bytes(needed)}, and {limit}. "
+            f"{feed.name!r} {cause}. {remedy}, or raise the limit."
+        )
+
+
+def share_sizes(within: Pass, number: int, census: Census) -> tuple[Array, Array]:
+    """For each range of a pass, a reducer's rows, and the most groups that they can be in."""
+    rows = within.rows_in_ranges(census.rows)
+    if number in within.owned and within.group_bounds is not None:
+        met = np.diff(np.maximum(within.group_bounds, 0))
+    else:
+        met = census.groups_within(within.train_bounds).repeat(within.group_runs)
+    return rows, np.minimum(np.maximum(rows, 1), met)
+
+
+def _held(census: Census) -> int:
+    return census.state_bytes + census.kept_bytes
+
+
+def _largest_set(within: Pass, number: int, census: Census) -> float:
+    """The largest part of a reducer's rows that one share has."""
+    if within.regions_for(number) == (None,):
+        return 1.0
+    sizes = [
+        sum(_pixels(within.regions[region]) for region in within.regions_in(region_set))
+        for region_set in range(within.region_sets)
+    ]
+    return max(sizes) / census.feed.values.field.size
+
+
+def _pixels(region: Region | None) -> int:
+    return math.prod(len(axis) for axis in region or () if isinstance(axis, range))
+
+
+def _buffers(stream: Stream, within: Pass, work: Work) -> int:
+    """The bytes that a worker holds to go through a stream, besides the states."""
+    part = min(within.times_read / len(within.regions), 1.0)
+    if stream.modules:
+        part = 1 / stream.modules
+    rows = work.only(stream.feeds).rows
+    total_rows = max(int(rows.sum()), 1)
+    least_rows = 1 if stream.counts is None else np.maximum(stream.counts, 1)
+    least = int((stream.costs // least_rows).max(initial=0))
+    block = min(max(least, stream.block_bytes), int(stream.costs.sum()))
+    in_hand = math.ceil(total_rows * block / max(int(stream.costs.sum()), 1)) * stream.window_blocks
+    share_rows = int(within.rows_in_ranges(rows).max(initial=0))
+    in_hand = min(in_hand, share_rows)
+    gathered = sum(column.field.nbytes for column in work.only(stream.gathered).columns)
+    return math.ceil(_BUFFERS * block * part) + in_hand * (_INDEX_BYTES + 4 * gathered)
+
+
+def _without(within: Pass, feed: int) -> Pass:
+    """The same shares and blocks, for one reducer less."""
+    streams = [
+        dataclasses.replace(
+            stream,
+            feeds=tuple(number for number in stream.feeds if number != feed),
+            gathered=tuple(number for number in stream.gathered if number != feed),
+        )
+        for stream in within.streams
+    ]
+    kept = tuple(stream for stream in streams if stream.feeds)
+    return dataclasses.replace(within, streams=kept, owned=within.owned - {feed})

@@ -1,67 +1,207 @@
-"""A plan: the passes and shares of a reduction, as plain data."""
+"""A plan: the passes and shares of a reduction, as plain data that a checkpoint can store."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import html
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stream:
     """Reducers, by number, that take in the same blocks of rows.
 
-    `counts` are the rows of each train, or None where only whole trains can be read. `costs` are
-    each train's bytes, and `block_rows` the rows to read at once.
+    Attributes
+    ----------
+    counts
+        The rows of each train, or None where only whole trains can be read.
+    costs
+        The bytes of each train, as read and as computed.
+    block_rows, block_bytes
+        How much is worked on at once: in single rows, and in the `costs` of whole trains.
+    window_blocks
+        How many blocks are looked up together. With 1, nothing is set up ahead.
+    gathered
+        The reducers of small values, such as a count for each frame, that take a window at once.
+    modules
+        How many modules take turns, if those values all come from steps that add up. Otherwise 0.
+    wanted
+        For each row, whether any reducer uses it. None if that is not known beforehand.
     """
 
     feeds: tuple[int, ...]
     counts: Array | None
     costs: Array
     block_rows: int
+    block_bytes: int
+    window_blocks: int = 1
+    gathered: tuple[int, ...] = ()
+    modules: int = 0
+    wanted: Array | None = None
+
+    @functools.cached_property
+    def first_rows(self) -> Array:
+        """The number of each train's first row among all rows, and at the end their total."""
+        assert self.counts is not None
+        return np.append(0, self.counts.cumsum())
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Pass:
-    """One sweep over the data. Each of its ranges makes a share with each of its tiles.
+    """One go over the data. Each range of its rows makes a share with each set of its regions.
 
     Attributes
     ----------
     owned
         The reducers whose groups lie within one share each, which then also finishes them.
-    bounds
-        The ends of the ranges: positions of trains, or with `order`, places in that.
-    order
-        All rows, by their numbers across the source, sorted by group.
-    tiles
-        Regions of the rows. None stands for whole rows.
-    again
-        The part of a range's bytes that each of its tiles reads, besides its own pixels.
+    train_bounds, group_bounds
+        The ends of the runs of trains and of groups. A range is a run of each.
+    code
+        Each row's group, or -1. With it, a share goes group by group through `window_trains`
+        trains at a time, so that a group's constants and state stay in the cache.
+    even_windows
+        Whether windows have `Stream.window_blocks` blocks even where the trains of one end.
+    regions, region_bounds
+        The regions of the rows, where None is the whole row, and the ends of the sets of them.
+        A share takes the regions of its set in turn. Gathered reducers see no regions.
+    times_read
+        How often the regions together read the bytes of a row.
+    decoded_bytes
+        The decoded chunks that a share must keep, to decode each of them once.
+    strategy, by, reason
+        Who proposed the pass, what it is cut by, and why it won.
     """
 
     streams: tuple[Stream, ...]
-    owned: frozenset[int]
-    bounds: Array
-    order: Array | None = None
+    owned: frozenset[int] = frozenset()
+    train_bounds: Array
+    group_bounds: Array | None = None
+    code: Array | None = None
+    window_trains: int = 1
+    even_windows: bool = False
+    regions: tuple[Region | None, ...] = (None,)
+    region_bounds: tuple[int, ...] = (0, 1)
+    times_read: float = 1.0
+    decoded_bytes: int = 0
+    strategy: str = ""
     by: str = "train"
-    tiles: tuple[Region | None, ...] = (None,)
-    again: float = 0.0
+    reason: str = ""
 
     @property
     def feeds(self) -> list[int]:
         return [feed for stream in self.streams for feed in stream.feeds]
 
+    @property
+    def gathered(self) -> list[int]:
+        return [feed for stream in self.streams for feed in stream.gathered]
+
+    @property
+    def group_runs(self) -> int:
+        return 1 if self.group_bounds is None else len(self.group_bounds) - 1
+
+    @property
+    def ranges(self) -> int:
+        return (len(self.train_bounds) - 1) * self.group_runs
+
+    @property
+    def region_sets(self) -> int:
+        return len(self.region_bounds) - 1
+
+    def trains_of(self, number: int) -> range:
+        """The positions of a range's trains."""
+        run = number // self.group_runs
+        return range(int(self.train_bounds[run]), int(self.train_bounds[run + 1]))
+
+    def groups_of(self, number: int) -> range:
+        """The codes of a range's groups."""
+        assert self.group_bounds is not None
+        run = number % self.group_runs
+        return range(int(self.group_bounds[run]), int(self.group_bounds[run + 1]))
+
+    def regions_in(self, region_set: int) -> range:
+        return range(self.region_bounds[region_set], self.region_bounds[region_set + 1])
+
+    def regions_for(self, feed: int) -> tuple[Region | None, ...]:
+        """The regions that a reducer has a state for."""
+        return (None,) if feed in self.gathered else self.regions
+
+    def rows_in_ranges(self, rows: Array) -> Array:
+        """The rows of each range, given those of each train."""
+        first_rows = np.append(0, rows.cumsum())[self.train_bounds]
+        if self.code is None or self.group_bounds is None:
+            return np.diff(first_rows)
+        found = [np.empty(0, np.int64)]
+        for start, stop in itertools.pairwise(first_rows):
+            # Sorting copies the small codes, where counting would widen them to 64 bits.
+            codes = np.sort(self.code[start:stop], kind="stable")
+            found.append(np.diff(codes.searchsorted(self.group_bounds.astype(codes.dtype))))
+        return np.concatenate(found)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Lists, dicts, numbers, text and arrays alone. The keys are part of a file format."""
+        regions = [
+            None if region is None else [_plain_axis(axis) for axis in region]
+            for region in self.regions
+        ]
+        streams = [_fields(stream) for stream in self.streams]
+        return _fields(self) | {"streams": streams, "owned": sorted(self.owned), "regions": regions}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Pass:
+        regions = tuple(
+            None if region is None else tuple(range(*axis) for axis in region)
+            for region in plain["regions"]
+        )
+        streams = tuple(Stream(**stream) for stream in plain["streams"])
+        own = {"streams": streams, "owned": frozenset(plain["owned"]), "regions": regions}
+        return cls(**{**plain, **own})
+
+
+def _fields(value: Stream | Pass) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _plain_axis(axis: int | range) -> list[int]:
+    assert isinstance(axis, range)
+    return [axis.start, axis.stop]
+
 
 class Share(NamedTuple):
-    """A range and a tile of a pass, each by number."""
+    """Some rows × some neighbouring regions: a range and a set of regions of a pass, by number."""
 
-    sweep: int
+    pass_number: int
     range: int
-    tile: int
+    region_set: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Room:
+    """How the memory that the plan leaves is used.
+
+    Attributes
+    ----------
+    window, widest_window
+        How many shares may be ahead of the next one to merge: on this node, and on a cluster.
+    spare
+        The bytes for states that grow during the work.
+    share_bytes, decoded_bytes
+        The most that a worker holds, and in each pass how much of that may be decoded chunks.
+    """
+
+    window: int
+    widest_window: int
+    spare: int
+    share_bytes: int
+    decoded_bytes: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,7 +217,7 @@ class Plan:
     bytes_to_read
         Uncompressed bytes, over all passes.
     peak_memory, memory
-        The estimate for results, states and buffers over all processes, and the budget.
+        The estimate for all that the call holds in all its processes, and the budget.
     workers
         How many shares run at once within the budget.
     """
@@ -88,26 +228,31 @@ class Plan:
     peak_memory: int
     memory: int
     workers: int
-    _window: int
-    _widest: int
-    _spare: int
+    _room: Room
     _trains: int
     _names: tuple[str, ...]
 
     def __repr__(self) -> str:
         lines = [
-            f"Plan: {self._trains:,} trains in {len(self.shares):,} shares and "
-            f"{len(self.passes)} pass{'' if len(self.passes) == 1 else 'es'}",
+            f"Plan: {_counted(self._trains, 'train')} in {_counted(len(self.shares), 'share')} and "
+            f"{_counted(len(self.passes), 'pass', 'passes')}",
             f"  to read: {format_bytes(self.bytes_to_read)}",
             f"  peak memory: {format_bytes(self.peak_memory)} of {format_bytes(self.memory)}, "
-            f"with {self.workers} worker{'' if self.workers == 1 else 's'}",
+            f"with {_counted(self.workers, 'worker')}",
         ]
-        for number, sweep in enumerate(self.passes, 1):
-            names = ", ".join(self._names[feed] for feed in sweep.feeds)
-            tiles = f" × {len(sweep.tiles)} regions" if len(sweep.tiles) > 1 else ""
-            ranges = len(sweep.bounds) - 1
-            lines.append(f"  pass {number}: {names}; {ranges:,} shares by {sweep.by}{tiles}")
+        for number, each in enumerate(self.passes, 1):
+            names = ", ".join(self._names[feed] for feed in each.feeds)
+            line = f"  pass {number}: {names}; {_counted(each.ranges, 'share')} by {each.by}"
+            if each.region_sets > 1:
+                line += f" × {each.region_sets} regions"
+            if (modules := max(stream.modules for stream in each.streams)) > 1:
+                line += f", each through {modules} modules in turn"
+            lines += [line, f"    why: {each.reason}"]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def _counted(count: int, one: str, several: str | None = None) -> str:
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"

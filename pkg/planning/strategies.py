@@ -1,230 +1,214 @@
-"""Deciding which reducers share a pass, and how each pass is cut into shares.
+"""Three ways to cut a pass into shares. Each proposes some, or none if it has nothing to offer.
 
-Which rows a share has, and in what order, follows from the data and the reducers alone. The memory
-budget changes only what cannot change a bit: how many shares run at once, and the tiles.
+Which rows a share has, and in what order, follows from the data and the reducers alone. Neither
+the workers nor the memory are known here, so they cannot change a bit of the result.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from ..functors.columns.bundle import BLOCK_BYTES, BLOCK_ROWS, train_bytes
 from ..functors.runtime.arrays import Array
+from .blocks import laid_out
 from .cuts import even_bounds, good_cuts
-from .groups import Census, Labeller
-from .inputs import part_read_again, tileable
-from .plan import Pass, Stream
+from .groups import Census
+from .labels import Labeller
+from .plan import Pass
+from .tuning import Tuning
+from .work import FREE, Work, same
 
-# A state above this is not copied for each share, if shares can own its groups instead.
-LARGE_STATE = 8 << 20
-LARGE_COUPLED_STATE = 256 << 20
-LARGE_KEPT = 32 << 20
-_LARGEST_MERGED = 4 << 30
-
-# A share reads at least this much, and this many times the state that it sends back.
-SHARE_BYTES = 48 << 20
-_READ_PER_STATE = 64
 _SMALL_STATE = 2 << 20
-_MOST_SHARES = 1024
-_LARGEST_SHARE = 4 << 30
-# Rows above this are tiled where that is free, so that a tile's state stays in the cache.
-TILE_BYTES = 256 << 10
-_TILES_FOR_RANGES = 4
 # Write makes a file for each share, and h5py holds all of them open to read the whole.
 _MOST_PARTS = 512
+# With fewer labels than this, a step's constants for all of them stay in the cache anyway.
+_FEW_LABELS = 16
+# Below this, the calls to the system begin to show in a region's reads.
+_SMALLEST_FREE_REGION = 128 << 10
+_FEWEST_WINDOW_ROWS = 256
 
 
-@dataclasses.dataclass
-class _Draft:
-    """The reducers of a pass. With `code` its shares are groups; with `whole`, all trains."""
+def by_train(work: Work, labeller: Labeller) -> list[Pass]:
+    """Runs of trains. Each share sends back a state for every reducer, and the caller merges."""
+    states = sum(census.short_state_bytes for census in work.censuses.values())
+    ranges = count_shares(states, work)
+    if work.ordered:
+        ranges = min(ranges, _MOST_PARTS)
+    draft = Pass(streams=(), train_bounds=_train_bounds(work, ranges), strategy="by_train")
+    return [laid_out(work, draft, 1)]
 
-    members: list[int]
-    code: Array | None = None
-    whole: bool = False
-    by: str = "train"
 
-
-def make_passes(censuses: Sequence[Census], labeller: Labeller) -> list[Pass]:
-    drafts: list[_Draft] = []
-    rest = []
-    for number, census in enumerate(censuses):
-        if not _wants_owner(census):
-            rest.append(number)
+def by_region(work: Work, labeller: Labeller) -> list[Pass]:
+    """Modules or smaller regions, each through as many trains as possible. States are smaller."""
+    if not work.cuttable:
+        return []
+    tuning, chunks = work.tuning, work.chunks
+    keeps_much = any(keeps_many_rows(census, tuning) for census in work.censuses.values())
+    counts = {work.modules}
+    if chunks.rows > 1:
+        counts.add(min(math.ceil(chunks.layer / tuning.decoded_bytes), chunks.across))
+    if work.frame.nbytes >= 4 * tuning.piece_bytes:
+        counts.add(min(work.frame.nbytes // tuning.piece_bytes, chunks.across))
+    if keeps_much:
+        counts = {max(*counts, 4, _free_regions(work, _SMALLEST_FREE_REGION))}
+    states = sum(census.short_state_bytes for census in work.censuses.values())
+    proposals = []
+    for count in sorted(counts - {0, 1}):
+        if not keeps_much and work.times_read(work.regions(count)) > FREE:
             continue
-        code = census.code if census.groups > 1 else None
-        for draft in drafts:
-            if _same(draft.code, code) and _suits(census, draft, censuses):
-                draft.members.append(number)
-                break
-        else:
-            by = " and ".join(
-                each.name for each in census.feed.labels if not each.column.traits.computes
-            )
-            drafts.append(_Draft([number], code, code is None, "region" if code is None else by))
-    general = _Draft([])
-    for number in rest:
-        homes = [draft for draft in drafts if _suits(censuses[number], draft, censuses)]
-        (homes[0] if homes else general).members.append(number)
-    if general.members:
-        _follow_sweep(general, censuses, labeller)
-        drafts.append(general)
-    return [_cut(draft, censuses) for draft in drafts]
+        ranges = tuning.ranges or round(count_shares(states // count, work) / count)
+        # A range that ends within a chunk has to decode the rest of it in vain.
+        ranges = min(ranges, int(work.rows.sum()) // chunks.rows)
+        bounds = _train_bounds(work, 1 if keeps_much else max(ranges, 1))
+        owned = frozenset(work.censuses if len(bounds) <= 2 else ())
+        by = "region" if owned else "train"
+        draft = Pass(streams=(), owned=owned, train_bounds=bounds, strategy="by_region", by=by)
+        proposals.append(laid_out(work, draft, count))
+    return proposals
 
 
-def _wants_owner(census: Census) -> bool:
-    feed = census.feed
-    if feed.reducer.per_row or feed.reducer.ordered:
+def by_group(work: Work, labeller: Labeller) -> list[Pass]:
+    """Runs of neighbouring groups, such as memory cells, whose constants and states stay cached.
+
+    Where a reducer's state is large, shares own its groups, and nothing is merged.
+    """
+    if work.counts is None or work.ordered or not work.counts.any():
+        return []
+    proposals = []
+    large = [census for census in work.censuses.values() if could_own_groups(census, work.tuning)]
+    if large:
+        sets = {_free_modules(work), _free_regions(work, work.tuning.piece_bytes)}
+        proposals += [_owning_groups(work, large[0], count) for count in sorted(sets)]
+    if work.sweep is not None and work.chunks.rows == 1:
+        levels, code = labeller.code(work.sweep, work.counts)
+        if len(levels) >= _FEW_LABELS:
+            proposals.append(_following_sweep(work, code, len(levels)))
+    return proposals
+
+
+STRATEGIES: dict[str, Callable[[Work, Labeller], list[Pass]]] = {
+    "by_train": by_train,
+    "by_group": by_group,
+    "by_region": by_region,
+}
+
+
+def keeps_many_rows(census: Census, tuning: Tuning) -> bool:
+    """Whether it needs too many rows at once to send them to the caller, as a median may."""
+    return not census.feed.reducer.per_row and census.kept_bytes > tuning.large_kept
+
+
+def could_own_groups(census: Census, tuning: Tuning) -> bool:
+    reducer = census.feed.reducer
+    if reducer.per_row or reducer.ordered or census.code is None or census.groups < 2:
         return False
-    grouped = census.code is not None and census.groups > 1
-    if census.kept_bytes > LARGE_KEPT:
-        return grouped or (feed.reducer.pixelwise and feed.lead.field.size > 1)
-    return grouped and census.state_bytes > _large(census) and not _few_owners(census)
+    return census.state_bytes > tuning.large_state or keeps_many_rows(census, tuning)
 
 
-def _few_owners(census: Census) -> bool:
-    """Whether groups such as on and off would give far fewer shares than trains, at a fair cost."""
-    lead, owners = census.feed.lead, census.groups
-    if census.state_bytes > _LARGEST_MERGED or census.short_state_bytes > LARGE_COUPLED_STATE:
-        return False
-    if census.feed.reducer.pixelwise and part_read_again([census.feed]) < 0.5:
-        if not lead.traits.compressed:
-            return False  # Tiles give as many shares as are wanted.
-        owners *= len(lead.field.modules or [0])
-    total = int(train_bytes(census.feed.columns, len(census.rows)).sum())
-    return _count_shares(census.short_state_bytes, total) > 4 * owners
-
-
-def _large(census: Census) -> int:
-    # Each share of a group would decode the other groups' rows as well.
-    return LARGE_COUPLED_STATE if census.feed.lead.traits.multi_row_chunks else LARGE_STATE
-
-
-def _same(one: Array | None, other: Array | None) -> bool:
-    return one is other or (one is not None and other is not None and np.array_equal(one, other))
-
-
-def _suits(census: Census, draft: _Draft, censuses: Sequence[Census]) -> bool:
-    """Whether a reducer does well to take its rows from another's pass."""
-    feed, host = census.feed, censuses[draft.members[0]].feed
-    if feed.reducer.ordered or not _same(feed.counts, host.counts):
-        return False
-    if not feed.lead.reads().keys() & host.lead.reads().keys():
-        return False
-    if draft.whole:
-        return feed.reducer.pixelwise and feed.lead.field.shape == host.lead.field.shape
-    return _same(census.code, draft.code) or not _wants_owner(census)
-
-
-def _follow_sweep(draft: _Draft, censuses: Sequence[Census], labeller: Labeller) -> None:
-    """Go group by group if a step asks for that, to keep its constants in the cache."""
-    feeds = [censuses[number].feed for number in draft.members]
-    counts = feeds[0].counts
-    sweeps = [column.sweep for feed in feeds for column in feed.columns if column.sweep]
-    if counts is None or not sweeps or sweeps[0].traits.computes or sweeps[0].field.size != 1:
-        return
-    if any(
-        f.reducer.ordered or f.lead.traits.multi_row_chunks or not _same(f.counts, counts)
-        for f in feeds
-    ):
-        return
-    if sum(censuses[number].state_bytes for number in draft.members) > LARGE_COUPLED_STATE:
-        return
-    levels, code = labeller.code(sweeps[0].narrow((0,) * len(sweeps[0].field.shape)), counts)
-    if len(levels) >= 16:
-        draft.code, draft.by = code, "cell"
-
-
-def _stream(members: Sequence[int], censuses: Sequence[Census]) -> Stream:
-    feeds = [censuses[number].feed for number in members]
-    columns = [column for feed in feeds for column in feed.columns]
-    counts = feeds[0].counts if all(feed.counts is not None for feed in feeds) else None
-    # What a step makes of a block has to fit in the cache beside it.
-    made = {
-        feed.lead: censuses[number].rows * feed.lead.field.nbytes
-        for number, feed in zip(members, feeds, strict=True)
+def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
+    assert owner.code is not None
+    tuning = work.tuning
+    owned = {
+        number: census
+        for number, census in work.censuses.items()
+        if same(census.code, owner.code) and not census.feed.reducer.per_row
     }
-    costs = train_bytes(columns, len(feeds[0].ids))
-    costs = costs + sum(size for lead, size in made.items() if lead.traits.computes)
-    costs = np.maximum.reduce([costs, *made.values()])
-    rows = 1 if counts is None else max(int(counts.sum()), 1)
-    block_rows = int(np.clip(round(BLOCK_BYTES * rows / max(int(costs.sum()), 1)), 1, BLOCK_ROWS))
-    return Stream(tuple(members), counts, costs, block_rows)
-
-
-def _streams(members: list[int], censuses: Sequence[Census]) -> tuple[Stream, ...]:
-    """Reducers with the same rows go together, and all do if any needs whole trains."""
-    groups: list[list[int]] = []
-    whole = any(censuses[number].feed.counts is None for number in members)
-    for number in members:
-        counts = censuses[number].feed.counts
-        same = [g for g in groups if whole or _same(counts, censuses[g[0]].feed.counts)]
-        if same:
-            same[0].append(number)
-        else:
-            groups.append([number])
-    return tuple(_stream(group, censuses) for group in groups)
-
-
-def _cut(draft: _Draft, censuses: Sequence[Census]) -> Pass:
-    members = sorted(draft.members)
-    streams = _streams(members, censuses)
-    costs = sum((stream.costs for stream in streams[1:]), streams[0].costs)
-    if draft.whole:
-        return Pass(streams, frozenset(members), np.unique([0, len(costs)]), by=draft.by)
-    owned = frozenset(
-        number
-        for number in members
-        if draft.code is not None
-        and _same(censuses[number].code, draft.code)
-        and not censuses[number].feed.reducer.per_row
+    merged = sum(census.state_bytes for n, census in work.censuses.items() if n not in owned)
+    held = sum(census.state_bytes + census.kept_bytes for census in owned.values())
+    shares = max(count_shares(merged // sets, work), math.ceil(held / tuning.large_state))
+    runs = min(math.ceil(shares / sets), owner.groups // work.least_groups_together)
+    if work.chunks.rows > 1:  # Each run of groups decodes the rows of all the others as well.
+        runs = min(runs, max(4, math.ceil(held / sets / (32 * tuning.large_state))))
+    runs = tuning.ranges or max(runs, 1)
+    labels = [each.name for each in owner.feed.labels if not each.column.traits.computes]
+    draft = Pass(
+        streams=(),
+        owned=frozenset(owned),
+        train_bounds=np.array([0, work.trains]),
+        group_bounds=_group_bounds(owner.code, owner.groups, runs),
+        code=owner.code,
+        window_trains=_window_trains(owner.groups / runs, tuning),
+        strategy="by_group",
+        by=" and ".join(labels),
     )
-    merged = [censuses[number] for number in members if number not in owned]
-    sent = sum(c.short_state_bytes if draft.code is None else c.state_bytes for c in merged)
-    shares = _count_shares(sent, int(costs.sum()))
-    columns = [column for number in members for column in censuses[number].feed.columns]
-    if draft.code is None and _wide([censuses[number] for number in members]):
-        shares = max(shares // _TILES_FOR_RANGES, 1)
-    if any(column.traits.opaque for column in columns):  # Its cost is unknown, and may be large.
-        shares = max(shares, int(np.clip((64 << 20) // max(sent, 1), 8, 256)))
-    if draft.code is None:
-        if any(censuses[number].feed.reducer.ordered for number in members):
-            shares = min(shares, _MOST_PARTS)
-        weights = np.maximum(costs, 1) * np.any([censuses[n].rows for n in members], axis=0)
-        return Pass(streams, owned, even_bounds(weights, shares, good_cuts(columns, len(costs))))
-    size = sum(censuses[n].state_bytes + censuses[n].kept_bytes for n in owned)
-    if any(column.traits.multi_row_chunks for column in columns):
-        shares = min(shares, 4)
-    order = np.argsort(draft.code, kind="stable")
-    if not owned:  # Then a group may be cut, and sixteen cells still fill a large node.
-        bounds = np.unique(np.arange(shares + 1) * len(order) // shares)
-        return Pass(streams, owned, bounds, order, draft.by)
-    shares = max(shares, min(-(-size // max(_large(censuses[members[0]]), 1)), _MOST_SHARES * 64))
-    rows = np.bincount(draft.code + 1)  # Rows without a label come first.
-    bounds = np.unique(np.append(0, rows.cumsum())[even_bounds(rows, min(shares, len(rows)))])
-    return Pass(streams, owned, bounds, order, draft.by)
+    return laid_out(work, draft, sets)
 
 
-def _wide(censuses: Sequence[Census]) -> bool:
-    """Whether tiles will be free, and so give shares without more states to merge."""
-    feeds = [census.feed for census in censuses]
-    return (
-        tileable(feeds)
-        and part_read_again(feeds) < 0.01
-        and not any(feed.lead.traits.compressed for feed in feeds)
-        and feeds[0].lead.field.nbytes >= _TILES_FOR_RANGES * TILE_BYTES
+def _following_sweep(work: Work, code: Array, groups: int) -> Pass:
+    """Each share gets enough trains to be worth the loading of a group's constants."""
+    tuning, sets = work.tuning, _free_modules(work)
+    states = sum(census.short_state_bytes for census in work.censuses.values())
+    ranges = tuning.ranges or max(round(count_shares(states // sets, work) / sets), 1)
+    full_windows = max(int(np.count_nonzero(work.rows)) // tuning.window_trains, 1)
+    most_runs = max(groups // work.least_groups_together, 1)
+    runs = min(math.ceil(ranges / full_windows), most_runs)
+    draft = Pass(
+        streams=(),
+        train_bounds=_train_bounds(work, max(round(ranges / runs), 1)),
+        group_bounds=_group_bounds(code, groups, runs),
+        code=code,
+        window_trains=_window_trains(groups / runs, tuning),
+        strategy="by_group",
+        by="cell",
     )
+    return laid_out(work, draft, sets)
 
 
-def _count_shares(sent: int, total: int) -> int:
-    """As many as merging allows, if each share sends back `sent` bytes of state."""
-    sent = max(sent, 1)
-    # A short run gets a few all the same, in a number that common worker counts divide.
-    # With large states, the root balances the workers' time against the caller's merging.
-    few = min(8, total // (2 * sent) if sent < _SMALL_STATE else math.isqrt(total // (4 * sent)))
-    few = 1 << few.bit_length() >> 1
-    many = min(total // SHARE_BYTES, max(_MOST_SHARES, total // _LARGEST_SHARE))
-    return max(1, few, min(many, total // (_READ_PER_STATE * sent)))
+def _window_trains(groups_in_share: float, tuning: Tuning) -> int:
+    """A share of few groups takes more trains at once, so that a window is worth setting up."""
+    return max(tuning.window_trains, int(_FEWEST_WINDOW_ROWS / max(groups_in_share, 1)))
+
+
+def _free_modules(work: Work) -> int:
+    """The number of modules if each can be a share's region at no cost, and otherwise 1."""
+    free = work.cuttable and work.times_read(work.regions(work.modules)) <= FREE
+    return work.modules if free else 1
+
+
+def _free_regions(work: Work, least_bytes: int) -> int:
+    """The most regions of at least this size that cost no further reading."""
+    if work.cuttable:
+        for count in (work.frame.nbytes // least_bytes, work.modules):
+            if count and work.times_read(work.regions(count)) <= FREE:
+                return count
+    return 1
+
+
+def _train_bounds(work: Work, ranges: int) -> Array:
+    weights = np.maximum(work.train_bytes, 1) * (work.rows > 0)
+    return even_bounds(weights, ranges, good_cuts(work.columns, work.trains))
+
+
+def _group_bounds(code: Array, groups: int, runs: int) -> Array:
+    """Runs of groups with about as many rows each. Rows without a label go with the first."""
+    firsts = np.sort(code, kind="stable").searchsorted(np.arange(groups + 1, dtype=code.dtype))
+    bounds = even_bounds(np.diff(firsts), min(runs, groups))
+    bounds[0] = -1
+    return bounds
+
+
+def count_shares(state_bytes: int, work: Work) -> int:
+    """As many shares as are worth their start and their merge, if each sends back this state."""
+    tuning, read_bytes, state_bytes = work.tuning, work.read_bytes, max(state_bytes, 1)
+    if tuning.ranges is not None:
+        return tuning.ranges
+    worth_starting = read_bytes // tuning.share_bytes
+    worth_merging = read_bytes // (tuning.read_per_state * state_bytes)
+    # With more shares than this, even a large node would wait for the caller's merging.
+    balanced = math.isqrt(int(read_bytes * tuning.merge_speed / tuning.read_speed) // state_bytes)
+    manageable = max(min(tuning.most_shares, balanced), read_bytes // tuning.largest_share)
+    shares = max(min(worth_starting, worth_merging, manageable), _for_short_run(state_bytes, work))
+    if work.opaque:  # The cost of a user's function is unknown, and may be large.
+        shares = max(shares, min(max((64 << 20) // state_bytes, 8), 256))
+    return shares
+
+
+def _for_short_run(state_bytes: int, work: Work) -> int:
+    """1, 2, 4 or 8, which common numbers of workers divide."""
+    if state_bytes < _SMALL_STATE:
+        affordable = work.read_bytes // (2 * state_bytes)
+    else:  # Reading takes 1/n of the time and merging n times as long, so a root balances them.
+        affordable = math.isqrt(work.read_bytes // (4 * state_bytes))
+    return next((count for count in (8, 4, 2) if count <= affordable), 1)

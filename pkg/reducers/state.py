@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,7 +84,8 @@ class State:
     def update(self, batch: Batch) -> None:
         arrays = dict(self._arrays)
         kept = self._reducer.update(arrays, batch)
-        self._write_back(arrays, self._arrays)
+        if any(map(operator.is_not, arrays.values(), self._arrays.values())):
+            self._write_back(arrays, self._arrays)
         if self._keeps:
             places = {"group": batch.group, "index": batch.index, "frame": batch.frame}
             self.keep({**(kept or {}), **places})

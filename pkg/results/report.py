@@ -30,6 +30,8 @@ class Report:
         For each source of a join by pulse, the number of its frames that have no partner.
     unlabelled
         For each reducer, the rows left out for lack of a label, weight or ``where`` value.
+    counted
+        What steps have counted with `Step.tally`, such as pixels without constants.
     replays
         A sentence for each time that work was run again.
     coverage
@@ -59,6 +61,7 @@ class Report:
     lost: dict[str, int] = dataclasses.field(default_factory=dict)
     unpaired: dict[str, int] = dataclasses.field(default_factory=dict)
     unlabelled: dict[str, int] = dataclasses.field(default_factory=dict)
+    counted: dict[str, int] = dataclasses.field(default_factory=dict)
     replays: list[str] = dataclasses.field(default_factory=list)
     coverage: float = 1.0
     resumed: float = 0.0
@@ -110,6 +113,7 @@ class Report:
             "trains absent": self.lost,
             "frames unpaired": self.unpaired,
             "rows unlabelled": self.unlabelled,
+            "counted": self.counted,
         }
         for title, counts in counted.items():
             if any(counts.values()):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.call import Call
+from ..engine.intake import Intake
 from ..functors.columns.column import Selection
 from ..functors.columns.field import as_index
 from ..functors.runtime.arrays import Array
@@ -61,7 +62,7 @@ def check_reducer(reducer: Reducer, source: Any, *, rtol: float = 1e-9) -> None:
     with Call(Options(backend="serial")) as call:
         feed = Feed.of("reducer", reducer, call.bind(trains(source)))
         index = np.arange(len(feed.ids))
-        index = index[Selection(index).get(feed.lead).counts > 0]
+        index = index[Selection(index).get(feed.values).counts > 0]
         if len(index) < 3:
             raise ValueError(f"check_reducer needs rows in 3 trains or more, not {len(index)}.")
         guarded: Any = _Guarded(feed.reducer)
@@ -106,7 +107,7 @@ class _Trial:
         feed = feed or self.feed
         state = feed.new_state()
         for batch in batches:
-            feed.take_in(state, Selection(batch))
+            Intake(feed, state).take(Selection(batch))
         return state
 
     def outputs(self, state: State) -> Arrays:
@@ -145,7 +146,7 @@ class _Trial:
             self.compare("order", self.state(list(index[::-1, None])), rtol)
 
     def check_pixels(self) -> None:
-        shape = self.feed.lead.field.shape
+        shape = self.feed.values.field.shape
         for name, array in self.expected.items():
             if array.ndim <= len(shape) or array.shape[array.ndim - len(shape) :] != shape:
                 raise AssertionError(

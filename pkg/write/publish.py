@@ -55,13 +55,13 @@ class Destination:
 
 
 class Output:
-    """The `Outlet` of `Write`. Use it as a context, with the right to write the file in hand."""
+    """The `OpenSink` of `Write`. Use it as a context, with the right to write the file in hand."""
 
-    def __init__(self, destination: Destination, spouts: Parts, resumable: bool) -> None:
-        self.spouts = spouts
+    def __init__(self, destination: Destination, writers: Parts, resumable: bool) -> None:
+        self.writers = writers
         self._destination = destination
         self._path = destination.path
-        self._root = spouts.folder.parent
+        self._root = writers.folder.parent
         self._resumable = resumable
         self._published = False
 
@@ -69,7 +69,7 @@ class Output:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        folder = self.spouts.folder
+        folder = self.writers.folder
         with contextlib.suppress(OSError):
             if (folder / _UNFINISHED).exists() or os.listdir(folder) == [_RESUMABLE]:
                 _remove(folder)
@@ -93,7 +93,7 @@ class Output:
             if (folder / _UNFINISHED).exists():
                 _remove(folder)
         if not finished:
-            with commit(self.spouts.folder / (_RESUMABLE if self._resumable else _UNFINISHED)):
+            with commit(self.writers.folder / (_RESUMABLE if self._resumable else _UNFINISHED)):
                 pass
 
     def publish(self, receipts: Sequence[Arrays], facts: Mapping[str, str | Array]) -> None:
@@ -108,8 +108,8 @@ class Output:
             self._check_parts(receipts, "Do the workers and the caller see the same folder?")
             with new_file(self._path) as file:
                 write_rows = contents.link_rows if linked else contents.copy_rows
-                write_rows(file, self.spouts, receipts)
-                contents.label(file.root, self.spouts, receipts, facts)
+                write_rows(file, self.writers, receipts)
+                contents.label(file.root, self.writers, receipts, facts)
                 self._destination.complete(file.root)
                 # With the old output's folders, in case this call is killed before it removes them.
                 file.root.attrs["folders"] = json.dumps(sorted(used | replaced))
@@ -130,7 +130,7 @@ class Output:
     def dataset(self, receipts: Sequence[Arrays], final: bool) -> xarray.Dataset:
         import xarray
 
-        ids, counts = contents.trains_written(self.spouts, receipts)
+        ids, counts = contents.trains_written(self.writers, receipts)
         attrs = {"path": str(self._path)} if final else {}
         return xarray.Dataset({"rows": ("trainId", counts)}, {"trainId": ids}, attrs)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
-from ..engine.sink import Outlet, Sink
+from ..engine.sink import OpenSink, Sink
 from ..functors.columns.column import Column, walk
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
@@ -111,10 +111,10 @@ class Write(Sink):
         """Add what a subclass's format needs besides the rows. It runs in the caller."""
 
     @contextlib.contextmanager
-    def outlet(self, feed: Feed, shares: int, resumable: bool) -> Iterator[Outlet]:
+    def open(self, feed: Feed, shares: int, resumable: bool) -> Iterator[OpenSink]:
         import h5py  # noqa: F401  Once, before the workers are forked.
 
-        path, lead = Path(self.path), feed.lead.field
+        path, lead = Path(self.path), feed.values.field
         fields = {}
         for number, (name, source) in enumerate(self.fields.items()):
             field = feed.others[source].field if number else lead

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...columns.column import Column, Fill, Selection, Values
-from ...columns.field import Field, Region, narrowed
+from ...columns.field import Field, Region, narrowed, whole
 from ...columns.stored import Stored
 from ...runtime.arrays import Array, is_masked
 from ...runtime.buffers import scratch
@@ -74,12 +74,12 @@ class Modules(Column):
             return Values(np.ma.MaskedArray(out, mask.reshape(out.shape)), counts)
         return Values(out, counts)
 
-    def filler(self, selection: Selection) -> Fill | None:
+    def reader(self, selection: Selection) -> Fill | None:
         entry, row, _ = self.locate(selection)
         index = selection.index[entry]
         if not self.complete and not all(part.counts[index].all() for part in self.inputs):
             return None
-        fills = [part.filler_of(part.first[index] + row) for part in self.inputs]
+        fills = [part.reader_of(part.first[index] + row) for part in self.inputs]
 
         def fill(run: slice, out: Array) -> None:
             planes = out if self.field.modules is not None else out[:, None]
@@ -95,6 +95,12 @@ class Modules(Column):
             parts, within = tuple(parts[place] for place in places), region[1:]
         narrow = [part.narrow(within) for part in parts]
         return Modules(narrowed(self.field, region), self.counts, narrow, self.blank)
+
+    def cut_from(self) -> tuple[Field, Region]:
+        module, region = self.inputs[0].cut_from()
+        modules = () if self.field.modules is None else self.field.shape[:1]
+        field = dataclasses.replace(self.field, shape=modules + module.shape, coords={})
+        return field, whole(modules) + region
 
     def take(self, positions: Array) -> Modules:
         parts = [part.take(positions) for part in self.inputs]

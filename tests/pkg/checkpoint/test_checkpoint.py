@@ -16,12 +16,10 @@ import xarray  # noqa: F401  Once, and not in each forked child.
 from disk_faults import full_disk, in_child, killed_at_each_step, public_folder, read_only
 from leaks import nothing_left, wait_until
 from leaks import run as run_program
+from tuned import Tuned
 
 import trainmap as tm
-from trainmap.checkpoint import checkpoint
-from trainmap.checkpoint import format as journal
 from trainmap.functors.files.npz import read_npz, write_npz
-from trainmap.planning import strategies as planner
 
 FRAMES = np.random.default_rng(5).normal(100, 10, (160, 4, 8))
 CELLS = np.tile(np.arange(4), 40)
@@ -78,7 +76,7 @@ def stop_at(part, reducers, source, path, **options):
 
 
 def header(path):
-    return read_npz(path, kind="checkpoint")[1]["header"]
+    return read_npz(path, kind="checkpoint", version=2)[1]["header"]
 
 
 @pytest.fixture
@@ -86,22 +84,26 @@ def path(tmp_path):
     return tmp_path / "job.ckpt"
 
 
+# Small data is treated as large: shares own groups, and records go to segments.
+LARGE = {"strategies": ("by_group", "by_region"), "large_state": 256, "head_bytes": 100_000}
+
+
 @pytest.fixture
-def large(monkeypatch):
-    """Small data is treated as large: shares own groups, and records go to segments."""
-    monkeypatch.setattr(planner, "LARGE_STATE", 256)
-    monkeypatch.setattr(journal, "_HEAD_BYTES", 100_000)
+def large():
+    tuned = Tuned(**LARGE)
+    assert tuned.strategies(reducers(), source())["cell"] == "by_group"
+    return tuned
 
 
 @pytest.mark.parametrize(
     ("backend", "part"), [("processes", 0.2), ("threads", 0.5), ("serial", 0.7)]
 )
 def test_a_resumed_call_gives_the_same_bits(path, large, backend, part):
-    whole = tm.reduce(reducers(), source(), workers=1)
+    whole = large.reduce(reducers(), source(), workers=1)
     np.testing.assert_allclose(whole["cell"]["std"], FRAMES.reshape(40, 4, 4, 8).std(0))
-    coverage = stop_at(part, reducers(), source(), path, workers=2)
+    coverage = stop_at(part, reducers(), source(), path, workers=2, **large.options)
     with nothing_left():
-        result = tm.reduce(reducers(), source(), checkpoint=path, workers=3, backend=backend)
+        result = large.reduce(reducers(), source(), checkpoint=path, workers=3, backend=backend)
     assert_same(result, whole)
     assert result.report.resumed == coverage and whole.report.resumed == 0
     assert {file.name for file in path.parent.iterdir()} <= {"job.ckpt", "job.ckpt.pieces"}
@@ -129,8 +131,8 @@ def test_computed_labels_masks_text_and_dropped_trains(path):
     assert result.report.dropped == [3, 10, 17, 24] and result.report.unlabelled == {"x": 1}
 
 
-def test_every_reducer_resumes(path, large, monkeypatch):
-    monkeypatch.setattr(planner, "LARGE_KEPT", 256)
+def test_every_reducer_resumes(path):
+    large = Tuned(**LARGE, large_kept=256)
     job = {
         "median": tm.Median(by="cell"),
         "quantile": tm.Quantile("data", [0.1, 0.9]),
@@ -140,10 +142,10 @@ def test_every_reducer_resumes(path, large, monkeypatch):
         "top": tm.TopK("data", 3, key="cell"),
         "covariance": tm.Covariance("data", "cell"),
     }
-    whole = tm.reduce(job, source(), backend="serial")
+    whole = large.reduce(job, source(), backend="serial")
     for part in (0.1, 0.5, 0.8):
-        stop_at(part, job, source(), path, backend="serial")
-    assert_same(tm.reduce(job, source(), checkpoint=path, backend="serial"), whole)
+        stop_at(part, job, source(), path, backend="serial", **large.options)
+    assert_same(large.reduce(job, source(), checkpoint=path, backend="serial"), whole)
 
 
 PROGRAM = """
@@ -189,55 +191,54 @@ def test_an_empty_source(path):
         assert result["n"]["count"].values.tolist() == [0, 0]
 
 
-def test_another_memory_keeps_the_tiles(path, large, monkeypatch):
-    monkeypatch.setattr(planner, "LARGE_KEPT", 256)
+def test_another_memory_keeps_the_regions(path):
+    large = Tuned(**LARGE, large_kept=256)
     frames = np.random.default_rng(1).random((160, 16, 64))
     job = {"cell": tm.Median(by="cell")}
-    small = tm.plan(job, source(frames), workers=1, memory="1 GB").peak_memory
-    shares = [len(tm.plan(job, source(frames), memory=size).shares) for size in (small, "1 GB")]
+    small = large.plan(job, source(frames), workers=1, memory="1 GB").peak_memory
+    shares = [len(large.plan(job, source(frames), memory=size).shares) for size in (small, "1 GB")]
     assert shares[0] != shares[1]
-    stop_at(0.5, job, source(frames), path, memory=small)
-    result = tm.reduce(job, source(frames), checkpoint=path, memory="1 GB")
+    stop_at(0.5, job, source(frames), path, memory=small, **large.options)
+    result = large.reduce(job, source(frames), checkpoint=path, memory="1 GB")
     assert result.report.shares == shares[0] and result.report.resumed >= 0.5
     expected = np.median(frames.reshape(40, 4, 16, 64), 0)
     np.testing.assert_allclose(result["cell"]["median"], expected, rtol=1e-15)
 
 
-def test_finished_pieces_and_kept_rows_are_written_once(path, large, monkeypatch):
-    monkeypatch.setattr(journal, "_HEAD_BYTES", 1)
-    monkeypatch.setattr(journal, "_SEGMENT_BYTES", 20_000)
+def test_finished_pieces_and_kept_rows_are_written_once(path):
+    large = Tuned(**LARGE | {"head_bytes": 1}, segment_bytes=20_000)
     seen = {}
-    for _ in tm.watch(reducers(), source(), every=0, checkpoint=path, checkpoint_every=0):
+    for _ in large.watch(reducers(), source(), every=0, checkpoint=path, checkpoint_every=0):
         for file in path.with_name("job.ckpt.pieces").iterdir():
             assert seen.setdefault(file, file.stat().st_ino) == file.stat().st_ino
     assert len(seen) > 4 and all(file.exists() for file in seen)
     arrays = [array for file in seen for array in np.load(file).values() if hasattr(array, "ndim")]
     assert sum(array.nbytes for array in arrays) < 1.3 * FRAMES.nbytes
-    assert_same(tm.reduce(reducers(), source(), checkpoint=path), tm.reduce(reducers(), source()))
+    assert_same(
+        large.reduce(reducers(), source(), checkpoint=path), large.reduce(reducers(), source())
+    )
 
 
-def test_the_default_interval_spares_what_is_quick_to_do_again(path, monkeypatch):
+def test_the_default_interval_spares_what_is_quick_to_do_again(path):
     for _ in tm.watch(reducers(), source(), every=0, checkpoint=path):
         assert not path.exists() or header(path)["done"] == header(path)["shares"]
     path.unlink()
-    monkeypatch.setattr(checkpoint, "_INTERVAL", 0)
-    monkeypatch.setattr(checkpoint, "_LARGE", 0)
-    monkeypatch.setattr(checkpoint, "_FIRST_SPEED", 1)
-    tm.reduce(reducers(), source(), checkpoint=path)
+    slow_disk = Tuned(commit_seconds=0, large_commit=0, commit_speed=1)
+    slow_disk.reduce(reducers(), source(), checkpoint=path)
     assert not path.exists()
-    tm.reduce(reducers(), source(), checkpoint=path, checkpoint_every=3600)
+    slow_disk.reduce(reducers(), source(), checkpoint=path, checkpoint_every=3600)
     assert header(path)["done"] == header(path)["shares"]
 
 
 def test_sigkill_at_each_step_of_a_commit(tmp_path, path, large):
     job, trains = {"cell": tm.MeanStd(by="cell")}, source()
-    whole, resumed = tm.reduce(job, trains), set()
+    whole, resumed = large.reduce(job, trains), set()
 
     def run():
-        tm.reduce(job, trains, checkpoint=path, checkpoint_every=0, backend="serial")
+        large.reduce(job, trains, checkpoint=path, checkpoint_every=0, backend="serial")
 
     for _ in killed_at_each_step(run):
-        result = tm.reduce(job, trains, checkpoint=path, backend="serial")
+        result = large.reduce(job, trains, checkpoint=path, backend="serial")
         assert_same(result, whole)
         resumed.add(result.report.resumed)
         shutil.rmtree(tmp_path)
@@ -258,12 +259,12 @@ def started(action):
 
 
 def test_sigkill_at_random_moments(path, large):
-    whole, chance, done = tm.reduce(reducers(), stepped(nothing)), random.Random(3), [0]
+    whole, chance, done = large.reduce(reducers(), stepped(nothing)), random.Random(3), [0]
 
     def run():
         slow = stepped(lambda index: time.sleep(0.01))
         workers = chance.randint(1, 3)
-        tm.reduce(reducers(), slow, checkpoint=path, checkpoint_every=0, workers=workers)
+        large.reduce(reducers(), slow, checkpoint=path, checkpoint_every=0, workers=workers)
 
     def progressed():
         return not child.is_alive() or (path.exists() and header(path)["done"] > done[-1])
@@ -277,7 +278,7 @@ def test_sigkill_at_random_moments(path, large):
         assert child.exitcode in (0, -signal.SIGKILL)
         done.append(header(path)["done"])
     assert 0 < done[1] < whole.report.shares and done == sorted(done)
-    assert_same(tm.reduce(reducers(), stepped(nothing), checkpoint=path), whole)
+    assert_same(large.reduce(reducers(), stepped(nothing), checkpoint=path), whole)
 
 
 def stalled(path, ready, **options):
@@ -407,12 +408,12 @@ def test_totals_with_part_of_a_skipped_train_are_never_saved(tmp_path, large):
     def copy(done, total):
         copies.append(shutil.copytree(path.parent, tmp_path / f"copy{len(copies)}") / path.name)
 
-    whole = tm.reduce(job, trains, checkpoint=path, progress=copy, **options)
+    whole = large.reduce(job, trains, checkpoint=path, progress=copy, **options)
     expected = np.delete(FRAMES.reshape(40, 4, 4, 8), 20, 0).mean(0)
     np.testing.assert_allclose(whole["cell"]["mean"], expected)
     assert len(copies) >= 8
     for each in copies:
-        assert_same(tm.reduce(job, trains, checkpoint=each, **options), whole)
+        assert_same(large.reduce(job, trains, checkpoint=each, **options), whole)
 
 
 def test_a_mismatch_says_what_changed(tmp_path, path):
@@ -435,7 +436,7 @@ def test_a_mismatch_says_what_changed(tmp_path, path):
         "train_ids changed": {"pick": slice(1, None)},
         "seed changed": {"seed": 1},
         "version changed from None to 'b'": {"version": "b"},
-        "order of the reducers": {"flip": True},
+        "order of (the )?reducers": {"flip": True},
     }
     for words, change in changes.items():
         with pytest.raises(tm.CheckpointError, match=words):
@@ -453,7 +454,7 @@ def test_a_damaged_or_foreign_file_is_refused_and_kept(tmp_path, path):
     flipped = bytearray(good)
     flipped[good.index(FRAMES[0].tobytes())] ^= 1
     np.savez(tmp_path / "mine.npz", x=np.arange(3))
-    write_npz(tmp_path / "newer", {}, {"header": {}}, kind="checkpoint", version=2)
+    write_npz(tmp_path / "newer", {}, {"header": {}}, kind="checkpoint", version=3)
     write_npz(tmp_path / "hollow", {}, {"header": {}}, kind="checkpoint")
     others = [(tmp_path / name).read_bytes() for name in ("mine.npz", "newer", "hollow")]
     for contents in [b"", b"my notes", good[:100], good[:-1], bytes(flipped), *others]:
@@ -464,14 +465,14 @@ def test_a_damaged_or_foreign_file_is_refused_and_kept(tmp_path, path):
 
 
 def test_a_lost_or_short_segment_is_named(path, large):
-    tm.reduce(reducers(), source(), checkpoint=path)
+    large.reduce(reducers(), source(), checkpoint=path)
     segment = min(path.with_name("job.ckpt.pieces").iterdir())
     os.truncate(segment, 200)
     with pytest.raises(tm.CheckpointError, match=f"{segment.name} is damaged"):
-        tm.reduce(reducers(), source(), checkpoint=path)
+        large.reduce(reducers(), source(), checkpoint=path)
     segment.unlink()
     with pytest.raises(tm.CheckpointError, match=f"{segment.name} is missing"):
-        tm.reduce(reducers(), source(), checkpoint=path)
+        large.reduce(reducers(), source(), checkpoint=path)
 
 
 def test_a_full_disk_leaves_the_last_commit(path):

@@ -1,4 +1,4 @@
-"""Shares of many blocks, whose rows are looked up together and read piece by piece."""
+"""Shares of many blocks, whose rows are looked up together and run as a flat list."""
 
 import os
 import signal
@@ -8,21 +8,18 @@ import h5py
 import numpy as np
 import pytest
 from extra_data.components import AGIPD1M
+from tuned import Tuned
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.engine import blocks
-from trainmap.planning import strategies as planner
 
 SHAPE = (64, 64)
 
 
-@pytest.fixture(autouse=True, params=[1, 5])
-def small_blocks(request, monkeypatch):
+@pytest.fixture(params=[1, 5])
+def tuned(request):
     """Blocks of part of a train, and of several trains."""
-    for module in (planner, blocks):
-        monkeypatch.setattr(module, "BLOCK_BYTES", request.param << 15)
-    monkeypatch.setattr(planner, "_count_shares", lambda sent, total: 2)
+    return Tuned(block_bytes=request.param << 15, ranges=2)
 
 
 class Corner(tm.Step):
@@ -47,14 +44,14 @@ def write_stack(folder, dtypes=("<f4", "<f4", "<f4"), chunks=(1, *SHAPE)):
     return frames, paths
 
 
-def corners_and_sum(source, step=None, **options):
+def corners_and_sum(tuned, source, step=None, **options):
     reducers = {"corner": tm.Collect("corner"), "total": tm.Sum()}
-    return tm.reduce(reducers, source.apply_frames(step or Corner()), **options)
+    return tuned.reduce(reducers, source.apply_frames(step or Corner()), **options)
 
 
 @pytest.mark.parametrize("modules", [1, 2])
 @pytest.mark.parametrize("gaps", [False, True])
-def test_small_and_large_rows_of_a_detector_stay_with_their_trains(tmp_path, modules, gaps):
+def test_small_and_large_rows_of_a_detector_stay_with_their_trains(tuned, tmp_path, modules, gaps):
     options = {"trains": 30, "frames": 3, "module_shape": SHAPE, "trains_per_file": 7}
     tm.testing.write_run(tmp_path, modules=modules, gaps=gaps, **options)
     detector = AGIPD1M(extra_data.RunDirectory(tmp_path, parallelize=False))
@@ -62,7 +59,7 @@ def test_small_and_large_rows_of_a_detector_stay_with_their_trains(tmp_path, mod
     cells = np.fmax.reduce(detector["image.cellId"].ndarray(fill_value=np.nan, astype=float))
     source = tm.trains(detector).apply_frames(kernels.LitPixels(0.1, mask_bits=0))
     reducers = {"lit": tm.Collect("lit"), "total": tm.Sum(by="cellId")}
-    result = tm.reduce(reducers, source, workers=2)
+    result = tuned.reduce(reducers, source, workers=2)
     lit = result["lit"]["value"]
     np.testing.assert_array_equal(lit, (frames > np.float32(0.1)).sum(axis=(1, 2, 3)))
     np.testing.assert_array_equal(lit["trainId"], detector["image.data"].train_id_coordinates())
@@ -73,11 +70,11 @@ def test_small_and_large_rows_of_a_detector_stay_with_their_trains(tmp_path, mod
 
 @pytest.mark.parametrize("chunks", [None, (1, 64, 64), (4, 64, 64), (4, 32, 64), (2, 64, 48)])
 @pytest.mark.parametrize("rows", [np.s_[:], np.s_[:40], np.s_[::2]])
-def test_any_layout_order_and_region(tmp_path, chunks, rows):
+def test_any_layout_order_and_region(tuned, tmp_path, chunks, rows):
     frames, paths = write_stack(tmp_path, ("<f4", ">f4", "<f4"), chunks)
     shuffled = tm.hdf5(paths, "data").roi(rows).shuffle(3)
     for source in (shuffled, tm.hdf5(paths, "data").roi(rows)):
-        result = corners_and_sum(source, backend="serial")
+        result = corners_and_sum(tuned, source, backend="serial")
         np.testing.assert_array_equal(result["corner"]["value"], source.train_ids)
         np.testing.assert_array_equal(result["total"]["sum"], frames[:, rows].sum(axis=0))
 
@@ -91,18 +88,18 @@ def crash():
 
 
 @pytest.mark.parametrize("fault", [refuse, crash])
-def test_a_fault_within_a_span_costs_its_train_alone(tmp_path, fault):
+def test_a_fault_within_a_window_costs_its_train_alone(tuned, tmp_path, fault):
     frames, paths = write_stack(tmp_path)
     source = tm.hdf5(paths, "data")
     with pytest.warns(RuntimeWarning, match="1 train was skipped"):
-        result = corners_and_sum(source, Corner(20, fault), on_error="skip", workers=2)
+        result = corners_and_sum(tuned, source, Corner(20, fault), on_error="skip", workers=2)
     assert list(result.report.skipped) == [20]
     np.testing.assert_array_equal(result["corner"]["value"], np.delete(np.arange(90), 20))
     np.testing.assert_array_equal(result["total"]["sum"], np.delete(frames, 20, 0).sum(axis=0))
 
 
-def test_a_file_that_is_cut_short_within_a_span_is_named(tmp_path):
+def test_a_file_that_is_cut_short_within_a_window_is_named(tuned, tmp_path):
     paths = write_stack(tmp_path)[1]
     step = Corner(3, lambda: os.truncate(paths[0], 100_000))
     with pytest.raises(tm.DataError, match=r"0\.h5 is truncated"):
-        corners_and_sum(tm.hdf5(paths, "data"), step, backend="serial")
+        corners_and_sum(tuned, tm.hdf5(paths, "data"), step, backend="serial")

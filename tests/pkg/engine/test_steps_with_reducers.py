@@ -42,10 +42,10 @@ class HitsByCell(Hits):
 
 
 @pytest.mark.parametrize("by", [None, "cellId"])
-def test_tiles_do_not_repeat_the_step_behind_where(by):
+def test_regions_do_not_repeat_the_step_behind_where(by):
     source = large_run(trains=20).apply_frames(Hits())
     plan = tm.plan({"m": tm.MeanStd(by=by, where="hit")}, source, memory="100 GB")
-    assert all(len(sweep.tiles) == 1 for sweep in plan.passes)
+    assert all(len(sweep.regions) == 1 for sweep in plan.passes)
     assert plan.bytes_to_read == pytest.approx(20 * 352 * 4 * 2**20, rel=0.01)
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reducer_cases import Case, assert_same_bits
+from tuned import OWNING, Tuned
 
 import trainmap as tm
-from trainmap.planning import strategies as planner
 from trainmap.testing import check_reducer
 
 cases = st.builds(
@@ -27,26 +27,30 @@ cases = st.builds(
 ).filter(lambda case: case.shape or case.where != "good")
 
 
-@pytest.fixture
-def many_shares(monkeypatch):
-    monkeypatch.setattr(planner, "_count_shares", lambda merged, total: 7)
-
-
-@pytest.fixture
-def owned(monkeypatch):
-    monkeypatch.setattr(planner, "LARGE_STATE", 1)
-    monkeypatch.setattr(planner, "LARGE_KEPT", 1)
+many_shares = Tuned(strategies=("by_train",), ranges=7)
+owned = Tuned(**OWNING)
 
 
 @given(cases)
-def test_merged_shares_match_numpy(many_shares, case):
-    case.check(tm.reduce(case.reducers(), case.source, backend="serial"))
+def test_merged_shares_match_numpy(case):
+    result = many_shares.reduce(case.reducers(), case.source, backend="serial")
+    assert result.report.passes == 1 and result.report.shares > 1
+    case.check(result)
 
 
 @settings(max_examples=20)
-@given(cases)
-def test_owned_groups_match_numpy(owned, case):
-    case.check(tm.reduce(case.reducers(), case.source, backend="serial"))
+@given(cases.filter(lambda case: case.by is not None))
+def test_owned_groups_match_numpy(case):
+    assert owned.strategies(case.reducers(), case.source)["MeanStd"] == "by_group"
+    case.check(owned.reduce(case.reducers(), case.source, backend="serial"))
+
+
+@settings(max_examples=10)
+@given(cases.filter(lambda case: case.shape))
+def test_owned_regions_match_numpy(case):
+    tuned = Tuned(**OWNING | {"strategies": ("by_region",)})
+    assert tuned.strategies(case.reducers(), case.source)["Median"] == "by_region"
+    case.check(tuned.reduce(case.reducers(), case.source, backend="serial"))
 
 
 def dawdle(rows):
@@ -54,31 +58,30 @@ def dawdle(rows):
     return rows
 
 
-@pytest.mark.parametrize("plan", ["many_shares", "owned"])
+@pytest.mark.parametrize("plan", [many_shares, owned], ids=["merged", "owned"])
 @settings(max_examples=3)
 @given(case=cases)
-def test_bits_do_not_depend_on_workers_or_back_end(plan, request, case):
-    request.getfixturevalue(plan)
+def test_bits_do_not_depend_on_workers_or_back_end(plan, case):
     source, reducers = case.source.apply_frames(dawdle, field="data"), case.reducers()
-    expected = tm.reduce(reducers, source, backend="serial")
+    expected = plan.reduce(reducers, source, backend="serial")
     assert expected.report.shares > 1
     case.check(expected)
     for backend, workers in [("processes", 1), ("processes", 3), ("threads", 4)]:
-        assert_same_bits(tm.reduce(reducers, source, backend=backend, workers=workers), expected)
+        assert_same_bits(plan.reduce(reducers, source, backend=backend, workers=workers), expected)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "float32"])
 @pytest.mark.parametrize("by", [None, "cell"])
-def test_bits_do_not_depend_on_tiles(owned, dtype, by):
+def test_bits_do_not_depend_on_regions(dtype, by):
     case = Case(1, dtype, (6, 50), trains=200, by=by, where="good")
     reducers = case.reducers()
     reducers = {n: reducers[n] for n in ("Median", "Quantile", "MeanStd", "Max", "Pixels", "Ratio")}
-    roomy = tm.plan(reducers, case.source, workers=1)
+    roomy = owned.plan(reducers, case.source, workers=1)
     memory = int(roomy.peak_memory * 0.9)
-    while len(tm.plan(reducers, case.source, memory=memory).shares) <= len(roomy.shares):
+    while len(owned.plan(reducers, case.source, memory=memory).shares) <= len(roomy.shares):
         memory = int(memory * 0.9)
-    tiled = tm.reduce(reducers, case.source, memory=memory, workers=2)
-    assert_same_bits(tiled, tm.reduce(reducers, case.source, backend="serial"))
+    tiled = owned.reduce(reducers, case.source, memory=memory, workers=2)
+    assert_same_bits(tiled, owned.reduce(reducers, case.source, backend="serial"))
     case.check({name: tiled[name] for name in ("Median", "MeanStd", "Max", "Ratio")})
 
 
@@ -96,10 +99,10 @@ def test_no_rows_give_no_values(name):
     case.check(tm.reduce({name: case.reducers()[name]}, case.source, backend="serial"))
 
 
-def test_labels_that_a_step_computes(many_shares):
+def test_labels_that_a_step_computes():
     case = Case(4)
     source = case.source.apply_frames(lambda cell: cell + 0, field="cell")
-    case.check(tm.reduce(case.reducers(), source, workers=2))
+    case.check(many_shares.reduce(case.reducers(), source, workers=2))
 
 
 @settings(max_examples=15)
@@ -115,14 +118,14 @@ def test_combined_parts_match_numpy(case, cut):
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "int64", "uint64"])
-def test_integer_sums_never_wrap(many_shares, dtype):
+def test_integer_sums_never_wrap(dtype):
     ends = np.iinfo(dtype)
     rows = np.tile(np.array([ends.max, ends.min, ends.max - 1], dtype), (70_000, 1))
-    total = tm.reduce({"s": tm.Sum()}, rows, workers=2)["s"]["sum"]
+    total = many_shares.reduce({"s": tm.Sum()}, rows, workers=2)["s"]["sum"]
     assert total.values.tolist() == [70_000 * n for n in (ends.max, ends.min, ends.max - 1)]
 
 
-def test_a_spread_of_1_on_an_offset_of_1e9(many_shares):
+def test_a_spread_of_1_on_an_offset_of_1e9():
     rng = np.random.default_rng(5)
     x, y = 1e9 + rng.normal(size=(2, 3000, 2))
     wide = rng.uniform(1e-3, 1e9, 3000)
@@ -134,8 +137,8 @@ def test_a_spread_of_1_on_an_offset_of_1e9(many_shares):
         "tight": tm.Ratio("double", "wide"),
     }
     source = tm.trains(source)
-    whole = tm.reduce(reducers, source, workers=2)
-    halves = tm.combine(tm.reduce(reducers, part) for part in (source[:900], source[900:]))
+    whole = many_shares.reduce(reducers, source, workers=2)
+    halves = tm.combine(many_shares.reduce(reducers, part) for part in (source[:900], source[900:]))
     for result in (whole, halves):
         np.testing.assert_allclose(result["noise"]["std"], x.std(0), rtol=1e-8)
         np.testing.assert_allclose(result["self"]["covariance"], np.cov(x.T), atol=1e-8)

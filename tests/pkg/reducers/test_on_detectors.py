@@ -7,9 +7,9 @@ import extra_data
 import numpy as np
 import pytest
 from extra_data.components import AGIPD1M
+from tuned import Tuned
 
 import trainmap as tm
-from trainmap.planning import strategies as planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Falling back to raw")
 
@@ -18,7 +18,7 @@ def open_detector(folder):
     return AGIPD1M(extra_data.RunDirectory(folder, parallelize=False))
 
 
-def test_a_median_of_a_run_beyond_the_memory_with_gaps(tmp_path, monkeypatch):
+def test_a_median_of_a_run_beyond_the_memory_with_gaps(tmp_path):
     options = {"trains": 60, "frames": 3, "modules": [1, 5], "module_shape": (64, 128)}
     tm.testing.write_run(tmp_path, "agipd", "dark", gaps=True, **options)
     detector = open_detector(tmp_path)
@@ -26,10 +26,8 @@ def test_a_median_of_a_run_beyond_the_memory_with_gaps(tmp_path, monkeypatch):
     cells = np.fmax.reduce(detector["image.cellId"].ndarray(fill_value=np.nan, astype=float))
     source = tm.trains(detector).roi(np.s_[0])
     reducers = {"median": tm.Median(by="cellId"), "max": tm.Max(by="cellId")}
-    monkeypatch.setattr(planner, "LARGE_KEPT", 1)
-    monkeypatch.setattr(planner, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr("trainmap.planning.memory.BLOCK_BYTES", 1 << 16)
-    result = tm.reduce(reducers, source, memory=frames.size, workers=2)
+    tuned = Tuned(large_kept=1, block_bytes=1 << 16)
+    result = tuned.reduce(reducers, source, memory=frames.size, workers=2)
     assert result.report.bytes_read > frames.size
     for cell in np.unique(cells):
         own = frames[:, cells.ravel() == cell]

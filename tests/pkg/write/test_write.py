@@ -14,9 +14,9 @@ import pytest
 import xarray  # noqa: F401  Once, and not in each forked child.
 from disk_faults import full_disk, in_child, killed_at_each_step, public_folder, read_only
 from leaks import nothing_left
+from tuned import Tuned
 
 import trainmap as tm
-from trainmap.planning import strategies as planner
 
 COUNTS = np.array([3, 0, 5, 1, 4, 4, 2, 0, 6, 3, 2, 5] * 2)
 IDS = 500 + 2 * np.arange(len(COUNTS))
@@ -104,11 +104,11 @@ def test_small_shares_make_no_files(path):
 @pytest.mark.parametrize(
     "dtype", ["u1", "?", "<u2", ">i4", "f2", "f8", "c16", "S3", [("a", "u1"), ("b", "f4", 2)]]
 )
-def test_types(path, monkeypatch, dtype):
-    monkeypatch.setattr(planner, "_count_shares", lambda *_: 2)
+def test_types(path, dtype):
+    tuned = Tuned(ranges=2)
     values = (FRAMES[:, 0, 0] * 1000).astype(int).astype(dtype)
     compression = None if dtype == "f8" else "gzip"
-    tm.reduce({"out": in_parts(path, compression=compression)}, frames(values), backend="serial")
+    tuned.reduce({"out": in_parts(path, compression=compression)}, frames(values), backend="serial")
     assert (read(path)["data"] == values).all()
     with h5py.File(files(f"{path}.parts")[0]) as part:
         assert part["data"].compression == compression
@@ -124,9 +124,9 @@ def test_large_rows_are_chunked_by_module_and_compressed(path):
         assert part["data"].chunks == (1, 1, 64, 64)
 
 
-def test_trains_larger_than_a_block(path, any_write, monkeypatch):
-    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
-    result = tm.reduce({"out": any_write(path)}, frames())
+def test_trains_larger_than_a_block(path, any_write):
+    tuned = Tuned(block_bytes=2 * FRAMES[0].nbytes)
+    result = tuned.reduce({"out": any_write(path)}, frames())
     assert_whole(path)
     assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
 
@@ -159,17 +159,17 @@ def test_ragged_rows_from_a_step(path, any_write):
     assert found["number"].tolist() == found["frame"].tolist()
 
 
-def test_masked_values_stay_masked(path, any_write, monkeypatch):
-    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
+def test_masked_values_stay_masked(path, any_write):
+    tuned = Tuned(block_bytes=2 * FRAMES[0].nbytes)
     mask = (FRAMES > 15) & (np.arange(len(FRAMES)) % 20 == 6)[:, None, None, None]
     values = np.ma.MaskedArray(FRAMES.astype(np.int32), mask)
     source = {"ints": frames(values), "floats": frames(np.ma.MaskedArray(FRAMES, mask))}
-    tm.reduce({"out": any_write(path, ["ints", "floats"])}, source)
+    tuned.reduce({"out": any_write(path, ["ints", "floats"])}, source)
     with h5py.File(path) as file:
         np.testing.assert_array_equal(file["masks/ints"], mask)
         np.testing.assert_array_equal(file["ints"], values.filled(0))
         np.testing.assert_array_equal(file["floats"], np.where(mask, np.nan, FRAMES))
-    count = tm.reduce({"n": tm.Sum("ints")}, tm.hdf5(path))["n"]["count"]
+    count = tuned.reduce({"n": tm.Sum("ints")}, tm.hdf5(path))["n"]["count"]
     np.testing.assert_array_equal(count, (~mask).sum(0))
 
 
@@ -203,9 +203,10 @@ def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path):
 
 @pytest.mark.filterwarnings("ignore:1 train was skipped")
 @pytest.mark.parametrize("large_state", [64, 1 << 30], ids=["two passes", "one pass"])
-def test_a_skipped_train_leaves_no_row(path, any_write, monkeypatch, large_state):
-    monkeypatch.setattr(planner, "BLOCK_BYTES", 2 * FRAMES[0].nbytes)
-    monkeypatch.setattr(planner, "LARGE_STATE", large_state)
+def test_a_skipped_train_leaves_no_row(path, any_write, large_state):
+    tuned = Tuned(
+        block_bytes=2 * FRAMES[0].nbytes, large_state=large_state, strategies=("by_group",)
+    )
 
     def picky(rows):
         if (rows == FRAMES[7]).all(axis=(1, 2, 3)).any():  # The last frame of its train.
@@ -214,15 +215,15 @@ def test_a_skipped_train_leaves_no_row(path, any_write, monkeypatch, large_state
 
     source = tm.trains({"data": frames(), "cell": frames(PLACES)}).apply_frames(picky)
     job = {"out": any_write(path), "cells": tm.Sum(by="cell")}
-    assert list(tm.reduce(job, source, on_error="skip").report.skipped) == [IDS[2]]
+    assert list(tuned.reduce(job, source, on_error="skip").report.skipped) == [IDS[2]]
     np.testing.assert_array_equal(read(path)["data"], np.delete(FRAMES, np.s_[3:8], 0))
     with h5py.File(path) as file:
         assert file["index/skipped"][:].tolist() == [IDS[2]]
     assert_tidy(path)
 
 
-def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, monkeypatch):
-    monkeypatch.setattr(planner, "BLOCK_BYTES", FRAMES[0].nbytes)
+def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path):
+    tuned = Tuned(block_bytes=FRAMES[0].nbytes)
 
     def fragile(rows):
         if (rows == FRAMES[40]).all() and not (tmp_path / "died").exists():
@@ -230,7 +231,7 @@ def test_a_worker_that_dies_inside_a_part_is_replayed(tmp_path, path, monkeypatc
             os.kill(os.getpid(), signal.SIGKILL)
         return rows
 
-    assert tm.reduce({"out": in_parts(path)}, frames().apply_frames(fragile)).report.replays
+    assert tuned.reduce({"out": in_parts(path)}, frames().apply_frames(fragile)).report.replays
     assert_whole(path)
     assert_tidy(path)
 
@@ -335,16 +336,16 @@ def test_a_short_or_missing_part_is_noticed(path):
 
 
 @pytest.mark.parametrize("single_file", [False, True])
-def test_sigkill_at_each_step(tmp_path, single_file, monkeypatch):
-    monkeypatch.setattr(planner, "_count_shares", lambda *_: 1)
+def test_sigkill_at_each_step(tmp_path, single_file):
+    tuned = Tuned(ranges=1)
     options = {"checkpoint": tmp_path / "ckpt"}
-    tm.reduce({"out": in_parts(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
+    tuned.reduce({"out": in_parts(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
     path = tmp_path / "new" / "out.h5"
     shutil.copytree(tmp_path / "old", path.parent)
 
     def run():
         write = in_parts(path, overwrite=True, single_file=single_file)
-        tm.reduce({"out": write}, frames(), backend="serial", **options)
+        tuned.reduce({"out": write}, frames(), backend="serial", **options)
 
     seen = set()
     for _ in killed_at_each_step(run):

@@ -1,0 +1,183 @@
+"""Handing rows to a reducer: their groups and weights, the rows that it leaves out, and masks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..functors.columns.align import beside
+from ..functors.columns.column import Column, Selection
+from ..functors.columns.field import Name
+from ..functors.columns.stages import Stages
+from ..functors.runtime.arrays import Array, expand, is_masked, unknown
+from ..functors.steps.frame_call import staged_beside
+from ..planning.inputs import Feed, is_true
+from ..reducers.base import Batch
+from ..reducers.state import State, group_keys
+
+
+class Target(Protocol):
+    """What takes the batches: a reducer's state, or the writer of a sink."""
+
+    def update(self, batch: Batch) -> None: ...
+
+
+class _Notes(NamedTuple):
+    """All that a batch holds besides its fields, for the rows that `keep` flags, or for all."""
+
+    keep: Array | None
+    group: Array
+    weights: Array | None
+    position: Array
+    frame: Array
+
+
+_NotesOf = Callable[[slice, list[Any]], _Notes]
+
+
+@dataclasses.dataclass(eq=False)
+class Intake:
+    """One reducer's part in a share, or in one region of it.
+
+    `first_index` is added to the trains' positions. `unlabelled` counts the rows that lacked a
+    label, a weight or their ``where=`` value.
+    """
+
+    feed: Feed
+    target: Target
+    first_index: int = 0
+    unlabelled: int = 0
+
+    def take(self, selection: Selection) -> None:
+        """Read the selected rows, and add them to the target in one batch."""
+        feed = self.feed
+        values, counts = selection.get(feed.values)
+        if not len(values):
+            return
+
+        def side(name: object, column: Column) -> Array:
+            return beside(selection, counts, column, feed.ids, (feed.reducer.field, name))
+
+        index = selection.index.repeat(counts)
+        row = expand(counts)[1] if selection.row is None else selection.row.repeat(counts)
+        notes = self._notes(index, row, [side(*chooser) for chooser in feed.choosers])
+        others = {name: side(name, column) for name, column in feed.others.items()}
+        pixels = None if feed.pixels is None else side(feed.reducer.where, feed.pixels)
+        self._update(notes, values, others, pixels)
+
+    def stage(self, selection: Selection, stages: Stages) -> None:
+        """Add the stages that do `take` for each block of these single rows."""
+        feed = self.feed
+        values_at = selection.staged(feed.values, stages)
+        others_at = [
+            (name, self._side(name, c, selection, stages)) for name, c in feed.others.items()
+        ]
+        pixels_at = None
+        if feed.pixels is not None:
+            pixels_at = self._side(feed.reducer.where, feed.pixels, selection, stages)
+        notes_of = self._stage_notes(selection, stages)
+
+        def update(rows: slice, made: list[Any]) -> None:
+            others = {}
+            for name, at in others_at:
+                others[name] = made[at]
+            pixels = None if pixels_at is None else made[pixels_at]
+            self._update(notes_of(rows, made), made[values_at], others, pixels)
+
+        stages.add(update)
+
+    def _stage_notes(self, selection: Selection, stages: Stages) -> _NotesOf:
+        """Stored labels are looked up now for all rows. Computed ones have to wait for a block."""
+        feed, index, row = self.feed, selection.index, selection.row
+        assert row is not None
+        if not all(column.traits.slight for _, column in feed.choosers):
+            places = [self._side(*chooser, selection, stages) for chooser in feed.choosers]
+            return lambda rows, made: self._notes(
+                index[rows], row[rows], [made[at] for at in places]
+            )
+        choosers = [self._lined_up(*chooser, selection) for chooser in feed.choosers]
+        keep, group, weights, kept_index, frame = self._notes(index, row, choosers)
+        kept_before = None if keep is None else np.append(0, keep.cumsum()).tolist()
+        make = tuple.__new__  # Unlike the class, this is no Python call.
+
+        def notes_of(rows: slice, made: list[Any]) -> _Notes:
+            kept, flags = rows, None
+            if keep is not None and kept_before is not None:
+                kept = slice(kept_before[rows.start], kept_before[rows.stop])
+                if kept.stop - kept.start < rows.stop - rows.start:
+                    flags = keep[rows]
+            own_weights = None if weights is None else weights[kept]
+            return make(_Notes, (flags, group[kept], own_weights, kept_index[kept], frame[kept]))
+
+        return notes_of
+
+    def _side(self, name: object, column: Column, selection: Selection, stages: Stages) -> int:
+        feed = self.feed
+        return staged_beside(selection, column, stages, feed.ids, (feed.reducer.field, name))
+
+    def _lined_up(self, name: object, column: Column, selection: Selection) -> Array:
+        one_each = np.ones(len(selection), np.int64)
+        return beside(selection, one_each, column, self.feed.ids, (self.feed.reducer.field, name))
+
+    def _notes(self, index: Array, row: Array, choosers: Sequence[Array]) -> _Notes:
+        """`choosers` holds the values of `Feed.choosers` for these rows."""
+        feed = self.feed
+        masks = [mask for mask in map(unknown, choosers) if mask is not None]
+        keep = None
+        if masks:
+            lacking = functools.reduce(np.logical_or, masks)
+            self.unlabelled += int(lacking.sum())
+            keep = ~lacking
+        labels = list(choosers)
+        if feed.where is not None:
+            chosen = is_true(labels.pop(0))
+            keep = chosen if keep is None else keep & chosen
+        if keep is not None and keep.all():
+            keep = None
+        if keep is not None:
+            index, row, labels = index[keep], row[keep], [array[keep] for array in labels]
+        weights = None if feed.weights is None else np.array(labels.pop(0), np.float64)
+        frame = feed.values.numbers(index, row)
+        return _Notes(
+            keep, self._groups(labels, len(index)), weights, index + self.first_index, frame
+        )
+
+    def _groups(self, labels: list[Array], rows: int) -> Array:
+        """Each row's place in the state, which gets the groups that are new to it."""
+        if not labels or not rows:
+            return np.zeros(rows, np.int64)
+        assert isinstance(self.target, State)
+        keys, code = group_keys([np.asarray(array) for array in labels])
+        places = self.target.places(keys)
+        return places if code is None else places[code]
+
+    def _update(
+        self, notes: _Notes, values: Array, others: Mapping[Name, Array], pixels: Array | None
+    ) -> None:
+        keep, group, weights, index, frame = notes
+        if not len(group):
+            return
+        if keep is not None:
+            values = values[keep]
+            others = {name: array[keep] for name, array in others.items()}
+            pixels = None if pixels is None else pixels[keep]
+        mask = None
+        if pixels is not None or type(values) is not np.ndarray:
+            values, mask = _unmask(values, None if pixels is None else ~is_true(pixels))
+        self.target.update(Batch(values, mask, group, weights, index, frame, others))
+
+
+def _unmask(values: Array, mask: Array | None) -> tuple[Array, Array | None]:
+    """Masked floats become NaN. Other types get 0 there, and keep the mask."""
+    if is_masked(values):
+        own = np.ma.getmaskarray(values)
+        values, mask = np.asarray(values), own if mask is None else mask | own
+    if mask is None or not mask.any():
+        return values, None
+    if values.dtype.kind in "fc":
+        return np.where(mask, np.array(np.nan, values.dtype), values), None
+    return np.where(mask, np.zeros((), values.dtype), values), mask

@@ -1,0 +1,65 @@
+"""A reducer's output arrays, put together from groups and regions that were finished apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..functors.columns.field import Region, as_index
+from ..functors.runtime.arrays import Array
+from ..reducers.base import Arrays
+from ..reducers.state import Key
+from ..workers.shared import shared_array
+
+
+class Outputs:
+    """A place for every combination of `levels`. If `shared`, workers can write to it too.
+
+    `blank` holds the outputs of a group without rows.
+    """
+
+    def __init__(self, levels: Sequence[Array], blank: Arrays, shared: bool = False) -> None:
+        self.levels = tuple(levels)
+        self._blank = blank
+        self._shape = tuple(map(len, levels))
+        self._places = [{label: at for at, label in enumerate(each.tolist())} for each in levels]
+        allocate = shared_array if shared else np.empty
+        groups = math.prod(self._shape)
+        self.arrays: Arrays = {
+            name: allocate((groups, *array.shape), array.dtype) for name, array in blank.items()
+        }
+
+    def place(self, keys: Sequence[Key], region: Region | None, outputs: Arrays) -> None:
+        """Write the finished outputs of these groups within a region."""
+        self._put(self._places_of(keys), region, outputs)
+
+    def read(self, keys: Sequence[Key], region: Region | None) -> Arrays:
+        """A copy of what `place` was given."""
+        index: tuple[Any, ...] = (self._places_of(keys), ..., *as_index(region or ()))
+        return {name: array[index] for name, array in self.arrays.items()}
+
+    def fill_rest(self, placed: Sequence[Key], region: Region | None) -> None:
+        """Give the other groups of a region the outputs for no rows."""
+        rest = np.ones(math.prod(self._shape), bool)
+        rest[self._places_of(placed)] = False
+        index = (..., *as_index(region or ()))
+        self._put(rest.nonzero()[0], region, {name: a[index] for name, a in self._blank.items()})
+
+    def unfolded(self) -> Arrays:
+        """The outputs, with an axis for each group dimension."""
+        return {name: a.reshape(self._shape + a.shape[1:]) for name, a in self.arrays.items()}
+
+    def _places_of(self, keys: Sequence[Key]) -> Array:
+        """The place of each group along the first axis."""
+        found = np.zeros(len(keys), np.int64)
+        for axis, places in enumerate(self._places):
+            found = found * len(places) + np.array([places[key[axis]] for key in keys], np.int64)
+        return found
+
+    def _put(self, places: Array, region: Region | None, outputs: Arrays) -> None:
+        if len(places):
+            for name, array in self.arrays.items():
+                array[(places, ..., *as_index(region or ()))] = outputs[name]

@@ -1,0 +1,213 @@
+"""The job that workers get for a reduction: one share, from its empty states to its parts."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..functors.columns.column import Column, Selection
+from ..functors.columns.field import Region
+from ..functors.columns.reindex import flags
+from ..functors.runtime import lru
+from ..functors.runtime.arrays import Array
+from ..planning.groups import Census
+from ..planning.memory import share_sizes
+from ..planning.plan import Pass, Plan, Share, Stream
+from ..reducers.state import State
+from ..workers.job import Job, Worker
+from ..workers.messages import Dropped, Task
+from .collectors import Part
+from .intake import Intake
+from .outputs import Outputs
+from .pipeline import Pipeline
+from .sink import ShareWriter, WriterMaker
+from .windows import Windows
+
+
+class Made(NamedTuple):
+    """What a share gives back: parts by their reducer's number, and what its steps counted."""
+
+    parts: list[tuple[int, Part]]
+    tallies: dict[str, int]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ReduceJob(Job):
+    """The shares of a plan.
+
+    Attributes
+    ----------
+    dropped
+        The column that flags the trains that a step drops, if any does.
+    outputs
+        By reducer: the result's arrays, where workers can write finished groups to them.
+    writers
+        By reducer: what takes the rows of a sink.
+    finishes
+        Whether a share finishes the groups that it owns, rather than sending their state.
+    """
+
+    plan: Plan
+    censuses: Sequence[Census]
+    dropped: Column | None
+    outputs: Mapping[int, Outputs]
+    writers: Mapping[int, WriterMaker]
+    first_index: int = 0
+    finishes: bool = True
+
+    def run(self, task: Task, worker: Worker) -> Made | None:
+        share = self.plan.shares[task.number]
+        within = self.plan.passes[share.pass_number]
+        worker.tallies.clear()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(lru.limited(self.plan._room.decoded_bytes[share.pass_number]))
+            writers = {
+                number: stack.enter_context(self.writers[number](task.number))
+                for number in within.feeds
+                if number in self.writers
+            }
+            narrowed: dict[Hashable, Any] = {}
+            intakes = {
+                (number, region): self._intake(share, number, region, writers, narrowed)
+                for number in within.feeds
+                for region in _regions_of(within, share, number)
+            }
+            bad: set[int] = set()
+            for stream in within.streams:
+                self._run_stream(task, worker, stream, intakes, narrowed, writers, bad)
+            if bad:
+                return None
+            worker.begin()
+            parts = [(key[0], self._part(within, *key, each)) for key, each in intakes.items()]
+            return Made(parts, dict(worker.tallies))
+
+    def _run_stream(
+        self,
+        task: Task,
+        worker: Worker,
+        stream: Stream,
+        intakes: Mapping[tuple[int, int], Intake],
+        narrowed: dict[Hashable, Any],
+        writers: Mapping[int, ShareWriter],
+        bad: set[int],
+    ) -> None:
+        share = self.plan.shares[task.number]
+        within = self.plan.passes[share.pass_number]
+        in_turns = [number for number in stream.feeds if number not in stream.gathered]
+        turns = [
+            [intakes[number, region] for number in in_turns]
+            for region in within.regions_in(share.region_set)
+        ]
+        gathered = [intakes[number, 0] for number in stream.gathered]
+        feeds = [self.censuses[number].feed for number in stream.feeds]
+        opaque = any(feed.values.traits.opaque for feed in feeds)
+        windows = Windows(within, stream, share.range, opaque)
+        pipeline = Pipeline(stream, windows, turns, gathered, narrowed, worker)
+
+        def work(window: Selection) -> None:
+            pipeline.run(window)
+            self._report_dropped(window, worker)
+
+        def trial(train: Selection) -> None:
+            """Work on one train with states that are thrown away, to see whether it fails."""
+            suspects = pipeline.failed_trains
+            if not self.skips and suspects is not None and train.index[0] not in suspects:
+                return
+            tallies = collections.Counter(worker.tallies)
+            spare = [[_spare(intake) for intake in turn] for turn in turns]
+            alone = Pipeline(stream, windows, spare, [*map(_spare, gathered)], narrowed, worker)
+            alone.run(train)
+            self._report_dropped(train, worker)
+            worker.tallies = tallies
+
+        hinted = self._hinted(within, share, stream)
+        for window in windows.each(task.skip, worker, hinted):
+            # After a skip the share will run again, but it goes on to find all the bad trains.
+            if bad:
+                window = window.subset(~np.isin(window.index, list(bad)))
+            if len(window):
+                bad.update(self.guarded(task, worker, window, work, trial)[1])
+            for writer in writers.values():
+                worker.begin()  # A slow or full disk is no train's fault.
+                writer.flush()
+            del window  # Its buffers are free for the next one.
+
+    def _report_dropped(self, selection: Selection, worker: Worker) -> None:
+        if self.dropped is not None and selection.row is None:
+            positions = selection.index[flags(self.dropped, selection)]
+            if len(positions):
+                worker.emit(Dropped(positions.tolist()))
+
+    def _hinted(self, within: Pass, share: Share, stream: Stream) -> list[Column]:
+        """The columns of all that the share reads, unless it goes through several modules."""
+        if stream.modules > 1:
+            return []
+        hull = _hull([within.regions[at] for at in within.regions_in(share.region_set)])
+        feeds = [self.censuses[number].feed for number in stream.feeds]
+        made: dict[Hashable, Any] = {}
+        return list(dict.fromkeys(feed.narrow(hull, made).values for feed in feeds))
+
+    @functools.cached_property
+    def _sizes(self) -> list[dict[int, tuple[Array, Array]]]:
+        return [
+            {number: share_sizes(within, number, self.censuses[number]) for number in within.feeds}
+            for within in self.plan.passes
+        ]
+
+    def _intake(
+        self,
+        share: Share,
+        number: int,
+        region: int,
+        writers: Mapping[int, ShareWriter],
+        narrowed: dict[Hashable, Any],
+    ) -> Intake:
+        census, within = self.censuses[number], self.plan.passes[share.pass_number]
+        feed = census.feed.narrow(within.regions_for(number)[region], narrowed)
+        if number in writers:
+            return Intake(feed, writers[number], self.first_index)
+        rows, groups = (int(each[share.range]) for each in self._sizes[share.pass_number][number])
+        if census.grows:
+            rows = 0
+        planned = groups * feed.group_bytes + rows * feed.row_bytes
+        # Half of the spare memory is for the workers, and the other half for the caller.
+        states = len(self.censuses) * len(_regions_of(within, share, number)) * self.plan.workers
+        spare = self.plan._room.spare / 2 / states
+        return Intake(feed, feed.new_state(groups, rows, planned + spare), self.first_index)
+
+    def _part(self, within: Pass, number: int, region: int, intake: Intake) -> Part:
+        unlabelled = intake.unlabelled if region == 0 else 0  # Every region has the same rows.
+        target = intake.target
+        if not isinstance(target, State):
+            assert isinstance(target, ShareWriter)
+            return Part(region, [], target.receipt(), unlabelled)
+        if number not in within.owned or not self.finishes:
+            return Part(region, *target.snapshot(), unlabelled)
+        if number not in self.outputs:
+            return Part(region, target.keys, target.finish(), unlabelled)
+        self.outputs[number].place(target.keys, within.regions_for(number)[region], target.finish())
+        return Part(region, target.keys, None, unlabelled)
+
+
+def _regions_of(within: Pass, share: Share, number: int) -> range:
+    return range(1) if number in within.gathered else within.regions_in(share.region_set)
+
+
+def _spare(intake: Intake) -> Intake:
+    return Intake(intake.feed, intake.feed.new_state())
+
+
+def _hull(regions: Sequence[Region | None]) -> Region | None:
+    """The smallest region around some regions, which come in their order."""
+    first, last = regions[0], regions[-1]
+    if first is None or last is None:
+        return None
+    return tuple(
+        range(np.min(low), np.max(high) + 1) for low, high in zip(first, last, strict=True)
+    )

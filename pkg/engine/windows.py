@@ -1,0 +1,136 @@
+"""The rows of a share in their order: windows that are looked up together, and their blocks."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from ..functors.columns.bundle import BLOCK_ROWS, cut
+from ..functors.columns.column import Column, Selection
+from ..functors.runtime.arrays import Array, expand
+from ..functors.runtime.scope import Scope
+from ..planning.plan import Pass, Stream
+
+# A user's function gets no more trains at once than this, since a fault reruns them all.
+_OPAQUE_TRAINS = 256
+_FEWEST_LISTED = 4096
+_HINTED_BLOCKS = 8
+
+# The positions of trains, and the rows in them or None for whole trains.
+_Rows = tuple[Array, Array | None]
+
+
+class Windows:
+    """The rows that one stream takes from one range of a pass."""
+
+    def __init__(self, within: Pass, stream: Stream, range_number: int, opaque: bool) -> None:
+        self._pass = within
+        self._stream = stream
+        self._range = range_number
+        self._trains = within.trains_of(range_number)
+        self._most_trains = _OPAQUE_TRAINS if opaque else BLOCK_ROWS
+
+    @property
+    def scattered(self) -> bool:
+        """Whether the reads jump about in a file, which defeats the system's read-ahead."""
+        within = self._pass
+        in_pieces = len(within.regions) > 1 and not self._stream.modules
+        return within.code is not None or self._stream.wanted is not None or in_pieces
+
+    def each(
+        self, skip: Collection[int], scope: Scope, hinted: Sequence[Column]
+    ) -> Iterator[Selection]:
+        """The windows, without the trains to skip. The `hinted` columns hear what comes next."""
+        windows = self._windows(skip, scope)
+        if not hinted or not self.scattered:
+            yield from windows
+            return
+        at_once = max(_HINTED_BLOCKS // self._stream.window_blocks, 1)
+        ready: collections.deque[Selection] = collections.deque()
+        while coming := list(itertools.islice(windows, at_once)):
+            hint = _joined(coming)
+            for column in hinted:
+                column.advise(hint)
+            while ready:
+                yield ready.popleft()
+            ready.extend(coming)
+            coming.clear()  # A window holds what was read for it, so none is kept here.
+        while ready:
+            yield ready.popleft()
+
+    def _windows(self, skip: Collection[int], scope: Scope) -> Iterator[Selection]:
+        for index, row in self._listed():
+            rows = Selection(index, row, scope)
+            if skip:
+                rows = rows.subset(~np.isin(index, list(skip)))
+            for window in self.cut(rows, self._stream.window_blocks):
+                yield rows.subset(window)
+
+    def cut(self, selection: Selection, blocks: int = 1) -> list[slice]:
+        """Runs of entries that are each this many blocks long."""
+        stream = self._stream
+        if selection.row is None:
+            costs = stream.costs[selection.index]
+            return cut(costs, blocks * stream.block_bytes, self._most_trains)
+        step, rows = blocks * stream.block_rows, len(selection)
+        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+    def _listed(self) -> Iterator[_Rows]:
+        counts, trains = self._stream.counts, self._trains
+        if counts is None:
+            yield np.arange(trains.start, trains.stop), None
+        elif self._pass.code is None:
+            yield from self._in_order(counts)
+        elif self._pass.even_windows:
+            index, row = self._by_group(trains, self._pass.code)
+            order = np.argsort(index // self._pass.window_trains, kind="stable")
+            yield index[order], row[order]
+        else:
+            windows = max(round(len(trains) / self._pass.window_trains), 1)
+            ends = [part * len(trains) // windows for part in range(windows + 1)]
+            for start, stop in itertools.pairwise(ends):
+                yield self._by_group(trains[start:stop], self._pass.code)
+
+    def _in_order(self, counts: Array) -> Iterator[_Rows]:
+        """Whole trains if each fits in a block and is wanted whole, and else single rows."""
+        stream, trains = self._stream, self._trains
+        index = trains.start + counts[trains.start : trains.stop].nonzero()[0]
+        exact_blocks = stream.window_blocks > 1 and not self._pass.even_windows
+        fits = counts[index].max(initial=0) <= stream.block_rows
+        if fits and stream.wanted is None and not exact_blocks:
+            yield index, None
+            return
+        parts = [slice(None)]
+        if not self._pass.even_windows:
+            window_rows = stream.window_blocks * stream.block_rows
+            parts = cut(
+                counts[index], window_rows if exact_blocks else max(window_rows, _FEWEST_LISTED)
+            )
+        for part in parts:
+            train, row = expand(counts[index[part]])
+            yield self._wanted(index[part][train], row)
+
+    def _by_group(self, trains: range, code: Array) -> tuple[Array, Array]:
+        """The rows of the share's groups in these trains, group after group."""
+        groups = self._pass.groups_of(self._range)
+        firsts = self._stream.first_rows[trains.start : trains.stop + 1]
+        own = code[firsts[0] : firsts[-1]]
+        places = ((own >= groups.start) & (own < groups.stop)).nonzero()[0]
+        numbers = firsts[0] + places[np.argsort(own[places], kind="stable")]
+        train = firsts.searchsorted(numbers, "right") - 1
+        return self._wanted(trains.start + train, numbers - firsts[train])
+
+    def _wanted(self, index: Array, row: Array) -> tuple[Array, Array]:
+        if self._stream.wanted is None:
+            return index, row
+        keep = self._stream.wanted[self._stream.first_rows[index] + row]
+        return index[keep], row[keep]
+
+
+def _joined(selections: list[Selection]) -> Selection:
+    rows = [each.row for each in selections if each.row is not None]
+    index = np.concatenate([each.index for each in selections])
+    return Selection(index, np.concatenate(rows) if rows else None)

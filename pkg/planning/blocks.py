@@ -1,0 +1,209 @@
+"""How a worker is to go through a share: its regions in turn, its windows and its blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from ..functors.columns.bundle import BLOCK_ROWS, train_bytes
+from ..functors.columns.column import Column
+from ..functors.columns.field import Region, whole
+from ..functors.runtime.arrays import Array
+from ..functors.steps.frame_call import FrameCall
+from .cuts import Box, cut_box, pixels
+from .plan import Pass, Stream
+from .work import FREE, Work, same
+
+# With more rows in a block than this, the Python between blocks no longer matters.
+_FEW_ROWS = 512
+# Values up to this size are gathered for a window, if they are also much smaller than a frame.
+_SMALL_ROW = 32 << 10
+_WINDOW_BYTES = 128 << 20
+_MOST_WINDOW_ROWS = 1 << 14
+
+
+def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
+    """The pass with its streams, and with its rows cut into about this many sets of regions."""
+    groups = _with_the_same_rows(work)
+    by_module = _module_turns(work) if len(groups) == 1 and region_sets == 1 else None
+    if by_module is not None:
+        regions, bounds, part, times = by_module, (0, len(by_module)), 1 / _modules(work), 1.0
+    elif work.cuttable:
+        sets = work.regions(region_sets)
+        pieces = [_pieces(work, sets, box) for box in sets]
+        boxes = [box for each in pieces for box in each]
+        regions = (None,) if len(boxes) == 1 else tuple(boxes)
+        bounds = tuple(np.cumsum([0, *map(len, pieces)]).tolist())
+        times = work.times_read(sets)
+        part = min(max(map(pixels, boxes)) / work.frame.size * times, 1.0)
+    else:
+        regions, bounds, part, times = (None,), (0, 1), 1.0, 1.0
+    chunks = work.chunks
+    decoded = chunks.layer // min(len(bounds) - 1, chunks.across)
+    cut = dataclasses.replace(
+        draft, regions=regions, region_bounds=bounds, times_read=times, decoded_bytes=decoded
+    )
+    streams = [_stream(work.only(group), cut, part, by_module is not None) for group in groups]
+    return dataclasses.replace(cut, streams=tuple(streams))
+
+
+def _with_the_same_rows(work: Work) -> list[list[int]]:
+    """Reducers with the same rows go together, and all do if any needs whole trains."""
+    if any(feed.counts is None for feed in work.feeds):
+        return [list(work.censuses)]
+    groups: list[list[int]] = []
+    for number, census in work.censuses.items():
+        for group in groups:
+            if same(census.feed.counts, work.censuses[group[0]].feed.counts):
+                group.append(number)
+                break
+        else:
+            groups.append([number])
+    return groups
+
+
+def _pieces(work: Work, sets: list[Box], box: Box) -> list[Box]:
+    """A share's region in pieces whose states fit the cache, if those cost nothing."""
+    size = pixels(box) * work.frame.dtype.itemsize
+    count = size // work.tuning.piece_bytes
+    if count < 2 or not _sets_up_ahead(work):
+        return [box]
+    modules = len(box[0]) if work.frame.modules is not None else 1
+    for tried in (count, min(count, modules)):
+        pieces = cut_box(box, tried, work.chunks.grain)
+        if len(pieces) > 1 and work.times_read(pieces * len(sets)) <= FREE:
+            return pieces
+    return [box]
+
+
+def _sets_up_ahead(work: Work) -> bool:
+    """Whether a share's rows can be looked up a window at a time, and run as a flat list."""
+    # Rows that are written out must not pile up, and only whole trains show which are dropped.
+    if work.counts is None or work.drops or work.ordered:
+        return False
+    # A user's plain function has an unknown cost, and is run again on its block after a fault.
+    small = _small_bytes(work)
+    return not any(_runs_unknown_code(column, small) for column in work.columns)
+
+
+def _runs_unknown_code(column: Column, small: int) -> bool:
+    """Whether a plain function gets large rows on the way to this column."""
+    if not column.traits.opaque or column.traits.largest_row <= small:
+        return False
+    opaque_inputs = [each for each in column.inputs if each.traits.opaque]
+    if not opaque_inputs or (isinstance(column, FrameCall) and column.is_plain_function):
+        largest = max([column.field.nbytes, *(each.field.nbytes for each in column.inputs)])
+        if largest > small or not isinstance(column, FrameCall):
+            return True
+    return any(_runs_unknown_code(each, small) for each in opaque_inputs)
+
+
+def _small_bytes(work: Work) -> int:
+    return min(_SMALL_ROW, max(column.traits.largest_row for column in work.columns) // 8)
+
+
+def _gathered(work: Work) -> list[int]:
+    """The reducers of values that are small beside the frames."""
+    small = _small_bytes(work)
+    return [
+        number
+        for number, census in work.censuses.items()
+        if all(column.field.nbytes <= small for column in census.feed.columns)
+    ]
+
+
+def _module_turns(work: Work) -> tuple[Region | None, ...] | None:
+    """The regions, if the whole chain can run on one module after another. Otherwise None."""
+    gathered = _gathered(work)
+    sums = _sums_behind(work.only(gathered).columns, _small_bytes(work))
+    if not sums or not _sets_up_ahead(work) or not all(map(_splits_freely, sums)):
+        return None
+    others = work.only(number for number in work.censuses if number not in gathered)
+    if not others.censuses:
+        return (None,)
+    # A where= that comes from the sums is a barrier: the frames must wait for all modules.
+    if any(column.traits.computes for feed in others.feeds for _, column in feed.choosers):
+        return None
+    if _modules(work) == 1:
+        return (None,)
+    if not others.cuttable or others.modules != _modules(work):
+        return None
+    regions = others.regions(others.modules)
+    return tuple(regions) if others.times_read(regions) <= FREE else None
+
+
+def _sums_behind(columns: list[Column], small: int) -> list[FrameCall] | None:
+    """The steps that add up, if these columns reach frames through nothing else."""
+    sums: list[FrameCall] = []
+    todo, seen = list(columns), set(columns)
+    while todo:
+        column = todo.pop()
+        if isinstance(column, FrameCall) and column.adds_up:
+            sums.append(column)
+        elif column.field.nbytes > small:
+            return None
+        elif column.traits.largest_row > small:
+            todo += [each for each in column.inputs if each not in seen]
+            seen.update(column.inputs)
+    return sums
+
+
+def _splits_freely(call: FrameCall) -> bool:
+    """Whether the steps before this one let it have a module without the rest of the frame."""
+    modules = call.cutting.modules(whole(call.field.shape))
+    one, every = (
+        int(train_bytes([each], len(call.ids)).sum()) for each in (call.within(modules[0]), call)
+    )
+    return one * len(modules) <= FREE * every
+
+
+def _modules(work: Work) -> int:
+    sums = _sums_behind(work.only(_gathered(work)).columns, _small_bytes(work)) or []
+    return max([1, *(len(call.field.modules or [0]) for call in sums)])
+
+
+def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Stream:
+    """`part` is how much of a row's bytes is worked on at once."""
+    tuning, counts, costs = work.tuning, work.counts, _costs(work)
+    rows = 1 if counts is None else max(int(counts.sum()), 1)
+    row_bytes = max(int(costs.sum()) / rows * part, 1)
+    block_rows = min(max(round(tuning.block_bytes / row_bytes), 1), BLOCK_ROWS)
+    if block_rows > 2:
+        block_rows = 4 * round(block_rows / 4)  # Sums take four rows at a time.
+    stream = Stream(
+        feeds=tuple(work.censuses),
+        counts=counts,
+        costs=costs,
+        block_rows=block_rows,
+        block_bytes=int(tuning.block_bytes / part),
+        wanted=work.wanted,
+    )
+    if not _sets_up_ahead(work) or (block_rows > _FEW_ROWS and len(within.regions) == 1):
+        return stream
+    gathered = _gathered(work) if by_module or len(within.regions) == 1 else []
+    # Sums are kept beside the outputs that are made of them, so each value counts several times.
+    small = 4 * sum(column.field.nbytes for column in work.only(gathered).columns)
+    window = min(_MOST_WINDOW_ROWS, tuning.gathered_bytes // max(small, 1))
+    if within.code is None:
+        turns = 1 if by_module else len(within.regions) / within.region_sets
+        window = min(window, int(_WINDOW_BYTES / (row_bytes * turns)))
+    return dataclasses.replace(
+        stream,
+        window_blocks=max(math.ceil(window / block_rows), 2),
+        gathered=tuple(gathered),
+        modules=_modules(work) if by_module else 0,
+    )
+
+
+def _costs(work: Work) -> Array:
+    """The bytes of each train. What a step makes of a block has to fit in the cache beside it."""
+    sizes = {
+        census.feed.values: census.rows * census.feed.values.field.nbytes
+        for census in work.censuses.values()
+    }
+    computed = sum(size for column, size in sizes.items() if column.traits.computes)
+    read = train_bytes(work.columns, work.trains)
+    costs: Array = np.maximum.reduce([read + computed, *sizes.values()])
+    return costs

@@ -1,0 +1,106 @@
+"""The price of a proposed pass, in seconds on a fixed reference node."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from .plan import Pass
+from .strategies import keeps_many_rows
+from .work import Work
+
+# A step with constants for each group loads about this many tables of a frame's size.
+_TABLES = 3
+# The system reads this far around a request, even where the store has no blocks of its own.
+_READ_AHEAD = 128 << 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Price:
+    """Seconds by cause. A pass is `too_large` if the caller could not hold what it sends."""
+
+    causes: dict[str, float]
+    too_large: bool
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.causes.values())
+
+    def dearest_beside(self, other: Price) -> str:
+        """The cause for which this pays most beyond the other."""
+        return max(self.causes, key=lambda cause: self.causes[cause] - other.causes[cause])
+
+
+def price(proposal: Pass, work: Work) -> Price:
+    tuning = work.tuning
+    shares = max(proposal.ranges * proposal.region_sets, 1)
+    read = work.read_bytes * proposal.times_read
+    workers = {
+        "reading": read / tuning.read_speed,
+        "decoding": decoded_bytes(proposal, work) / tuning.decode_speed,
+        "scattered reads": _fetched_in_vain(proposal, work) / tuning.fetch_speed,
+        "cache misses": _refilled_bytes(proposal, work) / tuning.refill_speed,
+    }
+    merging = _merged_bytes(proposal, work) / tuning.merge_speed + shares * tuning.share_seconds
+    busy = sum(workers.values())
+    wall = busy / min(shares, tuning.reference_workers) + merging
+    idle = tuning.idle_weight * (tuning.reference_workers * wall - busy)
+    too_large = any(
+        keeps_many_rows(census, tuning) or census.state_bytes > tuning.largest_merged
+        for number, census in work.censuses.items()
+        if number not in proposal.owned
+    )
+    return Price(workers | {"merging": merging, "idle workers": idle}, too_large)
+
+
+def decoded_bytes(proposal: Pass, work: Work) -> float:
+    """Chunks that hold rows of several shares are decoded for each of them."""
+    chunks = work.chunks
+    if not chunks.largest:
+        return 0
+    rows, train_runs = max(int(work.rows.sum()), 1), len(proposal.train_bounds) - 1
+    by_trains = min(max(chunks.rows * train_runs / rows, 1), max(train_runs, 1))
+    by_groups = min(proposal.group_runs, chunks.rows)
+    return work.read_bytes * proposal.times_read * by_trains * by_groups
+
+
+def _fetched_in_vain(proposal: Pass, work: Work) -> float:
+    """Each run of bytes that a share reads brings up to a block of others' bytes with it."""
+    if work.chunks.rows > 1 or not work.from_files:
+        return 0
+    sets_in_module = proposal.region_sets / work.modules
+    if sets_in_module > 1:
+        run, others = work.stored_row_bytes / sets_in_module, sets_in_module - 1
+    else:
+        frames = int(work.rows.max(initial=1)) / proposal.group_runs
+        run, others = work.stored_row_bytes * max(frames, 1), proposal.group_runs - 1
+    block = work.tuning.store_block if work.is_large_run else _READ_AHEAD
+    return work.read_bytes * min(block / run, others)
+
+
+def _refilled_bytes(proposal: Pass, work: Work) -> float:
+    """States and constants that come from memory again, whenever the rows change their group."""
+    per_change = sum(
+        census.feed.group_bytes
+        for census in work.censuses.values()
+        if census.groups > 1 and census.state_bytes > work.tuning.large_state
+    )
+    if work.sweep is not None:
+        per_change += _TABLES * max(column.traits.largest_row for column in work.columns)
+    changes = float(work.rows.sum())
+    largest = max(census.feed.group_bytes for census in work.censuses.values())
+    fits_cache = largest / len(proposal.regions) <= work.tuning.large_state
+    if proposal.code is not None and (fits_cache or work.sweep is not None):
+        trains = work.trains / (len(proposal.train_bounds) - 1)
+        changes /= min(trains, proposal.window_trains)
+    return changes * per_change
+
+
+def _merged_bytes(proposal: Pass, work: Work) -> float:
+    total = 0
+    for number, census in work.censuses.items():
+        if number not in proposal.owned:
+            groups = int(census.groups_within(proposal.train_bounds).sum()) * proposal.group_runs
+            total += groups * census.feed.group_bytes
+            if not census.feed.reducer.per_row:  # Listed rows reach the caller in any plan.
+                total += census.kept_bytes
+    return total
