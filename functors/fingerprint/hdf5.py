@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import glob
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..h5.external import external_of
+from ..h5.files import opened
+from ..h5.layout import layout_of
+from ..h5.mappings import mappings_of
 from .contents import Contents
 from .texts import stamp
 
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     import h5py
 
 _MOST_BYTES_READ = 1 << 30
+_MOST_REMEMBERED = 1 << 14
 _DAMAGED = (OSError, KeyError, ValueError, RuntimeError)  # Reading such a file will report it.
 
 
@@ -27,7 +31,7 @@ def open_node(node: h5py.HLObject) -> Contents:
     contents = Contents({"file": path, "name": node.name}, files=[path])
     members = list(_members(node))
     for member in members:
-        contents.files_behind += _behind(*_place(member), seen=set(), node=member)
+        contents.files_behind += _follow(_links(member))
     if node.file.mode == "r" and node.file.driver in ("sec2", "stdio"):
         return contents
 
@@ -58,83 +62,48 @@ def _members(node: h5py.HLObject) -> Iterator[h5py.HLObject]:
                     todo.append(node[name])
 
 
-def _place(node: h5py.HLObject) -> tuple[str, str]:
-    return os.path.abspath(node.file.filename), node.name
-
-
 def files_behind_path(path: str, name: str) -> list[str]:
     """The files that a dataset gets its values from: by a link, as a virtual one, or raw."""
-    return list(_behind(path, name, set()))
+    return _follow(_Links((), ((path, name),)))
 
 
-def _behind(
-    path: str, name: str, seen: set[tuple[str, str]], node: h5py.HLObject | None = None
-) -> Iterator[str]:
-    if (path, name) in seen:
-        return
-    seen.add((path, name))
-    files, sources = _links_at(path, name, stamp(path)) if node is None else _links(node)
-    yield from files
-    for holder, file, dataset in sources:
-        for found in _locate(file, holder):
-            yield found
-            yield from _behind(found, dataset, seen)
+class _Links(NamedTuple):
+    """The files that hold a node's own bytes, and the path and name of each virtual source."""
+
+    files: tuple[str, ...]
+    sources: tuple[tuple[str, str], ...]
 
 
-# The files that hold a node's bytes; and for each source of a virtual dataset, the file that
-# names it, the name of its file, and its own name.
-_Links = tuple[tuple[str, ...], tuple[tuple[str, str, str], ...]]
+def _follow(links: _Links) -> list[str]:
+    files, todo = list(links.files), list(links.sources)
+    seen = set(todo)
+    while todo:
+        path, name = todo.pop()
+        inner = _links_at(path, name, stamp(path))
+        files += [path, *inner.files]
+        todo += set(inner.sources) - seen
+        seen.update(inner.sources)
+    return files
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
 def _links_at(path: str, name: str, version: str) -> _Links:
     """`version` is the file's stamp, so that a file is opened again only if it has changed."""
-
-    with contextlib.suppress(*_DAMAGED):
-        if os.path.isfile(path):
-            with _opened(path) as file:
-                return _links(file[name])
-    return (), ()
-
-
-def _opened(path: str) -> h5py.File:
-    """HDF5 opens a file again only with the locking that it is already open with, in a process."""
-    import h5py
-
-    try:
-        return h5py.File(path, "r", locking=False)
-    except OSError:
-        return h5py.File(path, "r")
+    with contextlib.suppress(*_DAMAGED), opened(path) as file:
+        return _links(file[name])
+    return _Links((), ())
 
 
 def _links(node: h5py.HLObject) -> _Links:
     import h5py
 
-    home = _place(node)[0]
-    if not isinstance(node, h5py.Dataset):
-        return (home,), ()
-    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "").replace("${ORIGIN}", os.path.dirname(home))
-    raw = [os.path.abspath(os.path.join(prefix, name)) for name, _, _ in node.external or ()]
-    creation = node.id.get_create_plist()
-    count = creation.get_virtual_count() if node.is_virtual else 0
-    sources = {
-        (home, creation.get_virtual_filename(at), creation.get_virtual_dsetname(at)): None
-        for at in range(count)
-    }
-    return (home, *raw), tuple(sources)
-
-
-def _locate(name: str, holder: str) -> list[str]:
-    """The files that a virtual dataset in `holder` may mean by a name. ``%b`` is any number."""
-    if name == ".":
-        return [holder]
-    folder = os.path.dirname(holder)
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":")
-    tail = os.path.basename(name) if os.path.isabs(name) else name
-    places = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(holder))]
-    paths = [os.path.join(place, tail) for place in places]
-    for path in [name, *paths] if os.path.isabs(name) else paths:
-        pattern = glob.escape(path).replace("%b", "[0-9]*").replace("%%", "%")
-        if found := sorted(glob.glob(pattern)):
-            return [os.path.abspath(each) for each in found]
-    return [os.path.join(folder, name)]  # It counts as absent.
+    files = [os.path.abspath(node.file.filename)]  # After an external link, this is its target.
+    sources: list[tuple[str, str]] = []
+    if isinstance(node, h5py.Dataset):
+        if (external := external_of(node)) is not None:
+            files += [segment.path for segment in external.segments]
+        if node.is_virtual:
+            layout = layout_of(node, node.name)
+            mappings = mappings_of(node, layout, lambda path, name, lane: (path, name))
+            sources = [mapping.part for mapping in mappings]
+    return _Links(tuple(files), tuple(dict.fromkeys(sources)))
