@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,10 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from .analysis import with_more
+from ..reducers.base import Arrays, Attributes
+from ..reducers.combining import Outputs, join_rows
+from ..results.rules import Rule
+from .analysis import Analysis, Reducers, attributes, with_more
 from .lit import LitPixels
 from .pixels import Array, Name, finite
 
@@ -18,15 +21,16 @@ _IQR_OF_NORMAL = 1.349
 
 
 def find_hits(
-    source: Any,
+    source: object,
     threshold: float = 0.7,
     *,
     sigmas: float = 4.0,
     window: int = 200,
+    by: object = None,
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
-    also: Mapping[Any, tm.Reducer] | None = None,
+    also: Reducers | None = None,
     **options: Any,
 ) -> tm.Result:
     """Count each frame's lit pixels, and flag the frames that stand out from their neighbours.
@@ -38,15 +42,25 @@ def find_hits(
     ----------
     source
         Corrected frames, or anything that `tm.trains` takes.
-    threshold, field, mask, mask_bits
-        As for `LitPixels`.
+    threshold
+        A pixel is lit above this value, in the units of the data. About 0.7 photons is usual.
     sigmas, window
         A hit exceeds the median of the `window` frames around it by `sigmas` standard deviations.
         One of those is the interquartile range over 1.349, but at least one pixel.
+    by
+        Labels to add to each frame as coordinates, such as ``"run"``: a field's name, `tm.Bins`,
+        `tm.Steps`, `tm.Pattern`, or a list of these. Frames without a label are left out.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the stored ``mask`` that make a pixel bad: by default all, and 0 to leave it
+        unread.
     also
         Further reducers to run in the same pass, such as ``{"mean": tm.MeanStd()}``.
     **options
-        Those of `tm.reduce`.
+        How to run, such as ``workers``, ``backend``, ``on_error`` and ``checkpoint``.
 
     Returns
     -------
@@ -62,33 +76,63 @@ def find_hits(
     >>> hits["trainId"].values[hits["hit"]], float(hits["rate"])
     (array([ 20, 150]), 0.01)
     """
-    if not (finite(sigmas, "sigmas") > 0 and window >= 4 and window == int(window)):
-        raise ValueError(f"sigmas must be positive and window 4 or more: {sigmas}, {window}.")
     step = LitPixels(threshold, scaled=True, field=field, mask=mask, mask_bits=mask_bits)
-    reducers = with_more({"hits": tm.Collect("lit")}, also)
-    result = tm.reduce(reducers, tm.trains(source).apply_frames(step), **options)
-    if result is None:
-        return result
-    hits = result["hits"].rename(value="lit")
-    lit = hits["lit"].values
-    limit = _limit(lit, sigmas, int(window))
-    hit, judged = lit > limit, int(np.isfinite(lit).sum())
-    hits = hits.assign(
-        limit=("trainId", limit, {"units": "pixels"}),
-        hit=("trainId", hit),
-        rate=hit.sum() / judged if judged else np.nan,
+    analysis = hits_analysis(tm.trains(source), step, sigmas, window, by=by, also=also)
+    return analysis.run(**options)
+
+
+def hits_analysis(
+    source: tm.Functor,
+    step: LitPixels,
+    sigmas: float,
+    window: int,
+    *,
+    by: object = None,
+    also: Reducers | None = None,
+) -> Analysis:
+    """`find_hits` before it has run."""
+    if not (finite(sigmas, "sigmas") > 0 and 4 <= window < np.inf and window == int(window)):
+        raise ValueError(f"sigmas must be positive and window 4 or more: {sigmas}, {window}.")
+    reducers = with_more({"hits": tm.Collect("lit", by)}, also)
+    finish = functools.partial(_finish, step.threshold, float(sigmas), int(window))
+    return Analysis(reducers, source.apply_frames(step), finish)
+
+
+def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> tm.Result:
+    collected = result["hits"]
+    judged = _judge(collected["value"].values, sigmas, window)
+    hits = collected.rename(value="lit").assign(
+        limit=("trainId", judged["limit"], {"units": "pixels"}),
+        hit=("trainId", judged["hit"]),
+        rate=judged["rate"],
     )
-    hits.attrs |= {"threshold": threshold, "sigmas": sigmas, "window": window}
+    settings = {"threshold": threshold, "sigmas": sigmas, "window": window}
+    parameters = ", ".join(f"{name}={value}" for name, value in settings.items())
+    groups = [collected.attrs["groups"]]
+    hits.attrs = {**attributes(collected, "find_hits", parameters, groups), **settings}
     return tm.Result({**result, "hits": hits}, result.report)
 
 
-def _limit(lit: Array, sigmas: float, window: int) -> Array:
+def _judge(lit: Array, sigmas: float, window: int) -> Arrays:
+    """Each frame's limit, whether it is a hit, and the share of hits. NaN counts are not judged."""
     import pandas
 
-    limit, there = np.full(len(lit), np.nan), np.isfinite(lit)
-    if there.any():
-        moving = pandas.Series(lit[there]).rolling(min(window, int(there.sum())), center=True)
-        sigma = (moving.quantile(0.75) - moving.quantile(0.25)) / _IQR_OF_NORMAL
-        # The frames at either end take the nearest full window.
-        limit[there] = (moving.median() + sigmas * sigma.clip(lower=1)).bfill().ffill()
-    return limit
+    known = np.isfinite(lit)
+    limit = np.full(len(lit), np.nan)
+    if not known.any():
+        return {"limit": limit, "hit": known, "rate": np.array(np.nan)}
+    moving = pandas.Series(lit[known]).rolling(min(window, int(known.sum())), center=True)
+    sigma = (moving.quantile(0.75) - moving.quantile(0.25)) / _IQR_OF_NORMAL
+    # The frames at either end take the nearest full window.
+    limit[known] = (moving.median() + sigmas * sigma.clip(lower=1)).bfill().ffill()
+    hit = lit > limit
+    return {"limit": limit, "hit": hit, "rate": np.array(hit.sum() / known.sum())}
+
+
+def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+    """The frames are judged again, since the windows now reach from one run into the next."""
+    rows = join_rows({name: first[name] for name in first if name != "rate"}, second)
+    return rows | _judge(rows["lit"], attrs["sigmas"], attrs["window"])
+
+
+RULE = Rule(_combine, Outputs(("lit", "limit", "hit", "rate")), per_row=True)

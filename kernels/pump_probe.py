@@ -2,42 +2,45 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.runtime.declared import fingerprinted
-from .analysis import beside, resolve
+from . import identity
+from .analysis import Analysis
 from .mask import Mask
-from .pixels import Array, Name, plain
-from .regions import RoiSums, region_mask
+from .pixels import Array, Name
+from .regions import region_mask
+from .scan_curve import CurveMaker
+from .scan_inputs import ScanInputs, is_extra_scan
+from .scan_steps import SIGNAL, Flags, MeanOfImage, Renamed, SumOfSlots, Unpadded, sum_of_pulses
 
-if TYPE_CHECKING:
-    import xarray
+Slots = slice | Sequence[int] | Array
+PulseIds = Name | Sequence[int] | Array
 
-_SIGNAL = "scan_signal"
 _MOST_FRAMES = 1 << 15
 
 
 def scan(
-    source: Any,
-    i0: Any,
-    delay: Any,
+    source: object,
+    i0: object,
+    delay: object,
     *,
-    pattern: Any = ("on", "off"),
+    pattern: object = ("on", "off"),
     bins: ArrayLike | None = None,
     tolerance: float | None = None,
     absorption: bool = False,
-    veto: Any = None,
-    slots: Any = None,
-    pulse_ids: Any = None,
+    veto: object = None,
+    slots: Slots | None = None,
+    pulse_ids: PulseIds | None = None,
     padding: float | None = 1.0,
-    roi: Any = None,
+    integrating: bool | None = None,
+    per_pixel: bool = False,
+    roi: object = None,
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
@@ -45,7 +48,8 @@ def scan(
 ) -> tm.Result:
     """Pumped minus unpumped signal against delay, each as a ratio of sums of signal and I0.
 
-    The three sources are joined by train ID, and trains that lack one are left out.
+    `i0`, `delay`, `veto` and `pattern` may each be a source, or the name of a field of `source`.
+    Sources are joined by train ID, and trains that lack one are left out.
 
     Parameters
     ----------
@@ -53,34 +57,56 @@ def scan(
         The signal of each frame. A number or a profile is used as it is. An image gives the mean of
         its good pixels in `roi`, and is left out if a module that the ROI touches is absent.
     i0
-        The pulse energy: for each frame or train, or the XGM's array of slots for each train.
+        The pulse energy: for each frame or train, or the XGM's array of slots for each train. Of a
+        whole XGM, such as ``run[name]``, the pulses of the instrument's own beamline are used.
     delay
-        The motor's position in each train.
+        The motor's position in each train, or EXtra's ``Scan``.
     pattern
         Labels that repeat along the frames of a train: ``"on"``, ``"off"``, None for a frame to
         leave out, and ``"dark"`` for one without X-rays, whose mean is subtracted and which takes
-        no slot. Or a source that is true for the pumped frames or trains.
+        no slot. Or a source that is true for the pumped frames or trains. If nothing is pumped,
+        give None, or labels without ``"off"``.
     bins, tolerance
-        The edges of the delay bins. Without them the motor's steps are found, as by `tm.Steps`.
+        The edges of the delay bins. Without them the motor's steps are found, within a `tolerance`
+        that is about seven times its jitter unless given.
     absorption
         Whether the difference is that of ``-log(on)`` and ``-log(off)``.
     veto
         A source that is true for the frames, slots or trains to leave out.
-    slots, pulse_ids
-        Which slot belongs to each frame, as for `tm.Functor.per_pulse`.
+    slots
+        The slot of each frame in turn, as a slice or a list with -1 for none. By default, frame k
+        of a train as it was recorded has slot k.
+    pulse_ids
+        The detector's pulse ID for each slot, as a list or a field's name. Frames then find their
+        slots by ID. Files that have lost frames need the list, and the pattern then follows it too.
     padding
         The value in a slot without a pulse. Its frame is left out.
-    roi, field, mask, mask_bits
-        Slices or a boolean mask as for `RoiSums`, and the options of `LitPixels`.
+    integrating
+        Whether a frame sees all the pulses of its train, and so is divided by their sum. By default
+        it does if the detector recorded one frame a train and is no AGIPD, DSSC or LPD, unless
+        `slots` or `pulse_ids` names its pulse.
+    per_pixel
+        Whether to keep images whole, for a curve in each pixel.
+    roi
+        Slices that apply within each module, or a boolean mask of the pixels to use.
+    field
+        The field with the signal.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the stored ``mask`` that make a pixel bad: by default all, and 0 to leave it
+        unread.
     **options
-        Those of `tm.reduce`.
+        How to run, such as ``workers``, ``backend``, ``on_error`` and ``checkpoint``.
 
     Returns
     -------
     Result
         Its dataset ``"scan"`` has ``on``, ``off``, ``difference`` and ``ratio`` along ``delay``,
         each with its standard error as ``on_error`` and so on, and the frames as ``on_count`` and
-        ``off_count``. Under MPI, ranks other than 0 get None.
+        ``off_count``. If nothing is pumped it has ``signal`` instead, and on request its
+        ``absorption``. The other variables are sums for `tm.combine`. Under MPI, ranks other than 0
+        get None.
 
     Examples
     --------
@@ -90,172 +116,198 @@ def scan(
     >>> curve["delay"].values, curve["difference"].values
     (array([0., 1.]), array([1., 2.]))
     """
-    source = tm.trains(source)
-    field, rows = resolve(source, field)
-    step: tm.Step = _Renamed()
-    if len(rows.shape) > 1 or roi is not None or mask is not None:
-        step = _MeanOfImage(... if roi is None else roi, mask=mask, mask_bits=mask_bits)
-    elif (flags := beside(source, field, "mask")) and source.fields[flags].shape == rows.shape:
-        source = source.apply_frames(Mask(mask_bits), field=field)
-    given = {"i0": i0, "delay": delay, "veto": veto}
-    repeats = isinstance(pattern, list | tuple)
-    if not repeats:
-        given["pattern"] = pattern
-    elif not {"on", "off"} <= set(pattern) <= {"on", "off", "dark", None}:
-        raise ValueError(
-            f"The pattern needs 'on' and 'off', and may have 'dark' and None: {pattern}."
-        )
-    elif "dark" in pattern and slots is None and pulse_ids is None:
-        lit = np.resize([label != "dark" for label in pattern], _MOST_FRAMES)
-        slots = np.where(lit, lit.cumsum() - 1, -1)
-    sides = {name: _single(each, name) for name, each in given.items() if each is not None}
-    described = {name: resolve(each, None)[1] for name, each in sides.items()}
-    slotted = [name for name, each in described.items() if each.size > 1 and name != "delay"]
-    if "i0" in slotted and padding is not None:
-        sides["i0"] = sides["i0"].apply_frames(_Unpadded(padding, described["i0"]))
-    if veto is not None:
-        sides["veto"] = sides["veto"].apply_frames(_Flags(inverted=True))
-    if not repeats:
-        sides["pattern"] = sides["pattern"].apply_frames(_Flags(inverted=False))
-    joined, signal = (
-        tm.trains({"det": source.apply_frames(step, field=field), **sides}),
-        f"det.{_SIGNAL}",
+    analysis = scan_analysis(
+        tm.trains(source),
+        i0,
+        delay,
+        pattern=pattern,
+        bins=bins,
+        tolerance=tolerance,
+        absorption=absorption,
+        veto=veto,
+        slots=slots,
+        pulse_ids=pulse_ids,
+        padding=padding,
+        integrating=integrating,
+        per_pixel=per_pixel,
+        roi=roi,
+        field=field,
+        mask=mask,
+        mask_bits=mask_bits,
     )
-    for name in slotted:
-        joined = joined.per_pulse(name, like=signal, slots=slots, pulse_ids=pulse_ids)
-    delays = tm.Steps("delay", tolerance) if bins is None else tm.Bins("delay", np.asarray(bins))
-    by = [delays, tm.Pattern(pattern) if repeats else "pattern"]
-    where = None if veto is None else "veto"
-    reducers: dict[str, tm.Reducer] = {"ratio": tm.Ratio(signal, "i0", by, where=where)}
-    if repeats and "dark" in pattern:
-        reducers["dark"] = tm.MeanStd(signal, by, ddof=1)
-    result = tm.reduce(reducers, joined, **options)
-    if result is None:
-        return result
-    curve = _curve(result, absorption, ("on", "off") if repeats else (1, 0))
-    if described["delay"].units:
-        curve["delay"].attrs["units"] = described["delay"].units
-    return tm.Result({"scan": curve}, result.report)
+    return analysis.run(**options)
 
 
-def _single(values: Any, name: str) -> tm.Functor:
-    source = tm.trains(values)
-    try:
-        return source.select("data")
-    except KeyError:
-        raise ValueError(f"{name} must be a single key, such as run[source, key].") from None
+def scan_analysis(
+    source: tm.Functor,
+    i0: object,
+    delay: object,
+    *,
+    pattern: object = ("on", "off"),
+    bins: ArrayLike | None = None,
+    tolerance: float | None = None,
+    absorption: bool = False,
+    veto: object = None,
+    slots: Slots | None = None,
+    pulse_ids: PulseIds | None = None,
+    padding: float | None = 1.0,
+    integrating: bool | None = None,
+    per_pixel: bool = False,
+    roi: object = None,
+    field: Name | None = None,
+    mask: ArrayLike | None = None,
+    mask_bits: int | None = None,
+) -> Analysis:
+    """`scan` before it has run."""
+    field = source.resolve(field)
+    names_pulses = slots is not None or pulse_ids is not None
+    if integrating is None:
+        integrating = not names_pulses and identity.integrates_trains(source, field)
+    elif integrating and names_pulses:
+        raise ValueError(
+            "An integrating detector sees every pulse. Leave out slots= and pulse_ids=."
+        )
+    labels = _checked_labels(pattern) if isinstance(pattern, list | tuple) else None
+
+    inputs = ScanInputs(*_with_signal(source, field, per_pixel, roi, mask, mask_bits))
+    inputs.add("i0", i0)
+    if not is_extra_scan(delay):
+        inputs.add("delay", delay)
+    if veto is not None:
+        inputs.add("veto", veto)
+    if pattern is not None and labels is None:
+        inputs.add("pattern", pattern)
+    if integrating:
+        _sum_over_pulses(inputs, padding)
+    slotted = [role for role in ("i0", "veto", "pattern") if inputs.has_slots(role)]
+    if "i0" in slotted and padding is not None:
+        inputs.apply("i0", Unpadded(padding, inputs.field("i0")))
+    if "veto" in inputs:
+        inputs.apply("veto", Flags(inverted=True))
+    if "pattern" in inputs:
+        inputs.apply("pattern", Flags(inverted=False))
+
+    pattern_ids = None
+    if slots is None and (labels or slotted):
+        pattern_ids = _ids_for_pattern(source, field, labels, pulse_ids)
+    if labels and "dark" in labels and not names_pulses:
+        has_pulse = np.resize([label != "dark" for label in labels], _MOST_FRAMES)
+        slots = np.where(has_pulse, has_pulse.cumsum() - 1, -1)
+    joined, names = inputs.join()
+    if isinstance(pulse_ids, str):
+        pulse_ids = inputs.name_in_join(pulse_ids)
+    for role in slotted:
+        joined = joined.per_pulse(
+            names[role], like=names["signal"], slots=slots, pulse_ids=pulse_ids
+        )
+
+    delays, in_words, delay_attrs = _delays(joined, names.get("delay"), delay, bins, tolerance)
+    by = [delays]
+    sides: dict[str, object] = {"signal": None}
+    if labels:
+        by.append(tm.Pattern(labels, **({} if pattern_ids is None else {"pulse_ids": pattern_ids})))
+        sides = {"on": "on", "off": "off"} if "off" in labels else {"signal": "on"}
+    elif "pattern" in names:
+        by.append(names["pattern"])
+        sides = {"on": 1, "off": 0}
+    reducers: dict[str, tm.Reducer] = {}
+    reducers["ratio"] = tm.Ratio(names["signal"], names["i0"], by, where=names.get("veto"))
+    if labels and "dark" in labels:
+        reducers["dark"] = tm.MeanStd(names["signal"], by, ddof=1)
+    return Analysis(reducers, joined, CurveMaker(sides, bool(absorption), in_words, delay_attrs))
 
 
-@fingerprinted("Renamed", "rows")
-class _Renamed(tm.Step):
-    def bind(self, field: tm.Field, stored: Any) -> tm.Step:
-        self.rows = field
-        return self
-
-    def __call__(self, data: Array) -> dict[str, Array]:
-        return {_SIGNAL: data}
-
-    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return dataclasses.replace(self.rows, dtype=field.dtype)
+def _checked_labels(pattern: Sequence[str | None]) -> Sequence[str | None]:
+    if "on" not in pattern or not set(pattern) <= {"on", "off", "dark", None}:
+        raise ValueError(
+            f"The pattern needs 'on' and 'off', or 'on' alone if nothing is pumped, and may have "
+            f"'dark' and None: {pattern}."
+        )
+    return pattern
 
 
-@fingerprinted("MeanOfImage")
-class _MeanOfImage(RoiSums):
-    """Modules see different parts of the pattern, so a frame needs all of them."""
-
-    def __init__(self, roi: Any, **masks: Any) -> None:
-        super().__init__({"roi": roi}, **masks)
-
-    def members(self, field: tm.Field) -> tuple[Array, list[Array]]:
-        chosen = region_mask(self.regions["roi"], field, "The ROI") & ~self.fixed(field)
-        pixels = np.flatnonzero(chosen)
-        if not len(pixels):
-            raise tm.DataError("The mask leaves no pixel of the ROI. Nonzero means bad.")
-        module = pixels // (field.size // len(field.modules or [0]))
-        names, starts = np.unique(module, return_index=True)
-        return names, np.split(pixels, starts[1:])
-
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        sums, counts = super().__call__(data, mask).values()
-        return {
-            _SIGNAL: sums.sum(axis=1) / np.where(counts.all(axis=1), counts.sum(axis=1), np.nan)
-        }
-
-    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return plain(field, units=self.pixels.units)
+def _with_signal(
+    source: tm.Functor,
+    field: Name,
+    per_pixel: bool,
+    roi: object,
+    mask: ArrayLike | None,
+    mask_bits: int | None,
+) -> tuple[tm.Functor, Name]:
+    """The source with the signal of each frame, and the name of that field."""
+    rows = source.fields[field]
+    if not per_pixel and (len(rows.shape) > 1 or roi is not None or mask is not None):
+        step = MeanOfImage(... if roi is None else roi, mask, mask_bits)
+        return source.apply_frames(step, field=field), SIGNAL
+    by_slices = isinstance(roi, tuple | slice | int)
+    if roi is not None and not by_slices:
+        mask = ~region_mask(roi, rows, "The ROI") | (mask is not None and np.asarray(mask) != 0)
+    flags = source.sibling(field, "mask")
+    if mask is not None or (flags and source.fields[flags].shape == rows.shape):
+        source = source.apply_frames(Mask(mask_bits, mask=mask), field=field)
+    if not per_pixel:
+        return source.apply_frames(Renamed(), field=field), SIGNAL
+    return source.roi(roi, field=field) if by_slices else source, field
 
 
-@fingerprinted("Unpadded", "padding slots")
-@dataclasses.dataclass
-class _Unpadded(tm.Step):
-    padding: float
-    slots: tm.Field
-
-    def __call__(self, data: Array) -> Array:
-        return np.where(data == self.padding, np.nan, np.ma.filled(data.astype(float), np.nan))
-
-    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return dataclasses.replace(self.slots, dtype=field.dtype)
-
-
-@fingerprinted("Flags", "inverted")
-@dataclasses.dataclass
-class _Flags(tm.Step):
-    """1 or 0, and NaN where it is unknown."""
-
-    inverted: bool
-
-    def __call__(self, data: Array) -> Array:
-        values = np.ma.filled(data.astype(float), np.nan)
-        return np.where(np.isnan(values), np.nan, (values != 0) != self.inverted)
+def _sum_over_pulses(inputs: ScanInputs, padding: float | None) -> None:
+    """Give I0 and the veto one value a train. One vetoed pulse spoils the whole frame."""
+    for role, its_padding in (("i0", padding), ("veto", None)):
+        if inputs.has_slots(role):
+            inputs.apply(role, SumOfSlots(its_padding, inputs.field(role).units))
+        elif inputs.has_pulses(role):
+            units = inputs.field(role).units
+            inputs.add(role, inputs.alone(role).apply(sum_of_pulses))
+            inputs.apply(role, SumOfSlots(None, units))  # It only puts the units back.
+    if inputs.has_slots("pattern") or inputs.has_pulses("pattern"):
+        raise ValueError(
+            "The detector integrates each train, but the pattern has a flag for each pulse. Give "
+            "one flag a train, or pass integrating=False if a frame sees the first pulse alone."
+        )
 
 
-def _curve(result: Mapping[str, xarray.Dataset], absorption: bool, labels: Any) -> xarray.Dataset:
-    import xarray
-
-    sums = result["ratio"].reindex(pattern=list(labels)).assign_coords(pattern=["on", "off"])
-    sums["count"] = sums["count"].fillna(0).astype(np.int64)
-    for label in ("on", "off"):
-        if not sums["count"].sel(pattern=label).any():
-            raise tm.DataError(
-                f"No frame is {label!r} and has a signal, an I0 and a delay. Check the pattern, "
-                "the slots, the bins, and that no module of the ROI is absent or masked throughout."
-            )
-    value, variance, count = sums["ratio"], sums["error"] ** 2, sums["count"]
-    pull, dark_variance = xarray.zeros_like(value), 0.0
-    with np.errstate(invalid="ignore", divide="ignore"):
-        if "dark" in result:
-            dark: Any = result["dark"].sel(pattern="dark", drop=True)
-            pull, dark_variance = count / sums["denominator"], dark["std"] ** 2 / dark["count"]
-            value = value - pull * dark["mean"]
-            # The squares of signal - dark - value * I0, from those about the least-squares line.
-            squares = sums["residual"] + (sums["slope"] - value) ** 2 * sums["squares"]
-            squares = (squares - count * dark["mean"] ** 2).clip(min=0)
-            variance = (count / (count - 1)).where(count > 1) * squares / sums["denominator"] ** 2
-        on, off = _both(value)
-        (on_variance, off_variance), (on_pull, off_pull) = _both(variance), _both(pull)
-
-        def error(by_on: Any, by_off: Any) -> Any:
-            """From the derivatives. The dark is the same for both, so its error partly cancels."""
-            shared = (by_on * on_pull + by_off * off_pull) ** 2 * dark_variance
-            return np.sqrt(by_on**2 * on_variance + by_off**2 * off_variance + shared)
-
-        found = {
-            "on": (on, np.sqrt(on_variance + on_pull**2 * dark_variance)),
-            "off": (off, np.sqrt(off_variance + off_pull**2 * dark_variance)),
-            "difference": (np.log(off / on), error(-1 / on, 1 / off))
-            if absorption
-            else (on - off, error(1, -1)),
-            "ratio": (on / off, error(1 / off, -on / off**2)),
-        }
-    curve, units = xarray.Dataset(), sums["ratio"].attrs
-    for name, pair in found.items():
-        bare = name == "ratio" or (name == "difference" and absorption)
-        for key, array in zip((name, f"{name}_error"), pair, strict=True):
-            curve[key] = array.drop_attrs(deep=False).assign_attrs({} if bare else units)
-    curve["on_count"], curve["off_count"] = _both(count)
-    return curve
+def _ids_for_pattern(
+    source: tm.Functor, field: Name, labels: Sequence[str | None] | None, pulse_ids: PulseIds | None
+) -> Sequence[int] | Array | None:
+    """The pulse IDs along which the pattern repeats, where the frames' places do not tell it."""
+    shift = identity.shifted_pulse(source, field)
+    if shift is None:
+        return None
+    if pulse_ids is None:
+        raise tm.DataError(
+            f"{shift} The files may have lost frames, so a frame's place tells neither its slot "
+            "nor whether it was pumped. List the detector's pulse ID for each slot as pulse_ids=. "
+            "If the places are right, pass slots= instead."
+        )
+    if labels is None:
+        return None
+    if "dark" in labels or not np.issubdtype(np.asarray(pulse_ids).dtype, np.integer):
+        raise tm.DataError(
+            f"{shift} The pattern can follow pulse_ids= only if that is a list and no frame is "
+            "'dark'. Give the pattern as a source with a flag for each slot."
+        )
+    return np.asarray(pulse_ids)
 
 
-def _both(array: xarray.DataArray) -> tuple[Any, Any]:
-    return array.sel(pattern="on", drop=True), array.sel(pattern="off", drop=True)
+def _delays(
+    joined: tm.Functor,
+    name: Name | None,
+    given: object,
+    bins: ArrayLike | None,
+    tolerance: float | None,
+) -> tuple[object, str, dict[str, object]]:
+    """The grouping by delay, that in words, and the attributes of its coordinate."""
+    if name is None:
+        if bins is not None or tolerance is not None:
+            raise ValueError("EXtra's Scan has its own steps. Leave out bins= and tolerance=.")
+        return given, "steps", {}
+    attrs: dict[str, object] = {}
+    if units := joined.fields[joined.resolve(name)].units:
+        attrs["units"] = units
+    if bins is not None:
+        edges = np.asarray(bins)
+        return tm.Bins(name, edges), repr(tm.Bins("delay", edges)), attrs
+    steps = tm.Steps(name, tolerance)
+    # With this, tm.combine can tell that two runs have rested at the same position.
+    attrs["tolerance"] = identity.reach_of(steps, joined)
+    return steps, "steps", attrs

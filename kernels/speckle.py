@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,17 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .analysis import resolve
+from . import identity
+from .analysis import Analysis
 from .geometry import Geometry
 from .pixel_step import PixelStep
 from .pixels import Array, Name, Stored, plain
 from .regions import labelled
+from .speckle_result import MATRICES, CorrelationMaker
+from .two_time import PIXELS, TIME, TwoTime, lags_between
 
-_PIXELS = "ring_pixels"
 # Each train gives a matrix of frames by frames for every ring.
 MOST_VALUES = 1 << 27
-_MOST_PULSES = 4096
 
 
 @fingerprinted("Rings", "_axis _edges _geometry _symbol _unit")
@@ -84,8 +86,8 @@ class Rings:
 class _Gather(PixelStep):
     """Keeps the rings' pixels alone, ring after ring."""
 
-    def __init__(self, order: Array, **masks: Any) -> None:
-        super().__init__(**masks)
+    def __init__(self, order: Array, mask: ArrayLike | None, mask_bits: int | None) -> None:
+        super().__init__(mask=mask, mask_bits=mask_bits)
         self.order = order
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
@@ -98,85 +100,72 @@ class _Gather(PixelStep):
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
         rows = self.cleaned(data, mask)
         out = tm.scratch((len(rows), len(self.order)), rows.dtype)
-        return {_PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
+        return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return plain(field, "pixel")
 
 
-def _correlate(first: Array, second: Array) -> Array:
-    """``n * sum(a * b) / (sum(a) * sum(b))`` for each pair of frames, over their n good pixels."""
-    holes = np.isnan(first), np.isnan(second)
-    somewhere = holes[0].any(axis=0) | holes[1].any(axis=0)
-    # Most pixels are good in every frame, and need one product of matrices where others need four.
-    a, b = first[:, ~somewhere].astype(float), second[:, ~somewhere].astype(float)
-    products, count = a @ b.T, np.array(float(a.shape[1]))
-    sum_a, sum_b = a.sum(axis=1)[:, None], b.sum(axis=1)
-    changing = somewhere & ~holes[0].all(axis=0) & ~holes[1].all(axis=0)
-    if changing.any():
-        in_a, in_b = (1.0 - hole[:, changing] for hole in holes)
-        a, b = (
-            np.where(np.isnan(x), 0.0, x).astype(float)
-            for x in (first[:, changing], second[:, changing])
-        )
-        products, count = products + a @ b.T, count + in_a @ in_b.T
-        sum_a, sum_b = sum_a + a @ in_b.T, sum_b + in_a @ b.T
-    scale = sum_a * sum_b
-    return np.asarray(count * products / np.where(scale > 0, scale, np.nan))
-
-
-def _along_lags(matrices: Array) -> Array:
-    """The mean of the known values on the diagonals to both sides of the main one."""
-    size = matrices.shape[-1]
-    lag = np.abs(np.subtract.outer(np.arange(size), np.arange(size))).reshape(-1)
-    means = np.full((len(matrices), size - 1), np.nan)
-    for mean, values in zip(means, matrices.reshape(len(matrices), -1), strict=True):
-        known = ~np.isnan(values)
-        total, count = (np.bincount(lag[known], each, size)[1:] for each in (values[known], None))
-        np.divide(total, count, out=mean, where=count > 0)
-    return means
-
-
-@fingerprinted("TwoTime", "bounds frames paired")
 @dataclasses.dataclass(frozen=True)
-class _TwoTime:
-    """The kernel of a train. `paired` flags the trains whose ``before`` is the previous one."""
+class _Axis:
+    """The frames along either axis of the matrices.
 
-    bounds: tuple[int, ...]
-    frames: int
-    paired: Array | None
+    Attributes
+    ----------
+    times
+        The rising places or pulse IDs of the frames.
+    by_pulse_id
+        Whether they are pulse IDs.
+    by_position
+        Whether they are evenly spaced and no train lacks one but at its end, so that a frame's
+        position among those that the kernel gets tells it all.
+    """
 
-    def __call__(self, index: int, train_id: Any, data: Any) -> dict[str, Array] | None:
-        now, before = (data, None) if self.paired is None else (data["now"], data["before"])
-        now = now[_PIXELS] if isinstance(now, dict) else now
-        if now is None:
-            return None
-        own = self._matrices(now, now)
-        if self.paired is None:
-            two_time = own - 1
-        else:
-            two_time = own - self._matrices(now, before if self.paired[index] else None)
-        return {"correlation": own, "two_time": two_time, "g2": 1 + _along_lags(two_time)}
+    times: Array
+    by_pulse_id: bool = False
+    by_position: bool = False
 
-    def _matrices(self, first: Array, second: Array | None) -> Array:
-        out = np.full((len(self.bounds) - 1, self.frames, self.frames), np.nan)
-        if second is not None:
-            first, second = first[: self.frames], second[: self.frames]
-            for matrix, start, stop in zip(out, self.bounds, self.bounds[1:], strict=False):
-                matrix[: len(first), : len(second)] = _correlate(
-                    first[:, start:stop], second[:, start:stop]
-                )
-        return out
+    @classmethod
+    def of(cls, source: tm.Functor, field: Name, most: int | None) -> _Axis:
+        frames = identity.stored_frames(source, field)
+        if frames is None:
+            if most is None:
+                raise ValueError("Give xpcs() the frames=, which this source does not tell.")
+            return cls(np.arange(most))
+        by_pulse_id = _needs_pulse_ids(frames.index, frames.place, frames.pulse_id)
+        each = frames.pulse_id if by_pulse_id else frames.place
+        times = np.unique(each[each >= 0])
+        spacings = np.unique(np.diff(times))
+        position = np.arange(len(each)) - frames.index.searchsorted(frames.index)
+        by_position = len(spacings) <= 1 and np.array_equal(times.searchsorted(each), position)
+        if most is not None and by_position and len(times):  # The axes may be longer than a train.
+            times = times[0] + np.arange(most) * (spacings[0] if len(spacings) else 1)
+        return cls(times[:most], by_pulse_id, by_position)
+
+    def coords(self) -> dict[str, object]:
+        """The labels of the frames and of the lags, both counted in frames."""
+        frames = self.times
+        if self.by_pulse_id:
+            frames = (frames - frames[0]) // np.gcd.reduce(np.diff(frames))
+        lags = frames[1:] - frames[0] if self.by_position else lags_between(frames)[0][1:]
+        return {"frame_a": frames, "frame_b": frames, "lag": ("lag", lags, {"units": "frames"})}
 
 
-def _longest(source: tm.Functor) -> int:
-    """The most frames in a train. Matching slots to frames tells that without reading any."""
-    slots = np.broadcast_to(np.zeros(_MOST_PULSES, bool), (len(source), _MOST_PULSES))
-    try:
-        matched = tm.zip({"det": source, "slot": slots}).per_pulse("slot", like="det")
-        return max((len(data["slot"]) for _, _, data in matched.select("slot")), default=0)
-    except (ValueError, tm.DataError) as error:
-        raise ValueError("Give xpcs() the frames=, which this source does not tell.") from error
+def _needs_pulse_ids(index: Array, places: Array, pulse_ids: Array | None) -> bool:
+    """Whether the pulse IDs tell other lags than the places do, as in files that lost frames."""
+    if pulse_ids is None:
+        return False
+    known = pulse_ids >= 0
+    pairs = np.unique(np.stack([index[known], pulse_ids[known]]), axis=1)
+    if pairs.shape[1] < known.sum():  # IDs that recur within a train tell no time.
+        return False
+    # The places will do if they lie on one straight line with the IDs.
+    places, pulse_ids = places[known].astype(float), pulse_ids[known].astype(float)
+    if not len(places) or np.ptp(places) == 0:
+        return False
+    low, high = places.argmin(), places.argmax()
+    rise, run = pulse_ids[high] - pulse_ids[low], places[high] - places[low]
+    return bool(((pulse_ids - pulse_ids[low]) * run != (places - places[low]) * rise).any())
 
 
 def _previous(ids: Array) -> tuple[Array, Array]:
@@ -185,18 +174,43 @@ def _previous(ids: Array) -> tuple[Array, Array]:
         raise ValueError("The background needs integer train IDs. Pass background=False.")
     own, order = np.arange(len(ids)), ids.argsort(kind="stable")
     found = order[(ids.searchsorted(ids, sorter=order) - 1).clip(min=0)]
-    # Where IDs recur, as in runs put end to end, the neighbour is the right one.
-    found = np.where(np.roll(ids, 1) + 1 == ids, np.roll(own, 1), found)
+    if len(np.unique(ids)) < len(ids):
+        # In runs that were put end to end, only the neighbour is sure to be of the same run.
+        found = (own - 1).clip(min=0)
     paired = ids[found] + 1 == ids
     return np.where(paired, found, own), paired
 
 
+def _with_labels(
+    correlated: tm.Functor, source: tm.Functor, by: object
+) -> tuple[tm.Functor, list[object]]:
+    """The correlations beside the fields of `source` that `by` names, and `by` as a list."""
+    is_pair = isinstance(by, tuple) and by in source.fields
+    groupings = list(by) if isinstance(by, list | tuple) and not is_pair else [by]
+    sides = {"xpcs": correlated}
+    for number, grouping in enumerate(groupings):
+        is_name = isinstance(grouping, str | tuple)
+        name = grouping if is_name else getattr(grouping, "field", None)
+        if name is None:
+            continue
+        if not identity.one_row_a_train(source, name):
+            raise ValueError(
+                f"xpcs() correlates the frames of a train with each other, so by= takes one label "
+                f"a train. {name!r} has one for each frame."
+            )
+        key = name if isinstance(name, str) else name[1]
+        sides[key] = source.select(name)
+        groupings[number] = key if is_name else dataclasses.replace(grouping, field=key)
+    return tm.zip(sides), groupings
+
+
 def xpcs(
-    source: Any,
+    source: object,
     rings: Rings | ArrayLike,
     *,
     frames: int | None = None,
     background: bool = True,
+    by: object = None,
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
@@ -205,7 +219,8 @@ def xpcs(
     """The two-time correlation of the frames within a train, and g2, for each ring.
 
     For frames a and b it is ``n * sum(a * b) / (sum(a) * sum(b))`` over the n pixels of the ring
-    that are good in both. It is averaged over the trains.
+    that are good in both. It is averaged over the trains. A frame keeps its place in time when
+    others have been left out: by its pulse ID, or else by its place in the train as recorded.
 
     Parameters
     ----------
@@ -214,23 +229,31 @@ def xpcs(
     rings
         `Rings`, or a label image that is 0 outside the rings.
     frames
-        How many frames of each train to use. By default, as many as the longest has.
+        How many frames of each train to use. By default, all that any train has.
     background
         Whether to subtract the same quantity against the train whose ID is one less, which
         removes what is static. A train without that one then adds to ``correlation`` alone.
         Otherwise 1 is subtracted.
-    field, mask, mask_bits
-        As for `LitPixels`.
+    by
+        What to group the trains by, for a result of each group: the name of a field with one value
+        a train, `tm.Bins`, `tm.Steps`, or a list of these.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the stored ``mask`` that make a pixel bad: by default all, and 0 to leave it
+        unread.
     **options
-        Those of `tm.reduce`.
+        How to run, such as ``workers``, ``backend``, ``on_error`` and ``checkpoint``.
 
     Returns
     -------
     Result
         Its dataset ``"xpcs"`` has the plain ``correlation`` and the subtracted ``two_time``, of
         (ring, frame_a, frame_b). ``g2`` is 1 plus the mean of ``two_time`` at each ``lag``, in
-        frames, with the standard ``g2_error`` over its ``trains``. Under MPI, ranks other than 0
-        get None.
+        frames, with the standard ``g2_error`` over its ``trains``. ``correlation_trains`` and
+        ``two_time_trains`` count those in the matrices. Under MPI, ranks other than 0 get None.
 
     Examples
     --------
@@ -240,45 +263,45 @@ def xpcs(
     array([[2., 2.]])
     """
     source = tm.trains(source)
-    field, pixels = resolve(source, field)
+    field = source.resolve(field)
+    pixels = source.fields[field]
     names, members = labelled(rings._labels(pixels) if isinstance(rings, Rings) else rings, pixels)
     gather = _Gather(np.concatenate(members), mask=mask, mask_bits=mask_bits)
-    gathered = source.apply_frames(gather, field=field).select(_PIXELS)
-    frames = _longest(gathered) if frames is None else frames
-    if frames < 2 or len(names) * frames**2 > MOST_VALUES:
-        raise ValueError(
-            f"xpcs() needs at least 2 frames a train, and at most {MOST_VALUES} values of rings by "
-            f"frames by frames, not {len(names)} rings and {frames} frames."
-        )
+    gathered = source.apply_frames(gather, field=field)
+    if frames is not None:
+        _check_size(len(names), operator.index(frames))
+    axis = _Axis.of(source, field, frames)
+    _check_size(len(names), len(axis.times))
+
+    if axis.by_position:
+        gathered = gathered.select(PIXELS)
+    elif axis.by_pulse_id:
+        pulse_ids = source.sibling(field, "pulseId")
+        gathered = gathered.select(PIXELS, pulse_ids).rename({pulse_ids: TIME})
+    else:
+        gathered = gathered.with_places(TIME, field=PIXELS).select(PIXELS, TIME)
     paired = None
     if background:
         previous, paired = _previous(gathered.train_ids)
         gathered = tm.zip({"now": gathered, "before": gathered[previous]})
     bounds = tuple(np.cumsum([0, *map(len, members)]).tolist())
-    reducers = {name: tm.Sum(name) for name in ("correlation", "two_time")}
-    kernel = _TwoTime(bounds, frames, paired)
-    result = tm.reduce(
-        {**reducers, "g2": tm.MeanStd("g2", ddof=1)}, gathered.apply(kernel), **options
-    )
-    if result is None:
-        return result
-    import xarray
+    kernel = TwoTime(bounds, len(axis.times), paired, None if axis.by_position else axis.times)
+    correlated, prefix = gathered.apply(kernel), ""
+    if by is not None:
+        (correlated, by), prefix = _with_labels(correlated, source, by), "xpcs."
 
-    g2, lags = result["g2"], ("ring", "lag")
-    with np.errstate(invalid="ignore", divide="ignore"):
-        found = {
-            name: (
-                ("ring", "frame_a", "frame_b"),
-                (result[name]["sum"] / result[name]["count"]).values,
-            )
-            for name in reducers
-        }
-        error = g2["std"].values / np.sqrt(g2["count"].values)
-    curves = {
-        "g2": (lags, g2["mean"].values),
-        "g2_error": (lags, error),
-        "trains": (lags, g2["count"].values),
-    }
-    coords = {"ring": names, "lag": ("lag", np.arange(1, frames), {"units": "frames"})}
-    coords |= rings._centres(names) if isinstance(rings, Rings) else {}
-    return tm.Result({"xpcs": xarray.Dataset({**found, **curves}, coords)}, result.report)
+    reducers: dict[str, tm.Reducer] = {name: tm.Sum(prefix + name, by) for name in MATRICES}
+    reducers["g2"] = tm.MeanStd(f"{prefix}g2", by, ddof=1)
+    coords = {"ring": names, **axis.coords()}
+    if isinstance(rings, Rings):
+        coords |= rings._centres(names)
+    finish = CorrelationMaker(coords, f"background={bool(background)}, by={by!r}")
+    return Analysis(reducers, correlated, finish).run(**options)
+
+
+def _check_size(rings: int, frames: int) -> None:
+    if frames < 2 or rings * frames**2 > MOST_VALUES:
+        raise ValueError(
+            f"xpcs() needs at least 2 frames a train, and at most {MOST_VALUES} values of rings by "
+            f"frames by frames, not {rings} rings and {frames} frames."
+        )

@@ -28,6 +28,9 @@ class Outputs:
     joined_along
         A dimension whose length may differ between results. The rule gets the coordinates along
         it too, and decides its new length.
+    united
+        Dimensions besides the groups whose labels may differ between results. Both sides are
+        spread over all the labels.
     blanks
         What an output holds for a group without rows, where that is not 0.
     """
@@ -35,6 +38,7 @@ class Outputs:
     names: tuple[str, ...]
     optional: tuple[str, ...] = ()
     joined_along: str | None = None
+    united: tuple[str, ...] = ()
     blanks: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 

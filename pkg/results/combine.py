@@ -36,7 +36,8 @@ def combine(results: Iterable[Result]) -> Result:
     Parameters
     ----------
     results
-        From `reduce` or `load`. Only two are needed at a time, so a generator saves memory.
+        From `reduce`, `load` or an analysis such as ``kernels.scan``. Only two are needed at a
+        time, so a generator saves memory.
 
     Examples
     --------
@@ -101,9 +102,14 @@ class _Side:
         return cls(dataset, rule, _group_dims(dims, dataset.attrs["groups"]), joined)
 
     @property
+    def united(self) -> tuple[Hashable, ...]:
+        """The dimensions whose labels are united."""
+        return self.groups + (() if self.rule.outputs is None else self.rule.outputs.united)
+
+    @property
     def free_dims(self) -> set[Hashable]:
         """The dimensions whose lengths may differ between results."""
-        return {*self.groups, self.joined}
+        return {*self.united, self.joined}
 
     def traits(self) -> dict[str, object]:
         """What must be the same in all results, by its name in a message."""
@@ -118,27 +124,42 @@ class _Side:
             "kind of labels": [_kind_of(dataset[dim].values) for dim in self.groups],
         }
 
-    def spread(self, labels: Mapping[Hashable, Array]) -> tuple[Arrays, Array]:
-        """Copies of its arrays over the groups of both sides, and which groups are its own."""
+    def spread(self, labels: Mapping[Hashable, Array]) -> Arrays:
+        """Copies of its outputs, and of the coordinates of its rows, over all these labels."""
         dataset = self.dataset
-        sizes = tuple(len(each) for each in labels.values())
-        places = np.ix_(*(labels[dim].searchsorted(dataset[dim].values) for dim in self.groups))
-        own = np.zeros(sizes, bool)
-        own[(*places, ...)] = True
-
         names = list(dataset.data_vars)
         for name, coordinate in dataset.coords.items():
-            if name not in self.groups and self.free_dims & set(coordinate.dims):
+            if name not in labels and self.free_dims & set(coordinate.dims):
                 names.append(name)
         blanks = {} if self.rule.outputs is None else self.rule.outputs.blanks
         arrays = {}
         for name in map(str, names):
-            values = dataset[name].values
-            arrays[name] = np.zeros(sizes + values.shape[len(sizes) :], values.dtype)
-            if name in blanks:
-                arrays[name][...] = blanks[name]
-            arrays[name][(*places, ...)] = values
-        return arrays, own
+            variable = dataset.variables[name]
+            array = np.array(variable.values)
+            for axis, dim in enumerate(variable.dims):
+                if dim in labels:
+                    places = labels[dim].searchsorted(dataset[dim].values)
+                    array = _placed(array, axis, places, len(labels[dim]), blanks.get(name))
+            arrays[name] = array
+        return arrays
+
+    def has_groups(self, labels: Mapping[Hashable, Array]) -> Array:
+        """For each combination of these labels, whether it is a group of its own."""
+        has = np.ones((), bool)
+        for dim in self.groups:
+            has = np.logical_and.outer(has, np.isin(labels[dim], self.dataset[dim].values))
+        return has
+
+
+def _placed(array: Array, axis: int, places: Array, length: int, blank: float | None) -> Array:
+    """The array at these places of a longer axis, with `blank` or zeros in between."""
+    if np.array_equal(places, np.arange(length)):
+        return array
+    longer = np.zeros((*array.shape[:axis], length, *array.shape[axis + 1 :]), array.dtype)
+    if blank is not None:
+        longer[...] = blank
+    np.moveaxis(longer, axis, 0)[places] = np.moveaxis(array, axis, 0)
+    return longer
 
 
 def _why_no_rule(name: Hashable, dataset: xarray.Dataset) -> str:
@@ -195,7 +216,8 @@ def _combine(old: _Side, new: _Side) -> xarray.Dataset:
     import xarray
 
     labels = {}
-    for dim in old.groups:
+    for dim in old.united:
+        new = _with_near_labels(old, new, dim)
         both = in_one_type(old.dataset[dim].values, new.dataset[dim].values)
         labels[dim] = np.unique(np.concatenate(both))
     arrays: dict[Hashable, Array] = {**labels}
@@ -211,9 +233,32 @@ def _combine(old: _Side, new: _Side) -> xarray.Dataset:
     )
 
 
+def _with_near_labels(old: _Side, new: _Side, dim: Hashable) -> _Side:
+    """`new`, with the labels of `old` where it has the same step of a motor.
+
+    A step's label is its median reading, which differs between runs. Such a coordinate has the
+    attribute ``tolerance``.
+    """
+    theirs, own = old.dataset[dim], new.dataset[dim]
+    if "tolerance" not in theirs.attrs or not (theirs.size and own.size):
+        return new
+    tolerance = max(theirs.attrs["tolerance"], own.attrs.get("tolerance", 0))
+    nearest = _nearest(theirs.values, own.values)
+    # Two steps that one run tells apart stay apart.
+    mutual = _nearest(own.values, nearest) == own.values
+    same = mutual & (np.abs(nearest - own.values) <= tolerance)
+    labels = dim, np.where(same, nearest, own.values), own.attrs
+    return dataclasses.replace(new, dataset=new.dataset.assign_coords({dim: labels}))
+
+
+def _nearest(candidates: Array, values: Array) -> Array:
+    candidates = np.sort(candidates)
+    halfway = (candidates[:-1] + candidates[1:]) / 2
+    return candidates[halfway.searchsorted(values)]
+
+
 def _apply_rule(old: _Side, new: _Side, labels: Mapping[Hashable, Array]) -> Arrays:
-    first, in_first = old.spread(labels)
-    second, in_second = new.spread(labels)
+    first, second = old.spread(labels), new.spread(labels)
     with np.errstate(divide="ignore", invalid="ignore"):
         returned = old.rule.combine(first, second, old.dataset.attrs)
     if not isinstance(returned, Mapping) or set(returned) != set(first):
@@ -224,9 +269,10 @@ def _apply_rule(old: _Side, new: _Side, labels: Mapping[Hashable, Array]) -> Arr
     combined = {name: np.asarray(array) for name, array in returned.items()}
     if old.rule.outputs is None:
         # A user's rule may take the zeros of an absent group for values, so it is overruled there.
+        in_first, in_second = old.has_groups(labels), new.has_groups(labels)
         for side, alone in ((old, in_first & ~in_second), (new, in_second & ~in_first)):
             if alone.any():
-                for name, own in side.spread(labels)[0].items():  # The rule may work in place.
+                for name, own in side.spread(labels).items():  # The rule may work in place.
                     flags = alone.reshape(alone.shape + (1,) * (own.ndim - alone.ndim))
                     combined[name] = np.where(flags, own, combined[name])
     return combined

@@ -8,6 +8,7 @@ imported.
 from __future__ import annotations
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from ..reducers.base import Arrays, Attributes, Reducer
@@ -77,6 +78,10 @@ def attributes_of(reducer: Reducer) -> dict[str, str]:
 def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
     """The rule of a dataset with these attributes, if it has one that this process knows."""
     name = str(attributes.get("combines_as", attributes.get("reducer", "")))
+    if name.startswith("kernels."):
+        # The analyses are a layer above, and a program that only loads results never imports them.
+        analyses: Mapping[str, Rule] = importlib.import_module("trainmap.kernels.rules").RULES
+        return analyses.get(name)
     kind = _BUILT_IN.get(name) or _used.get(name) or _loaded_class(name)
     owner = None if kind is None else _owner_of_rule(kind)
     if owner is None:
