@@ -1,33 +1,46 @@
-"""``trainmap dark``, ``hits``, ``azimuthal`` and ``scan``."""
+"""``trainmap dark``, ``azimuthal`` and ``scan``, and the frames that the analyses work on."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import trainmap as tm
 from trainmap import kernels
+from trainmap.kernels.mean_image import with_mean_image
+from trainmap.kernels.profile import profile_analysis
+from trainmap.kernels.pump_probe import scan_analysis
 
 from . import geometry, plots
 from .delivery import deliver
 from .display import Answer, counted
 from .errors import UsageError
-from .inputs import Input, choose_trains, described, prepare
+from .inputs import Input, described
 from .invocation import Invocation
+from .jobs import Job, execute
 from .logs import log
+from .selection import choose_trains, end_to_end, prepare
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # A photon's energy in keV times its wavelength in metres.
 KEV_METRES = 1.239841984e-9
 _STAGES = ("high gain", "medium gain", "low gain")
 
 
-def _frames(call: Invocation, found: Input, *, masked: bool) -> tm.Functor:
-    whole = choose_trains(call, found.main())
+def corrected_frames(found: Input, *, masked: bool) -> tm.Functor:
+    """The frames for an analysis. Raw ones without ``--constants`` draw a warning or an error."""
+    call, whole = found.call, choose_trains(found)
     stored = described(whole)
     raw = found.kind == "run" and stored.modules is not None and stored.dtype == np.uint16
     if raw and call.constants is None:
-        advice = f"{call.title} is raw. Correct it with --constants, from 'trainmap dark'."
+        title = found.name if found.one_of_several else call.title
+        advice = f"{title} is raw. Correct it with --constants, from 'trainmap dark'."
         kept = stored if call.roi is None else described(whole.roi(call.roi))
         if len(kept.shape) > 3:  # Its gain plane would count as signal.
             raise UsageError(advice)
@@ -35,29 +48,11 @@ def _frames(call: Invocation, found: Input, *, masked: bool) -> tm.Functor:
     return prepare(call, whole, masked=masked)
 
 
-def _mean_image(result: tm.Result) -> tm.Result:
-    total = result["image"]
-    mean = (total["sum"] / total["count"].where(total["count"] > 0)).astype(np.float32)
-    image = total.assign(mean=mean.assign_attrs(total["sum"].attrs))[["mean", "count"]]
-    return tm.Result({**result, "image": image}, result.report)
-
-
-def _with_image(figure: Any, result: tm.Result, layout: Any, others: int) -> list[Any]:
-    """Draw the mean frame, if frames are images, and give the axes for the other panels."""
-    mean = result["image"]["mean"]
-    if mean.ndim < 2:
-        return plots.panels(figure, others)
-    first, *rest = plots.panels(figure, others + 1)
-    plots.image(first, mean, "mean", layout)
-    first.set_title("Mean frame")
-    return rest
-
-
 def dark(call: Invocation) -> Answer | None:
     if call.low and not call.medium:
         raise UsageError("--low needs --medium too.")
     inputs = [Input(call, paths) for paths in (call.paths, call.medium, call.low) if paths]
-    runs = [prepare(call, choose_trains(call, found.main())) for found in inputs]
+    runs = [prepare(call, choose_trains(found)) for found in inputs]
     layout = geometry.load(call.geometry, runs[0])
     own = ("layout", "gain", "sigmas", "offset_limits", "noise_limits")
     constants = kernels.darks(runs, **{name: getattr(call, name) for name in own}, **call.options)
@@ -68,7 +63,7 @@ def dark(call: Invocation) -> Answer | None:
     bad = constants.mask.any(axis=(0, 1))
     headline = f"{counted(int(bad.sum()), 'bad pixel')} of {bad.size:,}, in any cell or stage"
 
-    def draw(figure: Any) -> None:
+    def draw(figure: Figure) -> None:
         found = result["constants"]
         first = found.isel(stage=0)
         noise, offset, spread = plots.panels(figure, 3)
@@ -85,7 +80,7 @@ def dark(call: Invocation) -> Answer | None:
     return deliver(call, result, draw, headline, bad_pixels=bad.sum(), pixels=bad.size)
 
 
-def noise_histogram(axes: Any, constants: kernels.Constants) -> None:
+def noise_histogram(axes: Axes, constants: kernels.Constants) -> None:
     assert constants.noise is not None
     span = (0.0, float(np.nanmax(constants.noise)) or 1.0)
     for name, noise in zip(_STAGES, constants.noise, strict=False):
@@ -95,33 +90,17 @@ def noise_histogram(axes: Any, constants: kernels.Constants) -> None:
         axes.legend()
 
 
-def hits(call: Invocation) -> Answer | None:
-    source = _frames(call, Input(call, call.paths), masked=True)
-    layout = geometry.load(call.geometry, source)
-    own = {"sigmas": call.sigmas, "window": call.window, "also": {"image": tm.Sum()}}
-    result = kernels.find_hits(source, call.threshold, mask_bits=0, **own, **call.options)
-    if not call.leads:
-        return None
-    result = _mean_image(result)
-    found = result["hits"]
-    count, frames = int(found["hit"].sum()), found["hit"].size
-    headline = f"{counted(count, 'hit')} in {counted(frames, 'frame')} ({float(found['rate']):.2%})"
-
-    def draw(figure: Any) -> None:
-        lit, rate = _with_image(figure, result, layout, 2)
-        plots.lit_pixels(lit, found)
-        plots.hit_rate(rate, found)
-
-    return deliver(call, result, draw, headline, hits=count, frames=frames, rate=found["rate"].data)
-
-
 def azimuthal(call: Invocation) -> Answer | None:
+    return execute(call, azimuthal_job)
+
+
+def azimuthal_job(call: Invocation, inputs: Sequence[Input]) -> Job:
     if call.geometry is None:
         raise UsageError("Give the --geometry: a pyFAI .poni file or a CrystFEL .geom file.")
     if call.energy is not None and call.wavelength is not None:
         raise UsageError("Give --energy or --wavelength, not both.")
-    source = _frames(call, Input(call, call.paths), masked=True)
-    layout = geometry.load(call.geometry, source)
+    sources = [corrected_frames(found, masked=True) for found in inputs]
+    layout = geometry.load(call.geometry, sources[0])
     step = kernels.Azimuthal(
         layout,
         call.npt,
@@ -133,24 +112,62 @@ def azimuthal(call: Invocation) -> Answer | None:
         split=call.split,
         mask_bits=0,
     )
-    also = {"image": tm.Sum()}
-    result = kernels.integrate(source, step, per_frame=call.per_frame, also=also, **call.options)
-    if not call.leads:
-        return None
-    result = _mean_image(result)
+    source = end_to_end(inputs, sources)
+    analysis = profile_analysis(source, step, per_frame=call.per_frame, also={"image": tm.Sum()})
 
-    def draw(figure: Any) -> None:
-        (axes,) = _with_image(figure, result, layout, 1)
-        plots.profile(axes, result["profile"]["intensity"])
-        axes.set_title("Azimuthal profile")
+    def answer(result: tm.Result) -> Answer:
+        def draw(figure: Figure) -> None:
+            (axes,) = plots.beside_mean_frame(figure, result["image"]["mean"], layout, 1)
+            plots.profile(axes, result["profile"]["intensity"])
+            axes.set_title("Azimuthal profile")
 
-    return deliver(call, result, draw)
+        return deliver(call, result, draw)
+
+    return Job(analysis.then(with_mean_image), answer)
 
 
 def scan(call: Invocation) -> Answer | None:
-    found = Input(call, call.paths)
-    source = _frames(call, found, masked=False)
-    slow = found.aux
+    return execute(call, scan_job)
+
+
+def scan_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+    frames = [corrected_frames(found, masked=False) for found in inputs]
+    beside = [_i0_and_delay(found.aux) for found in inputs]
+    used = _chosen_keys(inputs)
+    if len(inputs) == 1:
+        source, i0, delay, field = frames[0], beside[0]["i0"], beside[0]["delay"], None
+    else:  # Each run is joined on its own, since train IDs may recur in another.
+        joins = [tm.trains({"det": det, **more}) for det, more in zip(frames, beside, strict=True)]
+        source, i0, delay, field = end_to_end(inputs, joins), "i0", "delay", "det"
+    layout = geometry.load(call.geometry, frames[0])
+    analysis = scan_analysis(
+        source,
+        i0,
+        delay,
+        pattern=None if call.pattern == ["none"] else call.pattern,
+        bins=call.bins and np.linspace(call.bins[0], call.bins[1], call.bins[2] + 1),
+        tolerance=call.tolerance,
+        absorption=call.absorption,
+        slots=call.slots,
+        pulse_ids=call.pulse_ids,
+        per_pixel=call.per_pixel,
+        field=field,
+        mask_bits=0 if call.mask_bits == 0 else None,
+    )
+
+    def answer(result: tm.Result) -> Answer:
+        curve = result["scan"]
+        curve.attrs |= used
+        delays = counted(curve.sizes["delay"], "delay")
+        headline = f"{delays} of {used['motor']}; I0 from {used['i0']}"
+        draw = functools.partial(plots.scan, curve=curve, geometry=layout)
+        return deliver(call, result, draw, headline, **used)
+
+    return Job(analysis, answer)
+
+
+def _i0_and_delay(slow: Input) -> dict[str, tm.Functor]:
+    call = slow.call
     if slow.kind != "run" and not (call.i0 and call.motor):
         raise UsageError(
             "Name the datasets with --i0 and --motor, as this is no European XFEL run."
@@ -161,35 +178,19 @@ def scan(call: Invocation) -> Answer | None:
         delay = slow.beside(call.motor, "--motor", motors)
     else:
         delay = slow.run.only("motor", "--motor", slow.run.moving_motors())
-    result = kernels.scan(
-        source,
-        i0,
-        delay,
-        pattern=call.pattern,
-        bins=call.bins and np.linspace(call.bins[0], call.bins[1], call.bins[2] + 1),
-        tolerance=call.tolerance,
-        absorption=call.absorption,
-        slots=call.slots,
-        mask_bits=0 if call.mask_bits == 0 else None,
-        **call.options,
-    )
-    if not call.leads:
-        return None
-    curve = result["scan"]
+    return {"i0": i0, "delay": delay}
 
-    def draw(figure: Any) -> None:
-        difference, both = plots.panels(figure, 2)
-        name = "-log(on) + log(off)" if call.absorption else "on - off"
-        difference.axhline(0, color=plots.GREY, linewidth=0.6)
-        plots.delay_curve(difference, curve, "difference", name)
-        difference.set_title("Pumped minus unpumped, with standard errors")
-        for variable, colour in (("on", plots.ORANGE), ("off", plots.BLUE)):
-            plots.delay_curve(both, curve, variable, "signal / I0", color=colour, label=variable)
-        both.set_title("Pumped and unpumped")
-        both.legend()
 
-    chosen = slow.run.chosen if slow.kind == "run" else {"--i0": call.i0, "--motor": call.motor}
-    used = {"i0": chosen["--i0"], "motor": chosen["--motor"]}
-    curve.attrs |= used
-    headline = f"{counted(curve.sizes['delay'], 'delay')} of {used['motor']}; I0 from {used['i0']}"
-    return deliver(call, result, draw, headline, **used)
+def _chosen_keys(inputs: Sequence[Input]) -> dict[str, str]:
+    """What serves as I0 and as the motor, which must be the same in every run."""
+    used = {}
+    for name in ("i0", "motor"):
+        keys = {}
+        for found in inputs:
+            slow = found.aux
+            key = slow.run.chosen[f"--{name}"] if slow.kind == "run" else getattr(slow.call, name)
+            keys[key] = f"{key} in {found.name}"
+        if len(keys) > 1:
+            raise UsageError(f"Choose one --{name} for all runs: {', '.join(keys.values())}.")
+        (used[name],) = keys
+    return used

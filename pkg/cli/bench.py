@@ -15,11 +15,12 @@ from . import plots
 from .display import Answer, counted, table, to_json
 from .errors import UsageError
 from .info import storage_of
-from .inputs import Input, open_source
+from .inputs import Input
 from .invocation import Invocation
 from .logs import log
 from .measuring import Bench, Row, verdict
 from .script import Script
+from .selection import open_source
 
 _MOST_WORKERS = 4096
 _TOO_SHORT = 0.5

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import trainmap as tm
 
+from ..functors.runtime.arrays import Array
 from .display import Answer, table
 from .invocation import Invocation
 from .logs import log
+
+if TYPE_CHECKING:
+    import xarray
+    from matplotlib.figure import Figure
 
 # JSON lists the values of a variable up to this size. The file has them all.
 _MOST_VALUES = 1000
@@ -22,9 +27,9 @@ _BLOCK = 1 << 22
 def deliver(
     call: Invocation,
     result: tm.Result,
-    draw: Callable[[Any], None],
+    draw: Callable[[Figure], None],
     headline: str | None = None,
-    **facts: Any,
+    **facts: object,
 ) -> Answer:
     """The result is saved first, so that a picture that fails costs nothing."""
     for dataset in result.values():
@@ -50,8 +55,10 @@ def deliver(
         _row(f"{name}/{key}", datasets[name][key])
         for name, dataset in result.items()
         for key in dataset.data_vars
+        if not _is_for_combining(dataset, str(key))
     ]
-    written = [path for path in (call.write, call.output, call.plot) if path is not None]
+    paths = (call.write, call.cxi, call.event_list, call.output, call.plot)
+    written = [path for path in paths if path is not None]
     lines = [
         table(("variable", "shape", "min", "mean", "max", "units"), rows, "<<>>>"),
         "",
@@ -65,7 +72,13 @@ def deliver(
     return Answer(files | facts | {"result": datasets, "report": report}, "\n".join(lines))
 
 
-def _summary(variable: Any) -> dict[str, Any]:
+def _is_for_combining(dataset: xarray.Dataset, name: str) -> bool:
+    """Whether a variable is one of the sums that a scan keeps, which would crowd the table."""
+    sums = ("_numerator", "_denominator", "_slope", "_squares", "_residual")
+    return dataset.attrs.get("reducer") == "scan" and name.endswith(sums)
+
+
+def _summary(variable: xarray.Variable) -> dict[str, Any]:
     values = variable.values
     found = {
         "dims": variable.dims,
@@ -78,7 +91,7 @@ def _summary(variable: Any) -> dict[str, Any]:
     return found | ({"values": values} if values.size <= _MOST_VALUES else {})
 
 
-def _extremes(values: Any) -> dict[str, Any]:
+def _extremes(values: Array) -> dict[str, Any]:
     """Of the finite values. A result may fill the memory, so it is taken in blocks."""
     lows, highs, total, count = [], [], 0.0, 0
     flags = ["external_loop", "buffered", "zerosize_ok"]

@@ -1,15 +1,14 @@
-"""From paths and options to a functor."""
+"""What the paths on the command line hold, and opening it."""
 
 from __future__ import annotations
 
 import functools
 import glob
 import os
-from collections.abc import Sequence
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 import trainmap as tm
 
@@ -19,6 +18,34 @@ from ..functors.sources.hdf5 import _paths
 from .errors import Failure, UsageError
 from .euxfel import Run
 from .invocation import Invocation
+
+RUN = "run"  # The field that tells several runs apart.
+_RUN_FOLDER = re.compile(r"r(\d{1,9})")
+
+
+def inputs_of(call: Invocation) -> list[Input]:
+    """An input for each folder if the command names several, or else one for all its paths."""
+    paths = call.paths
+    if len(paths) == 1 or not all(os.path.isdir(path) for path in paths):
+        return [Input(call, paths)]
+    real_paths = [os.path.realpath(path) for path in paths]
+    for path, real_path in zip(paths, real_paths, strict=True):
+        if real_paths.count(real_path) > 1:
+            raise UsageError(f"{path} is given twice, and would count twice.")
+    aux = call.aux or [None] * len(paths)
+    if len(aux) != len(paths):
+        raise UsageError(f"Give an --aux for each of the {len(paths)} runs, in their order.")
+    runs = zip(paths, _labels(paths), aux, strict=True)
+    return [Input(call, [path], label=label, aux=other) for path, label, other in runs]
+
+
+def _labels(paths: Sequence[str]) -> Sequence[int | str]:
+    """The numbers of folders such as r0042, or else their names, or else the paths."""
+    names = [os.path.basename(os.path.abspath(path)) for path in paths]
+    numbers = {int(match[1]): name for name in names if (match := _RUN_FOLDER.fullmatch(name))}
+    if len(numbers) == len(paths):
+        return list(numbers)
+    return names if len(set(names)) == len(paths) else paths
 
 
 class Input:
@@ -30,17 +57,33 @@ class Input:
         ``"run"``, ``"hdf5"``, ``"zarr"`` or ``"chunks"``.
     files
         The files, or the one store.
+    name, label
+        What messages call it, and its value in the field ``run``.
+    one_of_several
+        Whether the command has further runs, which is so if a `label` is given.
     """
 
-    def __init__(self, call: Invocation, paths: Sequence[str]) -> None:
+    def __init__(
+        self,
+        call: Invocation,
+        paths: Sequence[str],
+        *,
+        label: int | str | None = None,
+        aux: str | None = None,
+    ) -> None:
         self.call = call
+        self.name = paths[0]
+        self.one_of_several = label is not None
+        self.label = _labels(paths[:1])[0] if label is None else label
+        self._aux = aux
+        if call.aux and not self.one_of_several:
+            self._aux = call.aux[-1]
         for path in paths:
             if not os.path.exists(path) and not glob.has_magic(path):
                 raise Failure(f"{path} does not exist.")
         folders = [path for path in paths if os.path.isdir(path)]
         if folders and len(paths) > 1:
-            hint = " Give the other stages as --medium and --low." * (call.command == "dark")
-            raise UsageError(f"Give one folder, or files, but not {folders[0]} with more.{hint}")
+            raise UsageError(_why_not_together(call.command, folders[0]))
         self.kind, self.files = _in_folder(Path(folders[0])) if folders else ("", _paths(paths))
         call.outputs.protect(self.files)
         if self.kind in ("run", ""):
@@ -82,17 +125,39 @@ class Input:
             return self._guarded(self.run.key(wanted, flag, among))
         if self.kind == "chunks":
             return tm.chunks(self.files[0]).select(wanted)
+        if own_ids := self._ids_beside(wanted):
+            return self._guarded(self._open(wanted, own_ids, None))
         if self.kind == "zarr":
             return self._datasets(wanted)
         # Opened with the frames, so that it is checked to have a row for each frame or train.
         both = self._datasets({"frames": self.call.dataset or "/", "data": wanted})
         return self._guarded(both.select("data"))
 
-    def _datasets(self, names: Any) -> tm.Functor:
-        trains = {"train_ids": self.call.id_dataset, "rows_per_train": self.call.rows_per_train}
+    def _ids_beside(self, dataset: str) -> str | None:
+        """The dataset with another dataset's own train IDs, where it has some.
+
+        At FLASH each channel is a group with its ``value`` and its ``index``.
+        """
+        if self.call.id_dataset is None:
+            return None
+        main_ids = self.call.id_dataset.strip("/")
+        ids = posixpath.join(posixpath.dirname(dataset.strip("/")), posixpath.basename(main_ids))
+        if ids == main_ids:
+            return None
         if self.kind == "zarr":
-            return tm.zarr(self.files[0], names, **trains)
-        return tm.hdf5(self.files, names, **trains)
+            return ids if os.path.isdir(os.path.join(self.files[0], ids)) else None
+        with opened(self.files[0]) as file:
+            return ids if ids in file else None
+
+    def _datasets(self, names: str | Mapping[str, str] | None) -> tm.Functor:
+        return self._open(names, self.call.id_dataset, self.call.rows_per_train)
+
+    def _open(
+        self, names: str | Mapping[str, str] | None, ids: str | None, rows: int | str | None
+    ) -> tm.Functor:
+        if self.kind == "zarr":
+            return tm.zarr(self.files[0], names, train_ids=ids, rows_per_train=rows)
+        return tm.hdf5(self.files, names, train_ids=ids, rows_per_train=rows)
 
     def _guarded(self, source: tm.Functor) -> tm.Functor:
         """Links and virtual datasets lead to further files that no output may replace."""
@@ -103,12 +168,22 @@ class Input:
     @functools.cached_property
     def aux(self) -> Input:
         """Where the slow sources are."""
-        if self.call.aux is None:
+        if self._aux is None:
             return self
-        found = Input(self.call, [self.call.aux])
+        found = Input(self.call, [self._aux])
         if found.kind != "run" or self.kind != "run":
             raise UsageError("--aux joins two European XFEL runs, and does not go with --dataset.")
         return found
+
+
+def _why_not_together(command: str, folder: str) -> str:
+    if command == "dark":
+        return (
+            f"Give one folder, not {folder} with more. Give the other stages as --medium and --low."
+        )
+    if command in ("info", "bench"):
+        return f"Give one folder, or files, but not {folder} with more."
+    return f"Give folders or files, but not {folder} together with files."
 
 
 def _in_folder(folder: Path) -> tuple[str, list[str]]:
@@ -142,86 +217,3 @@ def _is_euxfel(path: str, lenient: bool = False) -> bool:
 def described(source: tm.Functor) -> tm.Field:
     """The description of a source's frames."""
     return source._bind().column("data").field
-
-
-def choose_trains(call: Invocation, source: tm.Functor) -> tm.Functor:
-    """Follow ``--trains``, ``--train-ids`` and the choices of frames."""
-    ids = source.train_ids
-    if call.train_ids is not None:
-        source = source.by_id(call.train_ids)
-    if call.trains is not None:
-        try:
-            source = source[call.trains]
-        except IndexError:
-            source = source[:0]
-    if not len(ids):
-        raise Failure(f"{call.paths[0]} has no trains.")
-    if not len(source):
-        raise UsageError(
-            f"The choice of trains does not fit the {len(ids):,} that there are. --trains takes "
-            f"positions from 0, and --train-ids takes IDs, here from {ids[0]} to {ids[-1]}."
-        )
-    for path, wanted in ((call.only_hits, True), (call.skip_hits, False)):
-        if path is not None:
-            source = source.frames(_hits_in(path) == wanted)
-    if call.frames is not None:
-        source = source.frames(call.frames)
-    return source if call.pulses is None else source.pulses(call.pulses)
-
-
-def _hits_in(path: str) -> Any:
-    hits = tm.load(path).get("hits")
-    if hits is None or "hit" not in hits:
-        raise Failure(f"{path} is no result of 'trainmap hits'.")
-    return hits["hit"]
-
-
-def prepare(call: Invocation, source: tm.Functor, *, masked: bool = False) -> tm.Functor:
-    """Correct, mask and narrow the frames. With `masked`, a stored mask counts by default."""
-    from trainmap import kernels
-    from trainmap.kernels.analysis import beside, resolve
-
-    masked = masked and beside(source, resolve(source, None)[0], "mask") is not None
-    masks = {"mask": _mask_in(call.mask), "mask_bits": call.mask_bits}
-    narrow_first = call.constants is None and call.mask is None
-    if call.roi is not None and narrow_first:
-        source = source.roi(call.roi)
-    if call.constants is not None:
-        constants = kernels.Constants.load(call.constants)
-        if call.gain is not None:
-            constants = constants.replace(gain=call.gain)
-        source = source.apply_frames(kernels.Correct(constants, stage=call.stage, **masks))
-    elif call.command != "dark" and (call.gain is not None or call.stage is not None):
-        raise UsageError("--gain and --stage go with --constants.")
-    elif call.mask is not None or call.mask_bits or (masked and call.mask_bits is None):
-        source = source.apply_frames(kernels.Mask(**masks))
-    return source if call.roi is None or narrow_first else source.roi(call.roi)
-
-
-def _mask_in(path: str | None) -> Any:
-    if path is None:
-        return None
-    try:
-        return np.lib.format.open_memmap(path, "r") != 0
-    except (ValueError, TypeError, EOFError):
-        raise Failure(f"--mask {path} is no array of numbers from numpy.save.") from None
-
-
-def _joined(call: Invocation, found: Input, source: tm.Functor) -> tm.Functor:
-    """Add the fields of ``--join``. Those of the source keep their names."""
-    if not call.join:
-        return source
-    own = [name for name in source.fields if isinstance(name, str)]
-    names = [name for name, _ in call.join]
-    for name in names:
-        if name in (*own, "data") or names.count(name) > 1:
-            raise UsageError(f"--join {name}=...: that name is taken. Choose another.")
-    sides = {name: found.aux.beside(wanted, "--join") for name, wanted in call.join}
-    both = tm.trains({"data": source, **sides})
-    return both.rename({f"data.{name}": name for name in own if f"data.{name}" in both.fields})
-
-
-def open_source(found: Input) -> tm.Functor:
-    """The source that all the input options describe."""
-    call = found.call
-    return _joined(call, found, prepare(call, choose_trains(call, found.main())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import re
@@ -11,16 +12,20 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..functors.files.paths import refuse_special
 from ..functors.runtime.machine import parse_bytes
 from .errors import Failure, UsageError, one_line
 from .logs import log, logging_to
 from .outputs import PICTURES, Outputs
 
+if TYPE_CHECKING:
+    from trainmap.kernels import Constants
+
 _ANALYSES = ("dark", "hits", "azimuthal", "scan")
-_PATHS = ("paths", "medium", "low")
-_FILES = ("aux", "constants", "mask", "geometry", "script", "only_hits", "skip_hits", "scheduler")
+_PATHS = ("paths", "medium", "low", "aux")
+_FILES = ("constants", "mask", "geometry", "script", "only_hits", "skip_hits", "scheduler")
 _OPTIONS = ("workers", "memory", "on_error", "timeout", "checkpoint", "checkpoint_every")
 _LAUNCHED = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _SCHEDULER_PATIENCE = 30.0
@@ -51,6 +56,8 @@ class Invocation:
         self.options = {name: value for name, value in given.items() if value is not None}
 
     def __getattr__(self, name: str) -> Any:
+        if hasattr(type(self), name):  # A property has raised AttributeError, which is no flag.
+            raise AttributeError(name)
         return getattr(self._args, name, None)
 
     @classmethod
@@ -71,9 +78,19 @@ class Invocation:
 
     @property
     def title(self) -> str:
-        """A short name for the input."""
-        first = Path(os.path.abspath(self.paths[0]))
-        return first.name if first.is_dir() else first.stem
+        """A short name for the input. For several runs, the first and the last."""
+        first, last = (Path(os.path.abspath(self.paths[at])) for at in (0, -1))
+        if not first.is_dir():
+            return first.stem
+        return first.name if first == last else f"{first.name}-{last.name}"
+
+    @functools.cached_property
+    def loaded_constants(self) -> Constants:
+        """Those of ``--constants`` and ``--gain``. They are large, and all runs share them."""
+        from trainmap.kernels import Constants
+
+        constants = Constants.load(self.constants)
+        return constants if self.gain is None else constants.replace(gain=self.gain)
 
     def _check(self) -> None:
         if self.memory is not None:
@@ -84,11 +101,18 @@ class Invocation:
         if self.checkpoint_every is not None and (not self.checkpoint or self.checkpoint_every < 0):
             raise UsageError("--checkpoint-every takes 0 or more seconds, and needs --checkpoint.")
         inputs = [path for name in _PATHS for path in getattr(self, name) or ()]
-        self.outputs.protect(inputs + [path for name in _FILES if (path := getattr(self, name))])
+        inputs += [path for name in _FILES if (path := getattr(self, name))]
+        for path in inputs:
+            refuse_special(path)
+        self.outputs.protect(inputs)
         if self.command != "demo":
             self._claim_results()
         if self.write is not None:
             self.outputs.claim("--write", self.write, continues=bool(self.checkpoint))
+        if self.cxi is not None:
+            self.outputs.claim("--cxi", self.cxi, continues=bool(self.checkpoint))
+        if self.event_list is not None:
+            self.outputs.claim("--event-list", self.event_list)
         if self.checkpoint is not None:
             self.outputs.claim("--checkpoint", self.checkpoint, continues=True)
         if self.log_file is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from ..functors.files.commit import check_writable
 from .errors import Failure, UsageError
 
 PICTURES = (".png", ".pdf", ".svg")
+# Opening any other pipe may wait for ever.
+_OPEN_STREAM = re.compile(r"/dev/(null|tty|stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 
 
 @dataclasses.dataclass
@@ -45,8 +48,8 @@ class Outputs:
             check_writable(path)
 
     def claim_log(self, path: str) -> None:
-        """A log is appended to, and may be a terminal or a pipe."""
-        if os.path.exists(path) and not os.path.isfile(path):
+        """A log is appended to. It may go to the terminal, or to a stream that is open already."""
+        if _OPEN_STREAM.fullmatch(path):
             return
         self.claim("--log-file", path, continues=True)
         if self.writes and os.path.isfile(path):

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from . import plots
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from xarray import DataArray, Dataset
 
 _SHOWN = ("covariance", "ratio", "mean", "median", "sum", "quantile", "min", "max", "value")
 _MOST_PANELS = 9
@@ -16,13 +21,13 @@ _MOST_MODULES = 64
 _MOST_AVERAGED = 1 << 26
 
 
-def draw(figure: Any, result: Mapping[Any, Any], geometry: Any) -> None:
-    shown: list[tuple[Any, Any, Any]] = []
+def draw(figure: Figure, result: Mapping[Hashable, Dataset], geometry: object) -> None:
+    shown: list[tuple[Hashable, Dataset, str]] = []
     for name, dataset in result.items():
-        numeric = [key for key, array in dataset.items() if array.dtype.kind in "biuf"]
+        numeric = [str(key) for key, array in dataset.items() if array.dtype.kind in "biuf"]
         first = next((key for key in (*_SHOWN, *numeric) if key in numeric), None)
         for key in (first, "std" if first == "mean" else None):
-            if key in numeric:
+            if key is not None and key in numeric:
                 shown.append((name, dataset, key))
     shown = shown[:_MOST_PANELS]
     for axes, (name, dataset, key) in zip(plots.panels(figure, len(shown) or 1), shown):  # noqa: B905
@@ -32,7 +37,7 @@ def draw(figure: Any, result: Mapping[Any, Any], geometry: Any) -> None:
         axes.set_title(plots.text(", ".join([str(title), *notes])))
 
 
-def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
+def _panel(axes: Axes, dataset: Dataset, key: str, geometry: object) -> list[str]:
     """Draw a variable, and tell what was done to make it fit."""
     array, notes = dataset[key], []
     if not array.size:
@@ -65,9 +70,7 @@ def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
         shown = plots.label(f"{float(array):.6g}", array.attrs.get("units"))
         axes.text(0.5, 0.5, shown, size=18, ha="center", transform=axes.transAxes)
     elif array.ndim == 1:
-        error: Any = (
-            dataset["error"].values.ravel() if key == "ratio" and "error" in dataset else None
-        )
+        error = dataset["error"].values.ravel() if key == "ratio" and "error" in dataset else None
         plots.line(axes, array, key, error if np.size(error) == array.size else None)
     elif set(array.dims) <= set(pixels):
         plots.image(axes, array, key, geometry)
@@ -76,11 +79,11 @@ def _panel(axes: Any, dataset: Any, key: str, geometry: Any) -> list[str]:
     return notes
 
 
-def _too_many(array: Any) -> bool:
+def _too_many(array: DataArray) -> bool:
     return bool(array.shape[0] > _MOST_MODULES)
 
 
-def _family(axes: Any, array: Any, key: str) -> None:
+def _family(axes: Axes, array: DataArray, key: str) -> None:
     """A few curves, or else a map."""
     few = min(array.dims, key=array.sizes.get)
     if array.sizes[few] <= _MOST_LINES:

@@ -69,7 +69,7 @@ def _switch(add: Adder, flag: str, text: str) -> None:
 
 
 def _paths(add: Adder) -> None:
-    text = "a run's folder, HDF5 files or a quoted pattern, a Zarr store, or a chunk store"
+    text = "the folders of runs, HDF5 files or a quoted pattern, a Zarr store, or a chunk store"
     add("paths", metavar="PATH", nargs="+", help=text)
     _option(add, "--dataset", "NAME", str, "the dataset of plain HDF5 files, or a Zarr array")
     _option(add, "--id-dataset", "NAME", str, "the dataset with their train IDs")
@@ -79,7 +79,7 @@ def _paths(add: Adder) -> None:
 def _selection(add: Adder) -> None:
     text = "a run's detector or SOURCE,KEY, or a unique part of it (default: the only detector)"
     _option(add, "--source", "NAME", str, text)
-    _option(add, "--modules", "LIST", values.modules, "the detector's modules: 0,3 or 0:4")
+    _option(add, "--modules", "LIST", values.listed, "the detector's modules: 0,3 or 0:4")
     text = "for LPD: a train holds its frames in each of the three gain stages in turn"
     add("--parallel-gain", action="store_true", help=text)
     _option(add, "--trains", "RANGE", values.choice, "trains by position: 0:100, ::10 or 3,5")
@@ -100,7 +100,8 @@ def _correction(add: Adder) -> None:
 
 
 def _aux(add: Adder) -> None:
-    _option(add, "--aux", "RUN", str, "another run with the slow sources, such as the raw one")
+    text = "another run with the slow sources, such as the raw one; repeat it for each run"
+    _option(add, "--aux", "RUN", str, text, action="append")
 
 
 def _joins(add: Adder) -> None:
@@ -194,7 +195,13 @@ def _dark(add: Adder) -> None:
     _option(add, "--medium", "PATH", str, "the dark in medium gain; PATH is in high", nargs="+")
     _option(add, "--low", "PATH", str, "the dark in low gain", nargs="+")
     _option(add, "--gain", "LIST", values.numbers, "ADU for each photon in each stage, to store")
-    _option(add, "--layout", "NAME", str, "agipd, jungfrau, jungfrau-packed, dssc or plain")
+    _option(
+        add,
+        "--layout",
+        "NAME",
+        str,
+        "agipd, dssc, jungfrau, jungfrau-packed, lpd or plain (default: the detector's)",
+    )
     _option(add, "--sigmas", "N", values.positive, "how far off a bad pixel is", default=5.0)
     _option(add, "--offset-limits", "LOW:HIGH", values.interval, "those of a good pixel, in ADU")
     _option(add, "--noise-limits", "LOW:HIGH", values.interval, "those of a good pixel, in ADU")
@@ -205,6 +212,8 @@ def _hits(add: Adder) -> None:
     _option(add, "--threshold", "X", values.number, "above which a pixel is lit", default=0.7)
     _option(add, "--sigmas", "N", values.positive, "how far a hit stands out", default=4.0)
     _option(add, "--window", "N", values.count, "the frames it is compared with", default=200)
+    _option(add, "--cxi", "FILE", str, "write the hits' frames to a CXI file")
+    _option(add, "--event-list", "FILE", str, "list the frames of that file for CrystFEL")
     _geometry(add)
 
 
@@ -225,12 +234,16 @@ def _scan(add: Adder) -> None:
     _option(add, "--i0", "NAME", str, "a SOURCE,KEY or dataset (default: the only XGM)")
     _option(add, "--motor", "NAME", str, "a SOURCE,KEY or dataset (default: the one that moves)")
     _aux(add)
-    text = "on, off, dark or - for each frame in turn"
+    text = "on, off, dark or - for each frame in turn, or none if nothing is pumped"
     _option(add, "--pattern", "LABELS", values.pattern, text, default="on,off")
     _option(add, "--slots", "RANGE", values.choice, "the XGM's slot for each frame in turn")
+    text = "the detector's pulse ID for each slot, if frames are missing: 0:64:4 or 0,4,8"
+    _option(add, "--pulse-ids", "LIST", values.listed, text)
+    _switch(add, "--per-pixel", "keep the images, for a curve in each pixel")
     _option(add, "--bins", "LOW:HIGH:N", values.bins, "delay bins, instead of the motor's steps")
     _option(add, "--tolerance", "X", values.positive, "the motor's jitter within a step")
     _switch(add, "--absorption", "take the difference of -log(on) and -log(off)")
+    _geometry(add)
 
 
 def _bench(add: Adder) -> None:
@@ -277,6 +290,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[Adder], None], ...], list[s
         (_paths, _reducers, _grouping, *_REDUCTION),
         [
             "r0042 --mean --median --by cellId -o cells.h5 --plot",
+            "r0042 r0043 --sum --by run -o runs.h5",
             "'scan_*.h5' --dataset entry/data --sum --histogram 0:100:50 -o sums.h5",
             "r0042 --join delay=MOTOR/DELAY --mean --by-steps delay -o steps.h5",
         ],
@@ -288,10 +302,14 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[Adder], None], ...], list[s
         ["r0001 -o dark.h5 --plot", "r0001 --medium r0002 --low r0003 --gain 60,2,0.4 -o dark.h5"],
     ),
     "hits": (
-        "analyses:hits",
+        "hits:hits",
         "count lit pixels and find the hits",
         (_paths, _hits, *_ANALYSIS),
-        ["proc/r0042 --plot", "raw/r0042 --constants dark.h5 --threshold 0.7 -o hits.h5"],
+        [
+            "proc/r0042 --plot",
+            "raw/r0042 --constants dark.h5 --threshold 0.7 -o hits.h5",
+            "r0042 r0043 --cxi hits.cxi --event-list hits.lst",
+        ],
     ),
     "azimuthal": (
         "analyses:azimuthal",

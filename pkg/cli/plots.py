@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,12 @@ from ..functors.files.commit import commit
 from ..functors.runtime.arrays import Array
 from .display import counted, printable
 from .geometry import assemble
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
+    from xarray import DataArray, Dataset
 
 BLUE, ORANGE, GREY = "#2a6fb0", "#d9600f", "#8c8c8c"
 PANEL = (5.2, 4.0)
@@ -48,7 +54,7 @@ def label(name: object, units: object = None) -> str:
 
 
 @contextlib.contextmanager
-def figure(path: str, title: str) -> Iterator[Any]:
+def figure(path: str, title: str) -> Iterator[Figure]:
     """A figure that is saved, whole or not at all, when the block ends."""
     import matplotlib.figure
     import matplotlib.style
@@ -61,7 +67,7 @@ def figure(path: str, title: str) -> Iterator[Any]:
             made.savefig(file, format=Path(path).suffix[1:].lower())
 
 
-def panels(figure: Any, count: int, columns: int = 3) -> list[Any]:
+def panels(figure: Figure, count: int, columns: int = 3) -> list[Axes]:
     """Size the figure for so many panels, and give their axes."""
     columns = 2 if count == 4 else min(count, columns)
     rows = math.ceil(count / columns)
@@ -69,7 +75,17 @@ def panels(figure: Any, count: int, columns: int = 3) -> list[Any]:
     return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def image(axes: Any, array: Any, name: str, geometry: Any = None) -> None:
+def beside_mean_frame(figure: Figure, mean: DataArray, geometry: object, others: int) -> list[Axes]:
+    """Draw the mean frame, if frames are images, and give the axes for the other panels."""
+    if mean.ndim < 2:
+        return panels(figure, others)
+    first, *rest = panels(figure, others + 1)
+    image(first, mean, "mean", geometry)
+    first.set_title("Mean frame")
+    return rest
+
+
+def image(axes: Axes, array: DataArray, name: str, geometry: object = None) -> None:
     """A labelled array of two or more axes. Modules are assembled, or else laid side by side."""
     values = np.asarray(array, np.float32)
     modules = array["module"].values.tolist() if "module" in array.coords else None
@@ -95,13 +111,13 @@ def image(axes: Any, array: Any, name: str, geometry: Any = None) -> None:
     colour_bar(axes, drawn, name, array)
 
 
-def colour_bar(axes: Any, drawn: Any, name: str, array: Any) -> None:
+def colour_bar(axes: Axes, drawn: AxesImage, name: str, array: DataArray) -> None:
     bar = axes.inset_axes((1.03, 0, 0.04, 1))
     axes.figure.colorbar(drawn, cax=bar, label=label(name, array.attrs.get("units")))
 
 
 def _side_by_side(
-    axes: Any, values: Array, array: Any, modules: list[int] | None
+    axes: Axes, values: Array, array: DataArray, modules: list[int] | None
 ) -> tuple[Array, list[str]]:
     names = [label(str(dim).replace("_", " "), "pixel") for dim in array.dims[-2:]]
     stack = values.reshape(-1, *values.shape[-2:])
@@ -130,7 +146,7 @@ def _coarse(values: Array) -> Array:
         return np.asarray(np.nanmean(blocks, axis=(1, 3)))
 
 
-def along(array: Any, dim: Any) -> tuple[Array, str]:
+def along(array: DataArray, dim: Hashable) -> tuple[Array, str]:
     """The places along an axis, and its label."""
     if dim not in array.coords:
         return np.arange(array.sizes[dim]), label(dim, "index")
@@ -140,7 +156,7 @@ def along(array: Any, dim: Any) -> tuple[Array, str]:
     return places, label("train ID" if dim == "trainId" else dim, array[dim].attrs.get("units"))
 
 
-def line(axes: Any, array: Any, name: str, error: Any = None, **style: Any) -> None:
+def line(axes: Axes, array: DataArray, name: str, error: Array | None = None, **style: Any) -> None:
     """A labelled array of one axis."""
     places, name_of_axis = along(array, array.dims[0])
     scattered = places.dtype.kind == "U" or array.dims[0] == "trainId"
@@ -153,12 +169,12 @@ def line(axes: Any, array: Any, name: str, error: Any = None, **style: Any) -> N
         _whole_ticks(axes)
 
 
-def _whole_ticks(axes: Any) -> None:
+def _whole_ticks(axes: Axes) -> None:
     axes.locator_params(axis="x", integer=True, nbins=5)
     axes.ticklabel_format(axis="x", style="plain")
 
 
-def lit_pixels(axes: Any, hits: Any) -> None:
+def lit_pixels(axes: Axes, hits: Dataset) -> None:
     """Each frame's count, with the hits marked and the limit that they exceed."""
     trains, lit, hit = hits["trainId"].values, hits["lit"].values, hits["hit"].values
     thinned = slice(None, None, math.ceil(len(lit) / _MOST_POINTS) or 1)
@@ -176,7 +192,7 @@ def lit_pixels(axes: Any, hits: Any) -> None:
         _whole_ticks(axes)
 
 
-def hit_rate(axes: Any, hits: Any) -> None:
+def hit_rate(axes: Axes, hits: Dataset) -> None:
     """The share of hits over the run, in groups of enough frames to tell."""
     judged = np.isfinite(hits["lit"].values)
     trains, hit = hits["trainId"].values[judged], hits["hit"].values[judged]
@@ -192,7 +208,7 @@ def hit_rate(axes: Any, hits: Any) -> None:
         _whole_ticks(axes)
 
 
-def profile(axes: Any, intensity: Any) -> None:
+def profile(axes: Axes, intensity: DataArray) -> None:
     """I(q), on a logarithmic scale if it spans decades."""
     line(axes, intensity, "intensity")
     values = intensity.values[np.isfinite(intensity.values)]
@@ -200,6 +216,52 @@ def profile(axes: Any, intensity: Any) -> None:
         axes.set_yscale("log")
 
 
-def delay_curve(axes: Any, curve: Any, variable: str, name: str, **style: Any) -> None:
+def delay_curve(axes: Axes, curve: Dataset, variable: str, name: str, **style: Any) -> None:
     """One variable of a scan, with its standard error."""
     line(axes, curve[variable], name, curve[f"{variable}_error"].values, capsize=2, **style)
+
+
+def scan(figure: Figure, curve: Dataset, geometry: object) -> None:
+    """The curves of a scan. One that is per pixel is averaged, and shown at its strongest delay."""
+    if "signal" in curve:
+        main = "absorption" if "absorption" in curve else "signal"
+        name = "-log(signal / I0)" if main == "absorption" else "signal / I0"
+        title = "Signal, with standard errors"
+    else:
+        main = "difference"
+        name = "-log(on) + log(off)" if curve.attrs["absorption"] else "on - off"
+        title = "Pumped minus unpumped, with standard errors"
+    pixels = curve[main].dims[1:]
+    axes = panels(figure, 1 + int(main == "difference") + int(bool(pixels)))
+    if pixels:
+        _strongest_delay(axes.pop(0), curve[main], name, geometry)
+        curve = _mean_over_pixels(curve, pixels)
+    delay_curve(axes[0], curve, main, name)
+    axes[0].set_title(title)
+    if main == "difference":
+        axes[0].axhline(0, color=GREY, linewidth=0.6)
+        for side, colour in (("on", ORANGE), ("off", BLUE)):
+            delay_curve(axes[1], curve, side, "signal / I0", color=colour, label=side)
+        axes[1].set_title("Pumped and unpumped")
+        axes[1].legend()
+
+
+def _strongest_delay(axes: Axes, values: DataArray, name: str, geometry: object) -> None:
+    finite = values.where(np.isfinite(values))
+    strength = abs(finite.mean(values.dims[1:])).fillna(0)
+    frame = finite[int(strength.values.argmax())]
+    if frame.ndim < 2:
+        line(axes, frame, name)
+    else:
+        image(axes, frame, name, geometry)
+    axes.set_title(f"At the delay {float(frame['delay']):.4g}")
+
+
+def _mean_over_pixels(curve: Dataset, pixels: tuple[Hashable, ...]) -> Dataset:
+    """The errors are those of independent pixels."""
+    finite = curve.where(np.isfinite(curve))
+    mean = finite.mean(pixels, keep_attrs=True)
+    for name, error in finite.items():
+        if str(name).endswith("_error"):
+            mean[name] = ((error**2).mean(pixels) / error.count(pixels)) ** 0.5
+    return mean

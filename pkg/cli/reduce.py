@@ -2,85 +2,120 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import trainmap as tm
+from trainmap.kernels.analysis import Analysis
 
 from . import geometry, overview
 from .delivery import deliver
 from .display import Answer
 from .errors import UsageError
-from .inputs import Input, open_source
+from .inputs import Input
 from .invocation import Invocation
+from .jobs import Job, execute
 from .script import Script
+from .selection import end_to_end, open_source
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# The reducers that take no arguments of their own, by their flags.
+_PLAIN: dict[str, type[tm.Reducer]] = {
+    "sum": tm.Sum,
+    "mean": tm.MeanStd,
+    "median": tm.Median,
+    "min": tm.Min,
+    "max": tm.Max,
+    "count": tm.Count,
+    "collect": tm.Collect,
+}
+_UNWEIGHTED = {"min", "max", "top", "collect", "median", "quantile"}
 
 
 def reduce(call: Invocation) -> Answer | None:
-    reducers = _reducers(call)
-    source = open_source(Input(call, call.paths))
-    layout = geometry.load(call.geometry, source)
-    result = tm.reduce(reducers, source, **call.options)
-    if not call.leads:
-        return None
-    return deliver(call, result, lambda figure: overview.draw(figure, result, layout))
+    _reducers(call)  # Wrong flags are refused before any file is opened.
+    return execute(call, reduce_job)
+
+
+def reduce_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+    sources = [open_source(found) for found in inputs]
+    layout = geometry.load(call.geometry, sources[0])
+
+    def answer(result: tm.Result) -> Answer:
+        return deliver(call, result, lambda figure: overview.draw(figure, result, layout))
+
+    return Job(Analysis(_reducers(call), end_to_end(inputs, sources)), answer)
 
 
 def run(call: Invocation) -> Answer | None:
     script = Script.load(call.script, travels=call.backend == "mpi" or bool(call.scheduler))
-    given = open_source(Input(call, call.paths))
-    layout = geometry.load(call.geometry, given)
-    source = script.steps(given)
-    reducers = script.reducers_for(given, source, call.options)
-    result = tm.reduce(reducers or {}, source, **call.options)
-    if not call.leads:
-        return None
-
-    def draw(figure: Any) -> None:
-        if script.plot is None:
-            overview.draw(figure, result, layout)
-        else:
-            script.plot(result, figure)
-
-    return deliver(call, result, draw)
+    return execute(call, functools.partial(_script_job, script))
 
 
-def _grouping(flag: str, value: Any) -> Any:
+def _script_job(script: Script, call: Invocation, inputs: Sequence[Input]) -> Job:
+    given = [open_source(found) for found in inputs]
+    layout = geometry.load(call.geometry, given[0])
+    # The script's steps get each run on its own, so that they see the same data as with one run.
+    source = end_to_end(inputs, [script.steps(each) for each in given])
+    reducers = script.reducers_for(given[0], source, call.options)
+
+    def answer(result: tm.Result) -> Answer:
+        def draw(figure: Figure) -> None:
+            if script.plot is None:
+                overview.draw(figure, result, layout)
+            else:
+                script.plot(result, figure)
+
+        return deliver(call, result, draw)
+
+    return Job(Analysis(reducers or {}, source), answer)
+
+
+def _grouping(flag: str, value: Any) -> object:
+    """What one of the ``--by`` flags stands for. Each flag's value has a type of its own."""
     if flag == "--by-bins":
         name, (low, high, count) = value
         return tm.Bins(name, np.linspace(low, high, count + 1))
-    kinds: dict[str, Any] = {"--by": str, "--by-steps": tm.Steps, "--by-pattern": tm.Pattern}
-    return kinds[flag](value)
+    if flag == "--by-steps":
+        return tm.Steps(value)
+    if flag == "--by-pattern":
+        return tm.Pattern(value)
+    return value
 
 
 def _reducers(call: Invocation) -> dict[str, tm.Reducer]:
     for flag, needs in (("per_pixel", "histogram"), ("top_key", "top")):
         if getattr(call, flag) and getattr(call, needs) is None:
             raise UsageError(f"--{flag.replace('_', '-')} goes with --{needs}.")
-    kinds: dict[str, Any] = {"sum": tm.Sum, "mean": tm.MeanStd, "median": tm.Median}
-    kinds |= {"min": tm.Min, "max": tm.Max, "count": tm.Count, "collect": tm.Collect}
-    chosen: dict[str, Any] = {key: (kind, {}) for key, kind in kinds.items() if getattr(call, key)}
+    chosen: dict[str, Callable[..., tm.Reducer]]
+    chosen = {flag: kind for flag, kind in _PLAIN.items() if getattr(call, flag)}
     if call.quantile is not None:
-        chosen["quantile"] = tm.Quantile, {"q": call.quantile}
+        chosen["quantile"] = functools.partial(tm.Quantile, q=call.quantile)
     if call.histogram is not None:
         low, high, count = call.histogram
-        own = {"bins": count, "range": (low, high), "per_pixel": call.per_pixel}
-        chosen["histogram"] = tm.Histogram, own
+        chosen["histogram"] = functools.partial(
+            tm.Histogram, bins=count, range=(low, high), per_pixel=call.per_pixel
+        )
     if call.top is not None:
-        chosen["top"] = tm.TopK, {"k": call.top, "key": call.top_key}
+        chosen["top"] = functools.partial(tm.TopK, k=call.top, key=call.top_key)
     if call.ratio is not None:
-        chosen["ratio"] = tm.Ratio, {"denominator": call.ratio}
+        chosen["ratio"] = functools.partial(tm.Ratio, denominator=call.ratio)
     if call.covariance is not None:
-        chosen["covariance"] = tm.Covariance, {"other": call.covariance or None}
+        chosen["covariance"] = functools.partial(tm.Covariance, other=call.covariance or None)
     if not chosen and call.write is None:
         raise UsageError("Choose a reducer, such as --sum or --mean. See 'trainmap reduce --help'.")
-    unweighted = {"min", "max", "top", "collect", "median", "quantile"} & set(chosen)
+    unweighted = _UNWEIGHTED & set(chosen)
     if call.weights is not None and unweighted:
         raise UsageError(f"--weights does not apply to --{min(unweighted)}.")
     shared = {"by": [_grouping(*each) for each in call.by or ()] or None, "where": call.where}
-    shared |= {} if call.weights is None else {"weights": call.weights}
-    reducers = {key: kind(call.field, **shared, **own) for key, (kind, own) in chosen.items()}
+    if call.weights is not None:
+        shared["weights"] = call.weights
+    reducers = {flag: make(call.field, **shared) for flag, make in chosen.items()}
     if call.write is not None:
         reducers["write"] = tm.Write(call.write, call.field, where=call.where, overwrite=call.force)
     return reducers

@@ -72,7 +72,7 @@ def choice(text: str) -> slice | list[int]:
 
 
 @_expects("a range such as 0:4, or a list such as 3,5,8")
-def modules(text: str) -> list[int]:
+def listed(text: str) -> list[int]:
     if ":" not in text:
         return [int(part) for part in text.split(",")]
     ends = _slice(text)

@@ -1,0 +1,168 @@
+"""From an input to the source that the options describe: chosen, corrected and joined."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import trainmap as tm
+
+from ..functors.runtime.arrays import Array
+from .errors import Failure, UsageError
+from .inputs import RUN, Input, described
+from .invocation import Invocation
+
+if TYPE_CHECKING:
+    import xarray
+
+
+def open_source(found: Input) -> tm.Functor:
+    """The source that all the input options describe."""
+    return _joined(found, prepare(found.call, choose_trains(found)))
+
+
+def end_to_end(inputs: Sequence[Input], sources: Sequence[tm.Functor]) -> tm.Functor:
+    """The source of one input as it is, or those of several in turn, with the field ``run``."""
+    if len(sources) == 1:
+        return sources[0]
+    by_label = {found.label: source for found, source in zip(inputs, sources, strict=True)}
+    source = tm.concat(by_label, label=RUN)
+    call = inputs[0].call
+    hits_only = call.only_hits or call.skip_hits or call.cxi
+    if not len(source) and not hits_only:
+        raise UsageError(
+            "The choice of trains fits none of the runs. --trains takes positions within each run, "
+            "and --train-ids takes IDs."
+        )
+    if isinstance(call.train_ids, list):
+        known = {train for found in inputs for train in found.main().train_ids.tolist()}
+        if absent := [train for train in call.train_ids if train not in known]:
+            raise UsageError(f"None of the runs has train {absent[0]}.")
+    return source
+
+
+def choose_trains(found: Input) -> tm.Functor:
+    """The input's data, after ``--trains``, ``--train-ids`` and the choices of frames."""
+    call, source = found.call, found.main()
+    ids = source.train_ids
+    if not len(ids):
+        raise Failure(f"{found.name} has no trains.")
+    if isinstance(call.train_ids, list) and found.one_of_several:
+        source = source.by_id([train for train in call.train_ids if train in ids])
+    elif call.train_ids is not None:
+        source = source.by_id(call.train_ids)
+    if call.trains is not None:
+        try:
+            source = source[call.trains]
+        except IndexError:
+            raise UsageError(_no_such_trains(found, ids)) from None
+    if not len(source) and not found.one_of_several:
+        raise UsageError(_no_such_trains(found, ids))
+    for path, wanted in ((call.only_hits, True), (call.skip_hits, False)):
+        if path is not None:
+            source = keep_flagged(found, source, _hits_in(path) == wanted)
+    if call.frames is not None:
+        source = source.frames(call.frames)
+    if call.pulses is not None:
+        source = source.pulses(call.pulses)
+    return source
+
+
+def _no_such_trains(found: Input, ids: Array) -> str:
+    where = f"that {found.name} has" if found.one_of_several else "that there are"
+    return (
+        f"The choice of trains does not fit the {len(ids):,} {where}. --trains takes positions "
+        f"from 0, and --train-ids takes IDs, here from {ids[0]} to {ids[-1]}."
+    )
+
+
+def _hits_in(path: str) -> xarray.DataArray:
+    hits = tm.load(path).get("hits")
+    if hits is None or "hit" not in hits:
+        raise Failure(f"{path} is no result of 'trainmap hits'.")
+    return hits["hit"]
+
+
+def keep_flagged(found: Input, source: tm.Functor, flags: xarray.DataArray) -> tm.Functor:
+    """The frames of an input whose flags, from ``trainmap hits``, are true."""
+    # Train IDs tell real runs apart, but not plain files, whose trains are counted from 0.
+    if RUN in flags.coords and found.label in flags[RUN].values.tolist():
+        flags = flags[flags[RUN].values == found.label]
+    elif _names_a_frame_twice(flags):
+        raise Failure(
+            f"The hits are of several runs with the same train IDs, and none is called "
+            f"{found.label!r}. Give the runs by the names that 'trainmap hits' got."
+        )
+    if described(source).framed:
+        return source.frames(flags.drop_vars(RUN, errors="ignore"))
+    return source[np.isin(source.train_ids, flags["trainId"].values[flags.values])]
+
+
+def _names_a_frame_twice(flags: xarray.DataArray) -> bool:
+    if RUN not in flags.coords:
+        return False
+    trains = set(zip(flags["trainId"].values.tolist(), flags[RUN].values.tolist(), strict=True))
+    return len({train for train, _ in trains}) < len(trains)
+
+
+def prepare(
+    call: Invocation, source: tm.Functor, *, masked: bool = False, whole: bool = False
+) -> tm.Functor:
+    """Correct, mask and narrow the frames.
+
+    Parameters
+    ----------
+    masked
+        Whether a stored mask counts although no option asks for it.
+    whole
+        Whether to ignore ``--roi``.
+    """
+    from trainmap import kernels
+
+    roi = None if whole else call.roi
+    uses_stored_mask = masked and call.mask_bits is None and source.sibling(None, "mask")
+    mask = _mask_in(call.mask)
+    # Constants and masks have the shape of whole frames, so the ROI comes after them.
+    roi_first = call.constants is None and mask is None
+    if roi is not None and roi_first:
+        source = source.roi(roi)
+    if call.constants is not None:
+        step = kernels.Correct(
+            call.loaded_constants, stage=call.stage, mask=mask, mask_bits=call.mask_bits
+        )
+        source = source.apply_frames(step)
+    elif call.command != "dark" and (call.gain is not None or call.stage is not None):
+        raise UsageError("--gain and --stage go with --constants.")
+    elif mask is not None or call.mask_bits or uses_stored_mask:
+        source = source.apply_frames(kernels.Mask(call.mask_bits, mask=mask))
+    if roi is not None and not roi_first:
+        source = source.roi(roi)
+    return source
+
+
+def _mask_in(path: str | None) -> Array | None:
+    if path is None:
+        return None
+    try:
+        # Mapping the file refuses a header that claims more than the file holds.
+        return np.asarray(np.lib.format.open_memmap(path, "r") != 0)
+    except (ValueError, TypeError, EOFError):
+        raise Failure(f"--mask {path} is no array of numbers from numpy.save.") from None
+
+
+def _joined(found: Input, source: tm.Functor) -> tm.Functor:
+    """Add the fields of ``--join``. Those of the source keep their names."""
+    joins = found.call.join
+    if not joins:
+        return source
+    own = [name for name in source.fields if isinstance(name, str)]
+    taken = [*own, "data", *([RUN] if found.one_of_several else [])]
+    for name, _ in joins:
+        if name in taken:
+            raise UsageError(f"--join {name}=...: that name is taken. Choose another.")
+        taken.append(name)
+    sides = {name: found.aux.beside(wanted, "--join") for name, wanted in joins}
+    both = tm.trains({"data": source, **sides})
+    return both.rename({f"data.{name}": name for name in own if f"data.{name}" in both.fields})
