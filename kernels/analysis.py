@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import trainmap as tm
 
@@ -29,7 +29,7 @@ class Analysis:
     source: tm.Functor
     finish: Callable[[tm.Result], tm.Result] = lambda result: result
 
-    def run(self, **options: Any) -> tm.Result:
+    def run(self, **options: Unpack[tm.ReduceOptions]) -> tm.Result:
         result = tm.reduce(self.reducers, self.source, **options)
         if result is None:  # On the MPI ranks other than 0.
             return result

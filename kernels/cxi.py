@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, Unpack
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def write_cxi(
     modules: int | Sequence[int] | None = None,
     compression: Literal["gzip"] | int | None = "gzip",
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """Write frames to one CXI file that CrystFEL reads, and that can be moved alone.
 

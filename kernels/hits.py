@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,7 +31,7 @@ def find_hits(
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
     also: Reducers | None = None,
-    **options: Any,
+    **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """Count each frame's lit pixels, and flag the frames that stand out from their neighbours.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def integrate(
     where: Name | None = None,
     per_frame: bool = False,
     also: Reducers | None = None,
-    **options: Any,
+    **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """The pooled azimuthal profile of a run: its summed signal over its summed normalisation.
 

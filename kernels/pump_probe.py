@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -44,7 +44,7 @@ def scan(
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
-    **options: Any,
+    **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """Pumped minus unpumped signal against delay, each as a ratio of sums of signal and I0.
 

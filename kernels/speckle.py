@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -214,7 +214,7 @@ def xpcs(
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
-    **options: Any,
+    **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """The two-time correlation of the frames within a train, and g2, for each ring.
 

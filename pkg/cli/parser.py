@@ -219,8 +219,20 @@ def _hits(add: Adder) -> None:
 
 def _azimuthal(add: Adder) -> None:
     _geometry(add)
-    _option(add, "--distance", "METRES", values.positive, "from the sample, unless in a .poni")
-    _option(add, "--wavelength", "METRES", values.positive, "such as 1.3e-10, unless in a .poni")
+    _option(
+        add,
+        "--distance",
+        "METRES",
+        values.positive,
+        "the whole distance, unless the geometry has it",
+    )
+    _option(
+        add,
+        "--wavelength",
+        "METRES",
+        values.positive,
+        "such as 1.3e-10, unless the geometry has it",
+    )
     _option(add, "--energy", "KEV", values.positive, "the photon energy, instead")
     _option(add, "--npt", "N", values.count, "the number of bins", default=500)
     _option(add, "--unit", "UNIT", str, "pyFAI's radial unit", default="q_nm^-1")

@@ -215,10 +215,3 @@ def _read(group: Any, about: dict[str, Any]) -> xarray.Dataset:
             variable["attrs"],
         )
     return xarray.Dataset(data, coords, about["attrs"])
-
-
-def load(path: PathLike) -> Any:
-    """Read a file from `Result.save` into memory."""
-    from .load import load
-
-    return load(path)
