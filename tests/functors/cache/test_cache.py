@@ -395,3 +395,11 @@ def test_the_memory_that_caches_take_is_known_beforehand(tmp_path):
     on_disk = needs(doubles.cache(tmp_path))
     block = kept // 4
     assert on_disk.shared == 0 and block < on_disk.each_worker <= 4 * block
+
+
+def test_a_cache_in_memory_that_cannot_fit_is_refused(tmp_path):
+    lines = np.ones((4000, 1, 512), np.float32)  # They grow to 4.2 GB.
+    source = tm.trains(lines).apply_frames(lambda rows: rows.repeat(512, axis=1))
+    with pytest.raises(MemoryError, match="cache"):
+        tm.plan({"s": tm.Sum()}, source.cache(), memory="2 GB", workers=1)
+    assert tm.plan({"s": tm.Sum()}, source.cache(tmp_path), memory="2 GB", workers=1)
