@@ -250,3 +250,10 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(function, FunctionType):
         raise TypeError(f"tm.jit compiles a plain function, not a {type(function).__name__}.")
     return _Loop(function)
+
+
+def dispatcher(loop: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's own form of one of the project's loops. Calling it runs no Python."""
+    assert isinstance(loop, _Loop)
+    compiled: Callable[..., Any] = loop._current()
+    return compiled
