@@ -174,10 +174,10 @@ def _compile(function: FunctionType, inputs: _Inputs) -> Any:
         named.__qualname__ = f"{function.__qualname__}_{inputs.digest()}"  # It names the files.
         # The error means that no folder can hold the cache, or that the function has no file.
         with contextlib.suppress(RuntimeError, OSError):
-            dispatcher = numba.njit(cache=True, **_OPTIONS)(named)
-            if hasattr(dispatcher, "_cache"):  # Should numba rename it, loops go uncached.
-                dispatcher._cache = _ForgivingCache(dispatcher._cache)
-                return dispatcher
+            cached = numba.njit(cache=True, **_OPTIONS)(named)
+            if hasattr(cached, "_cache"):  # Should numba rename it, loops go uncached.
+                cached._cache = _ForgivingCache(cached._cache)
+                return cached
     return numba.njit(**_OPTIONS)(function)
 
 
@@ -201,8 +201,8 @@ class _Loop:
             inputs = _Inputs()
             inputs.add_function(self.function)
             if self._compiled is not None:
-                for dispatcher in reversed(inputs.dispatchers):
-                    dispatcher.recompile()
+                for helper in reversed(inputs.dispatchers):
+                    helper.recompile()
             self._compiled = _compile(self.function, inputs)
             self._inputs = inputs
         return self._compiled
