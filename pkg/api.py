@@ -260,7 +260,9 @@ def plan(
     with Call(checked) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
-        return Reduction(call, reducers, _chosen(source, only), memory, tuning=tuning).plan
+        return Reduction(
+            call, reducers, _chosen(source, only), memory, tuning=tuning, only_plans=True
+        ).plan
 
 
 def watch(

@@ -137,12 +137,12 @@ class FrameCall(Column):
     def _on_whole_rows(self, arrays: Mapping[Name, Array]) -> Results:
         rows = len(arrays[self.main])
         if not self.adds_up:
-            return self.finished(self.call(self._function(self.region), arrays), rows)
+            return self.finished(self.call(self.function_for(self.region), arrays), rows)
         regions = self.cutting.modules(self.region)
         totals: Results = {}
         for module, region in enumerate(regions):
             own = arrays if len(regions) == 1 else self._one_module(arrays, module)
-            sums = checked(self.call(self._function(region), own), rows)
+            sums = checked(self.call(self.function_for(region), own), rows)
             # A step may fill the same array again for the next module.
             totals = {
                 name: totals[name] + sums[name] if module else sums[name].copy() for name in sums
@@ -157,7 +157,7 @@ class FrameCall(Column):
                 own[name] = arrays[name][:, module : module + 1]
         return own
 
-    def _function(self, region: Region, selection: Selection | None = None) -> Function:
+    def function_for(self, region: Region, selection: Selection | None = None) -> Function:
         """The function for a region, and for the selected rows or else for any."""
 
         def stored(key: str) -> Array | None:
@@ -208,7 +208,7 @@ class FrameCall(Column):
     def stage_function(self, selection: Selection, stages: Stages, outputs: Outputs | None) -> int:
         """Add the stage that calls this region's function. With `outputs` it must return those."""
         places = {name: self._staged(name, selection, stages) for name in self.named}
-        function = self._function(self.region, selection)
+        function = self.function_for(self.region, selection)
         finish = checked if outputs is None else self.finished
         if self.as_dict or self.is_plain_function:
             return stages.add(

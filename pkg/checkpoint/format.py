@@ -41,6 +41,11 @@ class Head:
     header: dict[str, Any]
     passes: list[Pass] | None
 
+    @property
+    def keeps_filters(self) -> bool:
+        """Version 1 never ran a filter ahead of its passes, so its jobs must not start to."""
+        return bool(self.header.get("keeps_filters", True))
+
 
 class Journal:
     """Writes collectors to `path`, and reads them back. Damage raises `DataError`."""

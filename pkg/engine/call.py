@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
-
-import numpy as np
+from collections.abc import Iterable
+from typing import Any, Self
 
 from ..backends.choose import choose_backend
 from ..functors.columns.bundle import Bundle
-from ..functors.columns.column import Column, Selection, walk
-from ..functors.columns.ids import comparable
+from ..functors.columns.column import Column, walk
 from ..functors.columns.source import Source
-from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.handles import close_files
 from ..functors.runtime.versions import one_version
 from ..results.report import Report
-from ..workers.driver import Driver, Ledger
-from ..workers.job import Job, Worker
-from ..workers.messages import Task
+from ..workers.driver import Ledger
 from ..workers.options import Options
-
-T = TypeVar("T")
+from .probe import WorkerProbe
 
 PHASES = ("planning", "reading", "decoding", "kernel", "merging", "idling")
 
@@ -56,33 +48,9 @@ class Call:
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
-
-        def probe(
-            trial: Callable[[Selection], T | None], bundle: Bundle, positions: Array
-        ) -> T | None:
-            ledger = Ledger(replays=self.ledger.replays)
-            job = _ProbeJob(
-                ids=bundle.ids,
-                sizes=[1],
-                seed=self.options.seed,
-                skips=self.options.skips,
-                trial=trial,
-                positions=positions,
-                outer=source.train_ids,
-                muted=self.backend.shares_memory and not self.backend.forks,
-            )
-            with Driver(job, self.backend, self.options, ledger, workers=1, quiet=True) as driver:
-                while (outcome := driver.next()) is None:
-                    pass
-            answer: T | None = outcome.payload
-            if answer is None and len(ledger.skipped) == len(positions) > 0:
-                position, reason = next(iter(ledger.skipped.items()))
-                raise DataError(
-                    f"A step failed on every train. Train {bundle.ids[position]}: {reason}"
-                )
-            return answer
-
-        return source._bind(probe)
+        return source._bind(
+            WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
+        )
 
     def prepare(self, columns: Iterable[Column]) -> None:
         """Let the columns do once what workers on this node would each do."""
@@ -140,38 +108,3 @@ def warn_of_skips(report: Report) -> None:
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class _ProbeJob(Job):
-    """Tries trains until one gives an answer. `outer` are the IDs that the caller knows."""
-
-    trial: Callable[[Selection], Any]
-    positions: Array
-    outer: Array
-    muted: bool
-
-    def run(self, task: Task, worker: Worker) -> Any:
-        worker.muted = self.muted  # The train will run again, and log then.
-        for position in self.positions.tolist():
-            if position not in task.skip:
-                selection = Selection(np.array([position]), scope=worker)
-                answer, _ = self.guarded(task, worker, selection, self.trial, self.trial)
-                if answer is not None:
-                    return answer
-        return None
-
-    def _outer(self, position: int) -> int | None:
-        if (self.outer.dtype.kind == "U") != (self.ids.dtype.kind == "U"):
-            return None
-        outer, ids = comparable([self.outer, self.ids])
-        found = (outer == ids[position]).nonzero()[0]
-        return int(found[0]) if len(found) else None
-
-    def where(self, first: int, last: int) -> str:
-        index = self._outer(first)
-        return f"{'' if index is None else f'index {index}, '}train {self.ids[first]}"
-
-    def advice(self, position: int) -> str:
-        index = self._outer(position)
-        return "" if index is None else super().advice(index)

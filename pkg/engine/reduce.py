@@ -32,6 +32,7 @@ from ..workers.errors import summary
 from ..workers.messages import Outcome
 from .call import Call
 from .collectors import Collector, Listed, Merged, Placed, Receipts
+from .filters import feeds_after_filters
 from .share import Made, ReduceJob
 from .sink import OpenSink, Sink
 
@@ -40,6 +41,7 @@ class Observer:
     """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
 
     resumable = False
+    keeps_filters = False  # Whether its passes run the filters themselves, whatever their size.
 
     def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
         """The passes that an earlier call has begun, which then stand in for new ones."""
@@ -75,6 +77,8 @@ class Reduction:
         The position of the source's first train, if it goes on from earlier trains.
     keeps_states
         Whether all groups stay states that can be merged further, even where shares own them.
+    only_plans
+        Whether it will never run, so that no filter need be run for the plan.
 
     Attributes
     ----------
@@ -97,6 +101,7 @@ class Reduction:
         observer: Observer | None = None,
         first_index: int = 0,
         keeps_states: bool = False,
+        only_plans: bool = False,
     ) -> None:
         named = isinstance(reducers, Mapping) and reducers
         if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
@@ -110,6 +115,11 @@ class Reduction:
         feeds = [Feed.of(name, reducer, self.bundle) for name, reducer in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
         limit = default_memory() if memory is None else parse_bytes(memory)
+        self._dropped = self.bundle.dropped
+        if self._dropped is not None and not self._observer.keeps_filters:
+            known = feeds_after_filters(call, reducers, source, self._dropped, tuning, only_plans)
+            if known is not None:
+                feeds, self._dropped = known, None
         labeller = Labeller(len(source), self._unreadable, limit)
         self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
         try:
@@ -131,7 +141,7 @@ class Reduction:
         self._driver: Driver | None = None
 
     def _plan(self, labeller: Labeller, limit: int, tuning: Tuning) -> Plan:
-        drops = self.bundle.dropped is not None
+        drops = self._dropped is not None
         budget = Budget(limit, self.censuses, labeller, tuning, drops)
         budget.check_single_groups()
         passes = self._observer.stored_passes(self, labeller)
@@ -221,7 +231,7 @@ class Reduction:
             atomic=True,
             plan=self.plan,
             censuses=self.censuses,
-            dropped=self.bundle.dropped,
+            dropped=self._dropped,
             outputs=outputs,
             writers={number: sink.writers for number, sink in self._sinks.items()},
             first_index=self._first_index,
@@ -307,6 +317,7 @@ class Reduction:
             for each in self.collectors.values()
             if each.unlabelled
         }
+        with_rows[sorted(self.call.ledger.dropped)] = True  # They are not missing.
         counted: collections.Counter[str] = collections.Counter()
         for tallies in self.tallies:
             counted |= tallies  # Passes see the same pixels again, so the highest count stands.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,20 @@ class Feed:
                 for name, column in self.others.items()
             }
         return dataclasses.replace(self, values=values, pixels=pixels, others=others)
+
+    def with_columns(self, change: Callable[[Column], Column]) -> Feed:
+        """The feed with the same change made to each of its columns."""
+        single = {
+            field.name: change(column)
+            for field in dataclasses.fields(self)
+            if isinstance(column := getattr(self, field.name), Column)
+        }
+        labels = tuple(
+            dataclasses.replace(each, column=change(each.column)) for each in self.labels
+        )
+        others = {name: change(column) for name, column in self.others.items()}
+        changes: dict[str, Any] = {**single, "labels": labels, "others": others}
+        return dataclasses.replace(self, **changes)
 
     def new_state(self, groups: int = 1, rows: int = 0, limit: float = np.inf) -> State:
         state = State(self.reducer, self.slots, groups, rows, limit)

@@ -164,14 +164,15 @@ class _Trial:
     def compare(self, law: str, state: State, rtol: float, region: tuple[Any, ...] = ()) -> None:
         found = self.outputs(state)
         for name, expected in self.expected.items():
-            if difference := _difference(found[name], expected[(..., *region)], rtol):
+            if difference := difference_of(found[name], expected[(..., *region)], rtol):
                 raise AssertionError(
                     f"{self.feed.reducer!r} breaks the law of {law}: {_LAWS[law]}. "
                     f"Its output {name!r} {difference}."
                 )
 
 
-def _difference(found: Array, expected: Array, rtol: float) -> str | None:
+def difference_of(found: Array, expected: Array, rtol: float) -> str | None:
+    """Words for the first place where two arrays differ, or None if there is none."""
     if found.shape != expected.shape:
         return f"has shape {found.shape} instead of {expected.shape}"
     a, b = np.asarray(found), np.asarray(expected)

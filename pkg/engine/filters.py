@@ -1,0 +1,127 @@
+"""Running a source's filters ahead of a reduction whose state is large.
+
+After a filter, only reading a whole train tells whether it is there. Shares then cannot own groups,
+and each would need a copy of the whole state. Once the dropped trains are known, the rest is
+planned like any stored source.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..functors.columns.bundle import Bundle, cut, train_bytes
+from ..functors.columns.column import Column, Selection
+from ..functors.columns.reindex import Take, flags
+from ..functors.columns.source import TRAINS_AT_ONCE, Source
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
+from ..functors.steps.filter import keep_if
+from ..planning.cuts import even_bounds
+from ..planning.groups import Census
+from ..planning.inputs import Feed
+from ..planning.labels import Labeller
+from ..planning.strategies import could_own_groups, keeps_many_rows
+from ..planning.tuning import Tuning
+from ..reducers.base import Reducer
+from ..workers.driver import Driver
+from ..workers.job import Job, Worker
+from ..workers.messages import Dropped, Task
+from .call import Call
+
+
+def feeds_after_filters(
+    call: Call,
+    reducers: Mapping[Any, Reducer],
+    source: Source,
+    dropped: Column,
+    tuning: Tuning,
+    only_plans: bool,
+) -> list[Feed] | None:
+    """The feeds of the trains that pass, or None if the filters had best run with the reducers.
+
+    With `only_plans` no filter runs, and the feeds have all the trains that might pass.
+    """
+    try:
+        bundle = _unfiltered(source)
+        if bundle is None or bundle.dropped is not None:
+            return None
+        feeds = [Feed.of(name, reducer, bundle) for name, reducer in reducers.items()]
+        labeller = Labeller(len(source), _raise)
+        censuses = [Census.of(feed, labeller) for feed in feeds]
+    except DataError:  # The trains that the filters drop may be the faulty ones.
+        return None
+    if not any(could_own_groups(c, tuning) or keeps_many_rows(c, tuning) for c in censuses):
+        return None
+    if only_plans:
+        return feeds
+    _run_filters(call, dropped, bundle, tuning)
+    positions = np.arange(len(source))
+    positions[sorted({*call.ledger.dropped, *call.ledger.skipped})] = -1
+    passed, taken = Take(positions), dict[Column, Column]()
+
+    def take(column: Column) -> Column:
+        if column not in taken:  # Feeds that share a column then still read it once.
+            taken[column] = passed.apply(column)
+        return taken[column]
+
+    return [feed.with_columns(take) for feed in feeds]
+
+
+def _raise(position: int, error: DataError) -> None:
+    raise error
+
+
+def _unfiltered(source: Source) -> Bundle | None:
+    """The bundle as if no filter dropped a train. None if a later step might mind that."""
+    if not source._drops:
+        return source._fixed
+    # A user's function must never see a train that was dropped before it, and a join or a batch
+    # does something else with such a train than to drop it.
+    if source._fixed is None or source._fixed.dropped is None or len(source._parents) != 1:
+        return None
+    before = _unfiltered(source._parents[0])
+    if before is None or getattr(source._build, "func", None) is keep_if:
+        return before
+    return source._build(before)
+
+
+def _run_filters(call: Call, dropped: Column, bundle: Bundle, tuning: Tuning) -> None:
+    """Afterwards the call's ledger lists the dropped trains."""
+    positions = bundle.present().nonzero()[0]
+    costs = train_bytes([dropped], len(bundle.ids))
+    bounds = even_bounds(np.ones(len(positions)), tuning.reference_workers)
+    job = _FilterJob(
+        ids=bundle.ids,
+        sizes=np.diff(bounds).tolist(),
+        seed=call.options.seed,
+        skips=call.options.skips,
+        dropped=dropped,
+        shares=np.split(positions, bounds[1:-1]),
+        costs=costs,
+    )
+    call.prepare([dropped])
+    quiet = dataclasses.replace(call.options, progress=False)
+    with Driver(job, call.backend, quiet, call.ledger) as driver:
+        while not driver.finished:
+            driver.next()
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _FilterJob(Job):
+    dropped: Column
+    shares: list[Array]
+    costs: Array
+
+    def run(self, task: Task, worker: Worker) -> None:
+        def test(trains: Selection) -> None:
+            worker.emit(Dropped(trains.index[flags(self.dropped, trains)].tolist()))
+
+        share = self.shares[task.number]
+        share = share[~np.isin(share, list(task.skip))]
+        for block in cut(self.costs[share], most=TRAINS_AT_ONCE):
+            # If the block fails, each of its trains is tried alone, which also tests the good ones.
+            self.guarded(task, worker, Selection(share[block], scope=worker), test, test)
