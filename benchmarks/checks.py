@@ -1,12 +1,15 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine, loops
+from . import clusters, engine, loops, memory, true_size
 
 CHECKS = {
     "start": engine.start,
     "faults": engine.faults,
     "scaling": engine.scaling,
     "memory": engine.memory,
+    "budgets": memory.budgets,
+    "true-size": true_size.checks,
+    "calls": engine.python_calls,
     "five": engine.five_reducers,
     "checkpoint": engine.checkpoint,
     "dataflow": engine.dataflow,

@@ -23,6 +23,8 @@ RUNS = {
     "photons": {"kind": "photons", "trains": 192, "frames": CELLS, "hit_rate": 0.1},
     "small": {"detector": None, "trains": 20_000, "trains_per_file": 500},
     "sixteen": {"kind": "dark", "trains": 80, "frames": 8, "modules": 16},
+    "agipd": {"kind": "raw", "trains": 48, "frames": 16, "modules": 16},
+    "holes": {"kind": "raw", "trains": 600, "frames": 352, "modules": 16, "holes": True},
     "jungfrau": {"detector": "jungfrau", "kind": "corrected", "trains": 64, "frames": 16},
     "files": {"detector": None, "trains": 100_000, "trains_per_file": 100},
 }

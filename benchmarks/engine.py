@@ -17,6 +17,7 @@ import psutil
 from extra_data.components import AGIPD1M
 
 import trainmap as tm
+from trainmap import kernels
 
 from . import data
 from .data import WORKERS
@@ -60,7 +61,7 @@ def start():
         statistics.median([python(FIRST_REDUCTION, *arguments, *end) for _ in range(4)][1:])
         for end in ([], ["to the end"])
     )
-    yield "a new process, until its first result is there", f"{ended:.2f} s", ""
+    yield "a new process, until its first result is there", f"{ended:.2f} s", "within 1.5 s"
     yield "a new process, until its first reduction starts", f"{begun:.2f} s", "within 2 s"
     with tempfile.TemporaryDirectory() as folder:
         # A file in the place of each cache folder stops even root from writing there.
@@ -158,6 +159,30 @@ def memory():
             f"peak memory over the result's {size / 1e9:.1f} GB: 16 × 352 cells, {workers} workers"
         )
         yield title, f"{peak / size:.2f}×", "under 1.5×"
+
+
+def python_calls():
+    """Python calls between the blocks, which run slowly since each block sweeps the caches."""
+    shape, count = (512, 512), 2048
+    with tempfile.TemporaryDirectory(dir=data.FOLDER.parent) as folder:
+        path = Path(folder, "frames.h5")
+        with h5py.File(path, "w") as file:
+            frames = file.create_dataset("data", (count, *shape), np.uint16, chunks=(1, *shape))
+            for start in range(0, count, 64):
+                frames[start : start + 64] = np.ones((64, *shape), np.uint16)
+        constants = kernels.Constants(np.zeros((1, 1, *shape), np.float32), gain=2)
+        source = tm.hdf5(path, "data").apply_frames(kernels.Correct(constants))
+        source = source.apply_frames(kernels.LitPixels(0.7))
+        job = {"lit": tm.Collect("lit"), "image": tm.Sum()}
+        tm.reduce(job, source, backend="serial")
+        calls = []
+        sys.setprofile(lambda frame, event, argument: event == "call" and calls.append(None))
+        try:
+            megabytes = tm.reduce(job, source, backend="serial").report.bytes_read / 1e6
+        finally:
+            sys.setprofile(None)
+    title = "Python calls for each MB of a whole call: `Correct`, `LitPixels`, `Sum` and `Collect`"
+    yield title, f"{len(calls) / megabytes:.1f}", "at most 20"
 
 
 def five_reducers():

@@ -1,8 +1,11 @@
 """The jobs that trainmap and its peers all run."""
 
-from . import formats, frames, raw
+from . import formats, frames, raw, whole_detector
 
 JOBS = {
+    "chain": whole_detector.Chain,
+    "profiles": whole_detector.Profiles,
+    "sixteen": whole_detector.MeanStd,
     "meanstd": raw.MeanStd,
     "median": raw.Median,
     "correction": raw.Correction,
@@ -13,7 +16,6 @@ JOBS = {
     "roi": frames.Roi,
     "small": frames.SmallTrains,
     "uneven": frames.Uneven,
-    "sixteen": raw.SixteenModules,
     "masked": formats.Masked,
     "jungfrau": formats.Jungfrau,
     "bitshuffle": formats.Bitshuffle,

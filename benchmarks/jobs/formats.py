@@ -12,7 +12,7 @@ from .base import Job, Reopened, context
 
 
 class Deflate(Job):
-    title, run, floor, goal = "sum of shuffle + deflate frames", "photons", 3.5, 8
+    title, run, floor, goal = "sum of shuffle + deflate frames", "photons", 6, 8
 
     def source(self):
         return self.frames
@@ -66,7 +66,7 @@ class Masked(Job):
 
 
 class Jungfrau(Job):
-    title, run = "sum over JUNGFRAU's 32 MB chunks", "jungfrau"
+    title, run, floor, goal = "sum over JUNGFRAU's 32 MB chunks", "jungfrau", 2, 3
     tolerance = 1e-5
 
     def setup(self):
@@ -94,7 +94,7 @@ class Jungfrau(Job):
 
 
 class Bitshuffle(Deflate):
-    title, floor, goal = "sum of a bitshuffle-LZ4 stack", None, None
+    title, floor, goal = "sum of a bitshuffle-LZ4 stack", 1.8, 3
     libertem = None
 
     def setup(self):

@@ -51,7 +51,7 @@ class Lit(Job):
 
 
 class Azimuthal(Job):
-    title, run, floor, goal = "azimuthal profiles (pasha + pyFAI)", "corrected", 8, 15
+    title, run, floor, goal = "azimuthal profiles (pasha + pyFAI)", "corrected", 10, 15
     tolerance = 1e-4
     bins = 300
 

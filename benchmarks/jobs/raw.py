@@ -1,8 +1,9 @@
 """Jobs on raw frames, grouped by memory cell. Every train has the same cells in order."""
 
+import functools
+
 import numba
 import numpy as np
-from extra_data.components import AGIPD1M
 
 import trainmap as tm
 from trainmap import kernels
@@ -22,13 +23,66 @@ def add_moments(frames, total, squares):
             q[p] += x * x
 
 
+@numba.njit(cache=True, error_model="numpy")
+def correct_count_add(frames, offset, gain, thresholds, lit, total):
+    """All three jobs on one module's train, in tiles that stay in the first-level cache."""
+    tile = np.empty(2048, np.float32)
+    sums = total.ravel()
+    for cell in range(len(frames)):
+        count = 0
+        for a in range(0, len(sums), len(tile)):
+            b = a + len(tile)
+            signal, level = frames[cell, 0].ravel()[a:b], frames[cell, 1].ravel()[a:b]
+            o, g = offset[0, cell].ravel()[a:b], gain[0, cell].ravel()[a:b]
+            limit, higher = thresholds[0, cell].ravel()[a:b], False
+            for p in range(len(tile)):
+                tile[p] = (np.float32(signal[p]) - o[p]) / g[p]
+                higher |= np.float32(level[p]) > limit[p]
+            for stage in range(1, 3 if higher else 1):
+                o, g = offset[stage, cell].ravel()[a:b], gain[stage, cell].ravel()[a:b]
+                limit = thresholds[stage - 1, cell].ravel()[a:b]
+                for p in range(len(tile)):
+                    value, before = (np.float32(signal[p]) - o[p]) / g[p], tile[p]
+                    tile[p] = value if np.float32(level[p]) > limit[p] else before
+            to, above = sums[a:b], np.int32(0)
+            for p in range(len(tile)):
+                above = np.int32(above + (tile[p] > np.float32(0.7)))
+                to[p] += tile[p]
+            count += above
+        lit[cell] = count
+
+
+def compiled_chain(offset, gain, thresholds):
+    """`correct_count_add`, compiled for these tables before any worker is forked."""
+    none = np.empty((0, 2, 1, 1), np.uint16)
+    correct_count_add(none, offset, gain, thresholds, np.empty(0, int), np.empty((1, 1)))
+    return correct_count_add
+
+
+def correct(frame, offset, gain, thresholds, photons):
+    """One module's frame in NumPy. The tables are those of its cell, by stage."""
+    signal, level = frame
+    np.subtract(signal, offset[0], out=photons)
+    np.divide(photons, gain[0], out=photons)
+    for stage in (1, 2):  # Few pixels leave the first stage.
+        at = np.flatnonzero(level > thresholds[stage - 1])
+        photons.flat[at] = (signal.flat[at] - offset[stage].flat[at]) / gain[stage].flat[at]
+
+
+def numpy_chain(frames, offset, gain, thresholds, lit, total, photons):
+    for cell, frame in enumerate(frames):
+        correct(frame, offset[:, cell], gain[:, cell], thresholds[:, cell], photons)
+        lit[cell] = np.count_nonzero(photons > 0.7)
+        total += photons
+
+
 def moments(total, squares, count):
     mean = total / count
     return mean, np.sqrt(np.maximum(squares / count - mean * mean, 0))
 
 
 class MeanStd(Job):
-    title, run, floor, goal = "mean and std per cell", "raw", 4, 8
+    title, run, floor, goal = "mean and std per cell", "raw", 5, 8
     tolerance = 1e-6
 
     def trainmap(self, **options):
@@ -69,7 +123,7 @@ class MeanStd(Job):
 
 
 class Median(Job):
-    title, run, floor, goal = "exact median per cell", "raw", 8, 20
+    title, run, floor, goal = "exact median per cell", "raw", 15, 20
 
     def setup(self):
         """The first file alone, since the peers take long."""
@@ -126,63 +180,17 @@ class Correction(Job):
         image = result["image"]
         return result["lit"]["value"].values, (image["sum"] / image["count"]).values
 
-    def pasha(self):
-        ctx = context()
+    def pasha(self, chain=None):
+        ctx, tables = context(), (self.offset, self.gain, self.thresholds)
         lit = ctx.alloc((self.trains, CELLS), int)
         total = ctx.alloc(self.shape, per_worker=True)
-        photons = np.empty(self.shape, np.float32)
+        chain = chain or functools.partial(numpy_chain, photons=np.empty(self.shape, np.float32))
 
         def kernel(worker, index, train_id, frames):
-            for cell, (signal, level) in enumerate(frames):
-                np.subtract(signal, self.offset[0, cell], out=photons)
-                np.divide(photons, self.gain[0, cell], out=photons)
-                for stage in (1, 2):  # Few pixels leave the first stage.
-                    at = np.flatnonzero(level > self.thresholds[stage - 1, cell])
-                    above = signal.flat[at] - self.offset[stage, cell].flat[at]
-                    photons.flat[at] = above / self.gain[stage, cell].flat[at]
-                lit[index, cell] = np.count_nonzero(photons > 0.7)
-                total[worker] += photons
+            chain(frames, *tables, lit[index], total[worker])
 
         ctx.map(kernel, self.frames)
         return lit, total.sum(axis=0) / lit.size
 
-
-class SixteenModules(Job):
-    title, run = "mean and std per cell, 16 modules", "sixteen"
-    tolerance = 1e-6
-
-    def setup(self):
-        super().setup()
-        self.detector = AGIPD1M(data.run(self.run), raw=True)
-        self.keys = [
-            data.run(self.run)[name, "image.data"] for name in data.truth(self.run).sources
-        ]
-
-    @property
-    def paths(self):
-        return [file.filename for key in self.keys for file in key.files]
-
-    @property
-    def nbytes(self):
-        return int(sum(key.nbytes for key in self.keys))
-
-    def trainmap(self):
-        source = tm.trains(self.detector["image.data"]).roi(0)
-        dark = tm.reduce({"dark": tm.MeanStd(by="cellId")}, source, workers=WORKERS)["dark"]
-        return dark["mean"].values, dark["std"].values
-
-    def pasha(self):
-        """A module for each task, so that no sums are doubled."""
-        ctx, cells = context(), self.frames.shape[0] // self.trains
-        mean, std = (ctx.alloc((cells, len(self.keys), *self.shape)) for _ in range(2))
-
-        def kernel(worker, module, key):
-            total, squares = (np.zeros((cells, *self.shape), t) for t in (np.uint32, np.uint64))
-            for _, frames in key.trains():
-                wide = frames[:, 0].astype(np.uint32)
-                total += wide
-                squares += np.multiply(wide, wide, out=wide)
-            mean[:, module], std[:, module] = moments(total, squares, self.trains)
-
-        ctx.map(kernel, self.keys)
-        return mean, std
+    def pasha_numba(self):
+        return self.pasha(compiled_chain(self.offset, self.gain, self.thresholds))
