@@ -7,18 +7,24 @@ import enum
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from . import calibration, labelled_arrays
 from .layout import STAGES, Layout, as_layout
-from .pixels import Array
+from .pixels import Array, compact
+
+if TYPE_CHECKING:
+    import xarray
 
 _FORMAT, _VERSION = "trainmap-constants", 1
+# Cell IDs have 16 bits. A broadcast array can claim any number of cells.
+MOST_CELLS = 1 << 16
 _ARRAYS = ("offset", "noise", "gain", "mask", "thresholds")
 
 
@@ -42,14 +48,39 @@ class BadPixel(enum.IntFlag):
     WRONG_GAIN = 1 << 21
     NON_STANDARD_SIZE = 1 << 22
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> int:  # type: ignore[override]
         """All other bits, including those without a name here."""
         return ~int(self) & 0xFFFFFFFF
 
 
-@fingerprinted("Constants", "cells gain layout mask modules noise offset report thresholds units")
+class _Parameters(TypedDict, total=False):
+    """Those of `Constants`."""
+
+    offset: ArrayLike
+    gain: ArrayLike | None
+    noise: ArrayLike | None
+    mask: ArrayLike | None
+    thresholds: ArrayLike | None
+    cells: ArrayLike | None
+    modules: Sequence[int] | None
+    layout: Layout | str | None
+    units: str
+    report: tm.Report | None
+
+
+@fingerprinted(
+    "Constants",
+    "cells gain layout mask modules noise offset report thresholds units",
+    added="states_layout",
+    derived="unused",
+)
 class Constants:
-    """What `Correct` needs to know of a detector. Get it from `darks`, a file, or plain arrays.
+    """What `Correct` needs to know of a detector. Get it from `darks`, a file, or arrays.
+
+    An xarray goes by the names of its dimensions, in any order: ``gain`` or ``stage``, ``cell``,
+    ``module``, ``slow_scan`` and ``fast_scan``, and by its labels of cells and modules. Arrays
+    that are float32 (the mask: uint32) and in the order below are not copied, so leave them
+    unchanged.
 
     Parameters
     ----------
@@ -60,18 +91,25 @@ class Constants:
         The ADU for each photon: a number, one for each stage, or an array with the axes of
         `offset`, of which any may have length 1. Without it, corrected data stays in ADU.
     noise, mask
-        The dark's standard deviation and the `BadPixel` bits, given as `gain` is.
+        The dark's standard deviation and the `BadPixel` bits. Each is a number, one for each
+        stage, or an array with the axes of `offset`.
     thresholds
         For AGIPD: the two levels above which the second and third stage apply.
     cells, modules
         The cell IDs and module numbers along those axes. By default cells count from 0, but a
         single one serves every frame.
     layout
-        A `Layout` or its name. By default ``"agipd"`` with thresholds, else ``"plain"``.
+        A `Layout` or its name. By default it is ``"agipd"`` with thresholds. Without them it is
+        that of the detector whose raw data is corrected, and ``"plain"`` for other data.
     units
         What `gain` converts to.
     report
         How the constants were measured.
+
+    Attributes
+    ----------
+    unused
+        The names of the facility's constants that `from_calibration` left out.
 
     Examples
     --------
@@ -94,13 +132,19 @@ class Constants:
         units: str = "photons",
         report: tm.Report | None = None,
     ) -> None:
-        self.offset: Array = np.asarray(offset, np.float32)
+        given = {"gain": gain, "noise": noise, "mask": mask, "thresholds": thresholds}
+        offset, others, cells, modules = labelled_arrays.in_order(offset, given, cells, modules)
+        gain, noise, mask, thresholds = (others[name] for name in given)
+        self.offset = _as_type(offset, np.float32)
         shape = self.offset.shape
         if len(shape) < 3 or not self.offset.size or shape[0] > STAGES:
             raise ValueError(
                 f"offset must have the axes (stage, cell, *frame) with 1 to {STAGES} stages, not "
                 f"shape {shape}. For a single dark image, pass image[None, None]."
             )
+        if shape[1] > MOST_CELLS:
+            raise ValueError(f"Constants may have {MOST_CELLS} cells, not {shape[1]}.")
+        self.states_layout = bool(layout) or thresholds is not None
         self.layout = as_layout(layout or ("plain" if thresholds is None else "agipd"))
         if thresholds is not None and (self.layout.gain != "plane" or shape[0] != STAGES):
             raise ValueError("thresholds go with the layout 'agipd' and offsets for three stages.")
@@ -120,40 +164,83 @@ class Constants:
             self.modules = tuple(_labels("modules", modules, shape[2]).tolist())
         self.units = units
         self.report = report
+        self.unused: tuple[str, ...] = ()
 
-    def replace(self, **changes: Any) -> Constants:
+    @classmethod
+    def from_calibration(
+        cls,
+        caldata: calibration.CalibrationData,
+        *,
+        caldb_root: str | os.PathLike[str] | None = None,
+    ) -> Constants:
+        """Read the European XFEL's offsets, noise, thresholds, gains and bad pixels.
+
+        A warning and the attribute `unused` name the constants that were left out, because it is
+        not confirmed how they apply. Those include the gains of AGIPD and LPD, which you add with
+        ``constants.replace(gain=...)``.
+
+        Parameters
+        ----------
+        caldata
+            An ``extra.calibration.CalibrationData`` of an AGIPD, LPD, DSSC or JUNGFRAU.
+        caldb_root
+            The folder with the files of constants, if it is not EXtra's default.
+        """
+        found = calibration.read(caldata, caldb_root)
+        constants = cls(
+            found.arrays["offset"],
+            gain=found.arrays.get("gain"),
+            noise=found.arrays.get("noise"),
+            mask=found.arrays.get("mask"),
+            thresholds=found.arrays.get("thresholds"),
+            modules=found.modules,
+            layout=found.layout,
+            units=found.units,
+        )
+        constants.unused = found.unused
+        return constants
+
+    def replace(self, **changes: Unpack[_Parameters]) -> Constants:
         """A copy with other parameters, such as ``constants.replace(gain=gain)``."""
-        return Constants(**vars(self) | changes)
+        parameters = {name: getattr(self, name) for name in _Parameters.__annotations__}
+        if not self.states_layout:
+            parameters["layout"] = None
+        replaced = Constants(**parameters | changes)
+        replaced.unused = self.unused
+        return replaced
 
     def to_result(self) -> tm.Result:
         """The arrays with their labels, as the dataset ``"constants"`` that `save` writes."""
         import xarray
 
-        image = self.offset.ndim - 2 - (self.modules is not None)
-        axes = ["slow_scan", "fast_scan"] if image == 2 else [f"dim_{n}" for n in range(image)]
-        dims = ["stage", "cell", *["module"] * (self.modules is not None), *axes]
-        units = {"gain": f"ADU/{self.units}", "mask": None}
-        variables = {}
-        for name in _ARRAYS:
-            if (array := getattr(self, name)) is not None:
-                own = ["boundary", *dims[1:]] if name == "thresholds" else dims
-                # An axis along which an array was given only once is left out.
-                kept = [
-                    n > 1 or full == 1
-                    for n, full in zip(array.shape, self.offset.shape, strict=True)
-                ]
-                unit = units.get(name, "ADU")
-                variables[name] = (
-                    [dim for dim, keep in zip(own, kept, strict=True) if keep],
-                    array[tuple(slice(None) if keep else 0 for keep in kept)],
-                    {"units": unit} if unit else {},
-                )
+        variables = {
+            name: self._variable(name) for name in _ARRAYS if getattr(self, name) is not None
+        }
         labels = {"stage": range(len(self.offset)), "cell": self.cells, "module": self.modules}
+        coords = {dim: np.asarray(each) for dim, each in labels.items() if each is not None}
         attrs = {"format": _FORMAT, "format_version": _VERSION, "corrected_units": self.units}
         attrs["layout"] = json.dumps(dataclasses.asdict(self.layout), default=int)
-        coords = {dim: np.asarray(each) for dim, each in labels.items() if each is not None}
+        if self.states_layout and self.layout == Layout():
+            attrs["layout_stated"] = 1  # Otherwise a plain layout yields to the detector's.
         report = self.report or tm.Report(trains=0, processed=0)
         return tm.Result({"constants": xarray.Dataset(variables, coords, attrs)}, report)
+
+    def _variable(self, name: str) -> xarray.Variable:
+        """One of the arrays, without the axes along which it was given only once."""
+        import xarray
+
+        dims = ["boundary" if name == "thresholds" else "stage", "cell"]
+        if self.modules is not None:
+            dims.append("module")
+        image_axes = self.offset.ndim - len(dims)
+        if image_axes == 2:
+            dims += ["slow_scan", "fast_scan"]
+        else:
+            dims += [f"dim_{axis}" for axis in range(image_axes)]
+        units = {"gain": f"ADU/{self.units}", "mask": None}.get(name, "ADU")
+        variable = xarray.Variable(dims, getattr(self, name), {"units": units} if units else {})
+        lengths = zip(dims, variable.shape, self.offset.shape, strict=True)
+        return variable.squeeze([dim for dim, length, full in lengths if length == 1 < full])
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file, whole or not at all, as `tm.Result.save` does."""
@@ -172,19 +259,7 @@ class Constants:
                 f"{_VERSION}. Upgrade trainmap."
             )
         try:
-            given: dict[str, Any] = {}
-            for name in set(_ARRAYS) & set(dataset.data_vars):
-                first, *rest = dataset["offset"].dims
-                dims = ["boundary" if name == "thresholds" else first, *rest]
-                absent = [dim for dim in dims if dim not in dataset[name].dims]
-                given[name] = dataset[name].expand_dims(absent).transpose(*dims).values
-            for name, dim in (("cells", "cell"), ("modules", "module")):
-                if dim in dataset.coords:
-                    given[name] = dataset[dim].values
-            stated = json.loads(dataset.attrs["layout"])
-            layout = Layout(**stated | {key: tuple(stated[key]) for key in ("gain_bits", "codes")})
-            units = dataset.attrs["corrected_units"]
-            return cls(**given, layout=layout, units=units, report=result.report)
+            return cls(**_saved_parameters(dataset), report=result.report)
         except (KeyError, TypeError, ValueError) as error:
             raise tm.DataError(f"The constants in {path} are damaged: {error!r}") from error
 
@@ -197,12 +272,39 @@ class Constants:
         )
 
 
+def _saved_parameters(dataset: xarray.Dataset) -> dict[str, Any]:
+    """The arguments of `Constants` in a dataset of `Constants.to_result`."""
+    given: dict[str, Any] = {"units": dataset.attrs["corrected_units"]}
+    for name in set(_ARRAYS) & set(dataset.data_vars):
+        first, *rest = dataset["offset"].dims
+        dims = ["boundary" if name == "thresholds" else first, *rest]
+        absent = [dim for dim in dims if dim not in dataset[name].dims]
+        given[name] = dataset[name].expand_dims(absent).transpose(*dims).values
+    for name, dim in (("cells", "cell"), ("modules", "module")):
+        if dim in dataset.coords:
+            given[name] = dataset[dim].values
+    saved = json.loads(dataset.attrs["layout"])
+    layout = Layout(**saved | {key: tuple(saved[key]) for key in ("gain_bits", "codes")})
+    if layout != Layout() or dataset.attrs.get("layout_stated"):
+        given["layout"] = layout
+    return given
+
+
+def _as_type(values: ArrayLike, dtype: DTypeLike) -> Array:
+    """The array itself if it has this type. A broadcast one stays broadcast."""
+    array = np.asarray(values)
+    if array.dtype == dtype or not array.size or 0 not in array.strides:
+        return array.astype(dtype, copy=False)
+    return np.broadcast_to(compact(array).astype(dtype), array.shape)
+
+
 def _fitted(
-    name: str, values: ArrayLike | None, shape: tuple[int, ...], dtype: Any
+    name: str, values: ArrayLike | None, shape: tuple[int, ...], dtype: DTypeLike
 ) -> Array | None:
+    """The values with all axes of `shape`, of which any may have length 1."""
     if values is None:
         return None
-    array = np.asarray(values).astype(dtype, copy=False)
+    array = _as_type(values, dtype)
     given = array.shape
     if array.ndim <= 1:
         array = array.reshape(-1, *[1] * (len(shape) - 1))

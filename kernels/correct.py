@@ -2,135 +2,151 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.declared import OMITTED, fingerprinted
+from . import fitting, folded_tables
 from .constants import Constants
-from .layout import STAGES, planes, without_planes
-from .pixel_step import PixelStep, blank
-from .pixels import ALL_BITS, Array, Cleaned, Stored, flat, floating, shown
+from .gain_loops import UNKNOWN_CELL, CellLookup, Coding, Decoding, Rules, correct_module
+from .gain_tables import (
+    FittedConstants,
+    GainTables,
+    gain_tables,
+    is_copied_for_each_cell,
+    module_views,
+)
+from .layout import (
+    PARALLEL_GAIN,
+    STAGES,
+    Layout,
+    layout_of_detector,
+    planes,
+    without_planes,
+)
+from .masking import blank
+from .pixel_step import PixelStep, once_bound
+from .pixels import (
+    Array,
+    Name,
+    Region,
+    Stored,
+    cleaned_field,
+    flat,
+    floating,
+    loop_dtype,
+    whole,
+)
 
-# Most tiles have no pixel outside the first stage, and then need a third of the constants.
-_TILE = 2048
-# The constants of a band stay in the cache while all the frames of a block pass through it.
-_BAND = 8 * _TILE
-_NO_CODE = 0xFFFFFFFF
-
-
-@tm.jit
-def _constants_at(table: Any, stage: Any, cell: Any, module: Any, start: Any, stop: Any) -> Any:
-    """An axis of length 1 serves all."""
-    return table[min(stage, len(table) - 1), min(cell, table.shape[1] - 1), module, start:stop]
-
-
-@tm.jit
-def _first_stage(signal: Any, level: Any, offset: Any, gain: Any, limit: Any, out: Any) -> Any:
-    higher = False
-    for p in range(len(out)):
-        out[p] = (np.float32(signal[p]) - offset[p]) / gain[p]
-        higher |= np.float32(level[p]) > limit[p]
-    return higher
-
-
-@tm.jit
-def _later_stage(signal: Any, level: Any, offset: Any, gain: Any, limit: Any, out: Any) -> None:
-    for p in range(len(out)):
-        value, before = (np.float32(signal[p]) - offset[p]) / gain[p], out[p]
-        out[p] = value if np.float32(level[p]) > limit[p] else before
-
-
-@tm.jit
-def _by_level(raw: Any, cells: Any, offset: Any, gain: Any, limits: Any, out: Any) -> None:
-    frames, modules, _, size = raw.shape
-    for m in range(modules):
-        for band in range(0, size, _BAND):
-            for i in range(frames):
-                c = cells[i]
-                for a in range(band, min(band + _BAND, size), _TILE):
-                    b = min(a + _TILE, size)
-                    signal, level, to = raw[i, m, 0, a:b], raw[i, m, 1, a:b], out[i, m, a:b]
-                    for stage in range(STAGES):
-                        o = _constants_at(offset, stage, c, m, a, b)
-                        g = _constants_at(gain, stage, c, m, a, b)
-                        limit = _constants_at(limits, max(stage - 1, 0), c, m, a, b)
-                        if stage:
-                            _later_stage(signal, level, o, g, limit, to)
-                        elif not _first_stage(signal, level, o, g, limit, to):
-                            break
+# The name under which the report counts them.
+WITHOUT_CONSTANTS = "pixels without constants"
 
 
-@tm.jit
-def _coded_stage(
-    words: Any, coded: Any, form: Any, code: Any, first: Any, offset: Any, gain: Any, out: Any
-) -> Any:
-    """Correct the pixels that have this code, and tell whether there are others."""
-    value_bits, code_bits, zero = form[0], form[1], np.float32(form[2])
-    others = False
-    for p in range(len(out)):
-        x = np.float32(np.int32(np.uint32(words[p]) & value_bits))
-        value = ((x if x != 0 else zero) - offset[p]) / gain[p]
-        before = np.float32(np.nan) if first else out[p]
-        mine = np.uint32(np.uint32(coded[p]) & code_bits) == code
-        out[p] = value if mine else before
-        others |= not mine
-    return others
+@dataclasses.dataclass(frozen=True)
+class _Correction:
+    """How the frames of one field are corrected.
+
+    Attributes
+    ----------
+    stage_from
+        Where a pixel's stage is: as in `Layout.gain`, or ``"frame"`` for its frame's ``gainStage``.
+    planes
+        The length of the axis of planes before the image, or 0 without one.
+    """
+
+    layout: Layout
+    stage_from: str
+    planes: int
+    constants: FittedConstants
+    rules: Rules
 
 
-@tm.jit
-def _by_code(
-    raw: Any, coded: Any, form: Any, codes: Any, cells: Any, offset: Any, gain: Any, out: Any
-) -> None:
-    frames, modules, _, size = raw.shape
-    for m in range(modules):
-        for band in range(0, size, _BAND):
-            for i in range(frames):
-                for a in range(band, min(band + _BAND, size), _TILE):
-                    b = min(a + _TILE, size)
-                    words, told, to = raw[i, m, 0, a:b], coded[i, m, 0, a:b], out[i, m, a:b]
-                    for stage in range(len(codes)):
-                        o = _constants_at(offset, stage, cells[i], m, a, b)
-                        g = _constants_at(gain, stage, cells[i], m, a, b)
-                        if not _coded_stage(words, told, form, codes[stage], stage == 0, o, g, to):
-                            break
+@dataclasses.dataclass(frozen=True)
+class _RegionTables:
+    """What the loops need for a region.
+
+    Attributes
+    ----------
+    shape
+        That of the corrected region.
+    module_size
+        The region's pixels in each of its modules.
+    first_stage
+        The stage of a pixel that tells no other.
+    """
+
+    shape: tuple[int, ...]
+    module_size: int
+    planes: int
+    modules: list[GainTables]
+    cells: CellLookup
+    rules: Rules
+    first_stage: int
 
 
-@tm.jit
-def _one_stage(raw: Any, like: Any, cells: Any, offset: Any, gain: Any, out: Any) -> None:
-    """The arithmetic is in the type of `like`."""
-    frames, modules, _, size = raw.shape
-    for m in range(modules):
-        for i in range(frames):
-            signal, to = raw[i, m, 0], out[i, m]
-            o = _constants_at(offset, 0, cells[i], m, 0, size)
-            g = _constants_at(gain, 0, cells[i], m, 0, size)
-            for p in range(size):
-                to[p] = (like.dtype.type(signal[p]) - o[p]) / g[p]
+def _of_correction(entry: Callable[[Correct, _Correction], object]) -> Callable[[Correct], object]:
+    return once_bound(lambda step: entry(step, step.binding.prepared))
+
+
+def _stages_used(step: Correct) -> slice:
+    return slice(None) if step.stage is None else slice(step.stage, step.stage + 1)
+
+
+def _limits_entry(step: Correct, correction: _Correction) -> object:
+    if correction.constants.thresholds is None:
+        return OMITTED
+    return folded_tables.folded_thresholds(correction.constants, step.bad_bits)
 
 
 @fingerprinted(
     "Correct",
     "cells constants decided gain has_own_bits layout limits needs offset pixels planes size "
     "stage sweep units",
+    found={
+        "decided": "stage_from",
+        "gain": _of_correction(
+            lambda step, it: folded_tables.folded_gain(it.constants, _stages_used(step))
+        ),
+        "limits": _of_correction(_limits_entry),
+        "offset": _of_correction(
+            lambda step, it: folded_tables.folded_offset(
+                it.constants, _stages_used(step), step.bad_bits
+            )
+        ),
+        "pixels": once_bound(lambda step: step.pixels),
+        "planes": _of_correction(lambda step, it: it.planes),
+        "size": once_bound(lambda step: math.prod(step.pixels.shape[-2:])),
+    },
 )
-class Correct(PixelStep):
+class Correct(PixelStep[_Correction, _RegionTables]):
     """Replaces raw frames by float32 ``(value - offset) / gain`` for each pixel's stage and cell.
 
-    Bad pixels, and those in a stage without constants, become NaN. Constants that do not fit the
-    data's shape, modules or cells are refused when the step is added.
+    Bad pixels become NaN. So do pixels in a stage without constants, which the report counts as
+    ``counted["pixels without constants"]``. Constants that do not fit the data's shape, modules or
+    cells are refused when the step is added. A train without cell IDs follows ``on_error``.
 
     Parameters
     ----------
     constants
-        `Constants`, which may hold more modules and cells than the data.
+        `Constants`, which may hold more modules and cells than the data, and whole modules where
+        the data has a region of interest. If they state no layout, the detector's own applies.
     stage
-        The stage that the detector was held in. What the data says of its stage is then ignored.
-    field, mask, mask_bits
-        As for `LitPixels`. `mask_bits` also chooses among the bits of the constants' mask.
+        The stage that the detector was held in. What a pixel says of its stage is then ignored.
+    field
+        The field with the raw frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits that make a pixel bad, in the constants' mask and in a ``mask`` field beside the
+        frames: by default all, and 0 for none.
 
     Examples
     --------
@@ -140,104 +156,130 @@ class Correct(PixelStep):
     array([ 1.,  5., nan], dtype=float32)
     """
 
-    def __init__(self, constants: Constants, *, stage: int | None = None, **masks: Any) -> None:
-        super().__init__(**masks)
+    acts_on = "pixel"
+
+    def __init__(
+        self,
+        constants: Constants,
+        *,
+        stage: int | None = None,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         if not isinstance(constants, Constants):
             raise TypeError("Correct takes kernels.Constants(...) or Constants.load(path).")
-        stages, self.layout = len(constants.offset), constants.layout
-        self.decided = self.layout.gain if stage is None else "none"
+        stages = len(constants.offset)
         if stage is not None and stage not in range(stages):
             raise ValueError(f"The constants have the stages {[*range(stages)]}, not {stage}.")
-        if self.decided == "plane" and constants.thresholds is None:
+        self.stage = stage
+        self.layout = constants.layout
+        self.stage_from = self.layout.gain if stage is None else "none"
+        _check_thresholds(constants, self.stage_from)
+        if stage is None and stages > 1 and constants.gain is None:
             raise ValueError(
-                "Without thresholds the gain stage of an AGIPD pixel cannot be told. Take darks "
-                "in all three stages, or pass stage=0 if no pixel leaves the first."
+                "The stages have different gains, which darks cannot measure. Add them with "
+                "constants.replace(gain=...), or pass stage=0 if no pixel leaves the first."
             )
-        if stage is None and stages > 1:
-            if self.decided == "none":
-                raise ValueError(f"The constants have {stages} stages. Give them a layout=.")
-            if constants.gain is None:
-                raise ValueError(
-                    "The stages have different gains, which darks cannot measure. Add them with "
-                    "constants.replace(gain=...), or pass stage=0 if no pixel leaves the first."
-                )
         self.constants: Constants | None = constants
         self.has_own_bits = constants.mask is not None
-        self.stage = stage
         self.cells = constants.cells
         self.units = "ADU" if constants.gain is None else constants.units
         self.sweep = None if self.cells is None else "cellId"
-        self.needs = ("cellId",) * (self.cells is not None) + ("gain",) * (self.decided == "field")
+        self.needs = _needs(self.cells, self.stage_from)
 
-    def prepare(self, field: tm.Field, stored: Stored) -> None:
-        constants, self.constants = self.constants, None  # Workers need the tables alone.
-        assert constants is not None
-        self.planes = planes(self.layout, field)
-        if self.planes == 1 and constants.offset.shape[2:] == field.shape:
-            self.planes = 0
-        self.pixels = without_planes(field) if self.planes else field
-        if self.layout.value_bits is None and field.dtype.itemsize > 2 and self._coded:
-            raise tm.DataError(f"For raw words of type {field.dtype}, state the value_bits.")
-        places = _module_places(constants, self.pixels)
-        if self.cells is not None and (cells := stored("cellId")) is not None:
-            self._cell_places(cells)
-        stages = slice(None) if self.stage is None else slice(self.stage, self.stage + 1)
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        bound = super().bind(field, stored)
+        correction = bound.binding.prepared
+        bound.constants = None  # The correction has views of all that workers need.
+        bound.layout = correction.layout
+        bound.stage_from = correction.stage_from
+        more = [key for key in _needs(self.cells, bound.stage_from) if key not in bound.needs]
+        bound.needs = (*bound.needs, *more)
+        return bound
+
+    def prepare(self, field: tm.Field, stored: Stored) -> _Correction:
+        constants = self.constants
+        if constants is None:
+            raise TypeError("This step belongs to another source. Make a new Correct.")
+        layout = _layout_for(constants, field, self.stage)
+        stage_from = layout.gain if self.stage is None else "none"
+        if field.detector == PARALLEL_GAIN:
+            stage_from = "frame"
+        _check_thresholds(constants, stage_from)
+        if stage_from == "none" and self.stage is None and len(constants.offset) > 1:
+            raise ValueError(
+                f"The constants have {len(constants.offset)} stages. Give them a layout=."
+            )
+
+        plane_count = planes(layout, field)
+        if plane_count == 1 and constants.offset.shape[2:] == field.shape:
+            plane_count = 0  # The constants have that axis too.
+        pixels = without_planes(field) if plane_count else field
+        views = fitting.fitted(constants, pixels, with_thresholds=stage_from == "plane")
+        if self.cells is not None and (cell_ids := stored("cellId")) is not None:
+            fitting.refuse_other_cells(fitting.one_for_each_frame(cell_ids, "cellId"), self.cells)
+        rules = self._rules(layout, stage_from, field.dtype, constants.offset)
+        return _Correction(layout, stage_from, plane_count, views, rules)
+
+    def _rules(
+        self, layout: Layout, stage_from: str, dtype: np.dtype[np.generic], offset: Array
+    ) -> Rules:
+        decoding = coding = None
+        if stage_from in ("field", "bits"):
+            lowest, count = layout.gain_bits if stage_from == "bits" else (0, 32)
+            codes = [int(code) << int(lowest) for code in layout.codes]
+            codes += [-1] * (STAGES - len(codes))
+            coding = Coding(np.uint32(((1 << count) - 1) << lowest), tuple(codes))
+        if coding is not None or layout.decodes:
+            if layout.value_bits is None and dtype.itemsize > 2:
+                raise tm.DataError(f"For raw words of type {dtype}, state the value_bits.")
+            value_bits = (1 << (layout.value_bits or 32)) - 1
+            decoding = Decoding(np.uint32(value_bits), np.float32(layout.zero))
+
+        # Plain numbers may be wider than float32, and keep their precision until they are stored.
+        is_plain = decoding is None and stage_from != "plane"
+        like = np.empty(0, floating(loop_dtype(dtype)) if is_plain else np.float32)
+        has_constants = np.zeros(STAGES + 1, bool)
+        used = _stages_used(self)
+        has_constants[: len(offset)][used] = fitting.measured_stages(offset[used])
+        return Rules(decoding, coding, like, np.uint32(self.bad_bits), has_constants)
+
+    def pixels_of(self, field: tm.Field, prepared: _Correction) -> tm.Field:
+        return without_planes(field) if prepared.planes else field
+
+    def tables_for(self, region: Region, stored: Stored) -> _RegionTables:
+        correction, pixels = self.binding.prepared, self.pixels
+        ranges = [range(length)[part] for length, part in zip(pixels.shape, region, strict=True)]
         # The planes of each module lie side by side, so the loops take a module at a time.
-        self.size = math.prod(self.pixels.shape[-2:])
-        frame = constants.offset.shape[2:]
-        frame = frame if places is None else (len(places), *frame[1:])
+        leading = max(len(ranges) - 2, 0 if pixels.modules is None else 1)
+        views = [
+            module_views(correction.constants, module, region[leading:])
+            for module in itertools.product(*ranges[:leading])
+        ]
 
-        def table(values: Array, stages: slice = stages) -> Array:
-            """As (stage, cell, module, pixel)."""
-            values = values if len(values) == 1 else values[stages]
-            if places is not None and values.shape[2] > 1:
-                values = values[:, :, places]
-            if values.shape[2:] != frame:
-                values = np.broadcast_to(values, values.shape[:2] + frame)
-            return np.require(values, requirements=["C", "W"]).reshape(
-                *values.shape[:2], -1, self.size
-            )
+        cells, copied_places = self.cells, None
+        if cells is not None and views and any(map(is_copied_for_each_cell, views[0])):
+            cell_ids = stored("cellId")
+            if cell_ids is not None:
+                # One cell at least stays, as tables without any would serve every frame.
+                wanted = np.isin(cells, np.asarray(cell_ids))
+                copied_places = np.flatnonzero(wanted) if wanted.any() else np.zeros(1, int)
+                cells = cells[copied_places]
+        order = np.zeros(0, np.int64) if cells is None else cells.argsort()
+        ids = np.zeros(0) if cells is None else cells[order].astype(np.float64)
 
-        ones = np.ones([1] * constants.offset.ndim, np.float32)
-        self.gain = table(ones if constants.gain is None else constants.gain)
-        self.offset = table(constants.offset)
-        bits = np.uint32(ALL_BITS if self.mask_bits is None else int(self.mask_bits) & ALL_BITS)
-        bad = [(self.gain == 0) | ~np.isfinite(self.gain)]
-        if constants.mask is not None:
-            bad.append(table(constants.mask) & bits != 0)
-        if self.decided == "plane":
-            assert constants.thresholds is not None
-            self.limits = table(constants.thresholds, slice(None))
-            bad.append(~(self.limits[0] <= self.limits[1]))
-        if any(flags.any() for flags in bad):
-            # Folding all that is bad into the offsets spares the loops a test.
-            self.offset = self.offset.copy()
-            for flags in bad:
-                np.copyto(self.offset, np.nan, where=flags)
-        if self.decided == "plane" and (dead := np.isnan(self.offset).all(axis=0)).any():
-            # The level of a pixel that is bad in every stage must not send its tile the long way.
-            self.limits = np.where(dead, np.float32(np.inf), self.limits)
-
-    @property
-    def _coded(self) -> bool:
-        return self.decided in ("field", "bits") or self.layout.decodes
-
-    def _cell_places(self, cells: Array) -> Array:
-        assert self.cells is not None
-        if cells.size != len(cells):
-            raise tm.DataError(f"cellId must have one value a frame, not {cells.shape[1:]}.")
-        if np.ma.is_masked(cells):
-            raise tm.DataError("Some frames have no cellId, so their constants are unknown.")
-        cells = np.asarray(cells).reshape(-1)
-        order = self.cells.argsort()
-        places: Array = order.take(self.cells.searchsorted(cells, sorter=order), mode="clip")
-        if (unknown := self.cells[places] != cells).any():
-            raise tm.DataError(
-                f"The data has the cells {_listed(cells)}, but the constants have "
-                f"{_listed(self.cells)} and lack {_listed(cells[unknown])}. Take darks with the "
-                "same cells, or leave those frames out with frames()."
-            )
-        return places
+        shape = tuple(map(len, ranges))
+        return _RegionTables(
+            shape,
+            module_size=math.prod(shape[leading:]),
+            planes=max(correction.planes, 1),
+            modules=[gain_tables(each, copied_places) for each in views],
+            cells=CellLookup(ids, order),
+            rules=correction.rules,
+            first_stage=self.stage or 0,
+        )
 
     def __call__(
         self,
@@ -245,65 +287,98 @@ class Correct(PixelStep):
         cellId: Array | None = None,
         gain: Array | None = None,
         mask: Array | None = None,
+        gainStage: Array | None = None,
     ) -> Array:
-        signal = data[..., 0, :, :] if getattr(self, "planes", 0) else data
-        if mask is not None and mask.shape == data.shape != signal.shape:
-            mask = mask[..., 0, :, :]
-        if gain is not None and np.ma.isMaskedArray(gain):
-            gain = np.ma.filled(gain.astype(np.uint32), _NO_CODE)
-        flags, bits = self.flags(signal, mask)
-        cells = np.zeros(len(data), np.int64) if cellId is None else self._cell_places(cellId)
-        modules = self.offset.shape[2]
-        raw = flat(data).reshape(len(data), modules, max(self.planes, 1), self.size)
-        out = tm.scratch((len(data), modules, self.size), np.float32)
-        if self.decided == "plane":
-            _by_level(raw, cells, self.offset, self.gain, self.limits, out)
-        elif self._coded:
-            if gain is not None and gain.shape != data.shape:
-                raise tm.DataError(
-                    f"The field gain has shape {gain.shape[1:]}, but the data {data.shape[1:]}."
-                )
-            coded = raw if gain is None else flat(gain).reshape(raw.shape)
-            _by_code(raw, coded, *self._form(), cells, self.offset, self.gain, out)
-        else:
-            _one_stage(raw, np.empty(0, floating(raw.dtype)), cells, self.offset, self.gain, out)
-        if len(flags) or not len(data):
-            rows = flat(out)
-            blank(rows, flags, bits, rows)
-        return out.reshape(signal.shape)
+        frames = len(data)
+        if frames or self._own_region is not None:
+            part = self._part
+        else:  # The caller compiles the loops, for which the tables of one cell will do.
+            part = self._make_part(whole(self.binding.field), lambda key: np.zeros(0))
+        tables = part.tables
+        if gain is not None:
+            data, gain = self._with_codes(data, gain)
+        rows, flags, bits = part.masking.rows_and_flags(data, mask)
+        modules = len(tables.modules)
+        raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
+        told = raw if gain is None else gain.reshape(raw.shape)
 
-    def _form(self) -> tuple[Array, Array]:
-        """The bits of the value and of the code, the meaning of 0, and each stage's code."""
-        layout = self.layout
-        lowest, count = layout.gain_bits if self.decided == "bits" else (0, 32)
-        code_bits, codes = ((1 << count) - 1) << lowest, layout.codes[: len(self.offset)]
-        if self.decided == "none":
-            code_bits, codes = 0, (0,)
-        form = [(1 << (layout.value_bits or 32)) - 1, code_bits, layout.zero]
-        return np.array(form, np.uint32), np.array(codes, np.uint32) << np.uint32(lowest)
+        if cellId is None:
+            cell_ids = np.zeros(frames)
+        elif type(cellId) is np.ndarray and cellId.size == frames > 0:
+            cell_ids = cellId.astype(np.float64).reshape(frames)
+        else:
+            cell_ids = np.ma.filled(
+                fitting.one_for_each_frame(cellId, "cellId").astype(np.float64), np.nan
+            )
+        if gainStage is None:
+            stages = np.zeros(frames, np.int64) + tables.first_stage
+        else:
+            labels = fitting.one_for_each_frame(gainStage, "gainStage")
+            stages = np.ma.filled(labels.astype(np.int64), STAGES)
+
+        out = tm.scratch((frames, modules, tables.module_size), np.float32)
+        for module, constants in enumerate(tables.modules):
+            lacking = correct_module(
+                raw, told, module, cell_ids, stages, tables.cells, constants, tables.rules, out
+            )
+            if lacking == UNKNOWN_CELL:
+                self._refuse_cells(cellId)
+            if lacking:
+                self.tally(WITHOUT_CONSTANTS, lacking)
+        if len(flags) or not frames:
+            corrected = out.reshape(frames, modules * tables.module_size)
+            blank(corrected, flags, bits, corrected)
+        return out.reshape(frames, *tables.shape)
+
+    def _with_codes(self, data: Array, gain: Array) -> tuple[Array, Array]:
+        """The data, masked also where no gain code was stored, and the codes for the loops."""
+        if gain.shape != data.shape:
+            raise tm.DataError(
+                f"The field gain has shape {gain.shape[1:]}, but the data {data.shape[1:]}."
+            )
+        if np.ma.isMaskedArray(gain):
+            data = np.ma.masked_where(np.ma.getmaskarray(gain), data)
+            gain = np.ma.filled(gain, self.layout.codes[0])
+        return data, flat(gain)
+
+    def _refuse_cells(self, cell_ids: Array | None) -> None:
+        if cell_ids is None or self.cells is None:
+            raise TypeError("These constants differ by cell, so Correct needs cellId=.")
+        cell_ids = cell_ids.reshape(len(cell_ids))
+        fitting.refuse_missing_cells(fitting.missing_cells(cell_ids, self.cells))
+        fitting.refuse_other_cells(cell_ids, self.cells)
+        raise ValueError("This step was made for the rows of other cells.")
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return Cleaned.of(self.pixels, dtype=field.dtype, units=self.units)
+        return cleaned_field(self.pixels, field.dtype, self.units)
 
 
-def _module_places(constants: Constants, pixels: tm.Field) -> list[int] | None:
-    """Where the data's modules are in the constants, unless they are the same."""
-    shape, own, theirs = constants.offset.shape[2:], constants.modules, pixels.modules
-    if own is not None and theirs is not None:
-        if set(theirs) <= set(own) and shape[1:] == pixels.shape[1:]:
-            return None if own == theirs else [own.index(number) for number in theirs]
-    elif shape == pixels.shape or (1, *shape) == pixels.shape or shape == (1, *pixels.shape):
-        return None
-    modules = "" if own is None else f" with the modules {list(own)}"
-    raise tm.DataError(
-        f"The constants have frames of shape {shape}{modules}, but the data has {shown(pixels)}. "
-        "Use the constants of these modules, and the same roi() for darks and data."
-    )
+def _needs(cells: Array | None, stage_from: str) -> tuple[str, ...]:
+    needs: tuple[str, ...] = ()
+    if cells is not None:
+        needs += ("cellId",)
+    if stage_from == "field":  # JUNGFRAU stores each pixel's stage beside its value.
+        needs += ("gain",)
+    if stage_from == "frame":  # LPD in parallel gain records each pulse once in every stage.
+        needs += ("gainStage",)
+    return needs
 
 
-def _listed(cells: Array) -> str:
-    """Runs of numbers, such as ``0-3, 8``."""
-    values = np.unique(cells)
-    runs = np.split(values, (np.diff(values) != 1).nonzero()[0] + 1)
-    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs[:12]]
-    return ", ".join(parts + ["..."] * (len(runs) > 12))
+def _check_thresholds(constants: Constants, stage_from: str) -> None:
+    if stage_from == "plane" and constants.thresholds is None:
+        raise ValueError(
+            "Without thresholds the gain stage of an AGIPD pixel cannot be told. Take darks "
+            "in all three stages, or pass stage=0 if no pixel leaves the first."
+        )
+
+
+def _layout_for(constants: Constants, field: tm.Field, stage: int | None) -> Layout:
+    """The layout that the constants state, or else that of the detector's raw data."""
+    layout = None if constants.states_layout else layout_of_detector(field)
+    if layout is None:
+        return constants.layout
+    if layout.gain == "plane" and constants.offset.shape[2:] == field.shape:
+        return constants.layout  # The constants treat both planes as pixels.
+    if layout.gain == "field" and (stage is not None or field.modules is None):
+        return constants.layout  # The codes are not wanted, or a bare key has none beside it.
+    return layout

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,12 +10,16 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .pixel_step import PixelStep
-from .pixels import Array, Stored, finite, plain, shown
+from .pixel_step import PixelStep, once_bound
+from .pixels import Array, Name, Stored, finite, plain, shown
+
+# Arguments only claim these sizes, so they are checked before anything is built.
+MOST_PULSES = 1 << 20
+MOST_VALUES = 1 << 28  # The samples, or the edges, of all pulses in a trace.
 
 
 @tm.jit
-def _level(traces: Any, start: Any, stop: Any, interleave: Any, sign: Any, out: Any) -> None:
+def _level(traces: Array, start: int, stop: int, interleave: int, sign: float, out: Array) -> None:
     """The baseline of each phase, with the sign that the pulses will get."""
     for i in range(len(traces)):
         for phase in range(interleave):
@@ -30,15 +33,16 @@ def _level(traces: Any, start: Any, stop: Any, interleave: Any, sign: Any, out: 
 
 @tm.jit
 def _cut(
-    traces: Any,
-    levels: Any,
-    sign: Any,
-    starts: Any,
-    first: Any,
-    last: Any,
-    pulses: Any,
-    integrals: Any,
+    traces: Array,
+    levels: Array,
+    sign: float,
+    starts: Array,
+    first: int,
+    last: int,
+    pulses: Array,
+    integrals: Array,
 ) -> None:
+    """Copy each pulse without its baseline, and add up its samples from `first` to `last`."""
     interleave, length = levels.shape[1], pulses.shape[2]
     repeated = np.empty(length + interleave)
     for i in range(len(traces)):
@@ -56,7 +60,8 @@ def _cut(
 
 
 @tm.jit
-def _edges(pulses: Any, threshold: Any, edges: Any, counts: Any) -> None:
+def _edges(pulses: Array, threshold: float, edges: Array, counts: Array) -> None:
+    """Count the rising crossings of the threshold, and keep as many as `edges` has room for."""
     for k in range(len(pulses)):
         pulse, count = pulses[k], 0
         edges[k] = np.nan
@@ -70,9 +75,11 @@ def _edges(pulses: Any, threshold: Any, edges: Any, counts: Any) -> None:
 
 
 @fingerprinted(
-    "Digitizer", "baseline interleave length max_edges quiet sign starts threshold window"
+    "Digitizer",
+    "baseline interleave length max_edges quiet sign starts threshold window",
+    found={"quiet": once_bound(lambda step: step.binding.prepared)},
 )
-class Digitizer(PixelStep):
+class Digitizer(PixelStep[tuple[int, int], None]):
     """Subtracts a trace's baseline, cuts it into ``pulses``, and adds the ``integral`` of each.
 
     With a threshold it also adds each pulse's rising ``edges``, interpolated and in samples from
@@ -95,8 +102,13 @@ class Digitizer(PixelStep):
         The slice of each pulse to integrate.
     threshold, max_edges
         The height of an edge above the baseline, and how many to keep for each pulse.
-    field, mask, mask_bits
-        As for `LitPixels`.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -106,6 +118,8 @@ class Digitizer(PixelStep):
     >>> found["integral"], found["edges"][:, 0]
     (array([4., 2.]), array([0.25, 0.5 ]))
     """
+
+    acts_on = "frame"
 
     def __init__(
         self,
@@ -118,20 +132,29 @@ class Digitizer(PixelStep):
         window: slice = slice(None),
         threshold: float | None = None,
         max_edges: int = 1,
-        **masks: Any,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
     ) -> None:
-        super().__init__(**masks)
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
+        if isinstance(starts, range) and starts[MOST_PULSES:]:
+            raise ValueError(f"starts may list {MOST_PULSES} pulses, but {starts} has more.")
         given = np.atleast_1d(starts)
         if given.ndim != 1 or given.dtype.kind not in "iu" or not len(given) or given.min() < 0:
             raise ValueError("starts must list the first sample of each pulse, as integers from 0.")
         self.starts = given.astype(np.int64)
-        if length is None and len(given) < 2:
-            raise ValueError("A single pulse needs its length=.")
-        self.length = (
-            int(np.diff(np.sort(self.starts)).min()) if length is None else operator.index(length)
-        )
+        if length is None:
+            if len(given) < 2:
+                raise ValueError("A single pulse needs its length=.")
+            length = int(np.diff(np.sort(self.starts)).min())
+        self.length = operator.index(length)
         if min(self.length, operator.index(interleave), operator.index(max_edges)) < 1:
             raise ValueError("length, interleave and max_edges must be at least 1.")
+        if len(given) * max(self.length, int(max_edges)) > MOST_VALUES:
+            raise ValueError(
+                f"{len(given)} pulses of length={self.length} with max_edges={max_edges} are more "
+                f"than the {MOST_VALUES} values that a trace may give."
+            )
         self.window = _span(window, self.length, 1, "window")
         self.baseline = baseline
         self.interleave = int(interleave)
@@ -139,21 +162,22 @@ class Digitizer(PixelStep):
         self.threshold = None if threshold is None else finite(threshold, "The threshold")
         self.max_edges = int(max_edges)
 
-    def prepare(self, field: tm.Field, stored: Stored) -> None:
+    def prepare(self, field: tm.Field, stored: Stored) -> tuple[int, int]:
+        """The start and the stop of the baseline."""
         end = int(self.starts.max()) + self.length
         if not field.shape or field.shape[-1] < max(end, self.interleave):
             raise tm.DataError(
                 f"The last pulse ends at sample {end}, but the data has {shown(field)}."
             )
-        self.quiet = (0, 0)
-        if self.baseline is not None:
-            self.quiet = _span(self.baseline, field.shape[-1], self.interleave, "baseline")
+        if self.baseline is None:
+            return 0, 0
+        return _span(self.baseline, field.shape[-1], self.interleave, "baseline")
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
         traces = self.cleaned(data, mask).reshape(-1, data.shape[-1])
         shape = (*data.shape[:-1], len(self.starts))
         levels = np.empty((len(traces), self.interleave))
-        _level(traces, *self.quiet, self.interleave, self.sign, levels)
+        _level(traces, *self.binding.prepared, self.interleave, self.sign, levels)
         pulses = tm.scratch((len(traces), len(self.starts), self.length), traces.dtype)
         integrals = tm.scratch(pulses.shape[:2], float)
         _cut(traces, levels, self.sign, self.starts, *self.window, pulses, integrals)
@@ -182,6 +206,7 @@ class Digitizer(PixelStep):
 
 
 def _span(part: slice, size: int, least: int, name: str) -> tuple[int, int]:
+    """The start and the stop of a slice of `size` samples, which must hold `least` of them."""
     if not isinstance(part, slice) or part.step not in (None, 1):
         raise TypeError(f"{name} must be a slice without a step, such as np.s_[:100].")
     start, stop, _ = part.indices(size)

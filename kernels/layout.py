@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
 from .pixels import Array, shown
 
 STAGES = 3
+# The `tm.Field.detector` of an LPD that records each pulse once in every stage.
+PARALLEL_GAIN = "lpd-parallel"
 
 
 @fingerprinted("Layout", "codes gain gain_bits value_bits zero")
@@ -17,8 +21,8 @@ STAGES = 3
 class Layout:
     """Where raw data keeps each pixel's value and gain stage.
 
-    The names ``"agipd"``, ``"jungfrau"``, ``"jungfrau-packed"``, ``"dssc"`` and ``"plain"`` stand
-    for the known layouts. State any other, such as LPD's, from the detector's manual.
+    The names ``"agipd"``, ``"jungfrau"``, ``"jungfrau-packed"``, ``"lpd"``, ``"dssc"`` and
+    ``"plain"`` stand for the known layouts. State any other from the detector's manual.
 
     Parameters
     ----------
@@ -63,11 +67,9 @@ class Layout:
                 f"{self.value_bits} and {self.gain_bits}."
             )
         most = 1 << (count if self.gain == "bits" else 31)
-        codes = set(self.codes)
-        if (
-            not 0 < len(codes) == len(self.codes) <= STAGES
-            or not 0 <= min(codes) <= max(codes) < most
-        ):
+        are_different = len(set(self.codes)) == len(self.codes)
+        fit = all(0 <= code < most for code in self.codes)
+        if not (0 < len(self.codes) <= STAGES and are_different and fit):
             raise ValueError(f"codes must be 1 to 3 different numbers under {most}: {self.codes}.")
 
     @property
@@ -80,12 +82,14 @@ _KNOWN = {
     "agipd": Layout("plane"),
     "jungfrau": Layout("field", codes=(0, 1, 3)),
     "jungfrau-packed": Layout("bits", 14, (14, 2), (0, 1, 3)),
+    "lpd": Layout("bits", 12, (12, 2), (0, 1, 2)),
     "dssc": Layout(zero=256),
     "plain": Layout(),
 }
 
 
 def as_layout(layout: Layout | str) -> Layout:
+    """The layout that a ``layout=`` argument means."""
     if isinstance(layout, Layout):
         return layout
     if layout not in _KNOWN:
@@ -93,22 +97,36 @@ def as_layout(layout: Layout | str) -> Layout:
     return _KNOWN[layout]
 
 
+def layout_of_detector(field: tm.Field) -> Layout | None:
+    """The layout of a known detector's raw words, or None if the field holds something else."""
+    if field.detector is None or field.dtype.char != "H":  # Raw words are uint16.
+        return None
+    if field.detector == "agipd" and _within_module(field)[-3:-2] != (2,):
+        return None  # The signal plane has been taken out, and is plain numbers.
+    return _KNOWN.get("lpd" if field.detector == PARALLEL_GAIN else field.detector)
+
+
+def _within_module(field: tm.Field) -> tuple[int, ...]:
+    return field.shape if field.modules is None else field.shape[1:]
+
+
 def planes(layout: Layout, field: tm.Field) -> int:
     """The length of the axis before the image axes that raw data has, or 0 without one."""
     if field.dtype.kind not in "iu" and (layout.gain != "none" or layout.decodes):
         raise tm.DataError(f"Raw data is made of integers, but this is {field.dtype}.")
-    inner = field.shape[field.modules is not None :]
+    before_image = _within_module(field)[-3:-2]
     if layout.gain == "plane":
-        if len(inner) < 3 or inner[-3] != 2:
+        if before_image != (2,):
             raise tm.DataError(
                 "Raw AGIPD data has a signal plane and a gain plane before its two image axes, "
                 f"but this has {shown(field)}. Keep both, as roi(np.s_[:, rows, columns]) does."
             )
         return 2
-    return int(len(inner) >= 3 and inner[-3] == 1)
+    return 1 if before_image == (1,) else 0
 
 
 def without_planes(field: tm.Field) -> tm.Field:
+    """The description of one plane of raw frames."""
     shape = field.shape[:-3] + field.shape[-2:]
     dims = field.dims and field.dims[:-3] + field.dims[-2:]
     return dataclasses.replace(field, shape=shape, dims=dims)
@@ -118,9 +136,8 @@ def values_of(layout: Layout, raw: Array) -> Array:
     """The value in each word."""
     values = raw if layout.value_bits is None else raw & _ones(layout.value_bits, raw)
     if layout.zero:
-        values = (
-            values + (values == 0).astype("u2" if layout.zero < 1 << 16 else "i8") * layout.zero
-        )
+        wide_enough = np.uint16 if layout.zero < 1 << 16 else np.int64
+        values = values + (values == 0).astype(wide_enough) * layout.zero
     return values
 
 
@@ -130,4 +147,5 @@ def codes_of(layout: Layout, raw: Array) -> Array:
 
 
 def _ones(count: int, like: Array) -> int:
-    return (1 << min(count, like.itemsize * 8 - (like.dtype.kind == "i"))) - 1
+    """The lowest `count` bits, as far as the array's type can hold them."""
+    return min((1 << count) - 1, int(np.iinfo(like.dtype).max))

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from .masking import Flags
 from .pixel_step import PixelStep
-from .pixels import Array, Stored, finite, flat, plain
+from .pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
 
 
 @tm.jit
-def _count(rows: Any, flags: Any, bits: Any, threshold: Any, scaled: bool) -> Any:
-    lit, good = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+def _count(
+    rows: Array,
+    flags: Flags,
+    bits: np.uint32,
+    threshold: float,
+    scaled: bool,
+    lit: Array,
+    good: Array,
+) -> None:
+    """For each row, count the good pixels above the threshold, and if `scaled` all good pixels."""
     for i in range(len(rows)):
         row = rows[i]
         # Counters of 32 bits put twice as many pixels in a vector.
@@ -24,20 +35,30 @@ def _count(rows: Any, flags: Any, bits: Any, threshold: Any, scaled: bool) -> An
         if len(flags):
             flag = flags[i % len(flags)]
             for p in range(len(row)):
-                x, used = row[p], np.uint32(flag[p] & bits) == 0
-                above = np.int32(above + ((x > threshold) & used))
-                there = np.int32(there + ((x == x) & used))
+                value = row[p]
+                used = np.uint32(flag[p] & bits) == 0
+                above = np.int32(above + ((value > threshold) & used))
+                there = np.int32(there + ((value == value) & used))
+        elif scaled:
+            for p in range(len(row)):
+                above = np.int32(above + (row[p] > threshold))
+                there = np.int32(there + (row[p] == row[p]))
         else:
             for p in range(len(row)):
                 above = np.int32(above + (row[p] > threshold))
-            for p in range(len(row) if scaled else 0):
-                there = np.int32(there + (row[p] == row[p]))
-        lit[i], good[i] = above, there
-    return lit, good
+        lit[i] = above
+        good[i] = there
+
+
+class _Threshold(NamedTuple):
+    """The threshold for rows of one type."""
+
+    dtype: np.dtype[Any]
+    value: np.number[Any] | float
 
 
 @fingerprinted("LitPixels", "scaled threshold")
-class LitPixels(PixelStep):
+class LitPixels(PixelStep[None, _Threshold]):
     """Adds ``lit``: the number of good pixels above a threshold in each frame.
 
     A stored ``mask`` beside the data is read and honoured. It can cost more than the data, so
@@ -66,8 +87,19 @@ class LitPixels(PixelStep):
     array([2, 1])
     """
 
-    def __init__(self, threshold: float, *, scaled: bool = False, **masks: Any) -> None:
-        super().__init__(**masks)
+    acts_on = "module"
+    adds_up = True
+
+    def __init__(
+        self,
+        threshold: float,
+        *,
+        scaled: bool = False,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         self.threshold = finite(threshold, "The threshold")
         self.scaled = bool(scaled)
 
@@ -75,22 +107,43 @@ class LitPixels(PixelStep):
         if field.size >= 2**31:
             raise tm.DataError(f"LitPixels counts under 2**31 pixels a frame, not {field.size}.")
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        rows = flat(data)
-        lit, good = _count(rows, *self.flags(data, mask), self._level(rows.dtype), self.scaled)
-        if self.scaled:
-            return {"lit": lit * rows.shape[1] / np.where(good > 0, good, np.nan)}
-        return {"lit": lit}
+    def tables_for(self, region: Region, stored: Stored) -> _Threshold:
+        return self._threshold_for(loop_dtype(self.pixels.dtype))
 
-    def _level(self, dtype: np.dtype[Any]) -> Any:
+    def _threshold_for(self, dtype: np.dtype[Any]) -> _Threshold:
         """The threshold in the data's own type, as NumPy compares it and as is quickest."""
         if dtype.kind == "f":
-            return dtype.type(self.threshold)
+            return _Threshold(dtype, dtype.type(self.threshold))
         whole, limits = math.floor(self.threshold), np.iinfo(dtype)
-        return -np.inf if whole < limits.min else dtype.type(min(whole, limits.max))
+        if whole < limits.min:
+            return _Threshold(dtype, -np.inf)
+        return _Threshold(dtype, dtype.type(min(whole, limits.max)))
+
+    def __call__(self, data: Array, mask: Array | None = None) -> Mapping[str, Array]:
+        rows, flags, bits = self._part.masking.rows_and_flags(data, mask)
+        threshold = self._part.tables
+        if rows.dtype != threshold.dtype:  # A subclass has converted the rows.
+            threshold = self._threshold_for(rows.dtype)
+        lit, good = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+        _count(rows, flags, bits, threshold.value, self.scaled, lit, good)
+        if not self.scaled:
+            return {"lit": lit}
+        if self._own_region is None:
+            return {"lit": _scaled(lit, good, rows.shape[1])}
+        return {"lit": lit, "good_pixels": good}
+
+    def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "good_pixels" not in sums:
+            return sums
+        rest = {name: values for name, values in sums.items() if name != "good_pixels"}
+        return rest | {"lit": _scaled(sums["lit"], sums["good_pixels"], self.pixels.size)}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return plain(field, units="pixels")
 
     def __repr__(self) -> str:
         return f"LitPixels({self.threshold})"
+
+
+def _scaled(lit: Array, good: Array, pixels: int) -> Array:
+    return lit * pixels / np.where(good > 0, good, np.nan)

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
+
+from numpy.typing import ArrayLike
 
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
 from .pixel_step import PixelStep
-from .pixels import Array, Cleaned, Stored
+from .pixels import Array, Name, Stored, cleaned_field, stored_dtype
 
 
 @fingerprinted("Mask")
-class Mask(PixelStep):
+class Mask(PixelStep[None, None]):
     """Replaces the frames by floats with NaN in the bad pixels, which reducers then leave out.
 
     Parameters
     ----------
-    mask_bits, field, mask
-        As for `LitPixels`.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -29,8 +36,16 @@ class Mask(PixelStep):
     array([ 1., nan,  1.])
     """
 
-    def __init__(self, mask_bits: int | None = None, **masks: Any) -> None:
-        super().__init__(mask_bits=mask_bits, **masks)
+    acts_on = "pixel"
+
+    def __init__(
+        self,
+        mask_bits: int | None = None,
+        *,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
@@ -39,12 +54,14 @@ class Mask(PixelStep):
         return bound
 
     def __call__(self, data: Array, mask: Array | None = None) -> Array:
-        rows = self.cleaned(data, mask)
-        self.change(rows)
-        return rows.reshape(data.shape)
+        frames = self._part.masking.cleaned(data, mask).reshape(data.shape)
+        self.change(frames)
+        return frames
 
-    def change(self, rows: Array) -> None:
+    def change(self, frames: Array) -> None:
         """What a subclass does to the masked copy, in place."""
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return Cleaned.of(self.pixels, dtype=field.dtype)
+        keeps_values = type(self) is Mask
+        stored = stored_dtype(self.pixels) if keeps_values else None
+        return cleaned_field(self.pixels, field.dtype, self.pixels.units, stored)

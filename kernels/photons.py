@@ -6,18 +6,18 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .analysis import beside, resolve
-from .common_mode import CommonMode as CommonMode
-from .mask import Mask as Mask
-from .pixels import Array, Cleaned, Name, finite
+from .mask import Mask
+from .pixels import Array, Name, cleaned_field, finite
 
 
 @tm.jit
-def _round_to_photons(values: Any, adu: Any, shift: Any, zero: Any) -> None:
+def _round_to_photons(values: Array, adu: float, shift: float, zero: float) -> None:
+    """The three numbers have the type of the values, which keeps the arithmetic in it."""
     for p in range(len(values)):
         count = np.floor(values[p] / adu + shift)
         values[p] = zero if count < zero else count
@@ -33,8 +33,13 @@ class Photons(Mask):
         The signal of one photon.
     rounding
         The part of a photon from which a signal is rounded up.
-    field, mask, mask_bits
-        As for `LitPixels`.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -42,8 +47,18 @@ class Photons(Mask):
     array([0., 0., 1., 3.])
     """
 
-    def __init__(self, adu_per_photon: float = 1.0, rounding: float = 0.5, **masks: Any) -> None:
-        super().__init__(**masks)
+    acts_on = "pixel"
+
+    def __init__(
+        self,
+        adu_per_photon: float = 1.0,
+        rounding: float = 0.5,
+        *,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         if not (finite(adu_per_photon, "adu_per_photon") > 0 and 0 < rounding <= 1):
             raise ValueError(
                 "adu_per_photon must be positive, and rounding above 0 and at most 1, not "
@@ -52,22 +67,28 @@ class Photons(Mask):
         self.adu_per_photon = adu_per_photon
         self.rounding = rounding
 
-    def change(self, rows: Array) -> None:
-        numbers = np.array([self.adu_per_photon, 1 - self.rounding, 0], rows.dtype)
-        _round_to_photons(rows.reshape(-1), *numbers)
+    def change(self, frames: Array) -> None:
+        numbers = np.array([self.adu_per_photon, 1 - self.rounding, 0], frames.dtype)
+        _round_to_photons(frames.reshape(-1), *numbers)
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return Cleaned.of(self.pixels, dtype=field.dtype, units="photons")
+        return cleaned_field(self.pixels, field.dtype, "photons")
+
+
+# What a kernel gets: a lone field, a dict of fields, or a dict of sources with their keys.
+_Train = Array | dict[str, Any]
 
 
 @fingerprinted("Listing", "name pulses size")
 @dataclasses.dataclass(frozen=True)
 class _Listing:
+    """The kernel that turns a train's photon counts into one row for each pixel with photons."""
+
     name: Name
     pulses: Name | None
     size: int
 
-    def __call__(self, index: int, train_id: Any, data: Any) -> dict[str, tm.Rows] | None:
+    def __call__(self, index: int, train_id: object, data: _Train) -> dict[str, tm.Rows] | None:
         counts = _entry(data, self.name)
         if counts is None:
             return None
@@ -84,33 +105,51 @@ class _Listing:
         }
         if self.pulses is not None:
             pulses = _entry(data, self.pulses)
-            found["pulse"] = (
-                np.full(len(lit), -1)
-                if pulses is None
-                else np.ravel(pulses)[frame].astype(np.int64)
-            )
+            if pulses is None:
+                found["pulse"] = np.full(len(lit), -1)
+            else:
+                found["pulse"] = np.ravel(pulses)[frame].astype(np.int64)
         return {name: tm.Rows(values) for name, values in found.items()}
 
 
-def _entry(data: Any, name: Name) -> Any:
+def _entry(data: _Train, name: Name) -> Array | None:
     if not isinstance(data, dict):
         return data
-    return data.get(name) if isinstance(name, str) else data.get(name[0], {}).get(name[1])
+    fields, key = (data, name) if isinstance(name, str) else (data.get(name[0], {}), name[1])
+    values: Array | None = fields.get(key)
+    return values
 
 
 def photon_list(
-    source: Any,
+    source: object,
     adu_per_photon: float = 1.0,
     rounding: float = 0.5,
     *,
     field: Name | None = None,
-    **masks: Any,
+    mask: ArrayLike | None = None,
+    mask_bits: int | None = None,
 ) -> tm.Functor:
-    """A source with one row for each pixel that has photons. The parameters are those of `Photons`.
+    """A source with one row for each pixel that has photons.
 
     Its fields are ``image``, the place among the train's frames in `source`; ``pixel``, a flat
     index into a frame; ``photons``; and ``pulse`` if the frames have a ``pulseId``. Keep them with
     `tm.Collect` or `tm.Write`.
+
+    Parameters
+    ----------
+    source
+        Corrected frames, or anything that `tm.trains` takes.
+    adu_per_photon
+        The signal of one photon.
+    rounding
+        The part of a photon from which a signal is rounded up.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -120,9 +159,13 @@ def photon_list(
     [[0, 1], [1, 0], [2, 1]]
     """
     frames = tm.trains(source)
-    name, pixels = resolve(frames, field)
-    pulses = beside(frames, name, "pulseId")
-    counted = frames.apply_frames(Photons(adu_per_photon, rounding, **masks), field=name)
-    counted = counted.select(name) if pulses is None else counted.select(name, pulses)
-    listed = counted.apply(_Listing(name, pulses, pixels.size))
-    return listed.select("image", "pixel", "photons", *["pulse"] * (pulses is not None))
+    name = frames.resolve(field)
+    pixels = frames.fields[name]
+    pulses = frames.sibling(name, "pulseId")
+    step = Photons(adu_per_photon, rounding, mask=mask, mask_bits=mask_bits)
+    inputs, outputs = [name], ["image", "pixel", "photons"]
+    if pulses is not None:
+        inputs.append(pulses)
+        outputs.append("pulse")
+    counted = frames.apply_frames(step, field=name).select(*inputs)
+    return counted.apply(_Listing(name, pulses, pixels.size)).select(*outputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,18 +17,42 @@ from ..functors.runtime.declared import fingerprinted
 Array = NDArray[Any]
 Name = str | tuple[str, str]
 Stored = Callable[[str], Array | None]
+Region = tuple[slice, ...]
 
 ALL_BITS = 0xFFFFFFFF
 
 
-@fingerprinted("Cleaned")
+@fingerprinted("Cleaned", derived="stored_dtype")
+@dataclasses.dataclass(frozen=True, eq=False)
 class Cleaned(tm.Field):
-    """A field whose bad pixels are NaN already, so that later kernels leave the mask unread."""
+    """A field whose bad pixels are NaN already, so that later kernels leave the mask unread.
 
-    @classmethod
-    def of(cls, field: tm.Field, **changes: Any) -> Self:
-        own = {each.name: getattr(field, each.name) for each in dataclasses.fields(field)}
-        return cls(**own | changes)
+    Attributes
+    ----------
+    stored_dtype
+        The type that the values had in the file, if nothing but that type has changed since.
+        The values with which a detector marks its bad pixels depend on it.
+    """
+
+    stored_dtype: np.dtype[Any] | None = None
+
+
+def cleaned_field(
+    pixels: tm.Field,
+    dtype: np.dtype[Any],
+    units: str | None,
+    stored_dtype: np.dtype[Any] | None = None,
+) -> Cleaned:
+    """The description of these frames once a step has turned their bad pixels into NaN."""
+    kept = {each.name: getattr(pixels, each.name) for each in dataclasses.fields(tm.Field)}
+    return Cleaned(**kept | {"dtype": dtype, "units": units, "stored_dtype": stored_dtype})
+
+
+def stored_dtype(field: tm.Field) -> np.dtype[Any]:
+    """The type that a field's values had before any `Mask`."""
+    if isinstance(field, Cleaned) and field.stored_dtype is not None:
+        return field.stored_dtype
+    return field.dtype
 
 
 def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array) -> tm.Field:
@@ -36,13 +60,25 @@ def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array
     return tm.Field(field.shape, field.dtype, field.framed, None, units, dims, coords)
 
 
+def whole(field: tm.Field) -> Region:
+    """The region that covers a frame."""
+    return tuple(slice(0, length) for length in field.shape)
+
+
+def loop_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which a compiled loop gets these values. numba lacks some that NumPy has."""
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    if dtype.char == "e":
+        return np.dtype(np.float32)
+    return np.dtype(dtype.char)  # In the machine's byte order.
+
+
 def flat(data: Array) -> Array:
     """Contiguous (row, pixel) values of a type that numba takes. They are copied if need be."""
     values = np.asarray(data)
-    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder("=")
-    if dtype.char in "?e":
-        dtype = np.dtype(np.uint8 if dtype.kind == "b" else np.float32)
-    if values.dtype is not dtype or not values.flags.c_contiguous:
+    dtype = loop_dtype(values.dtype)
+    if values.dtype != dtype or not values.flags.c_contiguous:
         copied = tm.scratch(values.shape, dtype)
         copied[...] = values
         values = copied
@@ -65,25 +101,19 @@ def spread(values: ArrayLike, field: tm.Field, what: str) -> Array:
     return np.broadcast_to(array, field.shape)
 
 
+def compact(array: Array) -> Array:
+    """A view in which the axes that an array was broadcast along have length 1."""
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
 def shown(field: tm.Field) -> str:
+    """A field's shape and modules, for an error message."""
     modules = "" if field.modules is None else f" with the modules {list(field.modules)}"
     return f"rows of shape {field.shape}{modules}"
 
 
 def finite(value: float, name: str) -> float:
+    """An argument as a float. NaN and infinity are refused."""
     if not np.isfinite(value):
         raise ValueError(f"{name} must be a finite number, not {value!r}.")
     return float(value)
-
-
-def compact(array: Array) -> Array:
-    """Each value of a broadcast array once."""
-    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-
-
-def __getattr__(name: str) -> Any:
-    if name != "PixelStep":
-        raise AttributeError(name)
-    from .pixel_step import PixelStep
-
-    return PixelStep

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,15 +13,20 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from .pixel_step import PixelStep
-from .pixels import Array, Stored, finite, flat, plain, shown, spread
+from .masking import Flags
+from .pixel_step import Part, SummingStep, once_bound
+from .pixels import Array, Name, Region, Stored, finite, plain, shown, spread
+
+# A region of interest: a boolean mask, or an index that applies within each module.
+Roi = ArrayLike | slice | EllipsisType | tuple[slice | int | EllipsisType, ...]
 
 # Pixel p is added to lane p % _LANES. That fixes the order of the additions, yet fills vectors.
 _LANES = 256
 
 
 @tm.jit
-def _add_span(values: Any, flags: Any, bits: Any, lanes: Any) -> Any:
+def _add_span(values: Array, flags: Flags, bits: np.uint32, lanes: Array) -> int:
+    """Add the good values to their lanes, and count them."""
     count = 0
     if len(flags):
         for p in range(len(values)):
@@ -38,8 +44,15 @@ def _add_span(values: Any, flags: Any, bits: Any, lanes: Any) -> Any:
 
 @tm.jit
 def _sum_spans(
-    rows: Any, flags: Any, bits: Any, first: Any, spans: Any, sums: Any, counts: Any
+    rows: Array,
+    flags: Flags,
+    bits: np.uint32,
+    first: Array,
+    spans: Array,
+    sums: Array,
+    counts: Array,
 ) -> None:
+    """`_Spans` describes `first` and `spans`."""
     lanes, none = np.zeros(_LANES), np.empty(0, np.uint32)
     for i in range(len(rows)):
         for region in range(len(first) - 1):
@@ -57,16 +70,17 @@ def _sum_spans(
             sums[i, region], counts[i, region] = total, count
 
 
-def region_mask(region: Any, field: tm.Field, what: str) -> Array:
+def region_mask(region: Roi, field: tm.Field, what: str) -> Array:
     """The pixels of a boolean mask, or of an index that applies within each module."""
     if not isinstance(region, tuple | slice | int | type(...)):
         if np.asarray(region).dtype != bool:
             raise TypeError(f"{what} must be slices, such as np.s_[:8, 2:4], or a boolean mask.")
-        chosen = spread(region, field, what)
+        chosen = spread(np.asarray(region), field, what)
     else:
         chosen = np.zeros(field.shape, bool)
+        every_module = () if field.modules is None else (slice(None),)
         try:
-            chosen[(slice(None),) * (field.modules is not None) + np.index_exp[region]] = True
+            chosen[(*every_module, *np.index_exp[region])] = True
         except IndexError as error:
             raise tm.DataError(f"{what} does not fit {shown(field)}: {error}") from None
     if not chosen.any():
@@ -85,8 +99,35 @@ def labelled(labels: ArrayLike, field: tm.Field) -> tuple[Array, list[Array]]:
     return names, np.split(inside, starts[1:])
 
 
-@fingerprinted("RoiSums", "first names regions spans")
-class RoiSums(PixelStep):
+@dataclasses.dataclass(frozen=True)
+class _Spans:
+    """Regions as runs of neighbouring flat pixels.
+
+    Attributes
+    ----------
+    names
+        The name of each region.
+    spans
+        The start and the stop of each run.
+    first
+        Region r has the runs ``spans[first[r] : first[r + 1]]``.
+    """
+
+    names: Array
+    first: Array
+    spans: Array
+
+
+@fingerprinted(
+    "RoiSums",
+    "first names regions spans",
+    found={
+        "first": once_bound(lambda step: step.binding.prepared.first),
+        "names": once_bound(lambda step: step.binding.prepared.names),
+        "spans": once_bound(lambda step: step.binding.prepared.spans),
+    },
+)
+class RoiSums(SummingStep[_Spans, _Spans]):
     """Adds ``roi_sum``, the sum of the good pixels in each region, and their number ``roi_pixels``.
 
     Parameters
@@ -94,8 +135,13 @@ class RoiSums(PixelStep):
     regions
         A label image, which is 0 outside the regions. Or a dict from names to regions, a list of
         them, or just one: each a boolean mask, or slices that apply within every module.
-    field, mask, mask_bits
-        As for `LitPixels`.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -106,8 +152,18 @@ class RoiSums(PixelStep):
     array([12.])
     """
 
-    def __init__(self, regions: Any, **masks: Any) -> None:
-        super().__init__(**masks)
+    acts_on = "module"
+    adds_up = True
+
+    def __init__(
+        self,
+        regions: Roi | list[Roi] | Mapping[str, Roi] | Mapping[int, Roi],
+        *,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         if isinstance(regions, tuple | slice | type(...)):
             regions = [regions]
         self.regions = dict(enumerate(regions)) if isinstance(regions, list) else regions
@@ -117,32 +173,40 @@ class RoiSums(PixelStep):
     def members(self, field: tm.Field) -> tuple[Array, list[Array]]:
         """The regions' names, and the flat pixels of each."""
         if not isinstance(self.regions, Mapping):
-            return labelled(self.regions, field)
+            return labelled(np.asarray(self.regions), field)
         masks = (region_mask(each, field, f"ROI {name!r}") for name, each in self.regions.items())
         return np.array(list(self.regions)), [np.flatnonzero(mask) for mask in masks]
 
-    def prepare(self, field: tm.Field, stored: Stored) -> None:
-        self.names, members = self.members(field)
+    def prepare(self, field: tm.Field, stored: Stored) -> _Spans:
+        names, members = self.members(field)
         spans = []
         for pixels in members:
             breaks = np.flatnonzero(np.diff(pixels) != 1)
             starts, lasts = pixels[np.append(0, breaks + 1)], pixels[np.append(breaks, -1)]
             spans.append(np.stack([starts, lasts + 1], axis=1))
-        self.first, self.spans = np.cumsum([0, *map(len, spans)]), np.concatenate(spans)
+        return _Spans(names, np.cumsum([0, *map(len, spans)]), np.concatenate(spans))
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        flags = self.flags(data, mask)
-        sums, counts = (tm.scratch((len(data), len(self.names)), kind) for kind in ("f8", "i8"))
-        _sum_spans(flat(data), *flags, self.first, self.spans, sums, counts)
+    def tables_for(self, region: Region, stored: Stored) -> _Spans:
+        frame, module = self.binding.prepared, self.flat_span(region)
+        spans = frame.spans.clip(module.start, module.stop) - module.start
+        inside = spans[:, 0] < spans[:, 1]
+        inside_before = np.append(0, inside.cumsum())
+        return _Spans(frame.names, inside_before[frame.first], spans[inside])
+
+    def sums(self, part: Part[_Spans], data: Array, mask: Array | None) -> dict[str, Array]:
+        rows, flags, bits = part.masking.rows_and_flags(data, mask)
+        shape = (len(rows), len(part.tables.names))
+        sums, counts = tm.scratch(shape, np.float64), tm.scratch(shape, np.int64)
+        _sum_spans(rows, flags, bits, part.tables.first, part.tables.spans, sums, counts)
         return {"roi_sum": sums, "roi_pixels": counts}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         units = self.pixels.units if name == "roi_sum" else "pixels"
-        return plain(field, "roi", units=units, roi=self.names)
+        return plain(field, "roi", units=units, roi=self.binding.prepared.names)
 
 
 @tm.jit
-def _moments(rows: Any, threshold: Any, positions: Any, out: Any) -> None:
+def _moments(rows: Array, threshold: float, positions: Array, out: Array) -> None:
     """The first of `positions` is all ones, for the mass."""
     lanes = np.empty((len(positions), _LANES))
     for i in range(len(rows)):
@@ -158,8 +222,23 @@ def _moments(rows: Any, threshold: Any, positions: Any, out: Any) -> None:
             out[i, axis] = lanes[axis].sum()
 
 
-@fingerprinted("CentreOfMass", "names positions table threshold")
-class CentreOfMass(PixelStep):
+@dataclasses.dataclass(frozen=True)
+class _Positions:
+    """The names of the axes, and a table of (1 + axis, pixel) whose first line is all ones."""
+
+    names: Array
+    table: Array
+
+
+@fingerprinted(
+    "CentreOfMass",
+    "names positions table threshold",
+    found={
+        "names": once_bound(lambda step: step.binding.prepared.names),
+        "table": once_bound(lambda step: step.binding.prepared.table),
+    },
+)
+class CentreOfMass(SummingStep[_Positions, Array]):
     """Adds ``centre``, the mean position of a frame's signal, and its sum ``mass``.
 
     Parameters
@@ -169,8 +248,13 @@ class CentreOfMass(PixelStep):
     positions
         Each pixel's coordinates on a last axis, such as EXtra-geom's ``get_pixel_positions()``.
         The default is the pixel's indices, which will not do for several modules.
-    field, mask, mask_bits
-        As for `LitPixels`.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
 
     Examples
     --------
@@ -179,19 +263,29 @@ class CentreOfMass(PixelStep):
     array([[1.  , 1.75]])
     """
 
+    acts_on = "module"
+    adds_up = True
+
     def __init__(
-        self, threshold: float | None = None, *, positions: ArrayLike | None = None, **masks: Any
+        self,
+        threshold: float | None = None,
+        *,
+        positions: ArrayLike | None = None,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
     ) -> None:
-        super().__init__(**masks)
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         self.threshold = -math.inf if threshold is None else finite(threshold, "The threshold")
         self.positions = None if positions is None else np.asarray(positions, float)
 
-    def prepare(self, field: tm.Field, stored: Stored) -> None:
+    def prepare(self, field: tm.Field, stored: Stored) -> _Positions:
         if self.positions is None:
-            lead = int(field.modules is not None)
-            if lead and field.shape[0] > 1:
+            if field.modules is not None and len(field.modules) > 1:
                 raise tm.DataError(f"For {shown(field)}, CentreOfMass needs their positions=.")
-            axes, self.names = np.indices(field.shape)[lead:], np.array(field.axes[lead:])
+            image_axes = slice(0 if field.modules is None else 1, None)
+            axes = np.indices(field.shape)[image_axes]
+            names = np.array(field.axes[image_axes])
         else:
             if self.positions.shape[:-1] != field.shape or not 0 < self.positions.shape[-1] <= 3:
                 raise tm.DataError(
@@ -199,19 +293,28 @@ class CentreOfMass(PixelStep):
                     f"{shown(field)}. Give up to three coordinates of each pixel on a last axis."
                 )
             axes = np.moveaxis(self.positions, -1, 0)
-            self.names = np.array(["x", "y", "z"][: len(axes)])
-        self.table = np.ascontiguousarray(np.vstack([np.ones(field.size), flat(axes)]))
+            names = np.array(["x", "y", "z"][: len(axes)])
+        table = np.vstack([np.ones(field.size), axes.reshape(len(axes), field.size)])
+        return _Positions(names, table)
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        rows = self.cleaned(data, mask)
-        sums = np.empty((len(rows), len(self.table)))
-        _moments(rows, rows.dtype.type(self.threshold), self.table, sums)
-        mass = sums[:, :1]
-        return {"centre": sums[:, 1:] / np.where(mass != 0, mass, np.nan), "mass": mass[:, 0]}
+    def tables_for(self, region: Region, stored: Stored) -> Array:
+        return np.ascontiguousarray(self.binding.prepared.table[:, self.flat_span(region)])
+
+    def sums(self, part: Part[Array], data: Array, mask: Array | None) -> dict[str, Array]:
+        rows = part.masking.cleaned(data, mask)
+        sums = np.empty((len(rows), len(part.tables)))
+        _moments(rows, rows.dtype.type(self.threshold), part.tables, sums)
+        return {"moments": sums[:, 1:], "mass": sums[:, 0]}
+
+    def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "moments" not in sums:
+            return sums
+        rest = dict(sums)
+        mass = rest["mass"][:, None]
+        return {"centre": rest.pop("moments") / np.where(mass != 0, mass, np.nan)} | rest
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         if name == "mass":
             return plain(field, units=self.pixels.units)
-        return plain(
-            field, "axis", units="pixels" if self.positions is None else None, axis=self.names
-        )
+        units = "pixels" if self.positions is None else None
+        return plain(field, "axis", units=units, axis=self.binding.prepared.names)

@@ -83,6 +83,25 @@ def test_constants_serve_some_of_their_modules(runs):
     np.testing.assert_array_equal(backwards, whole[:, ::-1])
 
 
+@pytest.mark.parametrize("roi", [np.s_[..., 4:12, :], np.s_[..., ::2, 1:5]], ids=str)
+def test_whole_constants_serve_a_region_before_and_after_correction(runs, roi):
+    _, truth, constants = runs
+    step, raw = Correct(constants.replace(gain=truth.gain)), tm.trains(opened(truth))
+    expected = collect(raw.apply_frames(step)).values[roi]
+    whole_read = tm.reduce({"x": tm.Sum()}, raw.apply_frames(step), **SERIAL).report.bytes_read
+    for source in (raw.roi(roi).apply_frames(step), raw.apply_frames(step).roi(roi)):
+        np.testing.assert_array_equal(collect(source), expected)
+        assert tm.reduce({"x": tm.Sum()}, source, **SERIAL).report.bytes_read < 0.6 * whole_read
+
+
+@pytest.mark.parametrize("runs", ["agipd"], indirect=True)
+def test_unlabelled_constants_of_all_sixteen_modules_serve_some(runs):
+    offset = np.arange(16.0).reshape(1, 1, 16, 1, 1) + np.zeros((16, 8))
+    raw = tm.trains(opened(runs[1]), modules=[1])
+    found = collect(raw.apply_frames(Correct(Constants(offset), stage=0)))
+    np.testing.assert_array_equal(found, collect(raw.roi(0)) - 1.0)
+
+
 def test_constants_that_do_not_match_are_refused_with_both_sides(runs):
     _, truth, constants = runs
     source, constants = tm.trains(opened(truth)), constants.replace(gain=truth.gain)
@@ -90,8 +109,8 @@ def test_constants_that_do_not_match_are_refused_with_both_sides(runs):
         source.apply_frames(Correct(constants.replace(cells=[0, 1, 7])))
     with pytest.raises(tm.DataError, match=r"modules \[5, 6\].*modules \[\d, \d\]"):
         source.apply_frames(Correct(constants.replace(modules=[5, 6])))
-    with pytest.raises(tm.DataError, match=r"\(2, 16, 8\).*\(2, 16, 4\)"):
-        source.roi(np.s_[..., :4]).apply_frames(Correct(constants))
+    with pytest.raises(tm.DataError, match=r"\(2, 16, 4\).*\(2, 16, 8\)"):
+        source.apply_frames(Correct(Constants(constants.offset[:1, ..., :4]), stage=0))
     with pytest.raises(tm.DataError, match="integers"):
         source.apply_frames(Correct(constants)).apply_frames(Correct(constants))
     with pytest.raises(ValueError, match="replace"):
@@ -221,8 +240,9 @@ def test_going_cell_by_cell_gives_the_bits_of_going_train_by_train():
         {k: tm.trains(v, rows_per_train=20) for k, v in {"data": raw, "cellId": cells}.items()}
     )
     corrected = source.apply_frames(Correct(Constants(offset)))
-    assert "by cell" in str(tm.plan({"x": tm.Collect()}, corrected))
     np.testing.assert_array_equal(collect(corrected), raw - offset[0, cells])
+    by_train = np.concatenate([data["data"] for _, _, data in corrected])
+    np.testing.assert_array_equal(by_train, raw - offset[0, cells])
 
 
 def assert_same(one, other):
@@ -267,7 +287,7 @@ def test_other_files_and_later_versions_are_refused(tmp_path):
         (lambda: Constants(np.zeros((3, 2, 4)), gain=np.ones((2, 4))), r"\(2, 4\).*\(3, 2, 4\)"),
         (lambda: Constants(np.zeros((3, 2, 4)), gain=5), "3 entries"),
         (lambda: Constants(np.zeros((1, 2, 4)), cells=[1, 1]), "different"),
-        (lambda: Constants(np.zeros((1, 2, 4)), layout="lpd"), "kernels.Layout"),
+        (lambda: Constants(np.zeros((1, 2, 4)), layout="pnccd"), "kernels.Layout"),
         (lambda: Layout("bits", 12, (11, 2)), "above"),
         (lambda: Layout("bits", 12, (12, 1)), "codes"),
         (lambda: kernels.darks([np.zeros((3, 4))] * 2), "layout"),

@@ -259,7 +259,11 @@ def test_kernels_use_the_public_api_alone():
     for path in Path(kernels.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                assert node.level == 1 or not (node.level or node.module.startswith("trainmap"))
+                if node.module == "trainmap":
+                    assert {alias.name for alias in node.names} <= set(tm.__all__), path
+                elif node.module != "functors.runtime.declared":  # Fingerprints are no API yet.
+                    is_outside = node.level > 1 or (node.module or "").startswith("trainmap")
+                    assert not is_outside, (path, node.module)
             elif isinstance(node, ast.Import):
                 assert not any(alias.name.startswith("trainmap.") for alias in node.names)
             elif isinstance(node, ast.Attribute):

@@ -1,0 +1,301 @@
+"""The compiled loops of `Correct`.
+
+They are bound by the bytes that pass through the caches, not by their arithmetic. So frames go in
+groups of up to four of one cell, which share each load of a constant, and a group takes three
+passes over the module:
+
+1. Correct every pixel as if it were in the first gain stage, as nearly all are.
+2. Mark the pixels that are in another stage in any frame of the group.
+3. Correct the marked pixels again, one by one. Only they read the later stages' constants.
+
+An argument that is None takes its branches out of the compiled code.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import trainmap as tm
+
+from .gain_tables import GainTables, Table
+from .layout import STAGES
+from .pixels import Array
+
+UNKNOWN_CELL = -1
+
+_GROUP = 4
+_MARKS_IN_WORD = 8
+_NAN = np.float32(np.nan)
+_INFINITY = np.float32(np.inf)
+
+
+class Decoding(NamedTuple):
+    """The bits of a word that are its value, and the value that 0 stands for."""
+
+    value_bits: np.uint32
+    zero: np.float32
+
+
+class Coding(NamedTuple):
+    """The bits of a word that tell its stage, and what they are in each. -1 is for no stage."""
+
+    code_bits: np.uint32
+    codes: tuple[int, ...]
+
+
+class Rules(NamedTuple):
+    """How raw words become photons.
+
+    Attributes
+    ----------
+    like
+        An empty array of the type that the arithmetic is done in.
+    bad_bits
+        The bits of the constants' mask that count.
+    has_constants
+        For each stage, and in a last place for any other, whether there are constants for it.
+    """
+
+    decoding: Decoding | None
+    coding: Coding | None
+    like: Array
+    bad_bits: np.uint32
+    has_constants: NDArray[np.bool_]
+
+
+class CellLookup(NamedTuple):
+    """The rising cell IDs of the tables, and the place of each. Both are empty if one serves all.
+
+    The IDs are floats, so that those of the data compare rightly whatever their type.
+    """
+
+    ids: NDArray[np.float64]
+    places: NDArray[np.int64]
+
+
+@tm.jit
+def _plane(table: Table, stage: int, cell: int) -> Array:
+    """The constants of one stage and cell, from their first pixel on."""
+    return table.values[stage * table.stage_step + cell * table.cell_step :]
+
+
+@tm.jit
+def _value(word: int, decoding: Decoding | None, like: Array) -> float:
+    if decoding is None:
+        return like.dtype.type(word)  # type: ignore[no-any-return]
+    value = np.float32(np.int32(np.uint32(word) & decoding.value_bits))
+    return value if value != 0 else decoding.zero  # type: ignore[return-value]
+
+
+@tm.jit
+def _usable_offset(offset: np.float32, gain: np.float32, bad: int) -> np.float32:
+    """The offset, or NaN for a bad pixel, which then carries through the arithmetic."""
+    is_good = (np.uint32(bad) == 0) & (gain != 0) & (abs(gain) < _INFINITY)
+    return offset if is_good else _NAN
+
+
+@tm.jit
+def _correct_in_one_stage(
+    raw: Array, module: int, stage: int, cell: int, tables: GainTables, rules: Rules, out: Array
+) -> None:
+    """The first pass. `raw` and `out` hold the frames of one group."""
+    offsets = _plane(tables.offset, stage, cell)
+    gains = _plane(tables.gain, stage, cell)
+    masks = _plane(tables.mask, stage, cell)
+    decoding, like, bad_bits = rules.decoding, rules.like, rules.bad_bits
+    if len(raw) == _GROUP:
+        a, b, c, d = raw[0, module, 0], raw[1, module, 0], raw[2, module, 0], raw[3, module, 0]
+        to_a, to_b, to_c, to_d = out[0, module], out[1, module], out[2, module], out[3, module]
+        for p in range(len(a)):
+            gain = gains[p]
+            offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
+            to_a[p] = (_value(a[p], decoding, like) - offset) / gain
+            to_b[p] = (_value(b[p], decoding, like) - offset) / gain
+            to_c[p] = (_value(c[p], decoding, like) - offset) / gain
+            to_d[p] = (_value(d[p], decoding, like) - offset) / gain
+        return
+    for frame in range(len(raw)):
+        words, to = raw[frame, module, 0], out[frame, module]
+        for p in range(len(words)):
+            gain = gains[p]
+            offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
+            to[p] = (_value(words[p], decoding, like) - offset) / gain
+
+
+@tm.jit
+def _mark(
+    told: Array,
+    module: int,
+    cell: int,
+    thresholds: Table | None,
+    coding: Coding | None,
+    marks: NDArray[np.uint8],
+) -> None:
+    """The second pass. The last plane of `told` has the levels or the codes."""
+    last = len(told) - 1  # A short group repeats its last frame.
+    a, b = told[0, module, -1], told[min(1, last), module, -1]
+    c, d = told[min(2, last), module, -1], told[last, module, -1]
+    if thresholds is not None:
+        lower, upper = _plane(thresholds, 0, cell), _plane(thresholds, 1, cell)
+        for p in range(len(a)):
+            highest = np.float32(max(a[p], b[p], c[p], d[p]))
+            marks[p] = (highest > lower[p]) | (not lower[p] <= upper[p])
+    if coding is not None:
+        first, code_bits = np.uint32(coding.codes[0]), coding.code_bits
+        for p in range(len(a)):
+            differs = (np.uint32(a[p]) ^ first) | (np.uint32(b[p]) ^ first)
+            differs |= (np.uint32(c[p]) ^ first) | (np.uint32(d[p]) ^ first)
+            marks[p] = np.uint32(differs & code_bits) != 0
+
+
+@tm.jit
+def _list_marked(marks: NDArray[np.uint8], listed: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """The marked pixels, as a view of `listed`. Words of 8 marks that are all 0 are skipped."""
+    words = marks.view(np.uint64)
+    # Every place is written, and kept only if it counts. A branch would often be mispredicted.
+    marked_words = np.empty(len(words) + 1, np.uint32)
+    count = np.uint64(0)
+    for word in range(len(words)):
+        marked_words[count] = word
+        count += np.uint64(words[word] != 0)
+    found = np.uint64(0)
+    for word in marked_words[:count]:
+        for k in range(_MARKS_IN_WORD):
+            p = np.uint32(word * _MARKS_IN_WORD + k)
+            listed[found] = p
+            found += np.uint64(marks[p])
+    return listed[:found]
+
+
+@tm.jit
+def _correct_marked(
+    words: Array,
+    told: Array,
+    cell: int,
+    marked: NDArray[np.uint32],
+    tables: GainTables,
+    thresholds: Table | None,
+    rules: Rules,
+    coding: Coding | None,
+    out: Array,
+) -> int:
+    """The third pass, for one frame. It gives the change in the pixels without constants."""
+    offsets, offset_step = _plane(tables.offset, 0, cell), tables.offset.stage_step
+    gains, gain_step = _plane(tables.gain, 0, cell), tables.gain.stage_step
+    masks, mask_step = _plane(tables.mask, 0, cell), tables.mask.stage_step
+    if thresholds is not None:
+        lower, upper = _plane(thresholds, 0, cell), _plane(thresholds, 1, cell)
+    decoding, like, has_constants = rules.decoding, rules.like, rules.has_constants
+    lacking = 0
+    for p in marked:
+        stage, is_told = STAGES, True
+        if thresholds is not None:
+            level = np.float32(told[p])
+            stage = int(level > lower[p]) + int(level > upper[p])
+            is_told = lower[p] <= upper[p]
+        if coding is not None:
+            code = np.int64(np.uint32(told[p]) & coding.code_bits)
+            for candidate in range(STAGES):
+                stage = candidate if code == coding.codes[candidate] else stage
+        is_known = has_constants[np.uint64(stage)]
+        lacking += not is_known
+
+        # Unsigned places spare the test for a negative index.
+        stage = stage if is_known else 0
+        gain = gains[np.uint64(stage * gain_step + p)]
+        mask = masks[np.uint64(stage * mask_step + p)] & rules.bad_bits
+        offset = _usable_offset(offsets[np.uint64(stage * offset_step + p)], gain, mask)
+        value = (_value(words[p], decoding, like) - offset) / gain
+        out[p] = value if is_known & is_told else _NAN
+    if not has_constants[0]:  # They were counted with all of their frame.
+        lacking -= len(marked)
+    return lacking
+
+
+@tm.jit
+def _cell_place(cell_id: float, lookup: CellLookup) -> int:
+    if not len(lookup.ids):
+        return 0
+    low, high = 0, len(lookup.ids) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if lookup.ids[middle] < cell_id:
+            low = middle + 1
+        else:
+            high = middle
+    return int(lookup.places[low]) if lookup.ids[low] == cell_id else UNKNOWN_CELL
+
+
+@tm.jit
+def correct_module(
+    raw: Array,
+    told: Array,
+    module: int,
+    cell_ids: NDArray[np.float64],
+    stages: NDArray[np.int64],
+    lookup: CellLookup,
+    tables: GainTables,
+    rules: Rules,
+    out: NDArray[np.float32],
+) -> int:
+    """Correct one module of a block.
+
+    Parameters
+    ----------
+    raw, told
+        The words, and what tells their stages, as (frame, module, plane, pixel).
+    cell_ids, stages
+        Each frame's cell, and the stage of those of its pixels that tell no other.
+    out
+        (frame, module, pixel).
+
+    Returns
+    -------
+    int
+        The number of pixels in a stage without constants, or `UNKNOWN_CELL`.
+    """
+    frames, pixels = len(raw), raw.shape[-1]
+    words_of_marks = -(-pixels // _MARKS_IN_WORD)
+    marks = np.zeros(words_of_marks * _MARKS_IN_WORD, np.uint8)
+    listed = np.empty(len(marks) + 1, np.uint32)
+    lacking = first = 0
+    while first < frames:
+        cell = _cell_place(cell_ids[first], lookup)
+        if cell == UNKNOWN_CELL:
+            return UNKNOWN_CELL
+        stage = stages[first]
+        stop = first + 1
+        while stop < min(first + _GROUP, frames):
+            if cell_ids[stop] != cell_ids[first] or stages[stop] != stage:
+                break
+            stop += 1
+        group, group_told, to = raw[first:stop], told[first:stop], out[first:stop]
+        first = stop
+
+        if 0 <= stage < STAGES and rules.has_constants[stage]:
+            _correct_in_one_stage(group, module, stage, cell, tables, rules, to)
+        else:
+            for frame in range(len(to)):
+                to[frame, module].fill(_NAN)
+            lacking += len(to) * pixels
+        if tables.thresholds is not None or rules.coding is not None:
+            thresholds, coding = tables.thresholds, rules.coding
+            _mark(group_told, module, cell, thresholds, coding, marks)
+            marked = _list_marked(marks, listed)
+            for frame in range(len(group) if len(marked) else 0):
+                words, own_told = group[frame, module, 0], group_told[frame, module, -1]
+                lacking += _correct_marked(
+                    words,
+                    own_told,
+                    cell,
+                    marked,
+                    tables,
+                    thresholds,
+                    rules,
+                    coding,
+                    to[frame, module],
+                )
+    return lacking
