@@ -1,105 +1,97 @@
-"""Undoing bitshuffle-LZ4 as far as byte planes, which are what HDF5's own shuffle leaves.
+"""The compiled decoder of bitshuffle-LZ4.
 
 A chunk is its size (8 bytes) and a block's size (4), both big-endian, and then each block's length
 (4) and LZ4 data. A block holds a multiple of 8 items as bit planes, lowest first. Up to 7 last
-items follow as they are.
+items follow as they are. Each block becomes items while it is still in the first-level cache.
 """
 
 from __future__ import annotations
-
-import ctypes
-import functools
-import struct
-import sys
-from typing import Any
 
 import numpy as np
 
 from ..runtime.arrays import Array
 from ..runtime.jit import jit
+from .intrinsics import COLUMNS, call_c, untranspose
 
-_HEADER = struct.Struct(">QI")
-_FAULTS = (None, "its LZ4 blocks run past its end", "an LZ4 block does not decode")
+FAULTS = {
+    1: "its LZ4 blocks run past its end",
+    2: "an LZ4 block does not decode",
+    3: "its bitshuffle header is wrong",
+}
+_PAST_END, _UNDECODABLE, _WRONG_HEADER = FAULTS
 
-
-@functools.cache
-def lz4_function() -> Any:
-    """The LZ4 decoder inside hdf5plugin's filter, or None. It is not public, so it may vanish."""
-    import hdf5plugin
-
-    try:
-        library = ctypes.CDLL(hdf5plugin.get_config().registered_filters["bshuf"])
-        function = library.LZ4_decompress_safe
-    except (AttributeError, KeyError, OSError):
-        return None
-    function.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 2
-    function.restype = ctypes.c_int
-    return function if sys.byteorder == "little" else None
-
-
-def to_planes(data: bytes, planes: Array) -> str | None:
-    """Decode a chunk into `planes` of shape (byte, item), or say what is wrong with it."""
-    if len(data) < _HEADER.size:
-        return _FAULTS[1]
-    total, block_bytes = _HEADER.unpack_from(data)
-    block = block_bytes // len(planes)
-    if total != planes.size or not block or block % 8 or block_bytes > max(total, 1 << 24):
-        return "its bitshuffle header is wrong"
-    blocks = np.frombuffer(data, np.uint8, offset=_HEADER.size)
-    fault: int = _decode(lz4_function(), blocks, block, planes)
-    return _FAULTS[fault]
-
-
-def compile_loops() -> None:
-    to_planes(_HEADER.pack(1, 8) + b"\0", np.empty((1, 1), np.uint8))
+_HEADER_BYTES = 12
+_MOST_BLOCK_BYTES = 1 << 30  # LZ4 counts in 32 bits.
 
 
 @jit
-def _decode(lz4: Any, data: Any, block: int, planes: Any) -> int:
-    itemsize, items = planes.shape
-    whole, at = items - items % 8, 0
-    bits = np.empty(min(block, whole) * itemsize, np.uint8)
-    words = np.empty(min(block, whole) // 8, np.uint64)
-    turned = words.view(np.uint8)
-    for first in range(0, whole, block):
-        count, length = min(block, whole - first), 0
-        for byte in data[at : at + 4]:
-            length = length << 8 | int(byte)
-        at += 4
-        if at + length > len(data) or length >= 1 << 31:
-            return 1
-        size = count * itemsize
-        if lz4(data[at:].ctypes.data, bits.ctypes.data, length, size) != size:
-            return 2
-        at += length
-        for byte in range(itemsize):
-            _transpose(bits[byte * count : (byte + 1) * count], words[: count // 8])
-            plane = planes[byte, first : first + count]
-            for i in range(count):
-                plane[i] = turned[i]
-    if at + (items - whole) * itemsize > len(data):
-        return 1
-    for i in range((items - whole) * itemsize):
-        planes[i % itemsize, whole + i // itemsize] = data[at + i]
+def decode(lz4: int, itemsize: int, data: Array, sizes: Array, out: Array) -> int:
+    """Decode chunks that lie end to end into the rows of `out`. Gives 0, or one of the `FAULTS`."""
+    at = 0
+    for number in range(len(sizes)):
+        fault: int = _decode_chunk(lz4, itemsize, data[at : at + sizes[number]], out[number])
+        if fault:
+            return fault
+        at += sizes[number]
     return 0
 
 
 @jit
-def _transpose(bits: Any, words: Any) -> None:
-    """Turn eight bit planes into bytes, as one square of 8 by 8 bits for each word."""
-    n, u = len(words), np.uint64
-    a, b, c, d = bits[:n], bits[n:], bits[2 * n :], bits[3 * n :]
-    e, f, g, h = bits[4 * n :], bits[5 * n :], bits[6 * n :], bits[7 * n :]
-    for i in range(n):
-        x = u(a[i]) | u(b[i]) << u(8) | u(c[i]) << u(16) | u(d[i]) << u(24)
-        x |= u(e[i]) << u(32) | u(f[i]) << u(40) | u(g[i]) << u(48) | u(h[i]) << u(56)
-        x = _swap(x, u(0x00AA00AA00AA00AA), u(7))
-        x = _swap(x, u(0x0000CCCC0000CCCC), u(14))
-        words[i] = _swap(x, u(0x00000000F0F0F0F0), u(28))
+def _decode_chunk(lz4: int, itemsize: int, data: Array, out: Array) -> int:
+    if len(data) < _HEADER_BYTES:
+        return _PAST_END
+    block = _big_endian(data[8:12]) // itemsize * itemsize
+    if _big_endian(data[:8]) != len(out) or not 0 < block <= _MOST_BLOCK_BYTES:
+        return _WRONG_HEADER
+    if block % (8 * itemsize):
+        return _WRONG_HEADER
+    in_blocks = len(out) - len(out) % (8 * itemsize)
+    planes = np.empty(min(block, in_blocks), np.uint8)
+    at = _HEADER_BYTES
+    for first in range(0, in_blocks, block):
+        size, length = min(block, in_blocks - first), _big_endian(data[at : at + 4])
+        at += 4
+        if at + length > len(data) or length > _MOST_BLOCK_BYTES:
+            return _PAST_END
+        if call_c(lz4, data[at:].ctypes.data, planes.ctypes.data, length, size) != size:
+            return _UNDECODABLE
+        at += length
+        _to_items(itemsize, planes[:size], out[first : first + size])
+    if at + len(out) - in_blocks > len(data):
+        return _PAST_END
+    for i in range(len(out) - in_blocks):
+        out[in_blocks + i] = data[at + i]
+    return 0
 
 
 @jit
-def _swap(word: Any, mask: Any, distance: Any) -> Any:
-    """Exchange the bits in `mask` with those that lie `distance` above them."""
-    differ = (word ^ word >> distance) & mask
-    return word ^ differ ^ differ << distance
+def _big_endian(data: Array) -> int:
+    number = 0
+    for at in range(len(data)):
+        number = 256 * number + data[at]
+    return number
+
+
+@jit
+def _to_items(itemsize: int, planes: Array, out: Array) -> None:
+    """Turn one block's bit planes into its items."""
+    width = len(planes) // (8 * itemsize)  # The bytes of one plane.
+    in_vectors = width - width % COLUMNS if itemsize in (1, 2, 4, 8) else 0
+    for column in range(0, in_vectors, COLUMNS):
+        source = np.int64(planes.ctypes.data) + column
+        target = np.int64(out.ctypes.data) + 8 * itemsize * column
+        if itemsize == 1:
+            untranspose(1, source, width, target)
+        elif itemsize == 2:
+            untranspose(2, source, width, target)
+        elif itemsize == 4:
+            untranspose(4, source, width, target)
+        else:
+            untranspose(8, source, width, target)
+    for column in range(in_vectors, width):
+        for byte in range(itemsize):
+            for item in range(8):
+                value = 0
+                for bit in range(8):
+                    value |= (planes[(8 * byte + bit) * width + column] >> item & 1) << bit
+                out[(8 * column + item) * itemsize + byte] = value

@@ -208,6 +208,8 @@ class Filtered(Direct):
         wanted = extents(*self.geometry, box)
         if not self._fill_rows_whole(wanted) or len(wanted) > _MOST_RUNS_A_ROW:
             return None
+        if self.decoder.loop is None:
+            return None
         assert self.table.sizes is not None
         chunks = np.ix_(rows, [extent.cell for extent in wanted])
         offsets, sizes = self.table.offsets[chunks], self.table.sizes[chunks]
@@ -252,14 +254,16 @@ class Filtered(Direct):
         table = self.table
         assert table.sizes is not None
         offset = table.offsets.item(block, cell)
+        if out is None:
+            out = scratch((self.decoder.size,), np.uint8)
         if offset < 0:
-            out = scratch((self.decoder.size,), np.uint8) if out is None else out
             out.view(self.layout.dtype)[...] = table.fill
             return out
         data = read_bytes(file, offset, table.sizes.item(block, cell))
         start = time.perf_counter()
         try:
-            return self.decoder.decode(data, out)
+            self.decoder.decode(data, out)
+            return out
         except CorruptError as error:
             last = min((block + 1) * self.depth, self.layout.shape[0]) - 1
             raise unreadable(self.layout, block * self.depth, last, error) from None

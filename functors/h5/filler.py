@@ -18,7 +18,6 @@ import numpy as np
 from ..columns.column import Fill
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
-from .decode import CorruptError
 from .direct import Direct, Filtered, Located
 
 Move = Callable[[Direct, int, int, int, Array], bool]
@@ -74,7 +73,7 @@ def fast_filler(count: int, found: Sequence[Found], usual: Fill) -> Fill:
                         now = os.fstat(file)
                         stamp = (now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
                         done = stamp == reader.stamp and handle.file is not None
-                except (OSError, CorruptError):
+                except OSError:
                     pass
             if not done:
                 usual(slice(start, stop), rows)
@@ -127,18 +126,39 @@ def _copying(offsets: Array, model: Located) -> Move:
 
 
 def _decoding(offsets: Array, sizes: Array) -> Move:
-    """Moves rows that are made of whole compressed chunks."""
+    """Moves rows that are made of whole compressed chunks, with one call of the decoder."""
     per_row = offsets.shape[1]
-    starts, lengths = offsets.reshape(-1).tolist(), sizes.reshape(-1).tolist()
+    offsets, sizes = offsets.reshape(-1), sizes.reshape(-1)
+    stretch_ends, starts = _ends(np.diff(offsets) != sizes[:-1]), offsets.tolist()
+    before = [0, *sizes.cumsum().tolist()]  # The stored bytes before each chunk.
+    stored = np.empty(0, np.uint8)
 
     def move(reader: Direct, file: int, start: int, stop: int, out: Array) -> bool:
+        nonlocal stored
         assert isinstance(reader, Filtered)
-        chunks = slice(start * per_row, stop * per_row)
-        data = [*map(os.pread, itertools.repeat(file), lengths[chunks], starts[chunks])]
-        memory = out.reshape(len(out), per_row, -1).view(np.uint8)
+        first = at = start * per_row
+        end = stop * per_row
+        base = before[first]
+        if len(stored) < before[end] - base:
+            stored = np.empty(before[end] - base, np.uint8)
+        while at < end:
+            upto = stretch_ends[at] if stretch_ends[at] < end else end
+            stretch = stored[before[at] - base : before[upto] - base]
+            if os.preadv(file, [stretch.data], starts[at]) != len(stretch):
+                return False
+            at = upto
+
+        loop, size = reader.decoder.loop, reader.decoder.size
+        assert loop is not None
+        memory = out.reshape(len(out), -1).view(np.uint8)
         began = time.perf_counter()
-        for stored, target in zip(data, itertools.chain.from_iterable(memory), strict=True):
-            reader.decoder.decode(stored, target)
+        # The decoder fills contiguous memory, so rows that lie apart go one by one.
+        at = first
+        for part in [memory] if memory.flags.c_contiguous else memory:
+            chunks = part.reshape(-1, size)
+            if loop(stored[before[at] - base :], sizes[at : at + len(chunks)], chunks):
+                return False
+            at += len(chunks)
         clock.decoding += time.perf_counter() - began
         return True
 

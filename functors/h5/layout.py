@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..runtime.versions import Stamp
-from .bitshuffle import lz4_function
+from .codecs import lz4_address
 from .external import External, external_of
 from .files import ChangedError, stamp_of, truncated
 
@@ -179,7 +179,7 @@ def _unsafe_filters(filters: tuple[Filter, ...], itemsize: int) -> str | None:
     names = [entry.name for entry in filters]
     if names not in ([], ["deflate"], ["shuffle"], ["shuffle", "deflate"], ["bitshuffle-lz4"]):
         return f"there is no direct decoder for {' + '.join(names)}"
-    if names == ["bitshuffle-lz4"] and lz4_function() is None:
+    if names == ["bitshuffle-lz4"] and lz4_address() is None:
         return "this release of hdf5plugin does not lend its LZ4 decoder"
     for entry in filters:
         size = {SHUFFLE: entry.options[:1], BITSHUFFLE: entry.options[2:3]}.get(entry.code)

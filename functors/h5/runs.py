@@ -96,14 +96,10 @@ def _windows(data: Array, length: int) -> Array:
     return np.ndarray((len(data) - length + 1,), kind, data, strides=(1,))
 
 
-def read_bytes(file: int, offset: int, length: int) -> bytes:
-    """One run, in new memory. Raises `EOFError` where the file is too short."""
-    data = os.pread(file, length, offset)
-    while len(data) < length:
-        more = os.pread(file, length - len(data), offset + len(data))
-        if not more:
-            raise EOFError
-        data += more
+def read_bytes(file: int, offset: int, length: int) -> Array:
+    """One run, in memory of its own. Raises `EOFError` where the file is too short."""
+    data = scratch((length,), np.uint8)
+    _finish(file, [data.data], offset, 0)
     return data
 
 

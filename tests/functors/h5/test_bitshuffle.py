@@ -19,12 +19,27 @@ def write(path, itemsize, items, block):
         return noise, [stack.id.read_direct_chunk((row, 0))[1] for row in range(2)]
 
 
+def decoded(decoder, chunk):
+    unaligned = np.empty(decoder.size + 1, np.uint8)[1:]
+    decoder.decode(np.frombuffer(chunk, np.uint8).copy(), unaligned)
+    return unaligned
+
+
 @pytest.mark.parametrize("itemsize", [1, 2, 3, 4, 8, 16])
 def test_whole_blocks_a_short_one_and_loose_items(tmp_path, itemsize):
-    for items, block in [(1, 0), (7, 8), (8, 8), (93, 16), (1000, 0), (20_003, 0), (4099, 2048)]:
+    for items, block in [
+        (1, 0),
+        (7, 8),
+        (8, 8),
+        (93, 16),
+        (1000, 0),
+        (20_003, 0),
+        (4099, 2048),
+        (999, 264),
+    ]:
         rows, chunks = write(tmp_path / "a.h5", itemsize, items, block)
         decoder = Decoder(["bitshuffle-lz4"], itemsize, items * itemsize, compiled=items > 100)
-        np.testing.assert_array_equal([decoder.decode(chunk) for chunk in chunks], rows)
+        np.testing.assert_array_equal([decoded(decoder, chunk) for chunk in chunks], rows)
 
 
 def test_a_chunk_that_ends_anywhere_too_soon_is_refused(tmp_path):
@@ -32,7 +47,7 @@ def test_a_chunk_that_ends_anywhere_too_soon_is_refused(tmp_path):
     decoder = Decoder(["bitshuffle-lz4"], 2, 186, compiled=False)
     for length in range(len(chunk)):
         with pytest.raises(CorruptError, match="past its end"):
-            decoder.decode(chunk[:length])
+            decoded(decoder, chunk[:length])
 
 
 def test_a_stack_is_summed_in_workers(tmp_path):

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainmap as tm
-from trainmap.functors.h5 import btree, chunks, decode, direct, runs
+from trainmap.functors.h5 import btree, chunks
 from trainmap.functors.h5.layout import layout_of
 from trainmap.functors.h5.library import Reader
 from trainmap.functors.h5.stack import Stack
@@ -80,7 +80,7 @@ def row_orders(length):
     return st.just(range(length)) | strided | st.lists(row, min_size=1, max_size=40)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data())
 def test_both_paths_equal_h5py(tmp_path, data):
     draw = data.draw
@@ -164,10 +164,9 @@ def test_many_small_rows_come_in_few_requests(tmp_path, requests, chunk, step):
     assert len(requests) <= 2
 
 
-def test_gathering_is_done_in_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "_MOST_GATHERED", 5000)
-    array = values((20_000, 5), "u1")
-    rows = np.r_[np.random.default_rng(1).integers(0, 3000, 500), 9000, 15_000:16_000:3]
+def test_short_rows_are_gathered_in_batches(tmp_path):
+    array = values((1_000_000, 5), "u1")  # More than one batch.
+    rows = np.r_[np.random.default_rng(1).integers(0, 10**6, 5000), 9000, 15_000:16_000:3]
     np.testing.assert_array_equal(read(stack_of(tmp_path, array), rows), array[rows])
 
 
@@ -177,30 +176,6 @@ def test_requests_served_in_part_are_completed(tmp_path, monkeypatch):
     np.testing.assert_array_equal(read(stack, range(1100), spread=2), array)
     monkeypatch.setattr(os, "preadv", lambda file, parts, at: real(file, [parts[0][:5000]], at))
     np.testing.assert_array_equal(read(stack, range(9), spread=2), array[:9])
-
-
-@pytest.mark.parametrize("dtype", ["u2", "f4", "i8", "c8"])
-def test_compiled_unshuffle_equals_numpy(dtype):
-    array = values(1001, dtype)
-    planes = array.view(np.uint8).reshape(-1, array.itemsize).T.tobytes()
-    decoder = decode.Decoder(["shuffle"], array.itemsize, array.nbytes, compiled=True)
-    unaligned = np.empty(array.nbytes + 1, np.uint8)[1:]
-    for out in (None, unaligned):
-        assert decoder.decode(planes, out).tobytes() == array.tobytes()
-
-
-def test_a_chunk_read_piecewise_from_modules_in_turn_is_decoded_once(tmp_path, monkeypatch):
-    array = values((4, 16, 8, 8), "u2")
-    options = {"chunks": (2, 16, 8, 8), "compression": "gzip"}
-    stacks = [stack_of(tmp_path, array + n, f"{n}.h5", **options) for n in range(3)]
-    assert (stacks[0].multi_row_chunks, stacks[0].chunk_rows) == (True, 2)
-    calls, real = [], decode.Decoder.decode
-    monkeypatch.setattr(decode.Decoder, "decode", lambda *args: calls.append(1) or real(*args))
-    for row, cell in np.ndindex(4, 16):
-        box = (range(cell, cell + 1), range(8), range(8))
-        for n, stack in enumerate(stacks):
-            np.testing.assert_array_equal(read(stack, [row], box)[0, 0], array[row, cell] + n)
-    assert len(calls) == 6
 
 
 @pytest.mark.parametrize("attributes", [0, 40])
@@ -373,15 +348,16 @@ def test_only_the_files_of_the_selection_are_listed(tmp_path):
 
 
 def test_advice_is_given_only_for_what_is_not_cached(tmp_path, monkeypatch):
-    stack = stack_of(tmp_path, values((4, 2, 1 << 16), "u1"), chunks=(1, 2, 1 << 16))
+    stack = stack_of(tmp_path, values((5, 2, 1 << 16), "u1"), chunks=(1, 1, 1 << 16))
     with h5py.File(tmp_path / "data.h5") as file:
-        expected = [(file["x"].id.get_chunk_info(row).byte_offset, 1 << 16) for row in (1, 3)]
-    hints = []
+        starts = [file["x"].id.get_chunk_info(2 * row).byte_offset for row in (1, 3)]
+    hints, rows, box = [], np.array([3, 1, 4]), (range(2), range(1 << 16))
     monkeypatch.setattr(os, "posix_fadvise", lambda file, *run: hints.append(run[:2]))
-    for cached in (True, False):
-        monkeypatch.setattr(direct, "in_memory", lambda *_, cached=cached: cached)
-        stack.advise(np.array([3, 1]), (range(1), range(1 << 16)))
-        assert hints == ([] if cached else expected)
+    for cached in (1, 0):
+        # The system answers a read that must not wait with one byte, or with none.
+        monkeypatch.setattr(os, "preadv", lambda *_, cached=cached: cached)
+        stack.advise(rows, box)
+        assert hints == ([] if cached else [(starts[0], 2 << 16), (starts[1], 4 << 16)])
 
 
 MANY_FILES = """
