@@ -5,7 +5,6 @@ import re
 import numba
 import numpy as np
 
-from trainmap.functors.h5 import bitshuffle, decode
 from trainmap.kernels import correct, lit
 from trainmap.reducers import moments, selection, sums
 
@@ -28,8 +27,6 @@ def vectors():
         "median": (selection._count_below, words, row("u2"), row("u2")),
         "lit pixels": (lit._count, floats, rows("u4"), np.uint32(1), np.float32(1), False),
         "correction": (correct._first_stage, row("u2"), row("u2"), *[row("f4")] * 4),
-        "unshuffle": (decode._unshuffle_2, row("u1"), row("u2")),
-        "bit transposition": (bitshuffle._transpose, row("u1"), row("u8")),
     }
     found = []
     for name, (loop, *arguments) in loops.items():
