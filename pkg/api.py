@@ -209,7 +209,7 @@ def reduce(
     >>> int(result["total"]["sum"]), result["all"]["value"].values
     (6, array([0, 1, 2, 3]))
     """
-    checked, tuning = _checked(options)
+    checked, tuning = checked_options(options)
     with Call(checked) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
@@ -256,7 +256,7 @@ def plan(
       pass 1: total; 8 shares by train
         why: no other way to cut these rows would gain anything
     """
-    checked, tuning = _checked(options)
+    checked, tuning = checked_options(options)
     with Call(checked) as call:
         if call.backend.follow():
             return None  # type: ignore[return-value]
@@ -291,7 +291,7 @@ def watch(
     >>> int(result["total"]["count"])
     50
     """
-    checked, tuning = _checked(options)
+    checked, tuning = checked_options(options)
     with Call(checked) as call:
         if call.backend.follow():
             return
@@ -343,7 +343,7 @@ def _chosen(source: Any, only: Any) -> Functor:
     return functor if only is None else functor[only]
 
 
-def _checked(options: Mapping[str, Any]) -> tuple[Options, Tuning]:
+def checked_options(options: Mapping[str, Any]) -> tuple[Options, Tuning]:
     """The options of a call, and the tuning, which tests pass in as ``_tuning=``."""
     given = dict(options)
     tuning = given.pop("_tuning", DEFAULT)

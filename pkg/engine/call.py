@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import warnings
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.handles import close_files
 from ..functors.runtime.versions import one_version
 from ..results.report import Report
+from ..workers.backend import Backend
 from ..workers.driver import Ledger
 from ..workers.options import Options
 from .probe import WorkerProbe
@@ -24,27 +26,30 @@ PHASES = ("planning", "reading", "decoding", "kernel", "merging", "idling")
 
 
 class Call:
-    """A context around all the jobs of one call."""
+    """A context around all the jobs of one call.
 
-    def __init__(self, options: Options) -> None:
+    A `backend` that is passed in is open already, and stays so for further calls.
+    """
+
+    def __init__(self, options: Options, backend: Backend | None = None) -> None:
         self.options = options
-        self.backend = choose_backend(options)
+        self.backend = backend or choose_backend(options)
         self.ledger = Ledger()
+        self._opens_backend = backend is None
         self._start = time.perf_counter()
 
     def __enter__(self) -> Self:
-        self.backend.__enter__()
-        self._watching = one_version()
-        self._watch = self._watching.__enter__()
+        with contextlib.ExitStack() as stack:
+            self._watch = stack.enter_context(one_version())
+            stack.callback(close_files)
+            stack.callback(release_buffers)
+            if self._opens_backend:
+                stack.enter_context(self.backend)
+            self._exits = stack.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        try:
-            self.backend.__exit__(*exception)
-        finally:
-            release_buffers()
-            close_files()
-            self._watching.__exit__(*exception)
+        self._exits.__exit__(*exception)
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
