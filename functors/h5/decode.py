@@ -68,7 +68,7 @@ class Decoder:
             try:
                 # One byte more tells a chunk that is too long, without inflating all of it.
                 data = np.frombuffer(inflater.decompress(data.data, self.size + 1), np.uint8)
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise CorruptError(error) from None
             if not inflater.eof:
                 raise CorruptError("it does not inflate to the size of a chunk")

@@ -211,7 +211,7 @@ class Filtered(Direct):
         if self.decoder.loop is None:
             return None
         assert self.table.sizes is not None
-        chunks = np.ix_(rows, [extent.cell for extent in wanted])
+        chunks = np.ix_(rows, np.array([extent.cell for extent in wanted]))
         offsets, sizes = self.table.offsets[chunks], self.table.sizes[chunks]
         return Located(offsets, sizes, self.decoder.size, self.dtype)
 

@@ -45,10 +45,11 @@ def fast_filler(count: int, found: Sequence[Found], usual: Fill) -> Fill:
     sizes = np.zeros(offsets.shape if compressed else 0, np.int64)
     for places, reader, located in found:
         if located.is_like(model):
-            readers[places] = np.where((located.offsets >= 0).all(axis=1), np.array(reader), None)
+            readers[places] = reader
             offsets[places] = located.offsets
-            if compressed:
+            if located.sizes is not None:
                 sizes[places] = located.sizes
+    readers[(offsets < 0).any(axis=1)] = None
 
     other_file = readers[1:] != readers[:-1]
     reader_of, file_ends = readers.tolist(), _ends(other_file)

@@ -127,7 +127,7 @@ def read_rows(dataset: h5py.Dataset, layout: Layout, rows: Array, box: Box, out:
         picked = slice(None) if consecutive else ordered[start:stop] - low
         for source, target in strips(box, chunk_row, (high + 1 - low) * out.itemsize):
             block = _request(dataset, layout, low, high, source)
-            out[(order[start:stop], *target)] = block[picked]
+            out[(slice(None), *target)][order[start:stop]] = block[picked]
 
 
 def _request_ends(layout: Layout, rows: Array, row_bytes: int) -> list[int]:
@@ -158,7 +158,7 @@ def _request(
         clock.decoding += time.perf_counter() - began
     if len(block) != high + 1 - low:
         raise DataError(f"{layout} has shrunk, and no longer has row {high}.")
-    return block[(..., *index[stored_axes:])]
+    return block[(slice(None),) * (1 + stored_axes) + index[stored_axes:]]
 
 
 def unreadable(layout: Layout, low: int, high: int, cause: object) -> DataError:

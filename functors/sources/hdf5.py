@@ -27,6 +27,7 @@ from ..h5.layout import Layout
 from ..h5.linked import not_repeated
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
+from ..h5.pixel_mask import bad_pixels
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.handles import close_files
@@ -152,7 +153,14 @@ def from_dataset(
         ids: ArrayLike | _Ids | None = train_ids
         if isinstance(train_ids, h5py.Dataset):
             ids = _Ids([_read_ids(LivePart(train_ids))])
-        series = _Series(stack, [stack.parts], _units(dataset), [_packing(dataset)], False)
+        series = _Series(
+            stack,
+            [stack.parts],
+            _units(dataset),
+            [_packing(dataset)],
+            False,
+            bad_pixels(dataset.file, dataset),
+        )
         _check_claims(dataset)
         bundle = _bundle({"data": series}, ids, rows_per_train, True, None)
     finally:
@@ -210,10 +218,12 @@ class _Series:
     units: str | None
     packings: list[Packing]
     indirect: bool  # Whether a file's rows lie in another file.
+    bad_pixels: Array | None
 
     @classmethod
     def of(cls, paths: list[str], name: str | None) -> _Series:
         parts, units, packings, indirect = [], {}, [], False
+        bad: Array | None = None
         for path in paths:
             with opened(path, keep=True) as file:
                 try:
@@ -224,6 +234,8 @@ class _Series:
                         units[_units(dataset)] = part
                         packings.append(_packing(dataset))
                         indirect |= dataset.is_virtual or dataset.file.filename != file.filename
+                    if (own := bad_pixels(file, dataset)) is not None:
+                        bad = own if bad is None or bad.shape != own.shape else bad | own
                 except DataError:
                     raise
                 except LIBRARY_ERRORS as error:
@@ -233,7 +245,7 @@ class _Series:
             listed = ", but ".join(f"{part} is in {unit}" for unit, part in list(units.items())[:2])
             raise DataError(f"{listed}. Open files with different units separately.")
         stack = Stack([part for group in parts for part in group])
-        return cls(stack, parts, next(iter(units), None), packings, indirect)
+        return cls(stack, parts, next(iter(units), None), packings, indirect, bad)
 
     def store(self, unpack: bool | None) -> tuple[Store, np.dtype[np.generic]]:
         """The store that gives the field's values, and their type."""
@@ -347,7 +359,13 @@ def _bundle(
         check_in_step(series.ends, series.parts[0][0].name)
         own = counts if series.ends[-1] == rows else None
         store, dtype = series.store(unpack)
-        field = Field(series.stack.shape, dtype, own is not None, units=series.units)
+        field = Field(
+            series.stack.shape,
+            dtype,
+            own is not None,
+            units=series.units,
+            bad_pixels=series.bad_pixels,
+        )
         own = ones if own is None else own
         columns[key] = Stored(store, field, starts(own), own)
     return Bundle(ids, columns, "bare" if bare else "dict")

@@ -344,4 +344,5 @@ def _decode(array: ZarrArray, rows: Array, box: Box, out: Array) -> None:
         consecutive = (np.diff(rows[start:stop]) == 1).all()
         picked = slice(None) if consecutive else rows[start:stop] - low
         for source, target in strips(box, array.chunks[1:], (high - low) * out.itemsize):
-            out[(order[start:stop], *target)] = array[(slice(low, high), *source)][picked]
+            block = array[(slice(low, high), *source)]
+            out[(slice(None), *target)][order[start:stop]] = block[picked]

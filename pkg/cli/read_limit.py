@@ -9,13 +9,17 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import trainmap as tm
 
 from ..functors.columns.column import Column
 from ..functors.h5.runs import in_memory
 from .info import stacks
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsLenAndGetItem, WriteableBuffer
+    from h5py.h5d import StoreInfo
 
 _REQUEST = 1 << 20
 _BATCH = 4 << 20
@@ -45,7 +49,9 @@ def traced(found: list[Extent]) -> Iterator[None]:
             note(file, start, len(data := pread(file, length, start)))
             return data
 
-        def traced_preadv(file: int, buffers: Any, start: int, flags: int = 0) -> int:
+        def traced_preadv(
+            file: int, buffers: SupportsLenAndGetItem[WriteableBuffer], start: int, flags: int = 0
+        ) -> int:
             length = preadv(file, buffers, start, flags)
             if not flags:  # With flags, it only asks what is in the cache.
                 note(file, start, length)
@@ -79,7 +85,7 @@ def library_extents(column: Column) -> list[Extent] | None:
             with part.inspect() as (dataset, layout):
                 if layout.chunks is None or not hasattr(dataset.id, "chunk_iter"):
                     return None
-                chunks: list[Any] = []
+                chunks: list[StoreInfo] = []
                 dataset.id.chunk_iter(chunks.append)
             low, high = first[inside].min() - offset, (first + counts)[inside].max() - offset
             found += [

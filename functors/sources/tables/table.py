@@ -151,10 +151,13 @@ def _in_order(ids: Array, numbers: pd.Index, place: str) -> Array:
 
 
 def _matching(values: Array, wanted: object, what: str) -> Array:
-    several = list | tuple | set | frozenset | range | np.ndarray
     listed = values.tolist()
     known = dict.fromkeys(listed)
-    choices = dict.fromkeys(wanted if isinstance(wanted, several) else [wanted])
+    choices = dict.fromkeys(
+        wanted
+        if isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray)
+        else [wanted]
+    )
     for choice in choices:
         if listed and choice not in known:
             raise DataError(f"{what} has no value {choice!r}. {near_matches(choice, known)}")
