@@ -33,7 +33,7 @@ def loop_rows(values: Array) -> Array:
         values = values.astype(np.float32)
     elif not dtype.isnative:
         values = values.astype(dtype.newbyteorder("="))
-    return flat(np.ascontiguousarray(values))
+    return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
 
 
 def per_group(array: Array, like: Array) -> Array:

@@ -91,7 +91,11 @@ class Counting(Reducer):
         return {"rows": Slot((), np.int64), "absent": Slot(field.shape, np.int64)}
 
     def update(self, state: Arrays, batch: Batch) -> None:
-        np.add.at(state["rows"], batch.group, 1)
+        counts = state["rows"]
+        if len(counts) == 1:  # ``np.add.at`` takes as long as adding a small frame.
+            counts[0] += len(batch.group)
+        else:
+            np.add.at(counts, batch.group, 1)
         if batch.mask is not None:
             self._count_masked(state, batch.mask, batch.group)
 
@@ -137,9 +141,11 @@ class Sum(Counting):
 
     def update(self, state: Arrays, batch: Batch) -> None:
         super().update(state, batch)
-        rows, total = loop_rows(batch.values), flat(state["sum"])
+        rows = loop_rows(batch.values)
+        shape = (len(state["sum"]), rows.shape[1])
+        total = state["sum"].reshape(shape)
         if total.dtype.kind == "f":
-            _add_floats(total, flat(state["absent"]), rows, batch.group, batch.weights)
+            _add_floats(total, state["absent"].reshape(shape), rows, batch.group, batch.weights)
             return
         if rows.itemsize == 8:
             _add_integers(flat(state["high"]), rows >> 32, batch.group)

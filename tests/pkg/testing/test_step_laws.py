@@ -7,6 +7,7 @@ import pytest
 import xarray
 
 import trainmap as tm
+from trainmap import kernels
 from trainmap.testing import check_step
 
 FRAMES = np.random.default_rng(0).normal(1, 1, (6, 3, 8, 8)).astype(np.float32)
@@ -68,3 +69,21 @@ def test_sums_must_fit_their_type():
     count = step(lambda data: (data > 0).any(axis=(1, 2, 3)), acts_on="module", adds_up=True)
     with pytest.raises(AssertionError, match="law of adding.*does not fit its type, bool"):
         check_step(count, source())
+
+
+@pytest.mark.parametrize(
+    "built_in",
+    [
+        kernels.Correct(kernels.Constants(TABLE[None, None], gain=2, modules=[0, 1, 5])),
+        kernels.Mask(mask=TABLE % 7 == 0),
+        kernels.Photons(0.5),
+        kernels.CommonMode((4, 4)),
+        kernels.LitPixels(1, scaled=True, mask=TABLE % 5 == 0),
+        kernels.RoiSums({"low": TABLE < 100}),
+        kernels.CentreOfMass(0.5, positions=np.stack([TABLE, -TABLE], axis=-1)),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_built_in_steps_keep_their_declarations(built_in):
+    assert built_in.acts_on != "frame"
+    assert check_step(built_in, source()) is None
