@@ -52,7 +52,7 @@ class CurveMaker:
         import xarray
 
         ratios = self._named(result["ratio"])
-        sums = {}
+        sums: Arrays = {}
         for side, label in self.sides.items():
             own = _of_label(ratios, label)
             sums |= {f"{side}_{name}": own[name].values for name in _RATIO_SUMS}
@@ -143,7 +143,7 @@ def _curve(sums: Arrays, absorption: bool) -> Arrays:
         elif absorption:
             signal, error = curves["signal"]
             curves["absorption"] = -np.log(signal), error / np.abs(signal)
-    variables = {}
+    variables: Arrays = {}
     for name, (value, error) in curves.items():
         variables |= {name: value, f"{name}_error": error}
     counts = {f"{name}_count": sums[f"{name}_count"] for name in sides}
@@ -173,7 +173,7 @@ def _with_prefix(arrays: Arrays, prefix: str, names: tuple[str, ...]) -> Arrays:
 
 
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    sums = {}
+    sums: Arrays = {}
     for prefix in (*_SIDES, "dark"):
         if f"{prefix}_count" in first:
             reducer, names = (

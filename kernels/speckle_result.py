@@ -47,7 +47,7 @@ class CorrelationMaker:
         variables["trains"] = by_lag, g2["count"].values
         for name in MATRICES:
             variables[f"{name}_trains"] = by_pair, result[name]["count"].values
-        coords = {**{dim: g2[dim] for dim in groups}, **self.coords}
+        coords = {**{str(dim): g2[dim] for dim in groups}, **self.coords}
         attrs = attributes(g2, "xpcs", self.parameters, groups)
         return tm.Result({"xpcs": xarray.Dataset(variables, coords, attrs)}, result.report)
 

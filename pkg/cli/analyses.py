@@ -134,6 +134,8 @@ def scan_job(call: Invocation, inputs: Sequence[Input]) -> Job:
     frames = [corrected_frames(found, masked=False) for found in inputs]
     beside = [_i0_and_delay(found.aux) for found in inputs]
     used = _chosen_keys(inputs)
+    i0: tm.Functor | str
+    delay: tm.Functor | str
     if len(inputs) == 1:
         source, i0, delay, field = frames[0], beside[0]["i0"], beside[0]["delay"], None
     else:  # Each run is joined on its own, since train IDs may recur in another.

@@ -156,6 +156,7 @@ class Input:
         self, names: str | Mapping[str, str] | None, ids: str | None, rows: int | str | None
     ) -> tm.Functor:
         if self.kind == "zarr":
+            assert not isinstance(names, Mapping)
             return tm.zarr(self.files[0], names, train_ids=ids, rows_per_train=rows)
         return tm.hdf5(self.files, names, train_ids=ids, rows_per_train=rows)
 

@@ -44,7 +44,7 @@ def _panel(axes: Axes, dataset: Dataset, key: str, geometry: object) -> list[str
         axes.set_axis_off()
         return ["no data"]
     if "edges" in dataset.coords and "bin" in array.dims:
-        others = [dim for dim in array.dims if dim != "bin"]
+        others = [str(dim) for dim in array.dims if dim != "bin"]
         counts = array.sum(others).values
         axes.stairs(counts, dataset["edges"].values, fill=True, color=plots.BLUE)
         axes.set(xlabel=plots.label("value", dataset["bin"].attrs.get("units")), ylabel="count")
@@ -61,7 +61,7 @@ def _panel(axes: Axes, dataset: Dataset, key: str, geometry: object) -> list[str
             array = array.isel({dim: 0})
         else:
             notes.append(f"averaged over {dim}")
-            array = array.mean(dim, keep_attrs=True)
+            array = array.mean([dim], keep_attrs=True)
     while array.ndim > 3:  # Such as raw AGIPD's planes.
         notes.append(f"{array.dims[-3]} 0")
         array = array.isel({array.dims[-3]: 0})
@@ -70,8 +70,8 @@ def _panel(axes: Axes, dataset: Dataset, key: str, geometry: object) -> list[str
         shown = plots.label(f"{float(array):.6g}", array.attrs.get("units"))
         axes.text(0.5, 0.5, shown, size=18, ha="center", transform=axes.transAxes)
     elif array.ndim == 1:
-        error = dataset["error"].values.ravel() if key == "ratio" and "error" in dataset else None
-        plots.line(axes, array, key, error if np.size(error) == array.size else None)
+        has_errors = key == "ratio" and "error" in dataset and dataset["error"].size == array.size
+        plots.line(axes, array, key, dataset["error"].values.ravel() if has_errors else None)
     elif set(array.dims) <= set(pixels):
         plots.image(axes, array, key, geometry)
     else:
@@ -85,7 +85,7 @@ def _too_many(array: DataArray) -> bool:
 
 def _family(axes: Axes, array: DataArray, key: str) -> None:
     """A few curves, or else a map."""
-    few = min(array.dims, key=array.sizes.get)
+    few = min(array.dims, key=lambda dim: array.sizes[dim])
     if array.sizes[few] <= _MOST_LINES:
         places, name = plots.along(array, few)
         for number, place in enumerate(places):

@@ -28,7 +28,7 @@ def end_to_end(inputs: Sequence[Input], sources: Sequence[tm.Functor]) -> tm.Fun
     if len(sources) == 1:
         return sources[0]
     by_label = {found.label: source for found, source in zip(inputs, sources, strict=True)}
-    source = tm.concat(by_label, label=RUN)
+    source: tm.Functor = tm.concat(by_label, label=RUN)
     call = inputs[0].call
     hits_only = call.only_hits or call.skip_hits or call.cxi
     if not len(source) and not hits_only:

@@ -30,7 +30,7 @@ _STRIP = 1024
 
 
 @jit
-def _place_even(values: Any, edges: Any, scale: float, places: Any) -> None:
+def _place_even(values: Array, edges: Array, scale: float, places: Array) -> None:
     """Arithmetic finds the nearest edge, and comparing with that edge makes the place exact."""
     first, last = edges[0], np.float64(len(edges) - 1)
     for start in range(0, len(values), _STRIP):
@@ -44,7 +44,8 @@ def _place_even(values: Any, edges: Any, scale: float, places: Any) -> None:
 
 
 @jit
-def _place_any(values: Any, edges: Any, places: Any) -> None:
+def _place_any(values: Array, edges: Array, places: Array) -> None:
+    """A binary search without branches, which the processor could not predict."""
     for p in range(len(values)):
         x, low, size = values[p], 0, len(edges) - 1
         while size > 1:
@@ -55,7 +56,7 @@ def _place_any(values: Any, edges: Any, places: Any) -> None:
 
 
 @jit
-def _tally(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> None:
+def _tally(counts: Array, codes: Array, table: Array, group: Array, weights: Array) -> None:
     """``table[code]`` is a value's place."""
     bins, pixels = counts.shape[1], codes.shape[1]
     # Neighbours tend to fall in one bin, so they count in separate copies and need not wait.
@@ -80,7 +81,7 @@ def _tally(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> Non
 
 
 @jit
-def _tally_pixels(counts: Any, codes: Any, table: Any, group: Any, weights: Any) -> None:
+def _tally_pixels(counts: Array, codes: Array, table: Array, group: Array, weights: Array) -> None:
     """A strip at a time, so that the rows of a batch find its counters in the cache."""
     bins = counts.shape[1]
     for start in range(0, codes.shape[1], _STRIP):
@@ -103,15 +104,17 @@ class _Placer:
         with np.errstate(all="ignore"):
             self._scale = float((len(edges) - 1) / (edges[-1] - edges[0]))
             off = np.abs((edges - edges[0]) * self._scale - np.arange(len(edges)))
+        # Edges within a quarter of a bin of an even grid can be found by arithmetic.
         self._even = not exact and bool((off < 0.25).all())
         if self._even:
             edges[-1] = np.nextafter(edges[-1], np.inf)  # The last bin includes its right edge.
+        # Integers of 16 bits or fewer look their places up, in a table of all their values.
         self._table = None
         if dtype.kind != "f" and dtype.itemsize <= 2:
             every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
-            places = np.searchsorted(edges, every, "right") - (every == edges[-1]) * (
-                not self._even
-            )
+            places = np.searchsorted(edges, every, "right")
+            if not self._even:
+                places[every == edges[-1]] -= 1
             self._table = places.astype(np.uint32)
 
     def codes(self, rows: Array, mask: Array | None) -> tuple[Array, Array]:
@@ -132,6 +135,37 @@ class _Placer:
         return places, self._same
 
 
+def _checked_bins(
+    bins: int | Sequence[float] | Array, ends: tuple[float, float] | None
+) -> int | Array:
+    """The number of bins, or their edges. Their number is checked before any array is made."""
+    if isinstance(bins, numbers.Integral):
+        bounds = np.array(ends if ends is not None else (), float)
+        if bounds.shape != (2,) or not (np.isfinite(bounds).all() and bounds[0] < bounds[1]):
+            raise ValueError(
+                f"With a number of bins, Histogram needs range=(low, high), not {ends!r}, "
+                "since the data is read only once. tm.Min and tm.Max can find it."
+            )
+        _check_number(int(bins))
+        return int(bins)
+    if ends is not None:
+        raise ValueError("Histogram takes range= only with a number of bins, not with edges.")
+    if isinstance(bins, Sequence) and len(bins) > MOST_BINS:  # A range() only claims its length.
+        _check_number(len(bins) - 1)
+    edges = np.array(bins)
+    if edges.dtype.kind not in "iuf" or edges.ndim != 1:
+        raise ValueError(f"bins must be a number of bins or a list of edges, not {bins!r}.")
+    if not (edges[1:] > edges[:-1]).all():
+        raise ValueError("The edges of a Histogram must rise, such as np.linspace(0, 1, 11).")
+    _check_number(len(edges) - 1)
+    return edges
+
+
+def _check_number(bins: int) -> None:
+    if not 1 <= bins <= MOST_BINS:
+        raise ValueError(f"A Histogram has 1 to {MOST_BINS:,} bins, not {bins:,}.")
+
+
 @fingerprinted("Histogram", "bins per_pixel range")
 class Histogram(Reducer):
     """The ``count`` of values in each bin, or the sum of their weights, as from ``np.histogram``.
@@ -147,8 +181,14 @@ class Histogram(Reducer):
         The first and last edge. It must be given with a number, as the data is read only once.
     per_pixel
         Whether each pixel gets a histogram of its own.
-    field, by, where, weights
-        See `Reducer`.
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        A field with a weight for each row or train.
 
     Examples
     --------
@@ -164,7 +204,7 @@ class Histogram(Reducer):
         self,
         field: Name = "data",
         bins: int | Sequence[float] | Array = 100,
-        by: Any = None,
+        by: object = None,
         *,
         range: tuple[float, float] | None = None,
         per_pixel: bool = False,
@@ -172,24 +212,9 @@ class Histogram(Reducer):
         weights: Name | None = None,
     ) -> None:
         super().__init__(field, by, where=where, weights=weights)
-        self.bins: Any = int(bins) if isinstance(bins, numbers.Integral) else np.array(bins)
+        self.bins = _checked_bins(bins, range)
         self.range = None if range is None else tuple(range)
         self.per_pixel = bool(per_pixel)
-        if isinstance(self.bins, int):
-            ends = np.array(self.range or (), float)
-            if ends.shape != (2,) or not (np.isfinite(ends).all() and ends[0] < ends[1]):
-                raise ValueError(
-                    f"With a number of bins, Histogram needs range=(low, high), not {range!r}, "
-                    "since the data is read only once. tm.Min and tm.Max can find it."
-                )
-        elif range is not None:
-            raise ValueError("Histogram takes range= only with a number of bins, not with edges.")
-        elif self.bins.dtype.kind not in "iuf" or self.bins.ndim != 1:
-            raise ValueError(f"bins must be a number of bins or a list of edges, not {bins!r}.")
-        elif not (self.bins[1:] > self.bins[:-1]).all():
-            raise ValueError("The edges of a Histogram must rise, such as np.linspace(0, 1, 11).")
-        if not 1 <= self._size <= MOST_BINS:
-            raise ValueError(f"A Histogram has 1 to {MOST_BINS:,} bins, not {self._size:,}.")
 
     @property
     def pixelwise(self) -> bool:  # type: ignore[override]
@@ -222,7 +247,9 @@ class Histogram(Reducer):
         weights = np.ones(len(rows), np.int64) if batch.weights is None else batch.weights
         if self.per_pixel:
             counts = counts.reshape(len(counts), self._size, rows.shape[1])
-        (_tally_pixels if self.per_pixel else _tally)(counts, codes, table, batch.group, weights)
+            _tally_pixels(counts, codes, table, batch.group, weights)
+        else:
+            _tally(counts, codes, table, batch.group, weights)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         state["count"] += other["count"]

@@ -7,16 +7,36 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..functors.columns.field import Name
 from ..functors.runtime.arrays import Array, is_masked
 
 T = TypeVar("T")
 
 
-def changed(reducer: T, **attributes: Any) -> T:
+def changed(reducer: T, **attributes: object) -> T:
     """A copy with other attributes."""
     result = copy.copy(reducer)
     vars(result).update(attributes)
     return result
+
+
+def field_name(option: str, name: Name) -> Name:
+    """The argument of an option that takes a field's name, and not the values themselves."""
+    if not isinstance(name, str | tuple):
+        raise TypeError(
+            f"{option}= takes the name of a field, not a {type(name).__name__}. Join the values "
+            "in first, as tm.trains({'data': ..., 'name': values})."
+        )
+    return name
+
+
+def joined_units(first: str | None, sign: str, second: str | None) -> str | None:
+    """The units of a product or a quotient, if both are known."""
+    if not (first and second):
+        return None
+    if not second.isalpha():
+        second = f"({second})"
+    return f"{first} {sign} {second}"
 
 
 def floats(values: Array) -> Array:
@@ -26,6 +46,7 @@ def floats(values: Array) -> Array:
 
 
 def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in this machine's byte order."""
     return dtype.newbyteorder("=")
 
 

@@ -254,7 +254,7 @@ def _with_near_labels(old: _Side, new: _Side, dim: Hashable) -> _Side:
 def _nearest(candidates: Array, values: Array) -> Array:
     candidates = np.sort(candidates)
     halfway = (candidates[:-1] + candidates[1:]) / 2
-    return candidates[halfway.searchsorted(values)]
+    return np.asarray(candidates[halfway.searchsorted(values)])
 
 
 def _apply_rule(old: _Side, new: _Side, labels: Mapping[Hashable, Array]) -> Arrays:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import errno
 import json
+import math
 import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
@@ -19,15 +20,20 @@ import numpy as np
 from ..functors.errors import DataError
 from ..functors.files.commit import PathLike
 from ..functors.files.hdf5_commit import commit_hdf5
+from ..functors.files.paths import refuse_special
 from ..functors.files.values import decode, encode
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.machine import default_memory, format_bytes
 from .report import Report
 
 if TYPE_CHECKING:
+    import h5netcdf
     import xarray
 
 FORMAT = "trainmap result"
 VERSION = 1
+
+Json = dict[str, Any]  # The description of a dataset in ``contents``.
 
 _UNFIT_TEXT = re.compile("[\0\ud800-\udfff]")
 _UNFIT_IN_GROUP = re.compile("[%/\0-\x1f\ud800-\udfff]|^[.]$")
@@ -44,6 +50,7 @@ def write(
     """Write the parts of a result to a file, which appears whole or not at all."""
     import h5netcdf
 
+    refuse_special(path)
     if not overwrite and os.path.isfile(path):
         message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
         raise FileExistsError(errno.EEXIST, message)
@@ -59,13 +66,13 @@ def write(
         file.attrs["report"] = _to_json(dataclasses.asdict(report))
 
 
-def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str]:
+def _stored_names(names: Iterable[Hashable], unfit: re.Pattern[str]) -> dict[Hashable, str]:
     """Distinct names that HDF5 takes: unfit characters are escaped as in a URL."""
 
     def escape(match: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
 
-    stored: dict[Any, str] = {}
+    stored: dict[Hashable, str] = {}
     taken = {""}
     for name in sorted(dict.fromkeys(names), key=lambda name: not isinstance(name, str)):
         text = unfit.sub(escape, str(name))
@@ -76,7 +83,7 @@ def _stored_names(names: Iterable[Any], unfit: re.Pattern[str]) -> dict[Any, str
     return stored
 
 
-def _write(group: Any, dataset: xarray.Dataset) -> dict[str, Any]:
+def _write(group: h5netcdf.Group, dataset: xarray.Dataset) -> Json:
     import h5py
 
     names = _stored_names([*dataset.sizes, *dataset.variables], _UNFIT_IN_VARIABLE)
@@ -130,8 +137,8 @@ def _storable(array: Array) -> tuple[Array, str, dict[str, str]]:
     return np.array(texts, object).reshape(array.shape), "json", {}
 
 
-def _plain_attributes(attrs: dict[Any, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> bool:
+def _plain_attributes(attrs: Mapping[Hashable, object]) -> dict[str, object]:
+    def plain(value: object) -> bool:
         if isinstance(value, str):
             return not _UNFIT_TEXT.search(value)
         return isinstance(value, int | float | np.number) and np.asarray(value).dtype.kind in "iuf"
@@ -143,7 +150,7 @@ def _plain_attributes(attrs: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: object) -> str:
     arrays: dict[str, Array] = {}
     try:
         coded = encode(value, arrays)
@@ -170,6 +177,7 @@ def read(path: PathLike) -> tuple[dict[Hashable, xarray.Dataset], Report]:
     import h5netcdf
 
     path = os.fspath(path)
+    refuse_special(path)
     with open(path, "rb") as raw:
         try:
             with h5netcdf.File(raw, "r", decode_vlen_strings=True) as file:
@@ -182,7 +190,7 @@ def read(path: PathLike) -> tuple[dict[Hashable, xarray.Dataset], Report]:
             ) from error
 
 
-def _read_result(file: Any, path: str) -> tuple[dict[Hashable, xarray.Dataset], Report]:
+def _read_result(file: h5netcdf.File, path: str) -> tuple[dict[Hashable, xarray.Dataset], Report]:
     if str(file.attrs.get("format")) != FORMAT:
         raise DataError(f"{path} was not written by Result.save(). Open other data with tm.hdf5.")
     if (version := int(file.attrs["version"])) > VERSION:
@@ -191,6 +199,7 @@ def _read_result(file: Any, path: str) -> tuple[dict[Hashable, xarray.Dataset], 
             f"{VERSION}. Upgrade trainmap."
         )
     contents, report = (_from_json(file.attrs[name]) for name in ("contents", "report"))
+    _check_claimed_size(file, contents, path)
     known = {field.name for field in dataclasses.fields(Report)}
     return (
         {name: _read(file.groups[about["group"]], about) for name, about in contents.items()},
@@ -198,20 +207,34 @@ def _read_result(file: Any, path: str) -> tuple[dict[Hashable, xarray.Dataset], 
     )
 
 
-def _read(group: Any, about: dict[str, Any]) -> xarray.Dataset:
+def _check_claimed_size(file: h5netcdf.File, contents: Mapping[Hashable, Json], path: str) -> None:
+    """A small file can claim arrays of any size."""
+    claimed = 0
+    for about in contents.values():
+        stored = file.groups[about["group"]].variables
+        for variable in about["variables"].values():
+            array = stored[variable["stored"]]
+            itemsize = max(np.dtype(variable["dtype"]).itemsize, np.dtype(array.dtype).itemsize)
+            claimed += math.prod(map(int, array.shape)) * itemsize
+    if claimed > (limit := default_memory()):
+        raise DataError(
+            f"{path} claims {format_bytes(claimed)} of arrays, and the limit is the memory of "
+            f"{format_bytes(limit)}. Open parts of it with xarray or h5py."
+        )
+
+
+def _read(group: h5netcdf.Group, about: Json) -> xarray.Dataset:
     import xarray
 
-    data: dict[Any, Any] = {}
-    coords: dict[Any, Any] = {}
+    data, coords = {}, {}
     for name, variable in about["variables"].items():
         array = np.asarray(group.variables[variable["stored"]][...])
         if variable["coding"] == "json":
             items = map(_from_json, array.ravel().tolist())
             array = np.fromiter(items, object, array.size).reshape(array.shape)
         array = array.astype(variable["dtype"], copy=False)
-        (coords if variable["coordinate"] else data)[name] = (
-            variable["dims"],
-            array,
-            variable["attrs"],
-        )
+        if variable["coordinate"]:
+            coords[name] = variable["dims"], array, variable["attrs"]
+        else:
+            data[name] = variable["dims"], array, variable["attrs"]
     return xarray.Dataset(data, coords, about["attrs"])

@@ -14,11 +14,13 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from ..reducers.base import Arrays, Attributes, Reducer
 from ..reducers.collect import Collect
 from ..reducers.combining import Outputs
-from ..reducers.extremes import Max, Min, TopK
+from ..reducers.covariance import Covariance
+from ..reducers.extremes import Max, Min
 from ..reducers.histogram import Histogram
 from ..reducers.moments import MeanStd
-from ..reducers.pairs import Covariance, Ratio
+from ..reducers.ratio import Ratio
 from ..reducers.sums import Count, Sum
+from ..reducers.top import TopK
 
 _BUILT_IN: dict[str, type[Reducer]] = {
     "Collect": Collect,

@@ -61,7 +61,7 @@ from extra_data.components import AGIPD1M
 def compiled():
     modules = [m for name, m in sys.modules.items() if name.startswith("trainmap.reducers.")]
     loops = [x for m in modules for x in vars(m).values() if type(x).__name__ == "_Loop"]
-    return {(x.__name__, s) for x in loops for s in x._compiled.signatures}
+    return {(x.__name__, s) for x in loops if x._compiled for s in x._compiled.signatures}
 
 source = AGIPD1M(extra_data.RunDirectory(sys.argv[1], parallelize=False))
 reducers = dict(enumerate([

@@ -265,3 +265,12 @@ def test_check_reducer_does_not_pass_for_lack_of_rows():
         check_reducer(Total(), np.ones(2))
     with pytest.raises(ValueError, match="leave in"):
         check_reducer(Total(where="never"), {"data": np.ones(5), "never": np.zeros(5, bool)})
+
+
+def test_a_claimed_size_is_refused_before_it_is_built():
+    with pytest.raises(ValueError, match="at most 16,777,216 rows"):
+        tm.TopK(k=10**12)
+    with pytest.raises(ValueError, match="1 to 16,777,216 bins"):
+        tm.Histogram(bins=range(10**12))
+    with pytest.raises(MemoryError):
+        tm.reduce({"top": tm.TopK(k=2**24)}, np.ones((2, 1024, 1024)), backend="serial")

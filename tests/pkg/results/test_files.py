@@ -147,3 +147,22 @@ def test_a_file_of_version_1_opens_and_combines():
     assert old["hits"]["value"].values.tolist() == [True, False, True]
     assert old.report.processed == 3
     assert tm.combine([old, old])["total"]["sum"].item() == 6 * 2**62
+
+
+def test_a_pipe_and_a_claim_beyond_the_memory_are_refused(tmp_path):
+    result = run({"s": tm.Sum()}, np.ones((2, 3)))
+    os.mkfifo(tmp_path / "pipe")
+    for use in (tm.load, result.save):
+        with pytest.raises(tm.DataError, match="is a pipe"):
+            use(tmp_path / "pipe")
+    result.save(tmp_path / "x.h5")
+    with h5py.File(tmp_path / "x.h5", "a") as file:
+        del file["s/sum"], file["s/count"], file["s/dim_0"]
+        scale = file["s"].create_dataset("dim_0", (10**15,), "f4", chunks=(10,))
+        scale.make_scale()
+        for name in ("sum", "count"):
+            file["s"].create_dataset(name, (10**15,), "f8", chunks=(10,)).dims[0].attach_scale(
+                scale
+            )
+    with pytest.raises(tm.DataError, match="x.h5 claims .* limit"):
+        tm.load(tmp_path / "x.h5")
