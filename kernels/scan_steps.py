@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +40,9 @@ class MeanOfImage(RoiSums):
     Modules see different parts of the pattern, so a frame that lacks one of them gives NaN.
     """
 
+    acts_on = "module"
+    adds_up = True
+
     def __init__(self, roi: object, mask: ArrayLike | None, mask_bits: int | None) -> None:
         super().__init__({"roi": roi}, mask=mask, mask_bits=mask_bits)
 
@@ -51,8 +55,10 @@ class MeanOfImage(RoiSums):
         names, starts = np.unique(module, return_index=True)
         return names, np.split(pixels, starts[1:])
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        sums, counts = super().__call__(data, mask).values()
+    def after_adding(self, totals: Mapping[str, Array]) -> Mapping[str, Array]:
+        if SIGNAL in totals:  # A call on whole frames has finished them itself.
+            return totals
+        sums, counts = totals["roi_sum"], totals["roi_pixels"]
         good_pixels = np.where(counts.all(axis=1), counts.sum(axis=1), np.nan)
         return {SIGNAL: sums.sum(axis=1) / good_pixels}
 
