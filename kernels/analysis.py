@@ -6,15 +6,19 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
+
 import trainmap as tm
 
-from .pixels import Name
+from .pixels import Array
 
 if TYPE_CHECKING:
     import xarray
 
 # The names of results. Mapping is invariant in its keys, so users' dicts of str need Any here.
 Reducers = Mapping[Any, tm.Reducer]
+Arrays = dict[str, Array]
+Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,38 @@ class Analysis:
     def then(self, step: Callable[[tm.Result], tm.Result]) -> Analysis:
         """The analysis with one more step at the end."""
         return dataclasses.replace(self, finish=lambda result: step(self.finish(result)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How `tm.combine` treats the dataset of an analysis.
+
+    Attributes
+    ----------
+    combine
+        A function like `tm.Reducer.combine_outputs`.
+    names, optional
+        The outputs that the dataset always has, and those that it may have. Any other is a
+        user's change, and is refused.
+    united
+        Dimensions besides the groups whose labels may differ. Both sides are spread over them all.
+    per_row
+        Whether the outputs run along frames, and not along groups.
+    """
+
+    combine: Callable[[Arrays, Arrays, Attributes], Arrays]
+    names: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    united: tuple[str, ...] = ()
+    per_row: bool = False
+
+
+def pooled_mean(first: Arrays, second: Arrays, mean: str, count: str) -> Array:
+    """The mean over both sides, each of which has these two arrays."""
+    old, new = (
+        {"mean": side[mean], "std": np.zeros(()), "count": side[count]} for side in (first, second)
+    )
+    return tm.MeanStd.combine_outputs(old, new, {"ddof": 0})["mean"]
 
 
 def attributes(
@@ -66,18 +102,3 @@ def with_more(own: Mapping[str, tm.Reducer], also: Reducers | None, *taken: str)
     if clash := {*own, *taken} & set(also or ()):
         raise ValueError(f"The names {sorted(clash)} are the analysis's own. Choose others.")
     return {**own, **(also or {})}
-
-
-def resolve(source: tm.Functor, field: Name | None) -> tuple[Name, tm.Field]:
-    """The full name and the description of the field that a user means."""
-    # The selected field comes first, before any that travel with it unseen.
-    return next(iter(source.select(field or "data").fields.items()))
-
-
-def beside(source: tm.Functor, field: Name, key: str) -> Name | None:
-    return source.sibling(field, key)
-
-
-def in_turn(reports: Sequence[tm.Report]) -> tm.Report:
-    """One report for the passes over several runs."""
-    return sum(reports[1:], reports[0])

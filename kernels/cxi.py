@@ -233,13 +233,13 @@ class _CxiWrite(tm.Write):
         )
         self._numbers = numbers
 
-    def _complete(self, root: h5py.File) -> None:
+    def complete(self, file: h5py.File) -> None:
         import h5py
 
-        entry, detector = root["entry_1"], root[_DETECTOR]
-        root["cxi_version"] = [_CXI_VERSION]
+        entry, detector = file["entry_1"], file[_DETECTOR]
+        file["cxi_version"] = [_CXI_VERSION]
         entry["data_1"] = h5py.SoftLink(f"/{_DETECTOR}")
-        self._identify_frames(root)
+        self._identify_frames(file)
         detector["experiment_identifier"] = h5py.SoftLink("/entry_1/experiment_identifier")
 
         axes = ["experiment_identifier", "y", "x"]
@@ -256,15 +256,15 @@ class _CxiWrite(tm.Write):
         if "cellId" in entry:
             entry["cellId"].attrs["axes"] = ":".join(axes[: entry["cellId"].ndim])
 
-    def _identify_frames(self, root: h5py.File) -> None:
+    def _identify_frames(self, file: h5py.File) -> None:
         """Add each frame's IDs, and its name such as ``10042:8``."""
         import h5py
 
-        entry = root["entry_1"]
+        entry = file["entry_1"]
         labels = {}
         for name in ("trainId", "pulseId", "frame"):
-            if name in root:
-                labels[name] = root[name][:].reshape(-1)
+            if name in file:
+                labels[name] = file[name][:].reshape(-1)
         for name in {"trainId", "pulseId"} & set(labels):
             ids = labels[name]
             unsigned = ids.dtype.kind == "i" and not (ids < 0).any()

@@ -10,10 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import Outputs, join_rows
-from ..results.rules import Rule
-from .analysis import Analysis, Reducers, attributes, with_more
+from .analysis import Arrays, Attributes, Rule, Analysis, Reducers, attributes, with_more
 from .lit import LitPixels
 from .pixels import Array, Name, finite
 
@@ -131,8 +128,9 @@ def _judge(lit: Array, sigmas: float, window: int) -> Arrays:
 
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
     """The frames are judged again, since the windows now reach from one run into the next."""
-    rows = join_rows({name: first[name] for name in first if name != "rate"}, second)
+    per_frame = {name: array for name, array in first.items() if name != "rate"}
+    rows = tm.Collect.combine_outputs(per_frame, second, attrs)
     return rows | _judge(rows["lit"], attrs["sigmas"], attrs["window"])
 
 
-RULE = Rule(_combine, Outputs(("lit", "limit", "hit", "rate")), per_row=True)
+RULE = Rule(_combine, ("lit", "limit", "hit", "rate"), per_row=True)

@@ -6,9 +6,8 @@ import numpy as np
 
 import trainmap as tm
 
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import Outputs, pool_means
-from ..results.rules import Rule
+from .analysis import Arrays, Attributes, Rule, pooled_mean
+
 
 
 def with_mean_image(result: tm.Result) -> tm.Result:
@@ -21,8 +20,8 @@ def with_mean_image(result: tm.Result) -> tm.Result:
 
 
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    mean, _ = pool_means((first["count"], second["count"]), (first["mean"], second["mean"]))
+    mean = pooled_mean(first, second, "mean", "count")
     return {"mean": mean.astype(np.float32), "count": first["count"] + second["count"]}
 
 
-RULE = Rule(_combine, Outputs(("mean", "count")))
+RULE = Rule(_combine, ("mean", "count"))

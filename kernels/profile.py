@@ -9,10 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import Outputs
-from ..results.rules import Rule
-from .analysis import Analysis, Reducers, attributes, with_more
+from .analysis import Arrays, Attributes, Rule, Analysis, Reducers, attributes, with_more
 from .azimuthal import Azimuthal
 from .pixels import Array, Name
 
@@ -114,5 +111,5 @@ def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
     return {"signal": signal, "norm": norm, "intensity": _intensity(signal, norm)}
 
 
-RULE = Rule(_combine, Outputs(("signal", "norm", "intensity")))
-FRAMES_RULE = Rule(tm.Collect.combine_outputs, Outputs(("intensity",)), per_row=True)
+RULE = Rule(_combine, ("signal", "norm", "intensity"))
+FRAMES_RULE = Rule(tm.Collect.combine_outputs, ("intensity",), per_row=True)

@@ -14,10 +14,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import Outputs
-from ..results.rules import Rule
-from .analysis import attributes
+from .analysis import Arrays, Attributes, Rule, attributes
 from .pixels import Array
 
 if TYPE_CHECKING:
@@ -190,4 +187,4 @@ _VARIABLES = (
     *(f"{side}_{name}" for side in _SIDES for name in _RATIO_SUMS),
     *(f"dark_{name}" for name in _DARK_SUMS),
 )
-RULE = Rule(_combine, Outputs((), optional=_VARIABLES))
+RULE = Rule(_combine, (), optional=_VARIABLES)

@@ -10,11 +10,11 @@ import numpy as np
 
 import trainmap as tm
 
-from ..functors.sources.euxfel.xgm import ALL_PULSES, own_pulses_key
 from . import identity
 from .pixels import Name
 
 _DETECTOR = "det"  # The key of the signal's source in the join.
+_ALL_PULSES = "data.intensityTD"
 _TRAINS_COMPARED = 16
 
 
@@ -38,7 +38,8 @@ class ScanInputs:
         if (name := self._field_called(given)) is not None:
             self._fields[role] = name
             return
-        source = tm.trains(_own_pulses(given) if role == "i0" else given)
+        _warn_of_two_beamlines(given)
+        source = tm.trains(given)
         try:
             self._others[role] = source.select("data")
         except KeyError:
@@ -110,30 +111,22 @@ def is_extra_scan(delay: object) -> bool:
     return components is not None and isinstance(delay, components.Scan)
 
 
-def _own_pulses(i0: object) -> object:
-    """Of a whole XGM from EXtra-data, the key with the pulses of the instrument's beamline."""
+def _warn_of_two_beamlines(i0: object) -> None:
+    """An XGM's key with all the pulses is right only while one beamline has none."""
     extra_data = sys.modules.get("extra_data")
-    if extra_data is None:
-        return i0
-    if isinstance(i0, extra_data.SourceData) and ALL_PULSES in i0:
-        return i0[own_pulses_key(i0.source, i0.keys())]
-    if isinstance(i0, extra_data.KeyData) and i0.key == ALL_PULSES and i0.files:
-        _warn_of_two_beamlines(i0.source, i0.files[0].filename)
-    return i0
-
-
-def _warn_of_two_beamlines(xgm: str, path: str) -> None:
-    """The key with all pulses is right only while one beamline has none."""
-    from extra_data import H5File
-
-    with H5File(path) as file:
+    if extra_data is None or not isinstance(i0, extra_data.KeyData):
+        return
+    if i0.key != _ALL_PULSES or not i0.files:
+        return
+    xgm = i0.source
+    with extra_data.H5File(i0.files[0].filename) as file:
         keys = [f"data.intensitySa{sase}TD" for sase in (1, 3)]
         if not all(key in file[xgm] for key in keys):
             return
         first_trains = [file[xgm, key][:_TRAINS_COMPARED].ndarray() for key in keys]
     if all((slots != 1).any() for slots in first_trains):  # 1 is the padding.
         warnings.warn(
-            f"{ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may be "
+            f"{_ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may be "
             f"divided by the other beamline's. Give {' or '.join(keys)} as i0.",
-            stacklevel=6,
+            stacklevel=5,
         )

@@ -9,10 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import Outputs, pool_means
-from ..results.rules import Rule
-from .analysis import attributes
+from .analysis import Arrays, Attributes, Rule, pooled_mean, attributes
 
 MATRICES = ("correlation", "two_time")
 
@@ -55,9 +52,9 @@ class CorrelationMaker:
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
     both = {}
     for name in MATRICES:
-        trains = first[f"{name}_trains"], second[f"{name}_trains"]
-        both[name], _ = pool_means(trains, (first[name], second[name]))
-        both[f"{name}_trains"] = trains[0] + trains[1]
+        trains = f"{name}_trains"
+        both[name] = pooled_mean(first, second, name, trains)
+        both[trains] = first[trains] + second[trains]
     g2 = tm.MeanStd.combine_outputs(_as_mean_std(first), _as_mean_std(second), {"ddof": 1})
     error = g2["std"] / np.sqrt(g2["count"])
     return both | {"g2": g2["mean"], "g2_error": error, "trains": g2["count"]}
@@ -69,4 +66,4 @@ def _as_mean_std(side: Arrays) -> Arrays:
 
 
 _VARIABLES = (*MATRICES, "g2", "g2_error", "trains", *(f"{name}_trains" for name in MATRICES))
-RULE = Rule(_combine, Outputs(_VARIABLES, united=("frame_a", "frame_b", "lag")))
+RULE = Rule(_combine, _VARIABLES, united=("frame_a", "frame_b", "lag"))

@@ -81,15 +81,22 @@ def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
     """The rule of a dataset with these attributes, if it has one that this process knows."""
     name = str(attributes.get("combines_as", attributes.get("reducer", "")))
     if name.startswith("kernels."):
-        # The analyses are a layer above, and a program that only loads results never imports them.
-        analyses: Mapping[str, Rule] = importlib.import_module("trainmap.kernels.rules").RULES
-        return analyses.get(name)
+        return _rule_of_analysis(name)
     kind = _BUILT_IN.get(name) or _used.get(name) or _loaded_class(name)
     owner = None if kind is None else _owner_of_rule(kind)
     if owner is None:
         return None
     outputs = owner._outputs if owner in _BUILT_IN.values() else None
     return Rule(owner.combine_outputs, outputs, owner.per_row)
+
+
+def _rule_of_analysis(name: str) -> Rule | None:
+    # The analyses are a layer above, and a program that only loads results never imports them.
+    declared = importlib.import_module("trainmap.kernels.rules").RULES.get(name)
+    if declared is None:
+        return None
+    outputs = Outputs(declared.names, declared.optional, united=declared.united)
+    return Rule(declared.combine, outputs, declared.per_row)
 
 
 def _owner_of_rule(kind: type[Reducer]) -> type[Reducer] | None:

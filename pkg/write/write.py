@@ -107,8 +107,11 @@ class Write(Sink):
         changed._storage = dataclasses.replace(self._storage, **sizes)
         return changed
 
-    def _complete(self, root: h5py.File) -> None:
-        """Add what a subclass's format needs besides the rows. It runs in the caller."""
+    def complete(self, file: h5py.File) -> None:
+        """For a subclass: add what its format needs besides the rows, such as links.
+
+        It runs in the caller, once the file has all its rows and before it gets its name.
+        """
 
     @contextlib.contextmanager
     def open(self, feed: Feed, shares: int, resumable: bool) -> Iterator[OpenSink]:
@@ -134,7 +137,7 @@ class Write(Sink):
             self._storage,
             self._storage.small_shares // max(shares, _FEWEST_SHARES),
         )
-        destination = Destination(path, self._overwrite, self._single_file, self._complete)
+        destination = Destination(path, self._overwrite, self._single_file, self.complete)
         busy = FileExistsError(f"Another reducer or call is writing {path}. Choose another path.")
         with exclusive(path, busy), Output(destination, parts, resumable) as output:
             yield output
