@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from .analysis import Arrays, Attributes, Rule, Analysis, Reducers, attributes, with_more
+from .analysis import Analysis, Arrays, Attributes, Reducers, Rule, attributes, with_more
 from .lit import LitPixels
 from .pixels import Array, Name, finite
 

@@ -9,7 +9,6 @@ import trainmap as tm
 from .analysis import Arrays, Attributes, Rule, pooled_mean
 
 
-
 def with_mean_image(result: tm.Result) -> tm.Result:
     """Turn the `tm.Sum` called ``"image"`` into a ``mean`` of float32."""
     total = result["image"]

@@ -9,7 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from .analysis import Arrays, Attributes, Rule, Analysis, Reducers, attributes, with_more
+from .analysis import Analysis, Arrays, Attributes, Reducers, Rule, attributes, with_more
 from .azimuthal import Azimuthal
 from .pixels import Array, Name
 

@@ -16,7 +16,7 @@ from .mask import Mask
 from .pixels import Array, Name
 from .regions import region_mask
 from .scan_curve import CurveMaker
-from .scan_inputs import ScanInputs, is_extra_scan
+from .scan_inputs import ScanInputs, comes_from_extra
 from .scan_steps import SIGNAL, Flags, MeanOfImage, Renamed, SumOfSlots, Unpadded, sum_of_pulses
 
 Slots = slice | Sequence[int] | Array
@@ -57,15 +57,15 @@ def scan(
         The signal of each frame. A number or a profile is used as it is. An image gives the mean of
         its good pixels in `roi`, and is left out if a module that the ROI touches is absent.
     i0
-        The pulse energy: for each frame or train, or the XGM's array of slots for each train. Of a
-        whole XGM, such as ``run[name]``, the pulses of the instrument's own beamline are used.
+        The pulse energy: for each frame or train, or the XGM's array of slots for each train.
+        EXtra's ``XGM`` gives the pulses of the instrument's own beamline.
     delay
         The motor's position in each train, or EXtra's ``Scan``.
     pattern
         Labels that repeat along the frames of a train: ``"on"``, ``"off"``, None for a frame to
         leave out, and ``"dark"`` for one without X-rays, whose mean is subtracted and which takes
-        no slot. Or a source that is true for the pumped frames or trains. If nothing is pumped,
-        give None, or labels without ``"off"``.
+        no slot. Or a source that is true for the pumped frames or trains, or EXtra's
+        ``PumpProbePulses``. If nothing is pumped, give None, or labels without ``"off"``.
     bins, tolerance
         The edges of the delay bins. Without them the motor's steps are found, within a `tolerance`
         that is about seven times its jitter unless given.
@@ -171,7 +171,7 @@ def scan_analysis(
 
     inputs = ScanInputs(*_with_signal(source, field, per_pixel, roi, mask, mask_bits))
     inputs.add("i0", i0)
-    if not is_extra_scan(delay):
+    if not comes_from_extra(delay, "Scan"):
         inputs.add("delay", delay)
     if veto is not None:
         inputs.add("veto", veto)

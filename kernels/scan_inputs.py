@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class ScanInputs:
             self._fields[role] = name
             return
         _warn_of_two_beamlines(given)
-        source = tm.trains(given)
+        source = tm.trains(_as_slots(given))
         try:
             self._others[role] = source.select("data")
         except KeyError:
@@ -105,10 +106,26 @@ class ScanInputs:
         return ".".join([_DETECTOR, name] if isinstance(name, str) else [_DETECTOR, *name])
 
 
-def is_extra_scan(delay: object) -> bool:
-    """Whether this is EXtra's ``Scan``, which cannot be unless EXtra has been imported."""
+def comes_from_extra(given: object, kind: str) -> bool:
+    """Whether this is such a component of EXtra, which it cannot be unless EXtra is imported."""
     components = sys.modules.get("extra.components")
-    return components is not None and isinstance(delay, components.Scan)
+    return components is not None and isinstance(given, getattr(components, kind))
+
+
+def _as_slots(given: Any) -> object:
+    """EXtra's XGM or pump pattern, as an array for each train with a slot for each X-ray pulse.
+
+    Slots, unlike rows that are joined by their places, can pass over dark frames.
+    """
+    if comes_from_extra(given, "XGM"):
+        energies = given.pulse_energy()
+        return energies.drop_vars("pulseIndex", errors="ignore").rename(pulseIndex="slot")
+    if comes_from_extra(given, "PumpProbePulses"):
+        pulses = given.pulse_ids().index.to_frame(index=False).query("fel")
+        pulses = pulses.assign(slot=pulses.groupby("trainId").cumcount())
+        flags = pulses.set_index(["trainId", "slot"])["ppl"].astype(float).unstack()
+        return tm.trains(flags.to_numpy(), train_ids=flags.index.to_numpy())
+    return given
 
 
 def _warn_of_two_beamlines(i0: object) -> None:
@@ -126,7 +143,7 @@ def _warn_of_two_beamlines(i0: object) -> None:
         first_trains = [file[xgm, key][:_TRAINS_COMPARED].ndarray() for key in keys]
     if all((slots != 1).any() for slots in first_trains):  # 1 is the padding.
         warnings.warn(
-            f"{_ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may be "
-            f"divided by the other beamline's. Give {' or '.join(keys)} as i0.",
+            f"{_ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may "
+            f"be divided by the other beamline's. Give {' or '.join(keys)} as i0.",
             stacklevel=5,
         )

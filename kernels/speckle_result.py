@@ -9,7 +9,7 @@ import numpy as np
 
 import trainmap as tm
 
-from .analysis import Arrays, Attributes, Rule, pooled_mean, attributes
+from .analysis import Arrays, Attributes, Rule, attributes, pooled_mean
 
 MATRICES = ("correlation", "two_time")
 

@@ -55,6 +55,25 @@ def test_scan(run):
     np.testing.assert_allclose(names["curve"]["ratio"], names["truth"].curve, atol=0.02)
 
 
+def test_a_scan_over_three_raw_runs(run):
+    names = run("pump_probe_runs")
+    curve = names["curve"]
+    assert (abs(curve["ratio"] - names["truth"].curve) < 4 * curve["ratio_error"]).all()
+    assert (curve["ratio_error"] < 0.01).all() and (curve["on_count"] == 3 * 4 * 2).all()
+
+
+def test_sfx_from_raw_frames_to_cxi(run):
+    pytest.importorskip("extra.calibration")
+    names = run("sfx")
+    truth, frames = names["truth"], names["frames"]
+    trains, places = truth.hits.nonzero()
+    planted = zip(truth.train_ids[trains], truth.pulse_ids[places], strict=True)
+    assert names["names"] == [f"{train}:{pulse}" for train, pulse in planted]
+    expected = np.where(truth.mask, np.nan, photons_of(truth)[truth.hits.ravel()])
+    np.testing.assert_allclose(frames[:, 3:5], expected, atol=1, rtol=0.05)
+    assert np.isnan(np.delete(frames, [3, 4], axis=1)).all()
+
+
 def test_photons(run):
     names = run("photons")
     assert int(names["photons"].sum()) == pytest.approx(photons_of(names["truth"]).sum(), abs=5)

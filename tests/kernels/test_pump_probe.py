@@ -177,11 +177,35 @@ def test_a_scan_per_pixel_gives_difference_images(roi):
     assert curve["difference"].shape[1] == 2 or curve["difference"][:, 0].isnull().all()
 
 
-def test_a_whole_xgm_gives_the_pulses_of_its_own_beamline(tmp_path):
-    options = {"module_shape": (8, 8), "rate": 30, "hit_rate": 0, "shared_tunnel": True}
-    truth = tm.testing.write_run(tmp_path, **options)
+def test_extras_components_give_the_own_beamline_the_pump_and_the_steps(tmp_path):
+    components = pytest.importorskip("extra.components")
+    options = {"module_shape": (8, 8), "rate": 30, "hit_rate": 0, "trains": 40}
+    truth = tm.testing.write_run(tmp_path, shared_tunnel=True, pumped=0.5, **options)
     run = RunDirectory(tmp_path)
-    detector, motor, xgm = AGIPD1M(run), run[truth.motor], run[truth.xgm[0]]
-    xarray.testing.assert_equal(scan(detector, xgm, motor), scan(detector, run[truth.xgm], motor))
+    detector, motor = AGIPD1M(run), run[truth.motor]
+    flags = tm.trains(truth.pumped, train_ids=truth.train_ids)
+    expected = scan(detector, run[truth.xgm], motor, pattern=flags)
+    assert (abs(expected["ratio"] - truth.curve) < 4 * expected["ratio_error"]).all()
+    pump = components.PumpProbePulses(run, pulse_offset=0)
+    found = scan(detector, components.XGM(run), motor, pattern=pump)
+    xarray.testing.assert_allclose(found, expected)
+    found = scan(detector, run[truth.xgm], components.Scan(run[truth.motor[0]]), pattern=flags)
+    np.testing.assert_allclose(found["delay"], truth.delays, atol=2e-3)
+    np.testing.assert_allclose(found["ratio"], truth.curve, atol=0.05)
     with pytest.warns(UserWarning, match="SASE1 and SASE3 together"):
-        scan(detector, xgm["data.intensityTD"], motor)
+        scan(detector, run[truth.xgm[0], "data.intensityTD"], motor)
+
+
+def test_files_that_lost_frames_need_the_pulse_ids(tmp_path):
+    options = {"module_shape": (8, 8), "rate": 30, "hit_rate": 0, "trains": 40}
+    truth = tm.testing.write_run(tmp_path, vetoes=0.3, **options)
+    run = RunDirectory(tmp_path)
+    inputs = AGIPD1M(run), run[truth.xgm], run[truth.motor]
+    with pytest.raises(tm.DataError, match="is pulse.*lost frames.*pulse_ids="):
+        scan(*inputs)
+    curve = scan(*inputs, pulse_ids=truth.pulse_ids)
+    assert (abs(curve["ratio"] - truth.curve) < 4 * curve["ratio_error"]).all()
+    assert (curve["ratio_error"] < 0.03).all()
+    assert curve["on_count"].sum() == (truth.kept & truth.pumped).sum()
+    with pytest.raises(tm.DataError, match="no frame is 'dark'"):
+        scan(*inputs, pulse_ids=truth.pulse_ids, pattern=["on", "off", "dark"])
