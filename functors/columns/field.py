@@ -105,12 +105,14 @@ def narrowed(field: Field, region: Region) -> Field:
     index = as_index(region)
     kept = {axis: part for axis, part in enumerate(index) if isinstance(part, slice)}
     axes = field.axes
-    has_flags = bool(kept) and np.shape(field.bad_pixels) == field.shape
+    bad_pixels = None
+    if kept and field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
+        bad_pixels = field.bad_pixels[index]
     return dataclasses.replace(
         field,
         shape=tuple(len(part) for part in region if isinstance(part, range)),
         modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
-        bad_pixels=field.bad_pixels[index] if has_flags and field.bad_pixels is not None else None,
+        bad_pixels=bad_pixels,
         dims=None if field.dims is None else tuple(axes[axis] for axis in kept),
         coords={
             axes[axis]: field.coords[axes[axis]][part]

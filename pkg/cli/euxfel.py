@@ -195,7 +195,7 @@ class Run:
 
     def _check_indexes(self, sources: Iterable[str], group: str) -> None:
         """Go on without the files whose index of this group is unsound, or refuse them."""
-        damaged = {}
+        damaged: dict[str, str] = {}
         for source in self._current(sources):
             files = [file.filename for file in self.data[source].files]
             damaged |= damaged_files(files, {source: [group]})

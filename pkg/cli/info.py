@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.columns.column import Column, walk
+from ..functors.columns.field import Name
 from ..functors.columns.stored import Stored
 from ..functors.h5.dataset import Part
 from ..functors.h5.files import opened
@@ -22,14 +24,19 @@ from .display import Answer, counted, printable, table
 from .inputs import Input
 from .invocation import Invocation
 
+# A part of the JSON document.
+Facts = dict[str, Any]
+# The first and the last ID of consecutive trains.
+Span = tuple[int | str, int | str]
+
 _GAPS_SHOWN = 3
 
 
 def info(call: Invocation) -> Answer:
     found = Input(call, call.paths)
-    facts: dict[str, Any] = {"kind": found.kind, "files": len(found.files)}
-    lines = [f"{' '.join(call.paths[:3])}{' ...' * (len(call.paths) > 3)}"]
-    lines[0] += f": {_KINDS[found.kind]}"
+    facts: Facts = {"kind": found.kind, "files": len(found.files)}
+    paths = call.paths if len(call.paths) <= 3 else [*call.paths[:3], "..."]
+    lines = [f"{' '.join(paths)}: {_KINDS[found.kind]}"]
     if found.kind in ("run", "hdf5"):
         lines[0] += f", {counted(len(found.files), 'file')}"
     try:
@@ -64,38 +71,42 @@ _KINDS = {
 }
 
 
-def _spans(ids: Array) -> list[list[Any]]:
+def _spans(ids: Array) -> list[Span]:
     """The first and last ID of each run of consecutive ones."""
     if not len(ids) or ids.dtype.kind not in "iu":
-        return [[each, each] for each in ids.tolist()]
+        return [(each, each) for each in ids.tolist()]
     ends = (np.diff(ids) != 1).nonzero()[0]
-    return np.stack([ids[np.append(0, ends + 1)], ids[np.append(ends, -1)]], axis=1).tolist()  # type: ignore[no-any-return]
+    firsts, lasts = ids[np.append(0, ends + 1)], ids[np.append(ends, -1)]
+    return list(zip(firsts.tolist(), lasts.tolist(), strict=True))
 
 
-def _gaps_in_words(spans: list[list[Any]]) -> str:
+def _gaps_in_words(spans: list[Span]) -> str:
     shown = [f"{a}" if a == b else f"{a}-{b}" for a, b in spans[:_GAPS_SHOWN]]
-    return ", ".join(shown + ["..."] * (len(spans) > _GAPS_SHOWN))
+    if len(spans) > _GAPS_SHOWN:
+        shown.append("...")
+    return ", ".join(shown)
 
 
-def _trains(ids: Array) -> dict[str, Any]:
+def _trains(ids: Array) -> Facts:
     ordered = np.unique(ids)
     spans = _spans(ordered) if ids.dtype.kind in "iu" else []
-    gaps = [[before[1] + 1, after[0] - 1] for before, after in zip(spans, spans[1:])]  # noqa: B905, RUF007
+    gaps = [(int(one[1]) + 1, int(other[0]) - 1) for one, other in itertools.pairwise(spans)]
     first, last = ordered[[0, -1]].tolist() if len(ids) else (None, None)
     return {"trains": len(ids), "first_train": first, "last_train": last, "gaps": gaps}
 
 
-def _trains_in_words(facts: dict[str, Any]) -> str:
+def _trains_in_words(facts: Facts) -> str:
     text = counted(facts["trains"], "train")
     if facts["trains"]:
         text += f", IDs {facts['first_train']} to {facts['last_train']}"
     return text + (f", without {_gaps_in_words(facts['gaps'])}" if facts["gaps"] else "")
 
 
-def _fields(source: tm.Functor, every: bool) -> Iterator[dict[str, Any]]:
+def _fields(source: tm.Functor, every: bool) -> Iterator[Facts]:
     columns = source._bind().columns
-    largest: dict[Any, Any] = {}
-    for name in sorted(columns, key=lambda name: -_size(columns[name]) * _is_value(name)):
+    # In a run, each source is shown by its largest key, which should not be a timestamp.
+    largest: dict[str, Name] = {}
+    for name in sorted(columns, key=lambda name: (_is_timestamp(name), -_size(columns[name]))):
         largest.setdefault(name[0], name)
     for name, column in columns.items():
         if every or largest[name[0]] == name:
@@ -112,8 +123,8 @@ def _fields(source: tm.Functor, every: bool) -> Iterator[dict[str, Any]]:
             } | storage_of(column)
 
 
-def _is_value(name: Any) -> bool:
-    return not name[-1].endswith(".timestamp")
+def _is_timestamp(name: Name) -> bool:
+    return name[-1].endswith(".timestamp")
 
 
 def _size(column: Column) -> int:
@@ -129,7 +140,7 @@ def stacks(column: Column) -> Iterator[tuple[Stored, Stack]]:
                 yield each, store
 
 
-def storage_of(column: Column) -> dict[str, Any]:
+def storage_of(column: Column) -> Facts:
     """Describing a file lists its chunks, so the first and the last stand for all."""
     parts: list[Part] = []
     for _, stack in stacks(column):
@@ -138,19 +149,19 @@ def storage_of(column: Column) -> dict[str, Any]:
     return _storage(part.describe() for part in parts)
 
 
-def _storage(described: Iterable[dict[str, Any]]) -> dict[str, Any]:
+def _storage(described: Iterable[Facts]) -> Facts:
     """How the parts are stored. One that the fast reader declines speaks for all."""
     part = min(described, key=lambda part: bool(part["direct"]), default={})
     found = {key: part.get(key) for key in ("layout", "chunks", "filters", "reason")}
     return found | {"fast": part.get("direct")}
 
 
-def _datasets(path: str) -> Iterator[dict[str, Any]]:
+def _datasets(path: str) -> Iterator[Facts]:
     import h5py
 
     with opened(path) as file:
         for name in sorted(_listing(file, "/")):
-            found: dict[str, Any] = {"name": name}
+            found: Facts = {"name": name}
             try:
                 node = file[name]
                 if not isinstance(node, h5py.Dataset):
@@ -165,16 +176,16 @@ def _datasets(path: str) -> Iterator[dict[str, Any]]:
             yield found
 
 
-def _table(fields: list[dict[str, Any]]) -> str:
-    def stored(field: dict[str, Any]) -> str:
+def _table(fields: list[Facts]) -> str:
+    def stored(field: Facts) -> str:
         chunks = field.get("chunks")
         layout = f"chunks {_shape(chunks)}" if chunks else field.get("layout")
         return " + ".join(filter(None, [layout, *(field.get("filters") or ())]))
 
-    def fast(field: dict[str, Any]) -> str:
+    def fast(field: Facts) -> str:
         return {True: "yes", None: ""}.get(field.get("fast"), f"no: {field.get('reason')}")
 
-    columns: dict[str, Any] = {
+    columns: dict[str, Callable[[Facts], str]] = {
         "name": lambda field: field["name"],
         "trains": lambda field: f"{field['trains']:,}" if "trains" in field else "",
         "rows": lambda field: f"{field['rows']:,}" if "rows" in field else "",

@@ -241,7 +241,7 @@ class Module:
         if self.model.name == "agipd":
             return np.stack([values, self._digital(stages, cell, rng)])
         if self.model.name == "lpd":
-            return values | (stages.astype(np.uint16) << LPD_GAIN_SHIFT)
+            return np.asarray(values | (stages.astype(np.uint16) << LPD_GAIN_SHIFT))
         if self.model.name == "dssc":
             # Its 8 bits run from 1 to 256, and 256 is stored as 0.
             return np.asarray(np.maximum(values, 1) % 256, np.uint16)
