@@ -1,0 +1,1 @@
+"""Reducing a run while its files are still being written."""

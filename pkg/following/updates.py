@@ -1,0 +1,284 @@
+"""Bringing the totals up to a mark. Each update is an ordinary reduction of the new trains.
+
+An update is merged into the totals only once it is complete, so one that fails changes nothing.
+
+The user's ``source`` gets only the new part of the run if its steps see one train at a time.
+Otherwise it gets the whole run so far, and the new trains are taken from its end. Since ``source``
+may do anything with the run, the first way is checked against the second whenever the number of
+trains has doubled, and at the end.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..engine.call import Call
+from ..engine.reduce import Reduction
+from ..functors.columns.column import walk
+from ..functors.functor import Functor
+from ..planning.tuning import Tuning
+from ..reducers.base import Reducer
+from ..results.provenance import provenance
+from ..results.report import Report
+from ..results.result import Result
+from ..workers.backend import Backend
+from ..workers.options import Options
+from .locality import imprints, is_local
+from .progress import Progress
+from .recording import Recording
+from .scan_steps import with_stand_ins
+from .totals import Total, check_feed, check_reducers, in_words, without_regions
+
+log = logging.getLogger("trainmap")
+
+# What EXtra-data, EXtra and joins raise when a source is not in the run, or has no trains yet.
+NOT_YET = (LookupError, ValueError, RuntimeError)
+
+
+def _unchanged(result: Result) -> Result:
+    return result
+
+
+class Job(NamedTuple):
+    """What is to be done with a part of a run. `finish` turns the totals into the result shown."""
+
+    reducers: Mapping[Any, Reducer]
+    source: Functor
+    finish: Callable[[Result], Result] = _unchanged
+
+
+class SourceError(Exception):
+    """The source could not be made. Its cause says why, and later files may mend that."""
+
+
+class Updates:
+    """The totals of a recording. `make_job` gets what the recording has opened.
+
+    Attributes
+    ----------
+    changing
+        True while the totals do not match the `progress`. It stays so if that is interrupted.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        backend: Backend,
+        recording: Recording,
+        make_job: Callable[[Any], Job],
+        memory: int,
+        tuning: Tuning,
+    ) -> None:
+        self._options = options
+        self._backend = backend
+        self._recording = recording
+        self._make_job = make_job
+        self._memory = memory
+        self._tuning = tuning
+        self.progress = Progress()
+        self.changing = False
+        self._job: Job | None = None
+        self._totals: dict[str, Total] = {}
+        self._saved: Mapping[str, Any] = {}
+        self._resumed_trains = 0
+        self._proved_not_local = False
+        self._whole_rows: set[str] = set()
+
+    def resume(self, progress: Progress, saved: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. Its totals come to life with the first update."""
+        self.progress, self._saved = progress, saved
+        self._resumed_trains = len(progress.ids)
+
+    @property
+    def has_totals(self) -> bool:
+        return bool(self._totals)
+
+    def saved_totals(self) -> dict[str, Any]:
+        return {name: total.to_plain() for name, total in self._totals.items()}
+
+    def restart(self, reason: str) -> None:
+        sentence = f"The follower started again after {len(self.progress.ids)} trains: {reason}."
+        log.info("%s", sentence)
+        replays = [*self.progress.report.replays, sentence]
+        self._totals, self._saved, self._resumed_trains = {}, {}, 0
+        self.progress = Progress(report=Report(trains=0, processed=0, replays=replays))
+
+    def job_between(self, after: int, until: int) -> Job:
+        with self._recording.opened(after, until) as opened:
+            try:
+                return self._make_job(opened)
+            except NOT_YET as error:
+                raise SourceError from error
+
+    def advance(self, until: int, *, last: bool = False) -> None:
+        """Reduce the trains up to a mark."""
+        progress = self.progress
+        doubled = len(progress.ids) >= 2 * progress.checked
+        if progress.local and self._totals and not (doubled or last) and self._by_part(until):
+            return
+        while (reason := self._by_whole_run(until)) is not None:
+            self.restart(reason)
+
+    def _by_part(self, until: int) -> bool:
+        """Update from the new part of the run alone, if that gives a source like the last."""
+        mark, trains = self.progress.mark, len(self.progress.ids)
+        try:
+            job = self.job_between(mark, until)
+        except SourceError:  # These few trains may lack a whole source.
+            return False
+        new = self._recording.going_on(job.source, mark, until, trains)
+        if new is None or not is_local(job.source):
+            return False
+        return self._reduce(job, new, until, whole=False) is None
+
+    def _by_whole_run(self, until: int) -> str | None:
+        """Update from the whole run so far, or say why the totals do not fit its beginning."""
+        job, progress = self.job_between(0, until), self.progress
+        source = job.source
+        reduced = progress.ids[progress.present]
+        with_data = source._present.nonzero()[0][: len(reduced)]
+        if source.train_ids[with_data].tolist() != reduced.tolist():
+            self._proved_not_local = True
+            return "with more data, the source has other trains in their place"
+        at_last_check = progress.ids[: progress.checked]
+        if (
+            progress.checked
+            and imprints(source, at_last_check, progress.imprints) != progress.imprints
+        ):
+            return "with more data, the source has other values for them"
+
+        is_new = np.arange(len(source)) > with_data.max(initial=-1)
+        if len(progress.ids):
+            is_new &= source._present | ~np.isin(source.train_ids, progress.ids)
+        new = source if is_new.all() else source[is_new]
+        reason = self._reduce(job, new, until, whole=True)
+        if reason is None:
+            progress.checked = len(progress.ids)
+            progress.imprints = imprints(source, progress.ids)
+            progress.local = is_local(source) and not self._proved_not_local
+            # Files that the source does not need may have brought trains without data since.
+            absent = source.train_ids[~source._present].tolist()
+            missing = sorted({*progress.report.missing, *absent})
+            facts: dict[str, Any] = {"trains": len(source), "missing": missing}
+            if source._fixed is not None:
+                facts["lost"] = dict(source._fixed.lost)
+            progress.report = dataclasses.replace(progress.report, **facts)
+        return reason
+
+    def _reduce(self, job: Job, new: Functor, until: int, *, whole: bool) -> str | None:
+        """Add the new trains to the totals, or say why they do not fit.
+
+        `whole` says that they were taken from the source of the whole run.
+        """
+        if self._totals and not new._present.any():
+            report = Report(trains=len(new), processed=0, missing=new.train_ids.tolist())
+            self.changing = True
+            for total in self._totals.values():
+                total.pass_over(len(new))
+            self._note(job, new, until, report)
+            return None
+
+        with Call(self._options, self._backend) as call:
+            reduction = self._planned(call, job, new)
+            feeds = [census.feed for census in reduction.censuses]
+            shapes = {repr(feed.name): in_words(feed, job.reducers[feed.name]) for feed in feeds}
+            if self.progress.shapes not in ({}, shapes):
+                self._recording.note_restart()
+                return "the rows are of another kind now, as when a module is added"
+            with reduction.running():
+                while not reduction.finished:
+                    reduction.step()
+
+        self.changing = True
+        if (reason := self._add(reduction)) is not None:
+            self.changing = False
+            return reason
+        self.progress.shapes = shapes
+        self.progress.files.update(
+            path for each in walk(reduction.columns) for path in each.files()
+        )
+        if whole:  # A join has counted these for all its trains, and not only for the new ones.
+            self.progress.report = dataclasses.replace(self.progress.report, lost={}, unpaired={})
+        self._note(job, new, until, reduction.report())
+        return None
+
+    def _add(self, reduction: Reduction) -> str | None:
+        collectors = {repr(each.census.feed.name): each for each in reduction.collectors.values()}
+        spare = self._memory / 2 / len(collectors)
+        for name, collector in collectors.items():
+            if name not in self._totals:
+                self._totals[name] = Total(collector.census, spare)
+                if name in self._saved:
+                    self._totals[name].restore(self._saved[name])
+        self._saved = {}
+        for name, collector in collectors.items():
+            if not self._totals[name].can_take(collector.regions):
+                self._whole_rows.add(name)
+                return f"the state of {name} cannot be cut into other regions"
+        for name, collector in collectors.items():
+            self._totals[name].add(collector)
+        return None
+
+    def _planned(self, call: Call, job: Job, new: Functor) -> Reduction:
+        check_reducers(job.reducers)
+        first_index = len(self.progress.ids)
+        reducers = {}
+        for name, given in job.reducers.items():
+            reducer = without_regions(given) if repr(name) in self._whole_rows else copy.copy(given)
+            reducer.by = with_stand_ins(given.by, first_index)
+            reducers[name] = reducer
+        # The totals stay in memory, and so does the last result, which is about as large.
+        held = 2 * sum(total.nbytes for total in self._totals.values())
+        reduction = Reduction(
+            call,
+            reducers,
+            new,
+            max(self._memory - held, 1),
+            tuning=self._tuning,
+            first_index=first_index,
+            keeps_states=True,
+        )
+        for census in reduction.censuses:
+            check_feed(census.feed)
+        return reduction
+
+    def _note(self, job: Job, new: Functor, until: int, report: Report) -> None:
+        progress = self.progress
+        ids = [progress.ids, new.train_ids] if len(progress.ids) else [new.train_ids]
+        progress.ids = np.concatenate(ids)
+        progress.present = np.concatenate([progress.present, new._present])
+        progress.mark = until
+        progress.stamps = self._recording.files_until(until)
+        both = progress.report + report
+        progress.report = dataclasses.replace(
+            both,
+            backend=report.backend or progress.report.backend,
+            passes=max(report.passes, progress.report.passes),
+        )
+        self._job = job
+        self.changing = False
+
+    def result(self, **facts: Any) -> Result:
+        """The result of the totals, with these further facts in its report."""
+        assert self._job is not None
+        job, progress = self._job, self.progress
+        ids = progress.ids
+        span = f", IDs {ids[0]} to {ids[-1]}" if len(ids) else ""
+        origin = provenance(job.source, ()) | {
+            "files": json.dumps(sorted(progress.files)),
+            "selection": f"{job.source._label}: {len(ids)} trains{span}",
+        }
+        datasets = {}
+        for name, reducer in job.reducers.items():
+            datasets[name] = self._totals[repr(name)].dataset(ids, reducer)
+            datasets[name].attrs.update(origin)
+        resumed = self._resumed_trains / max(len(ids), 1)
+        report = dataclasses.replace(copy.deepcopy(progress.report), resumed=resumed, **facts)
+        return job.finish(Result(datasets, report))
