@@ -9,6 +9,7 @@ from .api import plan as plan
 from .api import reduce as reduce
 from .api import watch as watch
 from .checkpoint.checkpoint import CheckpointError as CheckpointError
+from .following.api import follow as follow
 from .functors.chunks.chunk import Chunk as Chunk
 from .functors.chunks.writer import ChunkWriter as ChunkWriter
 from .functors.columns.field import Field as Field
