@@ -317,7 +317,8 @@ class Reduction:
             for each in self.collectors.values()
             if each.unlabelled
         }
-        with_rows[sorted(self.call.ledger.dropped)] = True  # They are not missing.
+        ledger = self.call.ledger
+        with_rows[[*ledger.dropped, *ledger.skipped]] = True  # Even if a filter took them out.
         counted: collections.Counter[str] = collections.Counter()
         for tallies in self.tallies:
             counted |= tallies  # Passes see the same pixels again, so the highest count stands.

@@ -129,7 +129,7 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
         train_bounds=np.array([0, work.trains]),
         group_bounds=_group_bounds(owner.code, owner.groups, runs),
         code=owner.code,
-        window_trains=_window_trains(owner.groups / runs, tuning),
+        window_trains=_window_trains(owner.groups / runs, work),
         strategy="by_group",
         by=" and ".join(labels),
     )
@@ -149,16 +149,18 @@ def _following_sweep(work: Work, code: Array, groups: int) -> Pass:
         train_bounds=_train_bounds(work, max(round(ranges / runs), 1)),
         group_bounds=_group_bounds(code, groups, runs),
         code=code,
-        window_trains=_window_trains(groups / runs, tuning),
+        window_trains=_window_trains(groups / runs, work),
         strategy="by_group",
         by="cell",
     )
     return laid_out(work, draft, sets)
 
 
-def _window_trains(groups_in_share: float, tuning: Tuning) -> int:
-    """A share of few groups takes more trains at once, so that a window is worth setting up."""
-    return max(tuning.window_trains, int(_FEWEST_WINDOW_ROWS / max(groups_in_share, 1)))
+def _window_trains(groups_in_share: float, work: Work) -> int:
+    if work.chunks.rows > 1:  # Going back to a train for each group would decode it again.
+        return 1
+    # A share of few groups takes more trains at once, so that a window is worth setting up.
+    return max(work.tuning.window_trains, int(_FEWEST_WINDOW_ROWS / max(groups_in_share, 1)))
 
 
 def _free_modules(work: Work) -> int:
