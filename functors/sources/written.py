@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
 
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Selection, Values
+from ..columns.column import Column, Fill, Selection, Values
 from ..columns.field import Name, Region
 from ..columns.ids import as_ids, comparable
 from ..columns.stored import Masked, Stored
@@ -20,20 +20,47 @@ from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
+from .limits import check_rows
+
+if TYPE_CHECKING:
+    import h5py
 
 FORMAT = "trainmap rows"
 VERSION = 1
 MASKS = "masks/"
-_LABELS = ("trainId", "frame", "pulseId")
+PLACES_ASIDE = "index/frame"  # The frames' places, if the name "frame" is taken by a field.
+_LABELS = ("trainId", "frame", "pulseId", PLACES_ASIDE)
+
+
+class _Described(TypedDict):
+    """What a dataset's attributes add to its `Field`."""
+
+    modules: tuple[int, ...] | None
+    dims: tuple[str, ...] | None
+    detector: str | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Contents:
-    """What must be the same in all files. `datasets` has each one's modules and axis names."""
+    """What must be the same in all files."""
 
     fields: list[str]
     framed: bool
-    datasets: dict[str, dict[str, Any]]
+    datasets: dict[str, _Described]
+
+    @property
+    def places(self) -> str | None:
+        """The dataset with each frame's place in its recorded train."""
+        name = PLACES_ASIDE if "frame" in self.fields else "frame"
+        return name if self.framed and name in self.datasets else None
+
+
+class _Output(NamedTuple):
+    """One file: its trains that have rows, and how many each has."""
+
+    contents: _Contents
+    ids: Array
+    counts: Array
 
 
 @fingerprinted("Numbered", "places")
@@ -47,6 +74,9 @@ class _Numbered(Column):
     def read(self, selection: Selection) -> Values:
         return selection.get(self.inputs[0])
 
+    def reader(self, selection: Selection) -> Fill | None:
+        return self.inputs[0].reader(selection)
+
     def narrow(self, region: Region) -> Column:
         return _Numbered(self.inputs[0].narrow(region), self.places)
 
@@ -58,23 +88,23 @@ def written(
     paths: list[str],
     names: Mapping[str, str | None],
     bare: bool,
-    read: Callable[[Mapping[str, str | None], Any, Any, bool], Bundle],
+    read: Callable[[Mapping[str, str | None], Array | str, Array | None, bool], Bundle],
 ) -> Bundle | None:
     """The bundle of these datasets, or None if the files were not made by `trainmap.Write`.
 
     ``read(names, train_ids, rows_per_train, bare)`` gives the bundle of any datasets.
     """
-    found = []
+    outputs = []
     for path in paths:
-        if (entry := _look(path)) is None:
+        if (output := _look(path)) is None:
             return None
-        found.append(entry)
-        if entry[0] != found[0][0]:
+        outputs.append(output)
+        if output.contents != outputs[0].contents:
             raise DataError(
                 f"{path} has other fields or masks than {paths[0]}. Open each on its own, and "
                 "use tm.concat."
             )
-    contents = found[0][0]
+    contents = outputs[0].contents
     wanted = {key: _own_name(paths[0], name or "", contents) for key, name in names.items()}
     if names == {"data": None} and len(contents.fields) > 1:
         wanted, bare = {name: name for name in contents.fields}, False
@@ -82,10 +112,11 @@ def written(
         wanted = {"data": contents.fields[0]}
     if not all(name in contents.datasets for name in wanted.values()):
         return None
-    hidden = {n: n for n in ("frame", "pulseId") if n in contents.datasets and n not in wanted}
+    labels = [name for name in ("frame", "pulseId", PLACES_ASIDE) if name in contents.datasets]
+    hidden = {name: name for name in labels if name not in wanted}
     masks = {MASKS + key: MASKS + n for key, n in wanted.items() if MASKS + n in contents.datasets}
-    ids = np.concatenate(comparable([entry[1] for entry in found]))
-    counts = np.concatenate([entry[2] for entry in found]) if contents.framed else None
+    ids = np.concatenate(comparable([output.ids for output in outputs]))
+    counts = np.concatenate([output.counts for output in outputs]) if contents.framed else None
     # Read by name, the IDs are checked again if a file changes. But equal ones would then be
     # taken for the frames of one train.
     repeats = counts is None and (ids[1:] == ids[:-1]).any()
@@ -98,10 +129,10 @@ def written(
         columns[key] = Stored(column.store, field, column.first, column.counts)
         if MASKS + key in masks:
             columns[key] = Masked(columns[key], bundle.columns[MASKS + key])
-    places = [key for key, name in (wanted | hidden).items() if name == "frame"]
-    if places and contents.framed and "frame" not in contents.fields:
+    places = [key for key, name in (wanted | hidden).items() if name == contents.places]
+    if places:
         columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
-    aliases = _short_names(list(wanted | hidden))
+    aliases = _short_names(list(wanted), taken=hidden)
     return dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
 
 
@@ -114,15 +145,16 @@ def _own_name(path: str, name: str, contents: _Contents) -> str:
     return name
 
 
-def _short_names(names: list[str]) -> dict[Name, Name]:
+def _short_names(names: list[str], taken: Container[str]) -> dict[Name, Name]:
     """The last part of a dataset's path stands for its field, unless another ends so too."""
     ends = [name.rpartition("/")[2] for name in names]
     pairs = zip(ends, names, strict=True)
-    return {end: name for end, name in pairs if end != name and ends.count(end) == 1}
+    unique = {end: name for end, name in pairs if ends.count(end) == 1}
+    return {end: name for end, name in unique.items() if end != name and end not in taken}
 
 
-def _look(path: str) -> tuple[_Contents, Array, Array] | None:
-    """An output's contents, train IDs and counts of rows."""
+def _look(path: str) -> _Output | None:
+    """The output in a file, or None for any other file."""
     with opened(path, keep=True) as file:
         try:
             if text(file.attrs.get("format")) != FORMAT:
@@ -138,20 +170,19 @@ def _look(path: str) -> tuple[_Contents, Array, Array] | None:
             fields = json.loads(file.attrs["fields"])
             optional = [*_LABELS, *(MASKS + name for name in fields)]
             names = [*fields, *(name for name in optional if name in file)]
-            datasets = {name: _axes(file[name].attrs) for name in names}
+            datasets = {name: _described(file[name].attrs) for name in names}
+            for name in ("index/trainId", "index/count"):
+                check_rows(file[name].size, f"{name} in {path}")
             ids = as_ids(file["index/trainId"][:], f"The train IDs of {path}")
-            return (
-                _Contents(fields, bool(file.attrs["framed"]), datasets),
-                ids,
-                file["index/count"][:],
-            )
+            contents = _Contents(fields, bool(file.attrs["framed"]), datasets)
+            return _Output(contents, ids, file["index/count"][:])
         except DataError:
             raise
         except LIBRARY_ERRORS as error:
             raise DataError(f"{path} is damaged: {error}") from error
 
 
-def _axes(attributes: Any) -> dict[str, Any]:
+def _described(attributes: h5py.AttributeManager) -> _Described:
     modules, dims = attributes.get("modules"), attributes.get("dims")
     return {
         "modules": None if modules is None else tuple(modules.tolist()),

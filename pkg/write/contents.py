@@ -32,7 +32,7 @@ def copy_rows(file: NewFile, parts: Parts, receipts: Sequence[Arrays]) -> None:
                 with h5py.File(parts.folder.parent / str(receipt["name"]), "r") as part:
                     table.append_part(part, _count_rows(receipt))
             elif rows := _rows_in(receipt):
-                table.append(rows)
+                table.append({name: rows[name] for name in rows if name in table.names})
 
 
 def link_rows(file: NewFile, parts: Parts, receipts: Sequence[Arrays]) -> None:
@@ -43,7 +43,8 @@ def link_rows(file: NewFile, parts: Parts, receipts: Sequence[Arrays]) -> None:
     small_shares = [rows for receipt in receipts if (rows := _rows_in(receipt))]
     if small_shares:
         with Table(file, parts.storage, _SMALL) as table:
-            table.append(joined([no_rows, *small_shares]))
+            blocks = [{n: rows[n] for n in rows if n in no_rows} for rows in small_shares]
+            table.append(joined([no_rows, *blocks]))
     counts = [_count_rows(receipt) for receipt in receipts]
     small_rows = sum(_count_rows(receipt) for receipt in receipts if not receipt["size"])
     for name, empty in no_rows.items():
@@ -126,8 +127,11 @@ def _no_rows(parts: Parts, receipts: Sequence[Arrays]) -> Arrays:
     empty = {}
     for name, (_, field) in parts.fields.items():
         empty[name] = storable(np.empty((0, *field.shape), field.dtype))
+    with_rows = [receipt for receipt in receipts if _count_rows(receipt)]
     for name in parts.labels:
-        empty[name] = storable(parts.ids[:0]) if name == "trainId" else np.empty(0, np.int64)
+        # Work that a checkpoint of release 0.1.0 has kept may lack a label.
+        if all(name in receipt["datasets"].tolist() for receipt in with_rows):
+            empty[name] = storable(parts.ids[:0]) if name == "trainId" else np.empty(0, np.int64)
     for name, (_, field) in parts.fields.items():
         if any(MASKS + name in receipt["datasets"].tolist() for receipt in receipts):
             empty[MASKS + name] = np.empty((0, *field.shape), bool)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array, is_masked
-from ..functors.sources.written import MASKS
+from ..functors.sources.written import MASKS, PLACES_ASIDE
 from ..reducers.base import Arrays, Batch
 from ..reducers.collect import pulse_ids
 from .table import Storage, Table, joined, new_file, storable
@@ -31,7 +31,7 @@ class Parts:
     ids
         The source's train IDs.
     labels
-        Which of ``trainId``, ``frame`` and ``pulseId`` go with each row.
+        The datasets for each row's train, and for a frame's place and pulse ID.
     small
         A share with no more bytes than this hands back its rows, and writes no part.
     """
@@ -66,8 +66,8 @@ class Parts:
             columns[name] = storable(np.asarray(values))
         if "trainId" in self.labels:
             columns["trainId"] = storable(self.ids[batch.index])
-        if "frame" in self.labels:
-            columns["frame"] = batch.frame.astype(np.int64)
+        for name in {"frame", PLACES_ASIDE}.intersection(self.labels):
+            columns[name] = batch.frame.astype(np.int64)
         if "pulseId" in self.labels:
             columns["pulseId"] = pulse_ids(batch)
         return columns

@@ -18,6 +18,7 @@ from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
 from ..functors.runtime.declared import fingerprinted
+from ..functors.sources.written import PLACES_ASIDE
 from .parts import Parts
 from .publish import Destination, Output, parts_folder
 from .table import Storage
@@ -125,7 +126,7 @@ class Write(Sink):
             fields[name] = source, field
         labels = ["trainId"]
         if lead.framed:
-            labels.append("frame")
+            labels.append(PLACES_ASIDE if "frame" in fields else "frame")
             if "pulseId" in feed.others:
                 labels.append("pulseId")
         _check_path(path, feed.columns)

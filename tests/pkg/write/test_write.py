@@ -145,6 +145,23 @@ def test_hits_with_further_fields(path, any_write):
     assert tm.hdf5(path, "motor_x").train_ids.tolist() == np.unique(found["trainId"]).tolist()
 
 
+@pytest.mark.parametrize("name", ["data", "frame"])
+def test_written_frames_keep_their_places_for_a_pattern(path, any_write, name):
+    source = tm.trains({"data": frames(PLACES % 2), "keep": frames(PLACES != 0)})
+    tm.reduce({"out": any_write(path, {name: "data"}, where="keep")}, source, backend="serial")
+    job = {"odd": tm.MeanStd(by=tm.Pattern([0, 1]))}
+    assert tm.reduce(job, tm.hdf5(path), backend="serial")["odd"]["mean"].values.tolist() == [0, 1]
+
+
+def test_an_index_that_claims_too_many_trains_is_refused(path):
+    tm.reduce({"out": tm.Write(path)}, frames(), backend="serial")
+    with h5py.File(path, "r+") as file:
+        del file["index/count"]
+        file.create_dataset("index/count", (10**12,), np.int64, chunks=(10,))
+    with pytest.raises(tm.DataError, match="index/count in .*out.h5.*limit"):
+        tm.hdf5(path)
+
+
 def test_ragged_rows_from_a_step(path, any_write):
     def photons(index, train_id, data):
         values = data[data > 12]
