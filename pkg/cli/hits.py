@@ -60,7 +60,8 @@ def hits_job(call: Invocation, inputs: Sequence[Input]) -> Job:
                 figure, result["image"]["mean"], layout, 2
             )
             plots.lit_pixels(lit_axes, found)
-            plots.hit_rate(rate_axes, found)
+            live_run = bool(call.follow) and inputs[0].kind == "run"
+            plots.hit_rate(rate_axes, found, against_time=live_run)
 
         files = {"cxi": call.cxi, "event_list": call.event_list}
         return deliver(call, result, draw, headline, hits=count, frames=frames, rate=rate, **files)

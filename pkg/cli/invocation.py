@@ -100,6 +100,9 @@ class Invocation:
                 raise UsageError(str(error)) from None
         if self.checkpoint_every is not None and (not self.checkpoint or self.checkpoint_every < 0):
             raise UsageError("--checkpoint-every takes 0 or more seconds, and needs --checkpoint.")
+        for name in ("idle", "every"):
+            if (seconds := getattr(self, name)) is not None and not (self.follow and seconds >= 0):
+                raise UsageError(f"--{name} goes with --follow, and takes 0 or more seconds.")
         inputs = [path for name in _PATHS for path in getattr(self, name) or ()]
         inputs += [path for name in _FILES if (path := getattr(self, name))]
         for path in inputs:
@@ -127,9 +130,11 @@ class Invocation:
                 self._args.plot = f"{os.path.splitext(self.output)[0] if self.output else stem}.png"
         if self.plot is not None and Path(self.plot).suffix.lower() not in PICTURES:
             raise UsageError(f"--plot {self.plot} must end in {', '.join(PICTURES)}.")
+        # A follower that was killed has left its outputs, which it goes on replacing.
+        resumes = bool(self.follow and self.checkpoint and os.path.exists(self.checkpoint))
         for flag, path in (("--output", self.output), ("--plot", self.plot)):
             if path is not None:
-                self.outputs.claim(flag, path)
+                self.outputs.claim(flag, path, continues=resumes)
 
     def _backend(self, stack: contextlib.ExitStack) -> Any:
         name = self.backend or ("dask" if self.scheduler else "processes")

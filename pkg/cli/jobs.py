@@ -36,6 +36,10 @@ JobMaker = Callable[[Invocation, Sequence[Input]], Job]
 
 def execute(call: Invocation, make_job: JobMaker) -> Answer | None:
     """Do a command's work on the runs that it names."""
+    if call.follow:
+        from .follow import follow
+
+        return follow(call, make_job)
     job = make_job(call, inputs_of(call))
     result = job.analysis.run(**call.options)
     job.second_pass(result)

@@ -128,6 +128,13 @@ def _execution(add: Adder) -> None:
     _option(add, "--checkpoint-every", "SECONDS", values.number, "the time between commits")
 
 
+def _following(add: Adder) -> None:
+    _switch(add, "--follow", "watch the folder, and replace the outputs as files arrive")
+    text = "end after this long without news (default: go on until Ctrl-C)"
+    _option(add, "--idle", "SECONDS", values.number, text)
+    _option(add, "--every", "SECONDS", values.number, "the least time between results (default: 1)")
+
+
 def _reporting(add: Adder) -> None:
     _switch(add, "--json", "print one JSON document instead of text")
     _option(add, "--log-file", "FILE", str, "append log records, warnings and tracebacks here")
@@ -281,13 +288,14 @@ _TITLES: dict[Callable[[Adder], None], str] = {
     _joins: "further fields",
     _geometry: "plot",
     _execution: "workers",
+    _following: "a run that is being written",
     _reducers: "reducers",
     _grouping: "groups and weights",
     **dict.fromkeys([_info, _outputs, _analysis_outputs, _bench_outputs, _demo], "output"),
     **dict.fromkeys([_script, _dark, _hits, _azimuthal, _scan, _bench], "analysis"),
 }
 _OPERANDS = {"run": " SCRIPT PATH...", "demo": ""}
-_ANALYSIS = (_selection, _correction, _execution, _analysis_outputs)
+_ANALYSIS = (_selection, _correction, _following, _execution, _analysis_outputs)
 _REDUCTION = (_selection, _joins, _correction, _geometry, _execution, _outputs)
 _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[Adder], None], ...], list[str]]] = {
     "info": (
@@ -299,7 +307,7 @@ _COMMANDS: dict[str, tuple[str, str, tuple[Callable[[Adder], None], ...], list[s
     "reduce": (
         "reduce:reduce",
         "run built-in reducers on a run or on plain HDF5 files, in one pass",
-        (_paths, _reducers, _grouping, *_REDUCTION),
+        (_paths, _reducers, _grouping, _following, *_REDUCTION),
         [
             "r0042 --mean --median --by cellId -o cells.h5 --plot",
             "r0042 r0043 --sum --by run -o runs.h5",

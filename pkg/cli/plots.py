@@ -192,16 +192,23 @@ def lit_pixels(axes: Axes, hits: Dataset) -> None:
         _whole_ticks(axes)
 
 
-def hit_rate(axes: Axes, hits: Dataset) -> None:
-    """The share of hits over the run, in groups of enough frames to tell."""
+def hit_rate(axes: Axes, hits: Dataset, *, against_time: bool = False) -> None:
+    """The share of hits over the run, in groups of enough frames to tell.
+
+    `against_time` suits the European XFEL, whose train IDs count tenths of a second.
+    """
     judged = np.isfinite(hits["lit"].values)
     trains, hit = hits["trainId"].values[judged], hits["hit"].values[judged]
+    along = "train ID"
+    if against_time and len(trains):
+        along = f"time since train {trains.min()} (s)"
+        trains = (trains - trains.min()) / 10
     groups = np.array_split(np.arange(len(hit)), np.clip(len(hit) // 50, 1, 60)) if len(hit) else []
     rates = np.array([hit[group].mean() for group in groups])
     errors = np.sqrt(rates * (1 - rates) / [len(group) for group in groups])
     middles = [trains[group[len(group) // 2]] for group in groups]
     axes.errorbar(middles, 100 * rates, 100 * errors, fmt="o-", ms=3.5, lw=1, color=ORANGE)
-    axes.set(xlabel="train ID", ylabel="hit rate (%)", ylim=(0, None))
+    axes.set(xlabel=along, ylabel="hit rate (%)", ylim=(0, None))
     axes.set_title(f"Hit rate: {100 * float(hits['rate']):.3g} %")
     if trains.dtype.kind in "iu" and len(trains) and trains.max() > trains.min():
         axes.set_xlim(trains.min(), trains.max())

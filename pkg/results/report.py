@@ -32,10 +32,12 @@ class Report:
         For each reducer, the rows left out for lack of a label, weight or ``where`` value.
     counted
         What steps have counted with `Step.tally`, such as pixels without constants.
+    waiting
+        In `follow`: for each file that is awaited, the IDs of the trains that it holds up.
     replays
         A sentence for each time that work was run again.
     coverage
-        The part of the work that is done, which is 1 except in `watch`.
+        The part of the work that is done, which is 1 except in `watch` and `follow`.
     resumed
         The part of the work that came from a checkpoint.
     bytes_read
@@ -62,6 +64,7 @@ class Report:
     unpaired: dict[str, int] = dataclasses.field(default_factory=dict)
     unlabelled: dict[str, int] = dataclasses.field(default_factory=dict)
     counted: dict[str, int] = dataclasses.field(default_factory=dict)
+    waiting: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     replays: list[str] = dataclasses.field(default_factory=list)
     coverage: float = 1.0
     resumed: float = 0.0
@@ -118,6 +121,9 @@ class Report:
         for title, counts in counted.items():
             if any(counts.values()):
                 lines.append(f"{title}: " + ", ".join(f"{k} {n:,}" for k, n in counts.items() if n))
+        for awaited, ids in self.waiting.items():
+            trains = f"{len(ids):,} ({ids[0]} to {ids[-1]}) " if ids else ""
+            lines.append(f"waiting: {trains}for {awaited}")
         if self.replays:
             lines.append(f"replayed: {len(self.replays):,}\n    " + _some(self.replays, "\n    "))
         if self.times:
