@@ -15,7 +15,6 @@ from .combining import Outputs, in_one_type
 from .numeric import flat, loop_rows, require_real
 from .shaping import native, with_gaps
 from .sums import Counting
-from .top import TopK as TopK
 
 if TYPE_CHECKING:
     import xarray
