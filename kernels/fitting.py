@@ -47,7 +47,8 @@ def fitted(constants: Constants, pixels: tm.Field, *, with_thresholds: bool) -> 
 def _module_places(constants: Constants, pixels: tm.Field) -> tuple[int, ...] | None:
     """Where the data's modules are in the constants, unless they are the same."""
     shape, own, theirs = constants.offset.shape[2:], constants.modules, pixels.modules
-    if own is None and pixels.detector in _SIXTEEN_MODULES and shape[0] == 16 > pixels.shape[0]:
+    has_some_of_sixteen = pixels.detector in _SIXTEEN_MODULES and 0 < len(theirs or ()) < 16
+    if own is None and has_some_of_sixteen and shape == (16, *pixels.shape[1:]):
         own = tuple(range(16))  # Unlabelled constants of the whole detector.
     if own is not None and theirs is not None:
         if set(theirs) <= set(own) and shape[1:] == pixels.shape[1:]:

@@ -180,3 +180,16 @@ def test_unusable_geometry(tmp_path):
         kernels.Azimuthal(integrator(), 10**9)
     with pytest.raises(ValueError, match="units"):
         kernels.Azimuthal(integrator(), 10, unit="furlong")
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "i4"])
+def test_an_eiger_s_markers_are_left_out_after_a_mask_too(dtype):
+    from pyFAI.integrator.azimuthal import AzimuthalIntegrator
+
+    detector = pyFAI.detectors.Eiger(max_shape=SHAPE)
+    geometry = AzimuthalIntegrator(0.01, 0.002, 0.001, detector=detector, wavelength=1e-10)
+    data, own = np.full((1, *SHAPE), 3, dtype), np.eye(*SHAPE, dtype=bool)
+    data[0, own], data[0, 7, 20:30] = 1000, np.array(-1).astype(dtype)
+    step = kernels.Azimuthal(geometry, 10, solid_angle=False)
+    masked = tm.trains(data).apply_frames(kernels.Mask(mask=own))
+    assert (profiles(masked, step)[2] == 3).all()

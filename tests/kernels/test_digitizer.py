@@ -41,3 +41,11 @@ def test_the_digitizer_refuses_what_lies_outside_the_trace():
         source.apply_frames(kernels.Digitizer([10, 20], baseline=np.s_[90:200]))
     with pytest.raises(ValueError, match="window"):
         kernels.Digitizer([10, 20], baseline=None, window=np.s_[5:50])
+
+
+@pytest.mark.parametrize(
+    "claimed", [{"starts": range(10**15)}, {"starts": [0, 5], "max_edges": 10**12}], ids=str
+)
+def test_claimed_sizes_are_refused_before_anything_is_built(claimed):
+    with pytest.raises(ValueError, match="may"):
+        kernels.Digitizer(baseline=None, **claimed)
