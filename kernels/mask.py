@@ -49,7 +49,7 @@ class Mask(PixelStep[None, None]):
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
-        if type(self) is Mask and self.mask is None and "mask" in bound.wants:
+        if type(self) is Mask and bound.mask is None and "mask" in bound.wants:
             bound.needs = ("mask",)  # Without it, this step would do nothing and not say so.
         return bound
 

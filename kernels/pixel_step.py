@@ -120,6 +120,8 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
         if field.dtype.kind not in "biuf" or field.dtype.itemsize > 8:
             raise tm.DataError(f"{name} works on real numbers, not on {field.dtype}.")
         bound = copy.copy(self)  # The step may be added to other sources too.
+        if field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
+            bound.mask = self.fixed(field) | field.bad_pixels
         prepared = bound.prepare(field, stored)
         pixels = bound.pixels_of(field, prepared)
         if dict(zip(pixels.axes, pixels.shape, strict=True)).get("data_gain", 1) > 1:
