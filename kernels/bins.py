@@ -11,12 +11,6 @@ import trainmap as tm
 
 from .pixels import Array
 
-# Neighbouring pixels share a bin. Each adds to its own copy of it, so none waits for another.
-# More copies would push the sums out of the first-level cache.
-LANES = 4
-# The frames whose sums lie side by side, so that one vector operation adds to them all.
-FRAMES = 4
-
 
 @dataclasses.dataclass(frozen=True)
 class ModuleBins:
@@ -31,6 +25,8 @@ class ModuleBins:
         Each pixel's weight, in grains.
     bins, whole_weights
         The bins, and the weight of each if no pixel is bad.
+    count
+        The number of bins in the whole profile.
     """
 
     slots: NDArray[np.uint32]
@@ -77,6 +73,8 @@ class WholePixels:
         return cls(bins, np.rint(weights / grain).astype(np.int64), grain, count)
 
     def of_module(self, span: slice) -> ModuleBins:
+        from .scatter import FRAMES, LANES
+
         own, weights = self.bins[span], self.weights[span]
         reached = np.flatnonzero(np.bincount(own, minlength=self.count)[: self.count])
         places = reached.searchsorted(own)

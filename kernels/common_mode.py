@@ -11,7 +11,7 @@ import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
 from .mask import Mask
-from .pixels import Array, Name, Stored, shown
+from .pixels import ActsOn, Array, Name, Stored, shown
 
 
 @tm.jit
@@ -115,7 +115,7 @@ class CommonMode(Mask):
     array([[0., 0., 1., 2., 2., 2.]])
     """
 
-    acts_on = "module"
+    acts_on: ActsOn = "module"
 
     def __init__(
         self,

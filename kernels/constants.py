@@ -205,7 +205,8 @@ class Constants:
         parameters = {name: getattr(self, name) for name in _Parameters.__annotations__}
         if not self.states_layout:
             parameters["layout"] = None
-        replaced = Constants(**parameters | changes)
+        parameters.update(changes)
+        replaced = Constants(**parameters)
         replaced.unused = self.unused
         return replaced
 
@@ -240,7 +241,7 @@ class Constants:
         units = {"gain": f"ADU/{self.units}", "mask": None}.get(name, "ADU")
         variable = xarray.Variable(dims, getattr(self, name), {"units": units} if units else {})
         lengths = zip(dims, variable.shape, self.offset.shape, strict=True)
-        return variable.squeeze([dim for dim, length, full in lengths if length == 1 < full])
+        return variable.isel({dim: 0 for dim, length, full in lengths if length == 1 < full})
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file, whole or not at all, as `tm.Result.save` does."""

@@ -65,10 +65,11 @@ def module_views(constants: FittedConstants, module: tuple[int, ...], image: Reg
     arrays = [constants.offset, constants.gain, constants.mask]
     if constants.thresholds is not None:
         arrays.append(constants.thresholds)
+    index: tuple[int | slice, ...] = (slice(None), slice(None), *module, *image)
     views = []
     for array in arrays:
         everywhere = np.broadcast_to(array, array.shape[:2] + constants.offset.shape[2:])
-        views.append(everywhere[(slice(None), slice(None), *module, *image)])
+        views.append(everywhere[index])
     return views
 
 

@@ -146,4 +146,4 @@ class LitPixels(PixelStep[None, _Threshold]):
 
 
 def _scaled(lit: Array, good: Array, pixels: int) -> Array:
-    return lit * pixels / np.where(good > 0, good, np.nan)
+    return np.asarray(lit * pixels / np.where(good > 0, good, np.nan))

@@ -10,7 +10,7 @@ import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
 from .pixel_step import PixelStep
-from .pixels import Array, Name, Stored, cleaned_field, stored_dtype
+from .pixels import ActsOn, Array, Name, Stored, cleaned_field, stored_dtype
 
 
 @fingerprinted("Mask")
@@ -36,7 +36,7 @@ class Mask(PixelStep[None, None]):
     array([ 1., nan,  1.])
     """
 
-    acts_on = "pixel"
+    acts_on: ActsOn = "pixel"
 
     def __init__(
         self,

@@ -23,7 +23,18 @@ import trainmap as tm
 
 from ..functors.runtime.declared import OMITTED, fingerprinted
 from .masking import NO_FLAGS, Flags, Masking
-from .pixels import ALL_BITS, Array, Cleaned, Name, Region, Stored, loop_dtype, spread, whole
+from .pixels import (
+    ALL_BITS,
+    ActsOn,
+    Array,
+    Cleaned,
+    Name,
+    Region,
+    Stored,
+    loop_dtype,
+    spread,
+    whole,
+)
 
 Prepared = TypeVar("Prepared")
 Tables = TypeVar("Tables")
@@ -221,7 +232,7 @@ class SummingStep(PixelStep[Prepared, Tables]):
     so the bits are the same whether the frames are cut into modules or not.
     """
 
-    acts_on = "module"
+    acts_on: ActsOn = "module"
     adds_up = True
 
     def sums(self, part: Part[Tables], data: Array, mask: Array | None) -> dict[str, Array]:
@@ -270,4 +281,5 @@ class SummingStep(PixelStep[Prepared, Tables]):
             own_mask = mask[rows] if mask is not None and fits else mask
             for name, values in self.sums(part, data[rows], own_mask).items():
                 totals[name] = totals[name] + values if name in totals else values
-        return self.after_adding(totals)
+        outputs: Mapping[str, Array] = self.after_adding(totals)
+        return outputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,7 @@ Array = NDArray[Any]
 Name = str | tuple[str, str]
 Stored = Callable[[str], Array | None]
 Region = tuple[slice, ...]
+ActsOn = Literal["frame", "module", "pixel"]
 
 ALL_BITS = 0xFFFFFFFF
 
@@ -45,7 +46,7 @@ def cleaned_field(
 ) -> Cleaned:
     """The description of these frames once a step has turned their bad pixels into NaN."""
     kept = {each.name: getattr(pixels, each.name) for each in dataclasses.fields(tm.Field)}
-    return Cleaned(**kept | {"dtype": dtype, "units": units, "stored_dtype": stored_dtype})
+    return dataclasses.replace(Cleaned(**kept), dtype=dtype, units=units, stored_dtype=stored_dtype)
 
 
 def stored_dtype(field: tm.Field) -> np.dtype[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping
-from types import EllipsisType
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +16,6 @@ from ..functors.runtime.declared import fingerprinted
 from .masking import Flags
 from .pixel_step import Part, SummingStep, once_bound
 from .pixels import Array, Name, Region, Stored, finite, plain, shown, spread
-
-# A region of interest: a boolean mask, or an index that applies within each module.
-Roi = ArrayLike | slice | EllipsisType | tuple[slice | int | EllipsisType, ...]
 
 # Pixel p is added to lane p % _LANES. That fixes the order of the additions, yet fills vectors.
 _LANES = 256
@@ -70,7 +67,7 @@ def _sum_spans(
             sums[i, region], counts[i, region] = total, count
 
 
-def region_mask(region: Roi, field: tm.Field, what: str) -> Array:
+def region_mask(region: object, field: tm.Field, what: str) -> Array:
     """The pixels of a boolean mask, or of an index that applies within each module."""
     if not isinstance(region, tuple | slice | int | type(...)):
         if np.asarray(region).dtype != bool:
@@ -79,8 +76,9 @@ def region_mask(region: Roi, field: tm.Field, what: str) -> Array:
     else:
         chosen = np.zeros(field.shape, bool)
         every_module = () if field.modules is None else (slice(None),)
+        index: tuple[Any, ...] = (*every_module, *np.index_exp[region])
         try:
-            chosen[(*every_module, *np.index_exp[region])] = True
+            chosen[index] = True
         except IndexError as error:
             raise tm.DataError(f"{what} does not fit {shown(field)}: {error}") from None
     if not chosen.any():
@@ -157,7 +155,7 @@ class RoiSums(SummingStep[_Spans, _Spans]):
 
     def __init__(
         self,
-        regions: Roi | list[Roi] | Mapping[str, Roi] | Mapping[int, Roi],
+        regions: object,
         *,
         field: Name | None = None,
         mask: ArrayLike | None = None,
@@ -166,7 +164,9 @@ class RoiSums(SummingStep[_Spans, _Spans]):
         super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         if isinstance(regions, tuple | slice | type(...)):
             regions = [regions]
-        self.regions = dict(enumerate(regions)) if isinstance(regions, list) else regions
+        if isinstance(regions, list):
+            regions = dict(enumerate(regions))
+        self.regions: Any = regions  # A mapping from names to regions, or a label image.
         if isinstance(self.regions, Mapping) and not self.regions:
             raise ValueError("RoiSums needs at least one region.")
 

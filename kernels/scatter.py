@@ -26,9 +26,13 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
-from .bins import FRAMES, LANES
 from .pixels import Array
 
+# Neighbouring pixels share a bin. Each adds to its own copy of it, so none waits for another.
+# More copies would push the sums out of the first-level cache.
+LANES = 4
+# The frames whose sums lie side by side, so that one vector operation adds to them all.
+FRAMES = 4
 _PIXELS = 8
 
 
