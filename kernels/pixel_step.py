@@ -239,10 +239,6 @@ class SummingStep(PixelStep[Prepared, Tables]):
         """The sums over one module, for each frame."""
         raise NotImplementedError
 
-    def __init_subclass__(cls) -> None:
-        if "__call__" in vars(cls) and "acts_on" not in vars(cls):
-            cls.acts_on, cls.adds_up = "frame", False
-
     def for_region(self, region: Region, stored: Stored) -> Self:
         places = range(len(self._module_parts))
         if self.pixels.modules is not None:
