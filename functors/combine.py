@@ -1,4 +1,4 @@
-"""Several sources as one: in turn, side by side, or at random."""
+"""Several sources as one: in turn, side by side, held, or at random."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from .functor import Functor
 from .runtime.arrays import Array, starts
 from .runtime.declared import fingerprinted
 from .sources.adapters import trains
+from .steps import hold as holding
 from .steps import order
 from .steps.arguments import count, summary
 from .steps.concat import chained, with_source_labels
@@ -138,6 +139,25 @@ def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
     )
 
 
+def hold(source: Any) -> Functor:
+    """Mark a source, so that a join gives each train its latest value at or before that train.
+
+    This suits slow channels and logbooks. Each field holds its own last value. Trains before the
+    first value have none, and follow ``join=``. A held source adds no trains to the join.
+
+    Examples
+    --------
+    >>> sample = tm.trains(["water", "lysozyme"], train_ids=[11, 13])
+    >>> signal = tm.trains([1, 2, 3, 4, 5], train_ids=[10, 11, 12, 13, 14])
+    >>> joined = tm.trains({"signal": signal, "sample": tm.hold(sample)})
+    >>> [(train_id, data["sample"]) for index, train_id, data in joined]
+    [(11, 'water'), (12, 'water'), (13, 'lysozyme'), (14, 'lysozyme')]
+    """
+    held = trains(source)._derive(functools.partial(holding.hold), ".hold()")
+    held._held = True
+    return held
+
+
 def choose(
     sources: Iterable[Any], weights: Any = None, *, size: int | None = None, seed: int = 0
 ) -> Any:
@@ -240,7 +260,7 @@ def _interleaved(parts: Sequence[Functor], lists: list[Array], drawn: Array, nam
 
 @fingerprinted("_zipped", "keys")
 def _zipped(*bundles: Bundle, keys: list[str]) -> Bundle:
-    return side_by_side(dict(builtins.zip(keys, bundles, strict=True)), len(keys), {})
+    return side_by_side(dict(builtins.zip(keys, bundles, strict=True)), len(keys), {}, {})
 
 
 def _stream(part: Functor | Stream) -> Stream:

@@ -204,6 +204,25 @@ class Functor(Source):
         """
         return self._derive(functools.partial(fields.with_ids, name=name), ".with_ids()")
 
+    def with_places(self, name: str = "pulseIndex", *, field: Name | None = None) -> Self:
+        """Add each frame's place in its train as recorded, for kernels and for ``by=``.
+
+        Parameters
+        ----------
+        name
+            The name of the new field.
+        field
+            The field whose frames are meant.
+
+        Examples
+        --------
+        >>> source = tm.trains(np.array([5, 6, 7]), rows_per_train=3).frames([0, 2])
+        >>> list(source.with_places())
+        [(0, 0, {'data': array([5, 7]), 'pulseIndex': array([0, 2])})]
+        """
+        build = functools.partial(frames.with_places, name=name, field=field)
+        return self._derive(build, ".with_places()")
+
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Self:
         """Replace one field by ``mapping(value)``, once a train. None drops the train.
 
@@ -575,4 +594,5 @@ class Functor(Source):
         )
         cached._depth = self._depth  # Later steps draw the random numbers that they would without.
         cached._empties, cached._uneven = self._empties, self._has_uneven_fields()
+        cached._held = self._held
         return cached

@@ -13,6 +13,7 @@ from ..runtime.arrays import Array, occurrences
 from ..runtime.declared import fingerprinted
 from .column import Column, Gap, Selection
 from .field import Name
+from .identity import Identity
 from .names import FieldError, Names
 from .reindex import Take, flags
 from .stored import array_column
@@ -42,7 +43,7 @@ def probe_here(
     return None
 
 
-@fingerprinted("Bundle")
+@fingerprinted("Bundle", added="identities", derived="unpaired")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bundle:
     """Named columns over the same trains.
@@ -60,8 +61,12 @@ class Bundle:
         A computed flag for each train that a step has dropped.
     lost
         For each source of a join, how many trains it had no data for.
-    vacant
+    fields_unknown
         Whether a step never gave a value, so that its fields are unknown and any name is empty.
+    identities
+        The places and pulse IDs of fields that cannot tell them; see `columns.frames`.
+    unpaired
+        For each source of a join by pulse, how many of its frames had no partner.
     """
 
     ids: Array
@@ -72,6 +77,8 @@ class Bundle:
     dropped: Column | None = None
     lost: Mapping[str, int] = dataclasses.field(default_factory=dict)
     fields_unknown: bool = False
+    identities: Mapping[Name, Identity] = dataclasses.field(default_factory=dict)
+    unpaired: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def visible(self) -> list[Name]:
@@ -144,9 +151,8 @@ class Bundle:
 
     def used(self) -> list[Column]:
         """The columns that `items` reads."""
-        return [self.columns[name] for name in self.visible] + (
-            [self.dropped] if self.dropped else []
-        )
+        columns = [self.columns[name] for name in self.visible]
+        return columns if self.dropped is None else [*columns, self.dropped]
 
     @fingerprinted("Bundle.take", "positions")
     def take(self, positions: Array, ids: Array | None = None) -> Bundle:
@@ -157,6 +163,7 @@ class Bundle:
             ids=self.ids[positions] if ids is None else ids,
             columns={name: change.apply(column) for name, column in self.columns.items()},
             dropped=self.dropped and change.apply(self.dropped),
+            identities={name: each.changed(change.apply) for name, each in self.identities.items()},
         )
 
     def items(self, selection: Selection) -> list[Any]:

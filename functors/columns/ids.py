@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import DataError
 from ..runtime.arrays import Array
 
+MOST_TRAINS = 100_000_000
 _MOST_SIGNED = np.iinfo(np.int64).max
 
 
@@ -47,6 +48,11 @@ def _from_objects(objects: Array, otherwise: Array) -> Array:
     if items and all(isinstance(item, str | bytes) for item in items):
         return np.array(items).reshape(objects.shape)
     return otherwise
+
+
+def are_positions(ids: Array) -> bool:
+    """Whether IDs count from 0, as those of a collection that was given none."""
+    return ids.dtype.kind in "iu" and np.array_equal(ids, np.arange(len(ids)))
 
 
 def comparable(lists: Sequence[Array]) -> list[Array]:
@@ -98,6 +104,7 @@ def trains_of_rows(
     if rows_per_train is not None:
         counts = _counts(rows, np.asarray(rows_per_train), what)
     trains = rows if counts is None else len(counts)
+    _check_trains(trains, what)
     if ids is None:
         return np.arange(trains), counts
     if counts is not None and len(ids) == rows != trains and counts.all():
@@ -111,6 +118,15 @@ def trains_of_rows(
     return ids, counts
 
 
+def _check_trains(count: int, what: str) -> None:
+    """A file of a few bytes can claim any number of rows, and each train takes memory."""
+    if count > MOST_TRAINS:
+        raise DataError(
+            f"{what} would have {count:,} trains, over the limit of {MOST_TRAINS:,}. Put several "
+            "rows in each train with rows_per_train=."
+        )
+
+
 def _counts(rows: int, given: Array, what: str) -> Array:
     if (given.size and given.dtype.kind not in "iu") or given.ndim > 1 or (given < 0).any():
         raise ValueError("rows_per_train must be a positive integer, a list of counts or 'auto'.")
@@ -122,4 +138,5 @@ def _counts(rows: int, given: Array, what: str) -> Array:
         raise ValueError("rows_per_train must be at least 1.")
     if rows % int(given):
         raise DataError(f"{what} has {rows} rows, which is no multiple of rows_per_train={given}.")
+    _check_trains(rows // int(given), what)
     return np.full(rows // int(given), given, np.int64)

@@ -16,10 +16,21 @@ from .column import Column, Gap, Selection, Values
 from .field import Field
 
 
-@fingerprinted("Rows", "array")
+@fingerprinted("Rows", "array", options={"frames": None})
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Marks what an `apply` step returns as several rows of its train, rather than one.
+
+    As many rows as the train has frames are taken to be those frames, in order, and keep their
+    places and pulse IDs. More or fewer have neither, unless `frames` tells.
+
+    Parameters
+    ----------
+    array
+        The rows, along its first axis.
+    frames
+        Which of the frames that the kernel was given these rows are: a mask, positions or a
+        slice. If it was given no frames, the rows' places in the train.
 
     Examples
     --------
@@ -29,6 +40,7 @@ class Rows:
     """
 
     array: ArrayLike
+    frames: ArrayLike | slice | None = None
 
 
 def as_array(value: Any) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import html
 import itertools
@@ -15,6 +16,7 @@ from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
 from ..runtime.handles import close_files
 from ..runtime.scope import Scope
+from ..runtime.versions import one_version
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
 from .field import Field, Name
@@ -31,7 +33,7 @@ Items = Generator[Item, None, None]
 Kernel = Callable[[int, Any, Any], Any]
 
 
-@fingerprinted("Source", derived="_label _present _probes _drops _depth _empties _uneven")
+@fingerprinted("Source", derived="_label _present _probes _drops _depth _empties _uneven _held")
 class Source(pasha.functor.Functor):  # type: ignore[misc]
     """Train IDs, and a recipe for the bundle of columns behind them.
 
@@ -82,6 +84,8 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
                 close_files()  # A step may have read labels.
             present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
+        # Whether a join gives each train this source's latest value. Later steps inherit it.
+        self._held: bool = bool(parents) and all(parent._held for parent in parents)
         self._empties: bool = False
         self._uneven: bool = False
         if self._fixed is None:
@@ -241,7 +245,8 @@ def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
     """Read trains in this process. Those without data are passed over."""
     if not len(positions):
         return
-    try:
+    with one_version(), contextlib.ExitStack() as stack:
+        stack.callback(close_files)
         bundle, scope = prepared(source._bind()), Scope(seed)
         # A user's function may be slow or may fail, so it never runs ahead of the loop.
         runs_function = any(column.traits.opaque for column in bundle.used())
@@ -251,8 +256,6 @@ def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
             return as_items(bundle, index, bundle.items(Selection(index, scope=scope)))
 
         yield from in_blocks(positions, item_bytes(bundle), most, read)
-    finally:
-        close_files()
 
 
 def prepared(bundle: Bundle) -> Bundle:

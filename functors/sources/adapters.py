@@ -16,7 +16,8 @@ from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
 from ..functor import Functor
 from ..steps.join import join as join_sources
-from . import labelled, memory
+from ..steps.pulse_join import On, SlotsOfSources
+from . import extra, labelled, memory
 from .pasha import foreign_bundle, is_foreign, unwrap
 
 
@@ -24,6 +25,8 @@ def trains(
     collection: Any,
     *,
     join: Literal["inner", "left", "outer"] = "inner",
+    on: Literal["trainId", "pulseIndex", "pulseId"] = "trainId",
+    slots: ArrayLike | slice | Mapping[str, ArrayLike | slice] | None = None,
     axis: int | str | None = None,
     train_ids: ArrayLike | None = None,
     rows_per_train: ArrayLike | Literal["auto"] | None = None,
@@ -34,12 +37,20 @@ def trains(
     Parameters
     ----------
     collection
-        An EXtra-data run, source, key or detector; the folder of a run or of a chunk store; an
-        ``h5py.Dataset``; a NumPy array, xarray object or sequence; a pasha functor; or a dict of
-        these, which is joined by train ID.
+        An EXtra-data run, source, key or detector; EXtra's ``XGM`` or a pulse pattern; the folder
+        of a run or of a chunk store; an ``h5py.Dataset``; a NumPy array, pandas or xarray object
+        or sequence; a pasha functor; or a dict of these, which is joined by train ID.
     join
         For a dict: ``"inner"`` keeps the trains where all have data, ``"left"`` the trains of the
-        first, and ``"outer"`` all. Kernels get None for what is absent.
+        first, and ``"outer"`` all. Kernels get None for what is absent. Frames that are paired
+        follow the same rule, and a row without a partner is NaN or masked.
+    on
+        For a dict: ``"pulseIndex"`` also pairs the frames of each train by their places as
+        recorded, and ``"pulseId"`` by their pulse IDs. With ``"trainId"``, only rows that are
+        labelled by pulse, such as those of a pandas Series, are paired, by their labels.
+    slots
+        With ``on="pulseIndex"``: the other sources' place for each of the detector's frames in
+        turn, as a slice or a list with -1 for a frame without a pulse. A dict gives them by source.
     axis
         For arrays: the axis or dimension of the trains.
     train_ids
@@ -57,6 +68,9 @@ def trains(
     >>> motor = tm.trains([0.1, 0.2], train_ids=[11, 13])
     >>> list(tm.trains({"energy": energy, "motor": motor}))
     [(0, 11, {'energy': 2.5, 'motor': 0.1}), (1, 13, {'energy': 3.5, 'motor': 0.2})]
+    >>> frames = tm.trains(np.arange(3), rows_per_train=3).frames([0, 2])
+    >>> list(tm.trains({"det": frames, "i0": np.array([[5.0, 6, 7]])}, on="pulseIndex"))
+    [(0, 0, {'det': array([0, 2]), 'i0': array([5., 7.])})]
     """
     options = {
         "axis": axis,
@@ -64,6 +78,8 @@ def trains(
         "rows_per_train": rows_per_train,
         "modules": modules,
         "join": None if join == "inner" else join,
+        "on": None if on == "trainId" else on,
+        "slots": slots,
     }
     value = unwrap(collection)
     adapter = next(adapter for adapter in _ADAPTERS if adapter.recognises(value))
@@ -87,8 +103,14 @@ class _Adapter:
     label: str = ""
 
 
-def _join(sources: Mapping[str, object], join: str = "inner") -> Functor:
-    return join_sources(Functor, {key: trains(item) for key, item in sources.items()}, join)
+def _join(
+    sources: Mapping[str, object],
+    join: str = "inner",
+    on: On | None = None,
+    slots: SlotsOfSources | None = None,
+) -> Functor:
+    functors = {key: trains(item) for key, item in sources.items()}
+    return join_sources(Functor, functors, join, on, slots)
 
 
 # The readers of files are imported on first use, since they bring h5py with them.
@@ -159,8 +181,9 @@ _ADAPTERS = (
     _Adapter(lambda x: is_instance(x, "h5py", "Dataset"), _open_dataset, _ROWS),
     _Adapter(lambda x: is_instance(x, "h5py", "Group"), _refuse_group),
     _Adapter(lambda x: isinstance(x, str | os.PathLike), _open_path),
+    _Adapter(extra.is_component, extra.component_bundle),
     _Adapter(lambda x: comes_from(x, "extra_data"), _open_extra_data, ("modules",)),
-    _Adapter(lambda x: isinstance(x, Mapping), _join, ("join",)),
+    _Adapter(lambda x: isinstance(x, Mapping), _join, ("join", "on", "slots")),
     _Adapter(_is_sequence, memory.sequence_bundle, ("train_ids",)),
     _Adapter(lambda x: True, _ask_pasha),
 )

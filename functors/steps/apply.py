@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,17 @@ import numpy as np
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Field, Name
+from ..columns.frames import PULSE_ID, identities_for, with_own_pulse_ids
+from ..columns.identity import Identity
 from ..columns.objects import Loose, Rows, as_array, describe
 from ..columns.reindex import Drop
+from ..columns.source import Kernel
 from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.declared import fingerprinted
 from ..runtime.scope import current
+from .traced_rows import traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
@@ -31,7 +36,7 @@ class Call(Column):
     def __init__(
         self,
         bundle: Bundle,
-        kernel: Callable[..., Any],
+        kernel: Kernel,
         stream: int,
         outputs: _Outputs | None = None,
     ) -> None:
@@ -50,6 +55,22 @@ class Call(Column):
     def results(self, selection: Selection) -> list[Any]:
         """For each train a `Gap`, or what the kernel returned, by field."""
         return selection.once((self, "results"), self._run)
+
+    def rows(self, key: Name | None, selection: Selection) -> list[Rows | None]:
+        """What the kernel returned in a field of rows, for each train."""
+        return [
+            None if isinstance(each, Gap) else each.get(key) for each in self.results(selection)
+        ]
+
+    def identities(self) -> dict[Name, Identity]:
+        """The identity of each field of rows that the kernel returns."""
+        keys = [key for key, field in (self.outputs or {}).items() if field.framed]
+        return {
+            key or "data": traced_identity(
+                self.bundle, key, self, functools.partial(self.rows, key)
+            )
+            for key in keys
+        }
 
     def learn(
         self, wanted: set[Name | None], selection: Selection
@@ -82,9 +103,9 @@ class Call(Column):
             current.scope = outer
         return results
 
-    def _fields(self, value: Any, train_id: object) -> dict[Name | None, Any]:
-        named = isinstance(value, Mapping)
-        fields = {name: _kept(item) for name, item in (value if named else {None: value}).items()}
+    def _fields(self, value: object, train_id: object) -> dict[Name | None, Any]:
+        returned = value if isinstance(value, Mapping) else {None: value}
+        fields = {name: _kept(item) for name, item in returned.items()}
         if self.outputs is not None:
             for name, item in fields.items():
                 known = self.outputs.get(name)
@@ -97,7 +118,7 @@ class Call(Column):
         return fields
 
 
-def _vague(value: Any) -> bool:
+def _vague(value: object) -> bool:
     """Whether a value stands for nothing, and so tells no shape or type: ``Rows([])``, for one."""
     if isinstance(value, Rows):
         array = np.asarray(value.array)
@@ -105,9 +126,11 @@ def _vague(value: Any) -> bool:
     return value is None or value is np.ma.masked
 
 
-def _kept(value: Any) -> Any:
+def _kept(value: object) -> object:
     """A value that stays as it is, even if the kernel fills the same array for the next train."""
-    return Rows(as_array(value.array).copy()) if isinstance(value, Rows) else private_copy(value)
+    if isinstance(value, Rows):
+        return Rows(as_array(value.array).copy(), copy.deepcopy(value.frames))
+    return private_copy(value)
 
 
 def _outline(fields: Mapping[Name | None, Any]) -> str:
@@ -134,19 +157,42 @@ class _Output(Loose):
 
 
 @fingerprinted("apply", "kernel stream")
-def apply(bundle: Bundle, kernel: Callable[..., Any], stream: int, probe: Prober) -> Bundle:
+def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     outputs = _learn(Call(bundle, kernel, stream), probe)
     call = Call(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
-        columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}
-        return Bundle(bundle.ids, columns, "bare", dropped=call, lost=bundle.lost)
-    drop = Drop(call)
-    columns = {name: drop.apply(column) for name, column in bundle.columns.items()}
+        return Bundle(
+            bundle.ids,
+            {"data": _Output(call, None, outputs[None])},
+            "bare",
+            dropped=call,
+            lost=bundle.lost,
+            identities=call.identities(),
+            unpaired=bundle.unpaired,
+        )
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
-    return dataclasses.replace(
-        with_fields(dataclasses.replace(bundle, columns=columns), added),
-        dropped=call,
+    result = with_fields(gated(bundle, call), added)
+    result = dataclasses.replace(
+        result,
         fields_unknown=bundle.fields_unknown or outputs is None,
+        identities={**result.identities, **call.identities()},
+    )
+    return with_own_pulse_ids(result, added)
+
+
+def gated(bundle: Bundle, dropped: Column) -> Bundle:
+    """The bundle without the data of the trains that a column flags."""
+    drop = Drop(dropped)
+
+    def unless_stored(labels: Column) -> Column:
+        # Stored labels stay as they are, so that later steps can read them ahead of the work.
+        return drop.apply(labels) if labels.counts is None else labels
+
+    return dataclasses.replace(
+        bundle,
+        columns={name: drop.apply(column) for name, column in bundle.columns.items()},
+        dropped=dropped,
+        identities={name: each.changed(unless_stored) for name, each in bundle.identities.items()},
     )
 
 
@@ -163,12 +209,23 @@ def _learn(call: Call, probe: Prober) -> _Outputs | None:
     return outputs
 
 
-def with_fields(bundle: Bundle, added: Mapping[Name, Column]) -> Bundle:
-    """The bundle with fields added or replaced. A bare field that gets company joins a dict."""
+def with_fields(bundle: Bundle, added: Mapping[Name, Column], like: Name | None = None) -> Bundle:
+    """The bundle with fields added or replaced. A bare field that gets company joins a dict.
+
+    `like` names the field whose frames the new ones have, if any.
+    """
     grows = any(name not in bundle.visible for name in added)
-    return dataclasses.replace(
+    # Fields that a new pulseId does not fit keep the one that it replaces.
+    framed = [name for name in bundle.columns if bundle.sibling(name, PULSE_ID) in added]
+    identities = {**bundle.identities, **identities_for(bundle, {name: name for name in framed})}
+    identities = {name: each for name, each in identities.items() if name not in added}
+    if like is not None:
+        identities |= identities_for(bundle, dict.fromkeys(added, like))
+    result = dataclasses.replace(
         bundle,
         columns={**bundle.columns, **added},
         form="dict" if bundle.form == "bare" and grows else bundle.form,
         hidden=bundle.hidden - set(added),
+        identities=identities,
     )
+    return with_own_pulse_ids(result, added)

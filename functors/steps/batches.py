@@ -18,7 +18,8 @@ from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from ..runtime.buffers import private_copy
 from ..runtime.declared import fingerprinted
-from .fields import FLAG, add_field, gated, has_data
+from .apply import gated
+from .fields import FLAG, add_field, has_data
 from .order import Spacing, batches, entries
 from .stack import filler, gather, mismatch, ranks, stack
 
@@ -201,7 +202,8 @@ def grouped(
         columns[name] = Grouped(column, groups, bundle.ids, name, frames, stacked, own_fill)
         if stacked and name not in bundle.hidden:
             _check_stackable(column, groups, bundle.ids, name)
-    return dataclasses.replace(bundle, ids=ids, columns=columns, dropped=None)
+    # The rows are now trains or windows, and no frames.
+    return dataclasses.replace(bundle, ids=ids, columns=columns, dropped=None, identities={})
 
 
 def _frames(bundle: Bundle, column: Column, groups: Groups, probe: Prober | None) -> int:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ..columns import labels
 from ..columns.bundle import Bundle
 from ..columns.column import Selection
 from ..columns.field import Name
-from ..columns.ids import as_ids, comparable, look_up
+from ..columns.ids import are_positions, as_ids, comparable, look_up
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .arguments import summary
@@ -29,16 +30,16 @@ def positions(which: Any, ids: Array) -> Array:
             return with_ids(which.value, ids)
         if isinstance(which, extra_data.by_index):
             return positions(which.value, ids)
-    index = np.atleast_1d(which)
+    flags = labels.flags_of(which) if labels.is_pandas(which) or labels.is_xarray(which) else None
+    if flags is not None and (own_ids := _ids_of_mask(which, ids)) is not None:
+        return flagged_by_label(own_ids, flags, ids).nonzero()[0]
+    index = np.atleast_1d(which if flags is None else flags)
     if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
         raise TypeError(
             f"Trains are chosen by a slice, positions or a mask, not by {summary(which)}. "
             "Use .by_id() for IDs and .select() for fields."
         )
     if index.dtype.kind == "b":
-        if "trainId" in getattr(which, "coords", ()):  # A labelled mask goes by its IDs.
-            own, chosen = comparable([ids, as_ids(which["trainId"].values)[index]])
-            return np.isin(own, chosen).nonzero()[0]
         if len(index) != len(ids):
             raise IndexError(f"The mask has {len(index)} entries for {len(ids)} trains.")
         return index.nonzero()[0]
@@ -46,6 +47,34 @@ def positions(which: Any, ids: Array) -> Array:
     if len(outside):
         raise IndexError(f"There is no position {outside[0]} in {len(ids)} trains. Is it an ID?")
     return np.arange(len(ids))[index.astype(np.int64)]
+
+
+def _ids_of_mask(mask: labels.Labelled, ids: Array) -> Array | None:
+    """The train IDs with which a pandas or xarray mask is labelled, if it is."""
+    given = labels.row_labels(mask)
+    if labels.is_pandas(mask) and labels.is_per_frame(given):
+        raise TypeError("This mask has a flag for each frame. Use .frames(mask) for it.")
+    if given:
+        return given["trainId"] if mask.ndim == 1 else None
+    if labels.is_pandas(mask) and mask.index.nlevels == 1 and not are_positions(ids):
+        # EXtra-data's data_counts() leaves its index of train IDs without a name.
+        index: Array = mask.index.to_numpy()
+        is_default = index.dtype.kind in "iu" and are_positions(index)
+        if not is_default and not set(ids.tolist()).isdisjoint(index.tolist()):
+            return index
+    return None
+
+
+def flagged_by_label(mask_ids: Array, flags: Array, ids: Array) -> Array:
+    """For each train, whether a mask that is labelled by train ID has it, and is true there."""
+    own, listed = comparable([ids, as_ids(mask_ids)])
+    if len(own) and len(listed) and are_positions(own) and not np.isin(own, listed).any():
+        raise DataError(
+            f"The mask is labelled with the trains {listed[0]} to {listed[-1]}, but the source has "
+            "no train IDs and counts from 0. Give it some with train_ids=, or pass the mask's "
+            "values alone to go by position."
+        )
+    return np.isin(own, listed[flags])
 
 
 def with_ids(wanted: Any, ids: Array) -> Array:

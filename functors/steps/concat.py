@@ -5,21 +5,27 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Gap, Selection, Values
+from ..columns.column import Column, Gap, Mapped, Selection, Values
 from ..columns.field import Field, Name, Region
+from ..columns.frames import NUMBERS, Combined, identity_of, places_of
+from ..columns.identity import Identity
+from ..columns.keys import masked_keys
 from ..columns.names import check_unused
 from ..columns.objects import conform
+from ..columns.reindex import Reindexed, Take
+from ..columns.stages import Stages
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
 from ..runtime.declared import fingerprinted
 from .batches import ragged
 from .fields import add_field, per_train_column
+from .rearrange import narrow_shared
 from .stack import gather
 
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -63,7 +69,7 @@ class _Parts:
 
 
 @fingerprinted("Chained", "columns name parts sweep")
-class _Chained(Column):
+class _Chained(Combined):
     """One column for each source, or None for a source without data."""
 
     def __init__(self, columns: Sequence[Column | None], parts: _Parts, name: Name) -> None:
@@ -118,7 +124,28 @@ class _Chained(Column):
     def narrow(self, region: Region) -> Column:
         if any(column.field.shape != self.field.shape for column in self.inputs):
             return super().narrow(region)
-        return _Chained([c and c.narrow(region) for c in self.columns], self.parts, self.name)
+        columns = [column and narrow_shared(column, region) for column in self.columns]
+        return _Chained(columns, self.parts, self.name)
+
+    def cut_from(self) -> tuple[Field, Region] | None:
+        first, *others = (column.cut_from() for column in self.inputs)
+        if first is None:
+            return None
+        alike = (own and (own[0].shape, own[1]) == (first[0].shape, first[1]) for own in others)
+        return first if all(alike) else None
+
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        requests = self._requests(selection)
+        if len(requests) == 1 and not self.traits.slight:
+            column, _, inner = requests[0]
+            own, common = column.field, self.field
+            if (own.shape, own.dtype, own.framed) == (common.shape, common.dtype, common.framed):
+                return inner.staged(column, stages)  # One source's rows, as they are.
+        return super().stage(selection, stages)
+
+    def with_inputs(self, inputs: list[Column]) -> Column:
+        others = iter(inputs)
+        return _Chained([column and next(others) for column in self.columns], self.parts, self.name)
 
     def numbers(self, index: Array, row: Array) -> Array:
         result = row.copy()
@@ -149,6 +176,28 @@ class _Chained(Column):
     def advise(self, selection: Selection) -> None:
         for column, _, inner in self._requests(selection):
             column.advise(inner)
+
+
+def source_numbers(column: Column, trains: int) -> Array:
+    """For each train, a number that tells which of the sources of a `concat` it comes from."""
+    numbers = _source_numbers(column)
+    return np.zeros(trains, np.int64) if numbers is None or len(numbers) != trains else numbers
+
+
+def _source_numbers(column: Column) -> Array | None:
+    if isinstance(column, _Chained):
+        lists, taken = [], 0
+        for part, size in zip(column.columns, column.parts.sizes.tolist(), strict=True):
+            own = np.zeros(size, np.int64) if part is None else source_numbers(part, size)
+            lists.append(own + taken)
+            taken += int(own.max(initial=0)) + 1
+        return np.concatenate(lists)
+    numbers = _source_numbers(column.inputs[0]) if column.inputs else None
+    if numbers is not None and isinstance(column, Reindexed) and isinstance(column.change, Take):
+        positions = column.change.positions
+        # Batches further in have trains of their own.
+        return np.append(numbers, 0)[positions] if positions.max(initial=0) < len(numbers) else None
+    return numbers
 
 
 def _common(columns: dict[int, Column], name: Name) -> Field:
@@ -204,7 +253,38 @@ def chained(*bundles: Bundle, ids: Array) -> Bundle:
         columns=columns,
         dropped=_Chained(gates, parts, "dropped") if any(gates) else None,
         lost=dict(sum((Counter(bundle.lost) for bundle in bundles), Counter[str]())),
+        identities=_identities(real, columns, parts),
+        unpaired=dict(sum((Counter(bundle.unpaired) for bundle in bundles), Counter[str]())),
     )
+
+
+def _identities(
+    bundles: Mapping[int, Bundle], names: Iterable[Name], parts: _Parts
+) -> dict[Name, Identity]:
+    """The identity of each field for which one of the sources has noted any."""
+    identities = {}
+    for name in names:
+        if not any(name in bundle.identities for bundle in bundles.values()):
+            continue
+        own = {number: identity_of(bundle, name) for number, bundle in bundles.items()}
+        numbers = range(len(parts.sizes))
+        places = pulse_ids = None
+        if any(each.places for each in own.values()):
+            columns = [places_of(bundles[n], name) if n in own else None for n in numbers]
+            places = _Chained(columns, parts, "frame")
+        if any(each.pulse_ids for each in own.values()):
+            columns = [_as_int64(own[n].pulse_ids) if n in own else None for n in numbers]
+            pulse_ids = _Chained(columns, parts, "pulseId")
+        labels = {each.labelled_by for each in own.values()}
+        identities[name] = Identity(places, pulse_ids, labels.pop() if len(labels) == 1 else None)
+    return identities
+
+
+def _as_int64(pulse_ids: Column | None) -> Column | None:
+    """Signed and unsigned IDs together would become floats."""
+    if pulse_ids is None or pulse_ids.field.dtype == np.int64:
+        return pulse_ids
+    return Mapped(pulse_ids, masked_keys, NUMBERS)
 
 
 @fingerprinted("with_source_labels", "labels name sizes")

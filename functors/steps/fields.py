@@ -12,12 +12,13 @@ import numpy as np
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Mapped, Selection, Values
 from ..columns.field import Field, Name
+from ..columns.frames import identities_for, with_own_pulse_ids
 from ..columns.names import check_unused, renamed
 from ..columns.reindex import Drop, flags
 from ..columns.stored import array_column
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
-from .apply import apply, with_fields
+from .apply import apply, gated, with_fields
 
 FLAG = Field((), np.dtype(bool))
 
@@ -29,7 +30,10 @@ def select(bundle: Bundle, fields: Sequence[Name]) -> Bundle:
     columns = {name: bundle.column(name) for name in names}
     columns |= {name: column for name, column in bundle.columns.items() if name in hidden}
     form = "dict" if bundle.form == "bare" and names != bundle.visible else bundle.form
-    return dataclasses.replace(bundle, columns=columns, hidden=hidden, form=form)
+    identities = identities_for(bundle, {name: name for name in columns})
+    return dataclasses.replace(
+        bundle, columns=columns, hidden=hidden, form=form, identities=identities
+    )
 
 
 @fingerprinted("rename", "names")
@@ -45,13 +49,16 @@ def rename(bundle: Bundle, names: Mapping[Name, str]) -> Bundle:
         form="dict" if named else bundle.form,
         hidden=frozenset(changes.get(name, name) for name in bundle.hidden),
         aliases={alias: changes.get(name, name) for alias, name in bundle.aliases.items()},
+        identities=identities_for(bundle, dict(zip(columns, bundle.columns, strict=True))),
     )
 
 
-def add_field(bundle: Bundle, name: str, column: Column, remedy: str) -> Bundle:
+def add_field(
+    bundle: Bundle, name: str, column: Column, remedy: str, like: Name | None = None
+) -> Bundle:
     """The bundle with one more field, which must not replace one that kernels get."""
     check_unused(name, bundle.visible, remedy)
-    return with_fields(bundle, {name: column})
+    return with_fields(bundle, {name: column}, like)
 
 
 @fingerprinted("with_ids", "name")
@@ -98,16 +105,12 @@ class _HasData(Column):
         return Values(found & ~dropped, np.ones(len(selection), np.int64))
 
 
-def gated(bundle: Bundle, gate: Column) -> Bundle:
-    """The bundle without the data of the trains that a column flags."""
-    drop = Drop(gate)
-    columns = {name: drop.apply(column) for name, column in bundle.columns.items()}
-    return dataclasses.replace(bundle, columns=columns, dropped=gate)
-
-
 def alone(bundle: Bundle, field: Name | None) -> Bundle:
     """The bundle of one bare field."""
-    return Bundle(bundle.ids, {"data": bundle.column(field)}, "bare", dropped=bundle.dropped)
+    name = bundle.resolve(field)
+    columns: dict[Name, Column] = {"data": bundle.column(name)}
+    identities = identities_for(bundle, {"data": name})
+    return Bundle(bundle.ids, columns, "bare", dropped=bundle.dropped, identities=identities)
 
 
 @fingerprinted("apply_field", "field function stream")
@@ -118,7 +121,11 @@ def apply_field(
     mapped = apply(alone(bundle, name), functools.partial(_mapped, function), stream, probe)
     assert mapped.dropped is not None
     rest = gated(bundle, mapped.dropped)
-    return dataclasses.replace(rest, columns={**rest.columns, name: mapped.columns["data"]})
+    identities = {other: each for other, each in rest.identities.items() if other != name}
+    identities |= identities_for(mapped, {name: "data"})
+    columns = {**rest.columns, name: mapped.columns["data"]}
+    changed = dataclasses.replace(rest, columns=columns, identities=identities)
+    return with_own_pulse_ids(changed, [name])
 
 
 @fingerprinted("_mapped")

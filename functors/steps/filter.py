@@ -13,8 +13,8 @@ from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Name
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
-from .apply import Call
-from .fields import FLAG, alone, gated
+from .apply import Call, gated
+from .fields import FLAG, alone
 
 
 @fingerprinted("keep_if", "field predicate stream")

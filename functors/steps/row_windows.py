@@ -203,5 +203,7 @@ def row_windows(
             column = bundle.columns[name]
             if column.field.framed and np.array_equal(np.asarray(column.counts), cutter.sizes):
                 cut[name] = _Windows(column, cutter, None)
-    result = dataclasses.replace(bundle, columns={**bundle.columns, **cut})
+    # A window is no frame.
+    identities = {name: each for name, each in bundle.identities.items() if name not in cut}
+    result = dataclasses.replace(bundle, columns={**bundle.columns, **cut}, identities=identities)
     return add_field(result, valid, _Valid(cutter), VALID_REMEDY) if spacing.pad else result

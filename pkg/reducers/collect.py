@@ -22,9 +22,18 @@ class Collect(Reducer):
     """Every row, as ``value``, in the source's order along the dimension ``trainId``.
 
     A train may have any number of rows. Where it may have several, the coordinate ``frame`` is
-    each row's place in its train, and ``pulseId`` comes along if the source has it. Labels from
-    `by` become coordinates of the rows. Masked integers turn the values into floats with NaN.
-    See `Reducer` for the parameters.
+    each row's place in its train as recorded, and ``pulseId`` comes along if the source has it.
+    Masked integers turn the values into floats with NaN.
+
+    Parameters
+    ----------
+    field
+        The field whose rows are kept. ``"data"`` also stands for a source's only field.
+    by
+        A field, `Bins`, `Steps`, `Pattern` or a list of these. Its labels become coordinates of
+        the rows, and rows without a label are left out.
+    where
+        A field that is true for the rows to keep.
 
     Examples
     --------
@@ -49,6 +58,10 @@ class Collect(Reducer):
         return {"value": batch.masked(), "pulseId": pulse_ids(batch)}
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
+        if about.field.framed and (outputs["frame"] < 0).any():
+            # Frames that an outer join has added have no place, so the pulse IDs tell the order.
+            order = np.lexsort([outputs["frame"], outputs["pulseId"], outputs["index"]])
+            outputs = {name: array[order] for name, array in outputs.items()}
         coords = {"trainId": about.train_ids[outputs["index"]]}
         if about.field.framed:
             coords["frame"] = outputs["frame"]

@@ -11,13 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.columns.bundle import Bundle
-from ..functors.columns.column import Column, Mapped, Selection, Values
+from ..functors.columns.bundle import Bundle, cut, train_bytes
+from ..functors.columns.column import Column, Mapped, Selection, Values, walk
 from ..functors.columns.field import Field, Name
+from ..functors.columns.foreign import comes_from
+from ..functors.columns.frames import noted_places_of, without_drops
+from ..functors.columns.ids import as_ids, look_up
+from ..functors.columns.keys import Keys, as_keys, find
 from ..functors.columns.stored import array_column
+from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array, blank, expand
 from ..functors.runtime.declared import fingerprinted
-from .scans import find_steps
+from ..functors.steps.concat import source_numbers
+from ..functors.steps.frames import frame_pulse_ids
+from ..functors.steps.pulse_checks import check_ids_are_listed, warn_if_places_shift
+from ..functors.steps.stack import gather
+from .scans import find_steps, in_time, tolerance_for
 from .shaping import floats
 
 
@@ -39,18 +48,21 @@ class Grouping:
         raise NotImplementedError
 
 
-def labels_for(by: Any, bundle: Bundle, lead: Column) -> list[Labels]:
+def labels_for(by: object, bundle: Bundle, lead: Column) -> list[Labels]:
     """The group dimensions that a ``by=`` argument stands for."""
     if by is None:
         return []
     if isinstance(by, Grouping):
         return [by.labels(bundle, lead)]
-    if isinstance(by, str) or (_is_pair(by) and not bundle.find(by[0])):
+    if comes_from(by, "extra", "Scan"):
+        return [_scan_labels(by, bundle)]
+    if bundle.names.is_one_name(by):
         return [Labels(_dimension(by), one_value(bundle, by, "by"))]
     if not isinstance(by, list | tuple):
         raise TypeError(
-            f"by= takes a field's name, tm.Bins, tm.Steps, tm.Pattern or a list of them, not a "
-            f"{type(by).__name__}. Join values in first, as tm.trains({{'data': ..., 'name': x}})."
+            f"by= takes a field's name, tm.Bins, tm.Steps, tm.Pattern, EXtra's Scan or a list of "
+            f"them, not a {type(by).__name__}. Join values in first, as "
+            "tm.trains({'data': ..., 'name': x})."
         )
     found = [labels for part in by for labels in labels_for(part, bundle, lead)]
     if len({labels.name for labels in found}) < len(found):
@@ -58,8 +70,23 @@ def labels_for(by: Any, bundle: Bundle, lead: Column) -> list[Labels]:
     return found
 
 
-def _is_pair(by: Any) -> bool:
-    return isinstance(by, tuple) and len(by) == 2 and all(isinstance(part, str) for part in by)
+def _scan_labels(scan: Any, bundle: Bundle) -> Labels:
+    """The position of each train's step in EXtra's ``Scan``. Other trains are in no group."""
+    if not len(scan.steps):
+        raise DataError(f"The Scan of {scan.name!r} has found no steps. Give it resolution=.")
+    positions = np.array(scan.positions, float)
+    lists = [as_ids(ids) for ids in scan.positions_train_ids]
+    ids = np.concatenate(lists)
+    found = look_up(bundle.ids, ids, "The Scan")
+    if len(found) and (found < 0).all():
+        raise DataError(
+            f"The Scan of {scan.name!r} has the trains {ids.min()} to {ids.max()}, and the source "
+            f"has none of them: it runs from {bundle.ids.min()} to {bundle.ids.max()}."
+        )
+    labels = np.append(positions.repeat([len(own) for own in lists]), np.nan)[found]
+    # A motor's own name has slashes, which no dimension of a saved result may have.
+    name = "position" if "/" in str(scan.name) else str(scan.name)
+    return Labels(name, array_column(labels), np.unique(positions))
 
 
 def _dimension(name: Name) -> str:
@@ -134,7 +161,8 @@ class Steps(Grouping):
     The motor rests where the readings of `min_trains` trains in a row differ by at most
     `tolerance`. Other trains are left out, and all rests at one position are one group. By default
     the tolerance is about seven times the jitter, or 0 for exact readings. A motor that drifts or
-    does not rest is refused.
+    does not rest is refused. The order of the source's trains does not matter, since the readings
+    are taken in order of train ID.
 
     Examples
     --------
@@ -156,32 +184,67 @@ class Steps(Grouping):
             raise ValueError(f"min_trains must be an integer of at least 1, not {self.min_trains}.")
 
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
-        column = one_value(bundle, self.field, "by")
-        if column.traits.computes or column.field.framed:
-            raise ValueError(
-                f"tm.Steps needs a stored value for each train, which {self.field!r} is not. "
-                "Use tm.Bins, or join the motor in after the step that computes or filters."
-            )
-        values, counts = column.read(Selection(np.arange(len(bundle.ids))))
-        labels = np.full(len(counts), np.nan)
-        there = counts.nonzero()[0]
-        positions = floats(values)
-        there, positions = there[np.isfinite(positions)], positions[np.isfinite(positions)]
-        ids, in_time = np.unique(bundle.ids[there], return_index=True)
-        if len(ids) == len(there):  # IDs that recur do not tell the time.
-            there, positions = there[in_time], positions[in_time]
-        if len(there):
-            labels[there] = find_steps(positions, self.tolerance, self.min_trains, self.field)
+        column = self._motor(bundle)
+        runs = source_numbers(column, len(bundle.ids))
+        labels = self.find(self.readings(bundle), bundle.ids, runs)
         field = dataclasses.replace(column.field, dtype=labels.dtype)
         return Labels(_dimension(self.field), array_column(labels, field=field))
 
+    def _motor(self, bundle: Bundle) -> Column:
+        column = one_value(bundle, self.field, "by")
+        if column.field.framed:
+            raise ValueError(
+                f"tm.Steps needs one value for each train, but {self.field!r} has one for each "
+                "frame. Use tm.Bins."
+            )
+        # The motor rested where it did, whichever trains a later step drops.
+        return without_drops(column) or column
 
-@fingerprinted("Pattern", "name sequence")
+    def readings(self, bundle: Bundle) -> Array:
+        """The motor's position in each train, or NaN. A step that computes it runs here."""
+        column, trains = self._motor(bundle), len(bundle.ids)
+        for each in walk([column]):
+            each.prepare()
+        readings = np.full(trains, np.nan)
+        for block in cut(train_bytes([column], trains)):
+            index = np.arange(block.start, block.stop)
+            values, counts = column.read(Selection(index))
+            readings[index[counts > 0]] = floats(values)
+        return readings
+
+    def find(self, readings: Array, ids: Array, runs: Array | None = None) -> Array:
+        """The position of each train's step, or NaN. `runs` tells apart concatenated sources."""
+        positions, moment = in_time(readings, ids, runs)
+        if not len(positions):
+            return np.full(len(readings), np.nan)
+        steps = find_steps(positions, self.tolerance, self.min_trains, self.field)
+        labels: Array = np.append(steps, np.nan)[moment]
+        return labels
+
+    def reach(self, bundle: Bundle) -> float:
+        """The tolerance with which `labels` finds the steps."""
+        if self.tolerance is not None:
+            return float(self.tolerance)
+        runs = source_numbers(self._motor(bundle), len(bundle.ids))
+        return tolerance_for(in_time(self.readings(bundle), bundle.ids, runs)[0])[0]
+
+
+@fingerprinted("Pattern", "name sequence", options={"pulse_ids": None})
 @dataclasses.dataclass(frozen=True)
 class Pattern(Grouping):
     """Group frames by a pattern of labels that repeats along each train. None leaves one out.
 
     The pattern follows the frames' places as they were stored, whichever are selected.
+
+    Parameters
+    ----------
+    sequence
+        The labels of the first frames of a train.
+    name
+        The name of the group dimension.
+    pulse_ids
+        The ID of each pulse of a train in turn, for data from which frames were vetoed before it
+        was stored. A frame then takes the place at which its ID is listed, or else is left out.
 
     Examples
     --------
@@ -193,10 +256,20 @@ class Pattern(Grouping):
 
     sequence: Sequence[Any]
     name: str = "pattern"
+    pulse_ids: Sequence[int] | Array | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.sequence, str) or all(label is None for label in self.sequence):
             raise ValueError("Pattern needs a list of labels, such as ['on', 'off'].")
+        if self.pulse_ids is not None:
+            listed = as_ids(self.pulse_ids, "pulse_ids=")
+            if listed.dtype.kind == "U" or len(np.unique(listed)) < max(len(listed), 1):
+                raise ValueError("pulse_ids= must list each pulse's ID once, such as [0, 4, 8].")
+
+    def __repr__(self) -> str:
+        """`combine` compares it, also with that of stored results."""
+        ids = "" if self.pulse_ids is None else f", pulse_ids={as_ids(self.pulse_ids).tolist()}"
+        return f"Pattern(sequence={self.sequence!r}, name={self.name!r}{ids})"
 
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         if not lead.field.framed and not bundle.fields_unknown:
@@ -211,7 +284,32 @@ class Pattern(Grouping):
         if not used.all():
             cycle = blank((len(used),), given.dtype)
             cycle[used] = given
-        return Labels(self.name, _Cycle(lead, cycle), np.unique(given))
+        return Labels(self.name, self._column(bundle, lead, cycle), np.unique(given))
+
+    def _column(self, bundle: Bundle, lead: Column, cycle: Array) -> Column:
+        name = next((name for name, column in bundle.columns.items() if column is lead), None)
+        if name is None:  # No step has given a value.
+            return _Cycle(lead, cycle)
+        field = Field((), cycle.dtype, framed=True)
+        if self.pulse_ids is not None:
+            listed, own = as_keys(as_ids(self.pulse_ids)), frame_pulse_ids(bundle, name)
+            check_ids_are_listed(bundle.ids, own, listed, name, "Leave it out to go by place.")
+            return Mapped(own, functools.partial(_by_pulse_id, cycle, listed), field)
+        warn_if_places_shift(bundle, name, "tm.Pattern", "Give pulse_ids=, the IDs of all pulses.")
+        places = noted_places_of(bundle, name, "tm.Pattern")
+        if places is None:
+            return _Cycle(lead, cycle)
+        return Mapped(places, functools.partial(_by_place, cycle), field)
+
+
+def _by_place(cycle: Array, places: Array) -> Array:
+    labels: Array = cycle[places % len(cycle)]
+    return labels
+
+
+def _by_pulse_id(cycle: Array, listed: Array, pulse_ids: Array) -> Array:
+    places = find(Keys.of_one_train(as_keys(pulse_ids)), Keys.of_one_train(listed))
+    return gather(cycle, np.where(places < 0, -1, places % len(cycle)), None)
 
 
 class _Cycle(Column):
@@ -230,4 +328,4 @@ class _Cycle(Column):
         else:
             entry, row, counts = self.locate(selection)
         frame = self.lead.numbers(selection.index[entry], row)
-        return Values(self.cycle[frame % len(self.cycle)], counts)
+        return Values(_by_place(self.cycle, frame), counts)

@@ -7,10 +7,13 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..functors.errors import near_matches
 from .files import write
 from .report import Report
+from .series import as_series
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
 
@@ -32,6 +35,30 @@ class Result(Mapping[Any, "xarray.Dataset"]):
     def coverage(self) -> float:
         """The part of the work that is in this result."""
         return self.report.coverage
+
+    def series(self, name: Any, variable: str | None = None) -> pandas.Series:
+        """A result with one value for each frame, such as `Collect`'s, as a pandas Series.
+
+        Its index has ``trainId`` and ``pulseId``, or ``pulseIndex`` where the frames have no
+        distinct IDs. With one value for each train, it is ``trainId`` alone. The Series joins back
+        to its source as it is, and a comparison of it is a mask for `Functor.frames`.
+
+        Parameters
+        ----------
+        name
+            The reducer's name in this result.
+        variable
+            One of its variables. By default it is ``value``, or the only one.
+
+        Examples
+        --------
+        >>> frames = tm.trains(np.arange(4), train_ids=[10, 11], rows_per_train=2).frames([1])
+        >>> tm.reduce({"x": tm.Collect()}, frames).series("x").to_dict()
+        {(10, 1): 1, (11, 1): 3}
+        """
+        if name not in self:
+            raise KeyError(f"There is no result {name!r}. {near_matches(name, self)}")
+        return as_series(self[name], name, variable)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file for `load`, with a group for each name that xarray and h5py open.

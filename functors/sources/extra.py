@@ -1,0 +1,32 @@
+"""The components of EXtra (``euxfel-EXtra``) as sources. The package itself is never imported."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..columns.bundle import Bundle
+from ..columns.foreign import comes_from
+from ..columns.labels import FrameTable, row_labels
+from .labelled import frames_bundle, pandas_bundle
+
+
+def is_component(value: object) -> bool:
+    """Whether this is a component of EXtra that `component_bundle` knows, or can explain."""
+    return any(comes_from(value, "extra", name) for name in ("XGM", "PulsePattern", "Scan"))
+
+
+def component_bundle(component: Any) -> Bundle:
+    if comes_from(component, "extra", "XGM"):
+        # The component has chosen the beamline, and its series leaves out the empty slots.
+        return pandas_bundle(component.pulse_energy(series=True))
+    if comes_from(component, "extra", "PulsePattern"):
+        return _pattern_bundle(component.pulse_ids())
+    raise TypeError("A Scan is no source. Pass it to a reducer, as tm.Sum(by=scan).")
+
+
+def _pattern_bundle(pulse_ids: Any) -> Bundle:
+    """A row for each pulse: the machine's ``pulseId``, and ``fel`` and ``ppl`` where known."""
+    table = FrameTable.of({**row_labels(pulse_ids), "pulseId": pulse_ids.to_numpy()})
+    names = [name for name in ("pulseId", "fel", "ppl") if name in table.labels]
+    columns = {name: table.label_column(name) for name in names}
+    return frames_bundle(table, columns, "bare" if len(names) == 1 else "dict")

@@ -1,0 +1,149 @@
+"""Which frames the `Rows` are that a user's function returns for a train."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Selection, Values
+from ..columns.field import Name
+from ..columns.frames import NUMBERS, places_of, pulse_ids_of
+from ..columns.identity import Identity
+from ..columns.keys import NO_KEY, as_keys, masked_keys
+from ..columns.objects import Rows
+from ..errors import DataError
+from ..runtime.arrays import Array, concatenate, starts
+from ..runtime.declared import fingerprinted
+from .rearrange import WhenRead
+
+# What a kernel has returned in one field for each selected train, if it has returned rows.
+Returned = Callable[[Selection], list[Rows | None]]
+
+
+class _Origin(NamedTuple):
+    """The labels of a field with frames that the kernel was given."""
+
+    places: Column
+    pulse_ids: Column | None
+
+
+def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Returned) -> Identity:
+    """The identity of a field of rows that a kernel makes from the `given` bundle."""
+    names = [each for each in given.visible if given.columns[each].field.framed]
+    # The field that it replaces is its likeliest origin, and then the main one.
+    names.sort(key=lambda each: (each != name, each != given.find("data")))
+    origins = [_Origin(places_of(given, each), pulse_ids_of(given, each)) for each in names]
+    inputs = [call, *(origin.places for origin in origins)]
+    places = WhenRead(functools.partial(_places, given.ids, returned, origins), inputs)
+    id_columns = [origin.pulse_ids for origin in origins if origin.pulse_ids is not None]
+    pulse_ids = None
+    if id_columns:
+        read = functools.partial(_pulse_ids, given.ids, returned, origins)
+        pulse_ids = WhenRead(read, [*inputs, *id_columns], NUMBERS)
+    labelled = given.identities.get(names[0]) if names else None
+    return Identity(places, pulse_ids, labelled and labelled.labelled_by)
+
+
+class _Trace(NamedTuple):
+    """A train's `size` rows are these `rows` of an `origin`, or else rows of their own.
+
+    Those have `places`, which are negative if they may be frames but it is unknown which.
+    """
+
+    size: int
+    origin: _Origin | None = None
+    rows: Array | None = None
+    places: Array | None = None
+
+
+def _traces(
+    ids: Array, returned: Returned, origins: Sequence[_Origin], selection: Selection
+) -> list[_Trace]:
+    frames = [selection.get(origin.places).counts.tolist() for origin in origins]
+    traces = []
+    for entry, made in enumerate(returned(selection)):
+        had = [(origin, own[entry]) for origin, own in zip(origins, frames, strict=True)]
+        had = [(origin, count) for origin, count in had if count]
+        traces.append(_trace(made, had, ids[selection.index[entry]]))
+    return traces
+
+
+def _trace(made: Rows | None, had: list[tuple[_Origin, int]], train_id: object) -> _Trace:
+    count = 0 if made is None else len(np.asanyarray(made.array))
+    if made is not None and made.frames is not None:
+        if not had:  # The kernel has cut a train's one value into pulses, and tells their places.
+            return _Trace(count, places=_chosen(made.frames, None, count, train_id))
+        origin, frames = had[0]
+        return _Trace(count, origin, _chosen(made.frames, frames, count, train_id))
+    for origin, frames in had:
+        if frames == count:
+            return _Trace(count, origin, np.arange(count))
+    if all(frames == 1 for _, frames in had):  # Such as a digitizer's trace, cut into pulses.
+        return _Trace(count, places=np.arange(count))
+    return _Trace(count, places=-1 - np.arange(count))
+
+
+def _chosen(which: object, frames: int | None, count: int, train_id: object) -> Array:
+    """The positions that ``Rows(frames=which)`` stands for, among so many frames."""
+    try:
+        if frames is not None:
+            index = which if isinstance(which, slice) or np.size(which) else []  # type: ignore[arg-type]
+            rows: Array = np.arange(frames)[index]  # type: ignore[index]
+        elif np.asarray(which).dtype == bool:
+            rows = np.flatnonzero(np.asarray(which))
+        else:
+            rows = as_keys(np.asarray(which))
+    except (IndexError, TypeError) as error:
+        raise DataError(
+            f"In train {train_id}, frames= of tm.Rows is no choice among the train's "
+            f"{frames or 0} frames: {error}"
+        ) from None
+    if rows.shape != (count,) or (rows < 0).any():
+        raise DataError(
+            f"In train {train_id}, tm.Rows has {count} rows, but its frames= does not name one "
+            f"frame for each: {rows}."
+        )
+    return rows
+
+
+def _labels(trace: _Trace, column: Column, selection: Selection, entry: int) -> Array | None:
+    """A label of the frames that a train's rows are, unless the train lacks that label."""
+    values, counts = selection.get(column)
+    first = selection.once((column, "starts"), lambda _: starts(counts))
+    return values[first[entry] + trace.rows] if counts[entry] else None
+
+
+@fingerprinted("_traced_places")
+def _places(
+    ids: Array, returned: Returned, origins: Sequence[_Origin], selection: Selection
+) -> Values:
+    traces = _traces(ids, returned, origins, selection)
+    parts = [
+        _labels(trace, trace.origin.places, selection, entry) if trace.origin else trace.places
+        for entry, trace in enumerate(traces)
+    ]
+    return _joined(parts, traces)
+
+
+@fingerprinted("_traced_pulse_ids")
+def _pulse_ids(
+    ids: Array, returned: Returned, origins: Sequence[_Origin], selection: Selection
+) -> Values:
+    traces = _traces(ids, returned, origins, selection)
+    parts: list[Array | None] = []
+    for entry, trace in enumerate(traces):
+        column = trace.origin and trace.origin.pulse_ids
+        parts.append(_labels(trace, column, selection, entry) if column else None)
+    keys, counts = _joined(parts, traces)
+    return Values(masked_keys(keys), counts)
+
+
+def _joined(parts: Sequence[Array | None], traces: Sequence[_Trace]) -> Values:
+    arrays = [np.empty(0, np.int64)]
+    for part, trace in zip(parts, traces, strict=True):
+        arrays.append(np.full(trace.size, NO_KEY) if part is None else as_keys(part))
+    return Values(concatenate(arrays), np.array([trace.size for trace in traces], np.int64))
