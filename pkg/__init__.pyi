@@ -16,9 +16,11 @@ from .functors.columns.field import Field as Field
 from .functors.columns.objects import Rows as Rows
 from .functors.combine import choose as choose
 from .functors.combine import concat as concat
+from .functors.combine import hold as hold
 from .functors.combine import mix as mix
 from .functors.combine import zip as zip
 from .functors.errors import DataError as DataError
+from .functors.errors import PulseWarning as PulseWarning
 from .functors.functor import Functor as Functor
 from .functors.runtime.buffers import scratch as scratch
 from .functors.runtime.jit import jit as jit

@@ -58,7 +58,7 @@ def apply_frames(
         sweep = columns[label]
     call = call_with(outputs)
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
-    return with_fields(bundle, added)
+    return with_fields(bundle, added, like=call.main)
 
 
 def _bound(function: Function, frames: Column, stored: Stored) -> tuple[Cutting, Region]:

@@ -20,7 +20,8 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
 from ..runtime.declared import fingerprinted
-from .regions import Cutting, Function
+from .absent import KeepsAbsent
+from .regions import Cutting, Function, is_built_in
 from .step import Step
 
 # By name. None stands for a bare value, which replaces the field.
@@ -170,7 +171,10 @@ class FrameCall(Column):
             except DataError:  # Left to the train that it belongs to, which the caller may skip.
                 return None
 
-        return self.cutting.for_region(region, stored, all_rows=selection is None)
+        function = self.cutting.for_region(region, stored, all_rows=selection is None)
+        if self.field.modules is None or is_built_in(type(self.cutting.function)):
+            return function
+        return KeepsAbsent(function, self.main, self.adds_up)
 
     def call(self, function: Function, arrays: Mapping[Name, Array]) -> object:
         """What the function returns for these rows of the named columns."""

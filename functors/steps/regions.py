@@ -124,14 +124,14 @@ def _as_slice(part: int | range) -> slice:
 
 def _overrides_built_in(step: Step) -> bool:
     """Whether a user's class inherits `acts_on` from ours. Its code may expect whole frames."""
-    if _is_built_in(type(step)):
+    if is_built_in(type(step)):
         return False
     declaring = next(kind for kind in type(step).__mro__ if "acts_on" in vars(kind))
     inherited = "acts_on" not in getattr(step, "__dict__", {})
-    return inherited and declaring is not Step and _is_built_in(declaring)
+    return inherited and declaring is not Step and is_built_in(declaring)
 
 
-def _is_built_in(kind: type) -> bool:
+def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == _PACKAGE
 
 

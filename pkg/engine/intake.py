@@ -141,7 +141,7 @@ class Intake:
         if keep is not None:
             index, row, labels = index[keep], row[keep], [array[keep] for array in labels]
         weights = None if feed.weights is None else np.array(labels.pop(0), np.float64)
-        frame = feed.values.numbers(index, row)
+        frame = feed.values.numbers(index, row) if feed.frames is None else np.asarray(labels.pop())
         return _Notes(
             keep, self._groups(labels, len(index)), weights, index + self.first_index, frame
         )

@@ -148,6 +148,7 @@ def run_map(
         bytes_read=total,
         counted=dict(sum(map(collections.Counter, tallies), collections.Counter[str]())),
         lost=dict(bundle.lost),
+        unpaired=dict(bundle.unpaired),
     )
     left_out = int(present.sum()) - len(positions)
     return dataclasses.replace(report, processed=report.processed - left_out)

@@ -332,6 +332,7 @@ class Reduction:
             passes=len(self.plan.passes),
             bytes_read=round(self.plan.bytes_to_read * (coverage - self._resumed)),
             lost=dict(self.bundle.lost),
+            unpaired=dict(self.bundle.unpaired),
             unlabelled=unlabelled,
             counted=dict(counted),
         )

@@ -13,6 +13,7 @@ from ..functors.columns.align import check_pair
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, crop, sharing_regions
 from ..functors.columns.field import Name, Region
+from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
 from ..functors.runtime.arrays import Array, unknown
 from ..reducers.base import Reducer, Slot
 from ..reducers.groups import Labels, labels_for, one_value
@@ -31,6 +32,8 @@ class Feed:
         Its ``where=``: the first if that has one flag a row, and the second if one a pixel.
     others
         The fields that it needs or wants.
+    frames
+        Each row's place in its train, if `values` cannot tell it.
     """
 
     name: Hashable
@@ -42,6 +45,7 @@ class Feed:
     pixels: Column | None
     weights: Column | None
     others: Mapping[Name, Column]
+    frames: Column | None = None
 
     @classmethod
     def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
@@ -59,20 +63,26 @@ class Feed:
         others = {need: bundle.column(need) for need in reducer.needs}
         for key in reducer.wants:
             found = bundle.sibling(field, key)
-            if found is not None and _has_same_rows(values, bundle.columns[found], bundle.ids):
+            if key == PULSE_ID and (pulse_ids := pulse_ids_of(bundle, field)) is not None:
+                others[key] = pulse_ids
+            elif found is not None and _has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, values))
-        feed = cls(name, reducer, bundle.ids, values, labels, where, pixels, weights, others)
+        frames = frame_numbers_of(bundle, field)
+        feed = cls(
+            name, reducer, bundle.ids, values, labels, where, pixels, weights, others, frames
+        )
         for other, column in feed.sides:
             check_pair(values, column, bundle.ids, (field, other))
         return feed
 
     @functools.cached_property
     def choosers(self) -> list[tuple[object, Column]]:
-        """The columns that decide where and how much a row counts, with their names."""
+        """The columns that decide which frame a row is and how it counts, with their names."""
         named = [(self.reducer.where, self.where), (self.reducer.weights, self.weights)]
         named += [(labels.name, labels.column) for labels in self.labels]
+        named.append(("frame", self.frames))
         return [(name, column) for name, column in named if column is not None]
 
     @functools.cached_property
