@@ -13,6 +13,7 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values, walk
 from ..columns.field import Field
+from ..columns.identity import Identity
 from ..columns.objects import Loose
 from ..columns.traits import Traits
 from ..errors import DataError
@@ -44,7 +45,7 @@ class Blocks:
     def __init__(self, manifest: Mapping[str, Any], shelf: Shelf, source: Bundle | None) -> None:
         self.manifest = manifest
         self.shelf = shelf
-        self.columns = None if source is None else all_columns(source)
+        self.columns = source and all_columns(source, manifest.get("identities", {}))
         self.bounds: Array = manifest["bounds"]
         self._fresh = _Fresh()
         self._failed: set[int] = set()
@@ -61,12 +62,23 @@ class Blocks:
             for part, each in enumerate(about["columns"])
         ]
         names = about["names"]
+        parts: dict[int | None, Column] = dict(enumerate(columns))
+        identities = {
+            name: Identity(
+                parts.get(own["places"]), parts.get(own["pulse_ids"]), own["labelled_by"]
+            )
+            for name, own in about.get("identities", {}).items()
+        }
+        # The flags of dropped trains come last, and are the only further part without frames.
+        drops = len(columns) > len(names) and not columns[-1].field.framed
         return Bundle(
             about["ids"],
             dict(zip(names, columns, strict=False)),
-            dropped=columns[-1] if len(columns) > len(names) else None,
+            dropped=columns[-1] if drops else None,
             **{key: about[key] for key in ("form", "hidden", "aliases", "lost")},
             fields_unknown=about["vacant"],
+            identities=identities,
+            unpaired=about.get("unpaired", {}),
         )
 
     def prepare(self) -> None:
@@ -240,7 +252,10 @@ class Cached(Column):
         self.blocks = blocks
         self.part = part
         self.ids = blocks.manifest["ids"]
-        self.name = [*blocks.manifest["names"], "dropped"][part]
+        names = blocks.manifest["names"]
+        self.name = names[part] if part < len(names) else "dropped"
+        if part >= len(names) and field.framed:
+            self.name = f"identity {part}"
         self._numbers = about["numbers"]
         self._most: Array | None = about.get("most", self.counts)
 

@@ -11,6 +11,9 @@ import numpy as np
 
 from ..columns.bundle import Bundle, cut, train_bytes
 from ..columns.column import Column, Selection, walk
+from ..columns.field import Name
+from ..columns.frames import NUMBERS, identities_for
+from ..columns.identity import Identity
 from ..errors import DataError
 from ..runtime.arrays import Array, expand
 from ..steps.batches import ragged
@@ -18,12 +21,14 @@ from ..steps.batches import ragged
 _BLOCK_BYTES = 16 << 20
 _LABEL_BYTES = 64 << 20
 _BLOCK_TRAINS = 4096
+_IDENTITY_COLUMNS = ("places", "pulse_ids")
 _BLOCKS = 256  # So that many workers can fill even a short cache.
 
 
 def describe(bundle: Bundle, key: str) -> dict[str, Any]:
     """All that is known of a bundle without running a step or reading more than its labels."""
-    columns = all_columns(bundle)
+    identities = identity_parts(bundle)
+    columns = all_columns(bundle, identities)
     trains = len(bundle.ids)
     costs = [column.field.nbytes * _rows(column, trains) for column in columns]
     work = np.maximum(train_bytes(columns, trains), sum(costs, np.zeros(trains, np.int64)))
@@ -50,6 +55,8 @@ def describe(bundle: Bundle, key: str) -> dict[str, Any]:
         "aliases": dict(bundle.aliases),
         "lost": dict(bundle.lost),
         "vacant": bundle.fields_unknown,
+        "identities": identities,
+        "unpaired": dict(bundle.unpaired),
     }
 
 
@@ -94,8 +101,37 @@ def _in_each_block(manifest: Mapping[str, Any], flags: Array) -> Array:
     return flagged_within > 0
 
 
-def all_columns(bundle: Bundle) -> list[Column]:
-    return [*bundle.columns.values(), *([bundle.dropped] if bundle.dropped else [])]
+def identity_parts(bundle: Bundle) -> dict[Name, dict[str, Any]]:
+    """For each field that needs it, the numbers of the parts that hold its places and pulse IDs.
+
+    Those parts follow the fields' own. Fields with the same frames share them.
+    """
+    parts: dict[Column, int] = {}
+    described = {}
+    for name, identity in _identities(bundle).items():
+        about: dict[str, Any] = {"labelled_by": identity.labelled_by}
+        for key in _IDENTITY_COLUMNS:
+            column = getattr(identity, key)
+            about[key] = column and parts.setdefault(column, len(bundle.columns) + len(parts))
+        described[name] = about
+    return described
+
+
+def _identities(bundle: Bundle) -> dict[Name, Identity]:
+    # After a step that may drop trains, a cached field pulseId shows only as its blocks are read.
+    late = [name for name, column in bundle.columns.items() if column.counts is None]
+    return {**identities_for(bundle, {name: name for name in late}), **bundle.identities}
+
+
+def all_columns(bundle: Bundle, identities: Mapping[Name, Mapping[str, Any]]) -> list[Column]:
+    """The column of each part. `identities` are those of the manifest, which may be an old one."""
+    columns = dict(enumerate(bundle.columns.values()))
+    for name, identity in _identities(bundle).items():
+        for key in _IDENTITY_COLUMNS:
+            if (part := identities.get(name, {}).get(key)) is not None:
+                columns[part] = getattr(identity, key)
+    ordered = [columns[part] for part in range(len(columns))]
+    return ordered if bundle.dropped is None else [*ordered, bundle.dropped]
 
 
 def _rows(column: Column, trains: int) -> Array:
@@ -121,4 +157,6 @@ def _describe(column: Column) -> dict[str, Any]:
 
 def _is_loose(column: Column) -> bool:
     """Whether kernels may get objects that are not rows of one shape and type."""
+    if column.field is NUMBERS:  # Places and pulse IDs, even those of a kernel's rows.
+        return False
     return ragged([column]) or any(hasattr(each, "labelled") for each in walk([column]))
