@@ -5,7 +5,7 @@ import re
 import numba
 import numpy as np
 
-from trainmap.kernels import correct, lit
+from trainmap.kernels import gain_loops, gain_tables, lit
 from trainmap.reducers import moments, selection, sums
 
 
@@ -17,6 +17,13 @@ def row(dtype):
     return np.empty(0, dtype)
 
 
+def correction():
+    floats, bits = (gain_tables.Table(row(dtype), 0, 0) for dtype in ("f4", "u4"))
+    tables = gain_tables.GainTables(floats, floats, bits, floats)
+    rules = gain_loops.Rules(None, None, row("f4"), np.uint32(1), row(bool))
+    return np.empty((0, 1, 2, 0), "u2"), 0, 0, 0, tables, rules, np.empty((0, 1, 0), "f4")
+
+
 def vectors():
     words, floats, wide, group = rows("u2"), rows("f4"), rows("i8"), row("i8")
     loops = {
@@ -25,8 +32,17 @@ def vectors():
         "integer moments": (moments._add_exact, wide, wide, words, group),
         "float moments": (moments._add_shifted, *[rows("f8")] * 4, floats, group, row("f8")),
         "median": (selection._count_below, words, row("u2"), row("u2")),
-        "lit pixels": (lit._count, floats, rows("u4"), np.uint32(1), np.float32(1), False),
-        "correction": (correct._first_stage, row("u2"), row("u2"), *[row("f4")] * 4),
+        "lit pixels": (
+            lit._count,
+            floats,
+            rows("u4"),
+            np.uint32(1),
+            np.float32(1),
+            False,
+            group,
+            group,
+        ),
+        "correction": (gain_loops._correct_in_one_stage, *correction()),
     }
     found = []
     for name, (loop, *arguments) in loops.items():
