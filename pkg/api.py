@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any, Never, TypedDict, Unpack
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, TypedDict, Unpack
 
 from .engine.call import Call, warn_of_skips
 from .engine.map import run_foreign, run_map
 from .engine.reduce import Reduction
-from .functors.errors import near_matches
 from .functors.files.commit import PathLike
 from .functors.functor import Functor
+from .functors.runtime.public import suggests_options
 from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
 from .functors.steps.choose_trains import positions
@@ -75,6 +75,7 @@ class ReduceOptions(CallOptions, total=False):
     only: Any
 
 
+@suggests_options()
 def map(
     kernel: Callable[[int, Any, Any], object],
     source: Any,
@@ -88,7 +89,6 @@ def map(
     retries: int = 3,
     seed: int = 0,
     only: Any = None,
-    **unknown: Never,
 ) -> Report:
     """Call ``kernel(index, train_id, data)`` for each train that has data, in parallel.
 
@@ -134,7 +134,6 @@ def map(
     >>> total
     array([1., 5., 9.])
     """
-    _refuse_unknown(unknown, [*CallOptions.__annotations__, "idempotent", "only"])
     if not callable(kernel):
         raise TypeError(f"tm.map takes the kernel first, and a {type(kernel).__name__} is none.")
     options = Options(
@@ -160,6 +159,7 @@ def map(
     return report
 
 
+@suggests_options(CallOptions)
 def reduce(
     reducers: Mapping[Any, Reducer],
     source: Any,
@@ -231,6 +231,7 @@ def reduce(
     return result
 
 
+@suggests_options(CallOptions)
 def plan(
     reducers: Mapping[Any, Reducer],
     source: Any,
@@ -246,6 +247,23 @@ def plan(
 
     It reads the labels of the groups, and runs your own steps on one train. It takes all the
     arguments of `reduce`, but opens no checkpoint: the plan is that of a fresh start.
+
+    Parameters
+    ----------
+    reducers
+        A dict from names to reducers, such as ``{"noise": tm.MeanStd("data", by="cellId")}``.
+    source
+        A functor, or anything that `trains` takes.
+    memory
+        The most that the call may hold in all its processes, in bytes or as a text such as ``"8
+        GB"``. The default is four fifths of what the machine, the cgroup or SLURM allows.
+    checkpoint, checkpoint_every, version
+        They change nothing here, and are taken so that one set of arguments serves both calls.
+    only
+        An index, or several, to work on alone.
+    **options
+        How the call runs: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries` and
+        `seed`, which `CallOptions` describes.
 
     Examples
     --------
@@ -265,6 +283,7 @@ def plan(
         ).plan
 
 
+@suggests_options(CallOptions)
 def watch(
     reducers: Mapping[Any, Reducer],
     source: Any,
@@ -282,6 +301,29 @@ def watch(
     ``result.coverage`` tells how much of the work is in it. Leaving the loop ends the workers.
     They wait while the loop's body runs, once they have finished the shares in hand. With a
     `checkpoint`, a later call goes on from where the loop was left.
+
+    Parameters
+    ----------
+    reducers
+        A dict from names to reducers, such as ``{"noise": tm.MeanStd("data", by="cellId")}``.
+    source
+        A functor, or anything that `trains` takes.
+    every
+        The least number of seconds between two results.
+    memory
+        The most that the call may hold in all its processes, in bytes or as a text such as ``"8
+        GB"``. The default is four fifths of what the machine, the cgroup or SLURM allows.
+    checkpoint
+        A file that keeps the work done so far. The same call goes on from there after a kill.
+    checkpoint_every
+        The seconds between commits, or 0 for one after every share.
+    version
+        Any value, which you change when something has changed that a checkpoint cannot see.
+    only
+        An index, or several, to work on alone.
+    **options
+        How the call runs: `workers`, `backend`, `progress`, `on_error`, `timeout`, `retries` and
+        `seed`, which `CallOptions` describes.
 
     Examples
     --------
@@ -347,12 +389,4 @@ def checked_options(options: Mapping[str, Any]) -> tuple[Options, Tuning]:
     """The options of a call, and the tuning, which tests pass in as ``_tuning=``."""
     given = dict(options)
     tuning = given.pop("_tuning", DEFAULT)
-    _refuse_unknown(
-        given.keys() - CallOptions.__annotations__.keys(), ReduceOptions.__annotations__
-    )
     return Options(**given), tuning
-
-
-def _refuse_unknown(unknown: Iterable[str], known: Iterable[str]) -> None:
-    for name in sorted(unknown):
-        raise TypeError(f"There is no option {name}=. {near_matches(name, known)}")

@@ -71,7 +71,7 @@ class Step:
         region
             A slice for each axis of the field that `bind` got, so ``table[region]`` fits the rows.
         stored
-            As in `bind`, for the keys in `needs` and `wants`. It may give only the rows that the
+            Gives the stored rows of a key in `needs` or `wants`. It may give only the rows that the
             returned step will see. A step that never calls it is set up once for each region.
         """
         return self

@@ -15,6 +15,7 @@ from ..functors.columns.source import Source
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.handles import close_files
+from ..functors.runtime.public import users_stacklevel
 from ..functors.runtime.versions import one_version
 from ..results.report import Report
 from ..workers.backend import Backend
@@ -111,5 +112,5 @@ def warn_of_skips(report: Report) -> None:
             f"{count} train{' was' if count == 1 else 's were'} skipped; report.skipped tells "
             f"why. Train {train_id}: {reason}",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=users_stacklevel(),
         )

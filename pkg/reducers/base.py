@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .combining import Outputs
 
 if TYPE_CHECKING:
@@ -22,13 +23,22 @@ Arrays = dict[str, Array]
 Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
 
+@suggests_options()
 @fingerprinted("Slot", "dtype fill kept shape")
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """One array of a reducer's state, as it is for a single group.
 
-    The engine allocates it, with a first axis over the groups, and sets it to `fill`. With
-    ``kept=True`` the first axis runs over rows instead: those that `Reducer.update` returns.
+    The engine allocates it, with a first axis over the groups.
+
+    Parameters
+    ----------
+    shape, dtype
+        The shape and the type for one group.
+    fill
+        The value that stands for no rows.
+    kept
+        Whether the first axis runs over rows instead: those that `Reducer.update` returns.
 
     Examples
     --------
@@ -99,6 +109,7 @@ class About:
     groups: Mapping[str, Array]
     train_ids: Array
 
+    @suggests_options()
     def dataset(
         self,
         outputs: Mapping[str, Array],
@@ -109,8 +120,17 @@ class About:
     ) -> xarray.Dataset:
         """Label arrays that begin with the group dimensions.
 
-        `dims` names an output's remaining axes. By default, axes at the end that match the
-        field's get its names, and the others are named after the output.
+        Parameters
+        ----------
+        outputs
+            The arrays, by name.
+        dims
+            The names of an output's remaining axes. By default, axes at the end that match the
+            field's get its names, and the others are named after the output.
+        coords
+            Further coordinates, in any form that xarray takes.
+        units
+            The units of each output that has any.
         """
         import xarray
 
@@ -134,6 +154,7 @@ class About:
         return tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
 
 
+@suggests_options()
 @fingerprinted("Reducer", "by field weights where")
 class Reducer:
     """The base of all reducers. A subclass writes `state`, `update` and `merge`.

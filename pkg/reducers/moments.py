@@ -15,6 +15,7 @@ from ..functors.errors import DataError
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Slot
 from .combining import Outputs, pool_means, pool_spreads
 from .numeric import flat, loop_rows, require_real
@@ -124,6 +125,7 @@ def _merge_shifted(k: Any, s: Any, q: Any, n: Any, k2: Any, s2: Any, q2: Any, n2
 _SHIFTED = ("shift", "sum", "squares", "weight")
 
 
+@suggests_options()
 @fingerprinted("MeanStd", "ddof")
 class MeanStd(Counting):
     """The ``mean``, ``std`` and ``count`` of each pixel. NaN is left out.
@@ -132,8 +134,14 @@ class MeanStd(Counting):
     ----------
     ddof
         The variance is divided by the count, or the sum of the weights, less this.
-    field, by, where, weights
-        See `Reducer`. With weights there is also their sum, ``weight``.
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        A field with a weight for each row or train. The result then has their sum, ``weight``.
 
     Examples
     --------

@@ -12,6 +12,7 @@ from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Batch, Reducer, Slot
 from .numeric import flat, loop_rows, require_real
 from .selection import neighbours
@@ -67,12 +68,24 @@ class _Ranked(Reducer):
         return out.reshape(groups, len(qs), *value.shape[1:])
 
 
+@suggests_options()
 @fingerprinted("Median")
 class Median(_Ranked):
     """The exact ``median`` of each pixel, as from ``np.nanmedian``.
 
     It needs all of a pixel's values at once, so a run beyond ``memory=`` is read a group or a
-    region at a time. Integers give float64. See `Reducer` for the parameters; weights are refused.
+    region at a time. Integers give float64.
+
+    Parameters
+    ----------
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        Must be None, since a weighted quantile has no single definition.
 
     Examples
     --------
@@ -98,14 +111,26 @@ class Median(_Ranked):
         return about.dataset(outputs, units={"median": about.field.units})
 
 
+@suggests_options()
 @fingerprinted("Quantile", "q")
 class Quantile(_Ranked):
-    """The exact ``quantile`` of each pixel, as from ``np.nanquantile``. Otherwise as `Median`.
+    """The exact ``quantile`` of each pixel, as from ``np.nanquantile``.
+
+    It needs all of a pixel's values at once, so a run beyond ``memory=`` is read a group or a
+    region at a time. Integers give float64.
 
     Parameters
     ----------
     q
         A number from 0 to 1, or a list of them, which adds the dimension ``q``.
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        Must be None, since a weighted quantile has no single definition.
 
     Examples
     --------

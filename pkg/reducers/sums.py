@@ -116,7 +116,18 @@ class Sum(Counting):
     """The ``sum`` of the rows, and the ``count`` of values that went into each pixel.
 
     Integer sums are exact: int64, or Python integers where that would overflow. Floats, and
-    all weighted sums, are added in float64. NaN is left out. See `Reducer` for the parameters.
+    all weighted sums, are added in float64. NaN is left out.
+
+    Parameters
+    ----------
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        A field with a weight for each row or train.
 
     Examples
     --------
@@ -190,7 +201,16 @@ def _carry(state: Arrays) -> None:
 class Count(Counting):
     """The ``count`` of values that are not masked, for each pixel, or the sum of their weights.
 
-    See `Reducer` for the parameters.
+    Parameters
+    ----------
+    field
+        The field whose rows are reduced. ``"data"`` also stands for a source's only field.
+    by
+        What to group the rows by: a field, `Bins`, `Steps`, `Pattern`, or a list of these.
+    where
+        A field that is true for the rows to use, or for the pixels if it has the rows' shape.
+    weights
+        A field with a weight for each row or train.
 
     Examples
     --------

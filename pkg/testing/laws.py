@@ -13,6 +13,7 @@ from ..engine.intake import Intake
 from ..functors.columns.column import Selection
 from ..functors.columns.field import as_index
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
 from ..planning.inputs import Feed
 from ..reducers.base import Arrays, Batch, Reducer
@@ -36,6 +37,7 @@ _LAWS = {
 }
 
 
+@suggests_options()
 def check_reducer(reducer: Reducer, source: Any, *, rtol: float = 1e-9) -> None:
     """Raise an ``AssertionError`` that names the law, if a reducer breaks one on this source.
 

@@ -12,6 +12,7 @@ from ..functors.columns.align import beside
 from ..functors.columns.column import Selection
 from ..functors.columns.field import Region, as_index, compose, whole
 from ..functors.runtime.arrays import Array, concatenate
+from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
 from ..functors.steps.frame_call import FrameCall, Output, Results, checked
 from ..functors.steps.step import Step
@@ -33,6 +34,7 @@ _LAWS = {
 _MOST_ROWS = 64
 
 
+@suggests_options()
 def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> None:
     """Raise an ``AssertionError`` that names the law, if a step breaks one on this source.
 
