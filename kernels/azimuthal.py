@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import OMITTED, fingerprinted
+from ..functors.runtime.public import suggests_options
 from .bins import ModuleBins, SplitPixels, WholePixels
 from .geometry import Geometry
 from .masking import blank
@@ -47,6 +48,7 @@ class _Profile:
     dummy: tuple[np.float32, np.float32] | None
 
 
+@suggests_options()
 @fingerprinted(
     "Azimuthal",
     "axis axis_units dummy geometry grain mask npt polarization_factor radial ranges "

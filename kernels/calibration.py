@@ -18,6 +18,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.runtime.public import users_stacklevel
 from .layout import STAGES
 from .pixels import Array
 
@@ -143,7 +144,10 @@ def read(caldata: CalibrationData, root: Folder) -> Found:
     if unused:
         notes.append(f"{', '.join(unused)} left unused, as it is not confirmed how to apply that.")
     if notes:
-        warnings.warn(f"Constants of {caldata.detector_name}: {' '.join(notes)}", stacklevel=3)
+        warnings.warn(
+            f"Constants of {caldata.detector_name}: {' '.join(notes)}",
+            stacklevel=users_stacklevel(),
+        )
     return Found(arrays, modules, layout, detector.units, unused)
 
 

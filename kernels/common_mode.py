@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .mask import Mask
 from .pixels import ActsOn, Array, Name, Stored, shown
 
@@ -89,6 +90,7 @@ def _subtract_medians(
                             own[p] -= shift
 
 
+@suggests_options()
 @fingerprinted("CommonMode", "block limit", derived="acts_on")
 class CommonMode(Mask):
     """Subtracts from each ASIC the median of its good pixels. Bad pixels become NaN.

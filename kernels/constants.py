@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, DTypeLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from . import calibration, labelled_arrays
 from .layout import STAGES, Layout, as_layout
 from .pixels import Array, compact
@@ -68,6 +69,7 @@ class _Parameters(TypedDict, total=False):
     report: tm.Report | None
 
 
+@suggests_options()
 @fingerprinted(
     "Constants",
     "cells gain layout mask modules noise offset report thresholds units",
@@ -167,6 +169,7 @@ class Constants:
         self.unused: tuple[str, ...] = ()
 
     @classmethod
+    @suggests_options()
     def from_calibration(
         cls,
         caldata: calibration.CalibrationData,
@@ -243,8 +246,9 @@ class Constants:
         lengths = zip(dims, variable.shape, self.offset.shape, strict=True)
         return variable.isel({dim: 0 for dim, length, full in lengths if length == 1 < full})
 
+    @suggests_options()
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write an HDF5 file, whole or not at all, as `tm.Result.save` does."""
+        """Write an HDF5 file, whole or not at all. It replaces another only with `overwrite`."""
         self.to_result().save(path, overwrite=overwrite)
 
     @classmethod

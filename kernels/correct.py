@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import OMITTED, fingerprinted
+from ..functors.runtime.public import suggests_options
 from . import fitting, folded_tables
 from .constants import Constants
 from .gain_loops import UNKNOWN_CELL, CellLookup, Coding, Decoding, Rules, correct_module
@@ -106,6 +107,7 @@ def _limits_entry(step: Correct, correction: _Correction) -> object:
     return folded_tables.folded_thresholds(correction.constants, step.bad_bits)
 
 
+@suggests_options()
 @fingerprinted(
     "Correct",
     "cells constants decided gain has_own_bits layout limits needs offset pixels planes size "

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.runtime.public import suggests_options
 from .constants import BadPixel, Constants
 from .dark_run import DarkRun
 from .layout import STAGES, Layout
@@ -25,6 +26,7 @@ _MAD_TO_SIGMA = 1.4826
 _LEAST_SEPARATION = 2
 
 
+@suggests_options(tm.ReduceOptions)
 def darks(
     runs: object,
     *,

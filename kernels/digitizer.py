@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .pixel_step import PixelStep, once_bound
 from .pixels import Array, Name, Stored, finite, plain, shown
 
@@ -74,6 +75,7 @@ def _edges(pulses: Array, threshold: float, edges: Array, counts: Array) -> None
         counts[k] = count
 
 
+@suggests_options()
 @fingerprinted(
     "Digitizer",
     "baseline interleave length max_edges quiet sign starts threshold window",

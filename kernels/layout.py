@@ -9,6 +9,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .pixels import Array, shown
 
 STAGES = 3
@@ -16,6 +17,7 @@ STAGES = 3
 PARALLEL_GAIN = "lpd-parallel"
 
 
+@suggests_options()
 @fingerprinted("Layout", "codes gain gain_bits value_bits zero")
 @dataclasses.dataclass(frozen=True)
 class Layout:

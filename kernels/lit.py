@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .masking import Flags
 from .pixel_step import PixelStep
 from .pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
@@ -57,6 +58,7 @@ class _Threshold(NamedTuple):
     value: np.number[Any] | float
 
 
+@suggests_options()
 @fingerprinted("LitPixels", "scaled threshold")
 class LitPixels(PixelStep[None, _Threshold]):
     """Adds ``lit``: the number of good pixels above a threshold in each frame.

@@ -9,10 +9,12 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .pixel_step import PixelStep
 from .pixels import ActsOn, Array, Name, Stored, cleaned_field, stored_dtype
 
 
+@suggests_options()
 @fingerprinted("Mask")
 class Mask(PixelStep[None, None]):
     """Replaces the frames by floats with NaN in the bad pixels, which reducers then leave out.

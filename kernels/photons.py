@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .mask import Mask
 from .pixels import Array, Name, cleaned_field, finite
 
@@ -23,6 +24,7 @@ def _round_to_photons(values: Array, adu: float, shift: float, zero: float) -> N
         values[p] = zero if count < zero else count
 
 
+@suggests_options()
 @fingerprinted("Photons", "adu_per_photon rounding")
 class Photons(Mask):
     """Replaces the frames by whole photons, none below 0. They are floats, with NaN where bad.
@@ -120,6 +122,7 @@ def _entry(data: _Train, name: Name) -> Array | None:
     return values
 
 
+@suggests_options()
 def photon_list(
     source: object,
     adu_per_photon: float = 1.0,

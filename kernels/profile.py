@@ -9,11 +9,13 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.runtime.public import suggests_options
 from .analysis import Analysis, Arrays, Attributes, Reducers, Rule, attributes, with_more
 from .azimuthal import Azimuthal
 from .pixels import Array, Name
 
 
+@suggests_options(tm.ReduceOptions)
 def integrate(
     source: object,
     azimuthal: Azimuthal,

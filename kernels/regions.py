@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .masking import Flags
 from .pixel_step import Part, SummingStep, once_bound
 from .pixels import Array, Name, Region, Stored, finite, plain, shown, spread
@@ -116,6 +117,7 @@ class _Spans:
     spans: Array
 
 
+@suggests_options()
 @fingerprinted(
     "RoiSums",
     "first names regions spans",
@@ -230,6 +232,7 @@ class _Positions:
     table: Array
 
 
+@suggests_options()
 @fingerprinted(
     "CentreOfMass",
     "names positions table threshold",
