@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ..functors.errors import DataError
@@ -82,11 +82,13 @@ class Folder(Generic[T]):
     """
 
     def __init__(
-        self, listed: Callable[[], Iterable[str]], inspect: Callable[[str], T], pace: Pace
+        self, listed: Callable[[], list[str]], inspect: Callable[[str], T], pace: Pace
     ) -> None:
         self._listed = listed
         self._inspect = inspect
         self._pace = pace
+        self._listing: list[str] = []
+        self._watched: set[str] = set()
         self.quiet = pace.quiet
         self.files: dict[str, Arrival[T]] = {}
         self.revision = 0
@@ -109,14 +111,19 @@ class Folder(Generic[T]):
         everything = last or now - self._last_recheck >= self._pace.recheck
         if everything:
             self._last_recheck = now
-        paths = set(self._listed())
-        for path in self.files.keys() - paths:
-            self._forget(path, now)
-        for path in paths:
+        listing = self._listed()
+        if everything or listing != self._listing:
+            self._listing = listing
+            paths = set(listing)
+            for path in self.files.keys() - paths:
+                self._forget(path, now)
+            self._watched |= paths if everything else paths - self.files.keys()
+        # Only new and unfinished files are looked at each time, to keep polls cheap in a long run.
+        for path in list(self._watched):
+            self._look_at(path, now, last)
             file = self.files.get(path)
-            recent = file is None or now - file.changed < self._pace.recheck
-            if everything or recent or (file is not None and file.contents is None):
-                self._look_at(path, now, last)
+            if file is None or (file.contents and now - file.changed >= self._pace.recheck):
+                self._watched.remove(path)
 
     def _look_at(self, path: str, now: float, last: bool) -> None:
         try:

@@ -50,6 +50,7 @@ class Follower:
     def __post_init__(self) -> None:
         self._uncommitted = False
         self._grown = False
+        self._next_try = 0.0
         self._shown: Result | None = None
         # The folder's revisions at which it was last checked, shown, and found to be of no use.
         self._checked_revision = self._shown_revision = self._stuck_revision = -1
@@ -127,12 +128,16 @@ class Follower:
         recording, revision = self.recording, self.recording.folder.revision
         if revision in (0, self._stuck_revision) or recording.is_settling():
             return False
+        # Without a newly finished file, only the end of the patience for one can make trains ready.
+        if revision == self._checked_revision and time.monotonic() < self._next_try:
+            return False
         try:
             self._check_old_files()
             mark = self.updates.progress.mark
             until = recording.ready(mark)
             just_resumed = mark > 0 and not self.updates.has_totals
             if until == mark and not just_resumed:
+                self._next_try = time.monotonic() + self.pace.recheck / 2
                 return False
             self.updates.advance(until)
         except SourceError as error:
@@ -147,6 +152,7 @@ class Follower:
         finally:
             close_files()
         self._uncommitted = self._grown = True
+        self._next_try = 0.0
         return True
 
     def _names_a_file(self, error: DataError) -> bool:

@@ -18,7 +18,17 @@ from ..functors.runtime.declared import declaration_of
 # The tags of the steps that see no other train, and not a train's position either. Tags never
 # change, and a step that is missing here only costs time.
 _LOCAL_STEPS = frozenset(
-    ["_joined", "apply_frames", "frames", "per_pulse", "pulses", "rename", "roi", "select"]
+    [
+        "_joined",
+        "apply_frames",
+        "frames",
+        "per_pulse",
+        "pulses",
+        "rename",
+        "roi",
+        "select",
+        "with_places",
+    ]
 )
 
 

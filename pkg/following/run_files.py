@@ -68,6 +68,13 @@ def _place(path: str) -> tuple[str, int | None]:
     return (name, None) if match is None else (match[1], int(match[2]))
 
 
+@functools.lru_cache(maxsize=1)
+def _run_files(folder: str, names: tuple[str, ...]) -> list[str]:
+    # Copying programs hide a file behind a dot until it is whole.
+    visible = [name for name in names if name.endswith(".h5") and not name.startswith(".")]
+    return [f"{folder}/{name}" for name in visible if name.lower() != "overview.h5"]
+
+
 class RunFiles:
     """The `Recording` of a run's folder."""
 
@@ -77,6 +84,7 @@ class RunFiles:
         self._pace = pace
         self._skips = skips
         self._settling_time = pace.quiet
+        self._seen: set[str] = set()
         self._first_seen: dict[str, float] = {}
         self._learnt: set[str] = set()
         self._unneeded: set[str] = set()
@@ -87,9 +95,7 @@ class RunFiles:
             names = os.listdir(self.where)
         except FileNotFoundError:
             return []
-        # Copying programs hide a file behind a dot until it is whole.
-        names = [name for name in names if name.endswith(".h5") and not name.startswith(".")]
-        return [f"{self.where}/{name}" for name in names if name.lower() != "overview.h5"]
+        return _run_files(self.where, tuple(names))
 
     def _aggregators(self) -> dict[str, dict[int | None, Arrival[_Trains]]]:
         found: dict[str, dict[int | None, Arrival[_Trains]]] = collections.defaultdict(dict)
@@ -103,8 +109,9 @@ class RunFiles:
 
     def is_settling(self) -> bool:
         """A detector's modules appear in a burst, and each one changes the shape of a frame."""
-        for path, file in self.folder.files.items():
-            self._first_seen.setdefault(_place(path)[0], file.changed)
+        for path in self.folder.files.keys() - self._seen:
+            self._first_seen.setdefault(_place(path)[0], self.folder.files[path].changed)
+            self._seen.add(path)
         newest = max(self._first_seen.values(), default=math.inf)
         return time.monotonic() - newest < self._settling_time
 
