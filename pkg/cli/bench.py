@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import trainmap as tm
 
@@ -18,9 +18,12 @@ from .info import storage_of
 from .inputs import Input
 from .invocation import Invocation
 from .logs import log
-from .measuring import Bench, Row, verdict
+from .measuring import Bench, Row, Verdict, verdict
 from .script import Script
 from .selection import open_source
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _MOST_WORKERS = 4096
 _TOO_SHORT = 0.5
@@ -31,7 +34,7 @@ def bench(call: Invocation) -> Answer:
     script = None if call.script is None else Script.load(call.script)
     found = Input(call, call.paths)
     source = open_source(found)
-    options = {"memory": call.memory, "progress": False}
+    options: tm.ReduceOptions = {"memory": call.memory, "progress": False}
     reducers: Any = {"sum": tm.Sum()}
     if script is not None:
         reducers = script.reducers_for(source, script.steps(source), {})
@@ -42,7 +45,7 @@ def bench(call: Invocation) -> Answer:
 
     def job(positions: Array, workers: int) -> tm.Report:
         sample = source[positions] if script is None else script.steps(source[positions])
-        return tm.reduce(reducers, sample, workers=workers, **options).report
+        return tm.reduce(reducers, sample, **options | {"workers": workers}).report
 
     timer, rows = Bench(source, job), []
     for row in timer.rows(counts, call.seconds):
@@ -126,10 +129,13 @@ def _table(rows: Sequence[Row]) -> str:
     return table(header, lines, ">" * len(header))
 
 
-def _draw(figure: Any, rows: list[dict[str, Any]], verdicts: dict[str, Any]) -> None:
-    caches = [cache for cache, each in verdicts.items() if each is not None]
+def _draw(
+    figure: Figure, rows: list[dict[str, Any]], all_verdicts: Mapping[str, Verdict | None]
+) -> None:
+    verdicts = {cache: each for cache, each in all_verdicts.items() if each is not None}
+    caches = list(verdicts)
     speed, *splits = plots.panels(figure, 1 + len(caches))
-    places, workers = range(len(rows)), [row["workers"] for row in rows]
+    places, workers = range(len(rows)), [str(row["workers"]) for row in rows]
     for cache, colour, axes in zip(caches, (plots.ORANGE, plots.BLUE), splits, strict=False):
         for key, name, style in (("", "trainmap", "o-"), ("bare_", "bare read", "s--")):
             rates = [row[cache][f"{key}bytes_per_second"] for row in rows]

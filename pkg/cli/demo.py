@@ -45,7 +45,7 @@ def demo(call: Invocation) -> Answer:
     ) as figure:
         _draw(figure, story)
     failed = [chapter.name for chapter in chapters if not chapter.passed]
-    notes = [_NO_GEOMETRY] * (story.geometry is None)
+    notes = [_NO_GEOMETRY] if story.geometry is None else []
     seconds = time.monotonic() - start
     checks = [
         {"name": name, "passed": passed, "finding": finding, "seconds": report.seconds}
@@ -57,7 +57,7 @@ def demo(call: Invocation) -> Answer:
         "which on a first run includes compiling.",
         f"Throughput: {format_bytes(speed.throughput)}/s of raw frames corrected and summed, by "
         f"{counted(speed.workers, 'worker')}.",
-        f"wrote {picture}" + f", and kept the runs in {folder}" * call.keep,
+        f"wrote {picture}, and kept the runs in {folder}" if call.keep else f"wrote {picture}",
     ]
     facts = {"command": "demo", "passed": not failed, "checks": checks, "plot": picture}
     facts |= {"throughput": speed.throughput, "workers": speed.workers}

@@ -50,7 +50,7 @@ def _panel(axes: Axes, dataset: Dataset, key: str, geometry: object) -> list[str
         axes.set(xlabel=plots.label("value", dataset["bin"].attrs.get("units")), ylabel="count")
         if counts.any() and counts.max() > 100 * counts[counts > 0].min():
             axes.set_yscale("log")
-        return [f"summed over {', '.join(others)}"] * bool(others)
+        return [f"summed over {', '.join(others)}"] if others else []
     array = array.squeeze([d for d in array.dims if array.sizes[d] == 1 and d != "module"])
     # Groups have labels, and come before the axes of a frame.
     pixels = [dim for dim in array.dims if dim not in array.coords or dim == "module"]

@@ -99,8 +99,8 @@ class Report:
         lines = [
             f"{self.processed:,} of {self.trains:,} trains in {self.seconds:.3g} s: "
             f"{format_bytes(self.bytes_read)} at {format_bytes(self.throughput)}/s "
-            f"({self.backend}, {self.workers} worker{'s' * (self.workers != 1)}, "
-            f"{self.shares:,} share{'s' * (self.shares != 1)})"
+            f"({self.backend}, {_counted(self.workers, 'worker')}, "
+            f"{_counted(self.shares, 'share')})"
         ]
         if self.coverage < 1:
             lines.append(f"partial: {self.coverage:.0%} of the work")
@@ -149,5 +149,13 @@ def join_words(first: str, second: str) -> str:
     return ", ".join(dict.fromkeys(f"{first}, {second}".split(", ")))
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def _some(items: Sequence[object], separator: str) -> str:
-    return separator.join([*map(str, items[:_LISTED]), *["..."] * (len(items) > _LISTED)])
+    """The first few items."""
+    shown = [str(item) for item in items[:_LISTED]]
+    if len(items) > _LISTED:
+        shown.append("...")
+    return separator.join(shown)
