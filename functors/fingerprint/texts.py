@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import os
+from collections.abc import Iterable
 from types import CodeType
 
 import numpy as np
@@ -62,18 +63,19 @@ def code_digest(code: CodeType) -> Text:
     return Text(hashed(str(plain(essence(code)))))
 
 
-def array_digest(array: Array) -> str:
-    """A digest of the values in C order, in flat memory however the array is laid out."""
+def array_digest(arrays: Iterable[Array]) -> str:
+    """A digest of the values in C order, in flat memory however the arrays are laid out."""
     hasher = hashlib.sha256()
-    todo = [np.atleast_1d(array)] if array.nbytes else []
-    while todo:
-        part = todo.pop()
-        if part.flags.c_contiguous or part.nbytes <= _BYTES_AT_ONCE or part.size == 1:
-            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
-        elif len(part) == 1:
-            todo.append(part[0])
-        else:
-            todo += [part[len(part) // 2 :], part[: len(part) // 2]]
+    for array in arrays:
+        todo = [np.atleast_1d(array)] if array.nbytes else []
+        while todo:
+            part = todo.pop()
+            if part.flags.c_contiguous or part.nbytes <= _BYTES_AT_ONCE or part.size == 1:
+                hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            elif len(part) == 1:
+                todo.append(part[0])
+            else:
+                todo += [part[len(part) // 2 :], part[: len(part) // 2]]
     return hasher.hexdigest()
 
 

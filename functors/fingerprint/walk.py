@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeGuard
 import numpy as np
 
 from ..runtime.arrays import Array
-from ..runtime.declared import declaration_of
+from ..runtime.declared import ArrayInParts, declaration_of
 from .contents import AskedByKey, Contents, UnlessEqual
 from .functions import open_class, open_function
 from .modules import module_text, open_module
@@ -172,6 +172,9 @@ class Walk:
         label = item.label
         if isinstance(value, np.ndarray | np.generic):
             return _open_array(value, label)
+        if isinstance(value, ArrayInParts):
+            about = f"{plain(value.dtype)} {value.shape}"
+            return hashed(about + array_digest(value.parts())), Contents()
         if isinstance(value, ModuleType):
             return module_text(value), open_module(value)
         if isinstance(value, FunctionType):
@@ -278,4 +281,4 @@ def _open_array(value: Array | np.generic, label: str) -> tuple[str, Contents]:
         contents.files.append(path)
         start = root.offset + array.ctypes.data - root.ctypes.data
         return f"{about} {value.strides} at {start} of {path}", contents
-    return hashed(about + array_digest(array)), contents
+    return hashed(about + array_digest([array])), contents

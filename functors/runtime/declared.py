@@ -11,8 +11,12 @@ are not asked for it.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, Final, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 T = TypeVar("T")
 
@@ -40,6 +44,15 @@ class StandIn:
 
     tag: str
     entries: Mapping[str, object]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArrayInParts:
+    """Counts as an array that is too large to build. `parts` gives its values in C order."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    parts: Callable[[], Iterable[NDArray[Any]]]
 
 
 _declarations: dict[int, tuple[object, Declaration]] = {}

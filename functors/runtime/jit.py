@@ -12,6 +12,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import operator
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -183,7 +184,9 @@ def _compile(function: FunctionType, inputs: _Inputs) -> Any:
 
 @fingerprinted(
     "Loop",
-    derived=" ".join(["_compiled _inputs _may_change __wrapped__", *functools.WRAPPER_ASSIGNMENTS]),
+    derived=" ".join(
+        ["_compiled _inputs _may_change _run __wrapped__", *functools.WRAPPER_ASSIGNMENTS]
+    ),
 )
 class _Loop:
     """A function that is compiled on its first call, and again when its inputs have changed."""
@@ -195,6 +198,7 @@ class _Loop:
         self._inputs = _Inputs()
         # The project's own loops read only constants, and are called too often to check.
         self._may_change = not _is_ours(function)
+        self._run: Callable[..., Any] = self._check_and_run
 
     def _current(self) -> Any:
         if self._compiled is None or (self._may_change and self._inputs.changed()):
@@ -212,10 +216,14 @@ class _Loop:
         """Lets one compiled loop call another."""
         return self._current()._numba_type_
 
-    def __call__(self, *args: Any) -> Any:
-        if self._may_change or self._compiled is None:
-            return self._current()(*args)
-        return self._compiled(*args)
+    def _check_and_run(self, *args: Any) -> Any:
+        compiled = self._current()
+        if not self._may_change:
+            self._run = compiled
+        return compiled(*args)
+
+    # Loops are called for every block. Unlike a method, this adds no Python call to theirs.
+    __call__: Callable[..., Any] = property(operator.attrgetter("_run"))  # type: ignore[assignment]
 
     def __fingerprint__(self) -> dict[str, object]:
         return {"function": self.function}
