@@ -15,12 +15,10 @@ is in it, or is named in a warning. It is made of these parts:
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Mapping
-from types import FrameType
 
-from .reach import PROJECT
+from ..runtime.public import users_stacklevel
 from .texts import DIGEST, stamp
 from .walk import Walk, digest
 
@@ -99,14 +97,5 @@ def _warn(what: str, unseen: list[str]) -> None:
         f"This {what} cannot tell when some of its inputs change, and would then give old "
         f"results: {named}. Pass version= to end this warning, and a new value after each change.",
         RuntimeWarning,
-        stacklevel=_levels_to_the_user(),
+        stacklevel=users_stacklevel(),
     )
-
-
-def _levels_to_the_user() -> int:
-    """The ``stacklevel`` at which the caller's warning points to the user's own line."""
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{PROJECT}."):
-        frame, level = frame.f_back, level + 1
-    return level

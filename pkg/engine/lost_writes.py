@@ -15,6 +15,7 @@ from zlib_ng import zlib_ng
 from ..functors.fingerprint.reach import Members, Reached, named_variables, walk
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.bytecode import nested_codes
+from ..functors.runtime.public import users_stacklevel
 from ..workers.shared import is_shared
 
 _KERNEL = "the kernel"
@@ -42,7 +43,7 @@ class Captured:
                     "was opened before the workers were forked. Such writes are lost, or "
                     "damage the file. Fill an array from tm.alloc, or use tm.Write.",
                     RuntimeWarning,
-                    stacklevel=4,
+                    stacklevel=users_stacklevel(),
                 )
 
     def warn_of_writes(self) -> None:
