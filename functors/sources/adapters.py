@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
 from ..functor import Functor
 from ..steps.join import join as join_sources
+from ..steps.keep_modules import keep_modules
 from ..steps.pulse_join import On, SlotsOfSources
 from . import extra, labelled, memory
 from .pasha import foreign_bundle, is_foreign, unwrap
@@ -60,7 +62,7 @@ def trains(
         For arrays and datasets: a number, a count for each train, or ``"auto"`` for runs of
         equal IDs.
     modules
-        For detectors: the module numbers to read.
+        For detectors, and for functors of their frames: the module numbers to read.
 
     Examples
     --------
@@ -101,6 +103,14 @@ class _Adapter:
     open: Callable[..., Functor | Bundle]
     options: tuple[str, ...] = ()
     label: str = ""
+
+
+def _open_functor(source: Functor, modules: int | Sequence[int] | None = None) -> Functor:
+    if modules is None:
+        return source
+    numbers = tuple(np.atleast_1d(modules).tolist())
+    build = functools.partial(keep_modules, numbers=numbers)
+    return source._derive(build, f"[modules {list(numbers)}]")
 
 
 def _join(
@@ -164,7 +174,7 @@ _ROWS = ("train_ids", "rows_per_train")
 
 # The first that recognises a collection opens it.
 _ADAPTERS = (
-    _Adapter(lambda x: isinstance(x, Functor), lambda functor: functor),
+    _Adapter(lambda x: isinstance(x, Functor), _open_functor, ("modules",)),
     _Adapter(is_foreign, foreign_bundle),
     _Adapter(lambda x: isinstance(x, np.ndarray), memory.array_bundle, ("axis", *_ROWS), "array"),
     _Adapter(
