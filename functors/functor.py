@@ -18,6 +18,7 @@ from .steps import apply, batches, choose_trains, fields, frames, order, per_pul
 from .steps.apply_frames import apply_frames
 from .steps.arguments import count, field_names, function, new_names, summary
 from .steps.filter import keep_if
+from .steps.recorded import RecordedFrames
 from .steps.step import Step
 from .streams.peek import Speed
 from .streams.stream import Stream
@@ -222,6 +223,30 @@ class Functor(Source):
         """
         build = functools.partial(frames.with_places, name=name, field=field)
         return self._derive(build, ".with_places()")
+
+    def recorded_frames(self, field: Name | None = None) -> RecordedFrames:
+        """What is stored of the frames' identity. It runs no step, and reads no frame.
+
+        Parameters
+        ----------
+        field
+            The field whose frames are meant.
+
+        Returns
+        -------
+        RecordedFrames
+            It has the ``counts`` of the trains' rows, and ``labels`` with each frame's ``index``,
+            ``place`` and ``pulse_id``. Both are None where only running a step can tell.
+            ``one_a_train`` is whether no train was recorded with more than one frame. ``shift``
+            names two frames whose places and pulse IDs disagree, or is None.
+
+        Examples
+        --------
+        >>> source = tm.trains(np.arange(6), rows_per_train=3).frames([0, 2])
+        >>> source.recorded_frames().labels.place
+        array([0, 2, 0, 2])
+        """
+        return RecordedFrames(self._bound(), field)
 
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Self:
         """Replace one field by ``mapping(value)``, once a train. None drops the train.

@@ -76,9 +76,18 @@ def warn_if_ids_differ(
 
 def warn_if_places_shift(bundle: Bundle, name: Name, what: str, remedy: str) -> None:
     """Warn if the trains of one run have their pulses at different places, as reduced data has."""
+    if shift := shifted_places(bundle, name):
+        _warn(
+            f"{what} goes by each frame's place in its train, but in {name!r}, {shift}. If frames "
+            f"were vetoed before they were stored, places no longer tell pulses. {remedy}"
+        )
+
+
+def shifted_places(bundle: Bundle, name: Name) -> str | None:
+    """In words, two frames of one run whose places and pulse IDs disagree, if there are any."""
     identity = identity_of(bundle, name)
     if identity.pulse_ids is None or identity.labelled_by == "pulseIndex":
-        return
+        return None
     runs = source_numbers(identity.pulse_ids, len(bundle.ids))
     # Both lists hold columns of (run, key, the other key, train), with each key of a run once.
     by_place = by_id = np.empty((4, 0), np.int64)
@@ -97,12 +106,8 @@ def warn_if_places_shift(bundle: Bundle, name: Name, what: str, remedy: str) -> 
                 f"frame {place} of train {bundle.ids[at]} is pulse {pulse_id}"
                 for _, place, pulse_id, at in clash.T.tolist()
             )
-            _warn(
-                f"{what} goes by each frame's place in its train, but in {name!r}, {one} and "
-                f"{other}. If frames were vetoed before they were stored, places no longer tell "
-                f"pulses. {remedy}"
-            )
-            return
+            return f"{one} and {other}"
+    return None
 
 
 def _distinct(rows: Array) -> tuple[Array, Array | None]:

@@ -18,10 +18,12 @@ from ..functors.columns.foreign import comes_from
 from ..functors.columns.frames import noted_places_of, without_drops
 from ..functors.columns.ids import as_ids, look_up
 from ..functors.columns.keys import Keys, as_keys, find
+from ..functors.columns.source import Source
 from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array, blank, expand
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.handles import close_files
 from ..functors.steps.concat import source_numbers
 from ..functors.steps.frames import frame_pulse_ids
 from ..functors.steps.pulse_checks import check_ids_are_listed, warn_if_places_shift
@@ -221,12 +223,17 @@ class Steps(Grouping):
         labels: Array = np.append(steps, np.nan)[moment]
         return labels
 
-    def reach(self, bundle: Bundle) -> float:
-        """The tolerance with which `labels` finds the steps."""
+    def reach(self, source: Source) -> float:
+        """The tolerance with which it finds the steps of this source."""
         if self.tolerance is not None:
             return float(self.tolerance)
+        bundle = source._bound()
         runs = source_numbers(self._motor(bundle), len(bundle.ids))
-        return tolerance_for(in_time(self.readings(bundle), bundle.ids, runs)[0])[0]
+        try:
+            readings = self.readings(bundle)
+        finally:
+            close_files()
+        return tolerance_for(in_time(readings, bundle.ids, runs)[0])[0]
 
 
 @fingerprinted("Pattern", "name sequence", options={"pulse_ids": None})
