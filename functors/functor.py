@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .columns.field import Name
 from .columns.source import Kernel, Source
@@ -45,11 +46,14 @@ class Functor(Source):
     """
 
     def __getitem__(self, which: Any) -> Functor:
-        """The trains at some positions: a slice, a list of positions, or a mask."""
+        """The trains at some positions: a slice, a list of positions, or a mask.
+
+        A pandas or xarray mask that is labelled by train ID goes by those labels.
+        """
         positions = choose_trains.positions(which, self.train_ids)
         return self._take(positions, f"[{summary(which)}]")
 
-    def by_id(self, ids: Any) -> Functor:
+    def by_id(self, ids: ArrayLike | slice | Set[int] | Set[str]) -> Functor:
         """The trains with these IDs, in the order given, or those in a half-open slice of IDs.
 
         Examples
@@ -72,15 +76,16 @@ class Functor(Source):
         build = functools.partial(roi.roi, index=index, field=field)
         return self._derive(build, f".roi({summary(index)})")
 
-    def frames(self, which: Any, *, field: Name | None = None) -> Functor:
+    def frames(self, which: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep some frames of each train, and read no others.
 
         Parameters
         ----------
         which
-            A slice or list of places in a train, a mask that repeats along it, or a mask over all
-            frames. Or the hits of a first pass: a `Collect` result, whose rows are kept, or only
-            the true ones.
+            A slice or list of positions among the train's frames, a mask that repeats along them,
+            or a mask over all frames. Or a pandas or xarray object that is labelled by ``trainId``
+            and by ``pulseId``, ``pulseIndex`` or ``frame``, such as a `Collect` result. It goes by
+            its labels: a mask keeps its true frames, and any other object all that it lists.
         field
             The field whose frames are meant. All fields with the same frames follow it.
 
@@ -93,8 +98,15 @@ class Functor(Source):
         build = functools.partial(frames.frames, which=which, field=field)
         return self._derive(build, f".frames({summary(which)})", empties=True)
 
-    def pulses(self, pulse_ids: Any, *, field: Name | None = None) -> Functor:
+    def pulses(self, pulse_ids: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep the frames whose ``pulseId`` is in a list or a slice, and read no others.
+
+        Parameters
+        ----------
+        pulse_ids
+            The IDs as the source counts them: a list, or a half-open slice of IDs.
+        field
+            The field whose frames are meant. All fields with the same frames follow it.
 
         Examples
         --------
@@ -107,7 +119,12 @@ class Functor(Source):
         return self._derive(build, f".pulses({summary(pulse_ids)})", empties=True)
 
     def per_pulse(
-        self, field: Name, *, like: Name | None = None, slots: Any = None, pulse_ids: Any = None
+        self,
+        field: Name,
+        *,
+        like: Name | None = None,
+        slots: ArrayLike | slice | None = None,
+        pulse_ids: ArrayLike | Name | None = None,
     ) -> Functor:
         """Turn an array with a slot for each pulse, such as the XGM's, into one row a frame.
 
@@ -279,7 +296,7 @@ class Functor(Source):
         )
         return self._derive(build, f".filter({summary(predicate)})", drops=True)
 
-    def where(self, field: Name, test: Any) -> Self:
+    def where(self, field: Name, test: object) -> Self:
         """Keep the trains where a small field passes a test. The field is read now.
 
         Unlike `filter`, this keeps an exact length. `test` is a value, a list of values, or a
@@ -341,7 +358,7 @@ class Functor(Source):
         step: int = 1,
         *,
         pad: order.Pad = False,
-        fill: Any = None,
+        fill: object = None,
         valid: str = "valid",
         gaps: Literal["split", "bridge"] = "split",
         stack: bool = True,
@@ -354,6 +371,8 @@ class Functor(Source):
 
         Parameters
         ----------
+        length, step
+            The trains in a window, and the trains from the start of one window to the next.
         pad
             ``"start"`` or ``"end"`` (or True) to keep the windows that overhang that end.
         fill
@@ -385,14 +404,24 @@ class Functor(Source):
         step: int = 1,
         *,
         pad: order.Pad = False,
-        fill: Any = None,
+        fill: object = None,
         valid: str = "valid",
         field: Name | Sequence[Name] | None = None,
     ) -> Self:
         """Cut the rows of each train into windows, which become its rows.
 
-        `field` names the fields to cut, which are by default all that have rows. The other
-        parameters are those of `windows`.
+        Parameters
+        ----------
+        length, step
+            The rows in a window, and the rows from the start of one window to the next.
+        pad
+            ``"start"`` or ``"end"`` (or True) to keep the windows that overhang that end.
+        fill
+            The value for padding. By default it is NaN or masked.
+        valid
+            The name of the field that `pad` adds, which is false for padding.
+        field
+            The fields to cut. By default they are all that have rows.
 
         Examples
         --------
@@ -413,14 +442,29 @@ class Functor(Source):
         *,
         seed: int = 0,
         pad: order.Pad = False,
-        fill: Any = None,
+        fill: object = None,
         valid: str = "valid",
         field: Name | Sequence[Name] | None = None,
     ) -> Self:
         """One window of each train's rows, at random. Only those rows are read.
 
-        It is another in each epoch, and each time that the train comes again. A train with too
-        few rows is an error without `pad`. The other parameters are those of `row_windows`.
+        It is another in each epoch, and each time that the train comes again.
+
+        Parameters
+        ----------
+        length
+            The rows in the window.
+        seed
+            Fixes where the windows lie.
+        pad
+            ``"start"`` or ``"end"`` (or True) to pad a train with too few rows at that end.
+            Without it, such a train is an error.
+        fill
+            The value for padding. By default it is NaN or masked.
+        valid
+            The name of the field that `pad` adds, which is false for padding.
+        field
+            The fields to cut. By default they are all that have rows.
 
         Examples
         --------
@@ -579,7 +623,7 @@ class Functor(Source):
         self,
         path: str | os.PathLike[str] | None = None,
         *,
-        version: Any = None,
+        version: object = None,
         compress: bool = True,
     ) -> Self:
         """Keep the trains as they are first read, and replay them without the files or the steps.

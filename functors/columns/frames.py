@@ -109,6 +109,17 @@ def pulse_ids_of(bundle: Bundle, name: Name) -> Column | None:
     return without_drops(column) or column
 
 
+def frame_pulse_ids(bundle: Bundle, name: Name) -> Column:
+    """The column with the pulse ID of each frame of a field."""
+    found = pulse_ids_of(bundle, name)
+    if found is None:
+        raise DataError(
+            f"There is no pulseId beside {name!r}, with one value for each of its frames. Choose "
+            "frames by their places."
+        )
+    return found
+
+
 def same_frames(column: Column, counts: Array | None) -> bool:
     """Whether a column is known to have these frames, in the trains where both have any."""
     own = column.most_rows()

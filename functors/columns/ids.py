@@ -131,8 +131,9 @@ def _counts(rows: int, given: Array, what: str) -> Array:
     if (given.size and given.dtype.kind not in "iu") or given.ndim > 1 or (given < 0).any():
         raise ValueError("rows_per_train must be a positive integer, a list of counts or 'auto'.")
     if given.ndim == 1:
-        if given.sum() != rows:
-            raise DataError(f"{what} has {rows} rows, but rows_per_train adds up to {given.sum()}.")
+        total = sum(given.tolist())  # NumPy's sum of wild counts could wrap round.
+        if total != rows:
+            raise DataError(f"{what} has {rows} rows, but rows_per_train adds up to {total}.")
         return given.astype(np.int64)
     if given == 0:
         raise ValueError("rows_per_train must be at least 1.")

@@ -21,6 +21,9 @@ T = TypeVar("T")
 
 NO_KEY = np.iinfo(np.int64).min
 _SHOWN = 6
+# A file of a few bytes can claim any number of frames, and each one that is looked at takes memory.
+MOST_FRAMES = 1_000_000_000
+MOST_FRAMES_OF_A_TRAIN = 10_000_000
 
 
 class Keys(NamedTuple):
@@ -106,6 +109,7 @@ def read_ahead(
     `rows` tells the size of each train. A train whose `columns` cannot be read comes alone, with
     its error, since only the call knows whether to skip it.
     """
+    _check_frames(rows)
     for column in walk(columns):
         column.prepare()
     todo = [np.arange(block.start, block.stop) for block in reversed(cut(rows, BLOCK_ROWS))]
@@ -122,6 +126,16 @@ def read_ahead(
                 todo += reversed(np.array_split(index, 2))
         else:
             yield index, read(selection)
+
+
+def _check_frames(rows: Array) -> None:
+    most, total = int(rows.max(initial=0)), int(rows.sum(dtype=float))
+    if most > MOST_FRAMES_OF_A_TRAIN or total > MOST_FRAMES:
+        raise DataError(
+            f"The source has {total:,} frames, and up to {most:,} in a train. Frames can be chosen "
+            f"and paired up to {MOST_FRAMES:,} in all and {MOST_FRAMES_OF_A_TRAIN:,} in a train. "
+            "Take fewer trains at a time, or check rows_per_train= and the file's index."
+        )
 
 
 def keys_ahead(columns: Sequence[Column]) -> Iterator[tuple[Array, list[Keys]]]:

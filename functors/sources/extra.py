@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..columns.bundle import Bundle
+from ..columns.column import Column
+from ..columns.field import Name
 from ..columns.foreign import comes_from
 from ..columns.labels import FrameTable, row_labels
 from .labelled import frames_bundle, pandas_bundle
@@ -28,5 +30,5 @@ def _pattern_bundle(pulse_ids: Any) -> Bundle:
     """A row for each pulse: the machine's ``pulseId``, and ``fel`` and ``ppl`` where known."""
     table = FrameTable.of({**row_labels(pulse_ids), "pulseId": pulse_ids.to_numpy()})
     names = [name for name in ("pulseId", "fel", "ppl") if name in table.labels]
-    columns = {name: table.label_column(name) for name in names}
+    columns: dict[Name, Column] = {name: table.label_column(name) for name in names}
     return frames_bundle(table, columns, "bare" if len(names) == 1 else "dict")

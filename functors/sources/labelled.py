@@ -128,7 +128,9 @@ def frames_bundle(
     table: FrameTable, columns: Mapping[Name, Column], form: Literal["bare", "dict"]
 ) -> Bundle:
     """The bundle of labelled rows. Their labels come along as hidden fields, for ``by=``."""
-    labels = {name: table.label_column(name) for name in table.labels if name not in columns}
+    labels: dict[Name, Column] = {
+        name: table.label_column(name) for name in table.labels if name not in columns
+    }
     identity = table.identity()
     return Bundle(
         table.ids,

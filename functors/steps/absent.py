@@ -62,7 +62,8 @@ def absent_modules(rows: Array) -> Array | None:
     if not rows.size or not (is_masked(rows) or rows.dtype.kind in "fc"):
         return None
     # One pixel of each module rules out nearly all of them.
-    absent = _is_absent(rows[(slice(None), slice(None), *(0,) * (rows.ndim - 2))])
+    first_pixels: tuple[Any, ...] = (slice(None), slice(None), *(0,) * (rows.ndim - 2))
+    absent = _is_absent(rows[first_pixels])
     for row, module in np.argwhere(absent).tolist():
         absent[row, module] = _is_absent(rows[row, module : module + 1]).all()
     return absent if absent.any() else None

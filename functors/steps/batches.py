@@ -85,10 +85,14 @@ class Grouped(Column):
         name: Name,
         frames: int = 0,
         stacked: bool = True,
-        fill: Any = None,
+        fill: object = None,
     ) -> None:
         own = column.field
-        lead = (() if groups.length is None else (groups.length,)) + (frames,) * own.framed
+        lead: tuple[int, ...] = ()
+        if groups.length is not None:
+            lead += (groups.length,)
+        if own.framed:
+            lead += (frames,)
         field = Field(lead + own.shape, own.dtype, units=own.units) if lead else own
         counts = None
         if column.counts is not None:
@@ -192,7 +196,7 @@ def grouped(
     groups: Groups,
     ids: Array,
     stacked: bool,
-    fill: Any = None,
+    fill: object = None,
     probe: Prober | None = None,
 ) -> Bundle:
     columns: dict[Name, Column] = {}
@@ -243,7 +247,8 @@ def batch_groups(
     members = source._with_data().nonzero()[0]
     if by_shape is False:
         full, rest = divmod(len(members), size)
-        sizes = np.array([size] * full + [rest] * (remainder and rest > 0), np.int64)
+        last = [rest] if remainder and rest else []
+        sizes = np.array([size] * full + last, np.int64)
         return Groups(members[: sizes.sum()], sizes)
     if source._fixed is None:
         return None
@@ -295,11 +300,13 @@ def windows(
     ids: Array,
     spacing: Spacing,
     stacked: bool,
-    fill: Any,
+    fill: object,
     valid: str,
     probe: Prober | None = None,
 ) -> Bundle:
     result = grouped(bundle, groups, ids, stacked, fill, probe)
+    window_bytes = sum(result.columns[name].field.nbytes for name in result.visible)
+    spacing.check_padding(len(bundle.ids), window_bytes // spacing.length)
     has = has_data(bundle)
     mask = Grouped(has, groups, bundle.ids, valid, fill=False)
     if spacing.pad:

@@ -1,4 +1,4 @@
-"""Choosing frames within trains: by position, by a labelled mask or list, or by pulse ID."""
+"""Choosing frames within trains: by position or by pulse ID."""
 
 from __future__ import annotations
 
@@ -6,30 +6,27 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..columns import labels
 from ..columns.align import beside
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Mapped, Selection, Values
+from ..columns.column import Column, Selection, Values
 from ..columns.field import Name
 from ..columns.frames import (
-    NUMBERS,
-    frame_numbers,
-    places_of,
-    pulse_ids_of,
+    frame_pulse_ids,
     real_places_of,
     same_frames,
 )
-from ..columns.ids import as_ids, look_up
-from ..columns.keys import NO_KEY, Keys, as_keys, find, read_ahead
-from ..columns.reindex import Drop, Take
+from ..columns.ids import as_ids
+from ..columns.keys import NO_KEY, as_keys, read_ahead
+from ..columns.reindex import Drop
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from ..runtime.declared import fingerprinted
-from .choose_trains import flagged_by_label
 from .fields import FLAG, add_field
 from .keep_frames import Test, keep_frames
-from .pulse_checks import check_some_id_matches, warn_if_ids_differ, warn_if_places_shift
+from .labelled_frames import labelled_frames
 from .rearrange import WhenRead
 
 _ALL_IDS = 2**64
@@ -47,17 +44,6 @@ def framed(bundle: Bundle, field: Name | None) -> Name:
     if not bundle.column(name).field.framed:
         raise ValueError(f"Field {name!r} has one value for each train, and no frames to choose.")
     return name
-
-
-def frame_pulse_ids(bundle: Bundle, name: Name) -> Column:
-    """The column with the pulse ID of each frame of a field."""
-    found = pulse_ids_of(bundle, name)
-    if found is None:
-        raise DataError(
-            f"There is no pulseId beside {name!r}, with one value for each of its frames. Choose "
-            "frames by their places."
-        )
-    return found
 
 
 @fingerprinted("with_places", "field name")
@@ -80,22 +66,20 @@ def _has_no_rows(column: Column, selection: Selection) -> Values:
 
 
 @fingerprinted("frames", "field which")
-def frames(bundle: Bundle, which: object, field: Name | None) -> Bundle:
+def frames(bundle: Bundle, which: ArrayLike | slice, field: Name | None) -> Bundle:
     if bundle.fields_unknown:
         return bundle
     name = framed(bundle, field)
     if labels.is_xarray(which) or labels.row_labels(which):
-        return _by_labels(bundle, name, which)
-    own = counts = bundle.column(name).most_rows()
-    for other in bundle.columns.values():  # In an outer join, they may have further trains.
-        if same_frames(other, counts):
-            counts = np.maximum(counts, other.most_rows())  # type: ignore[arg-type]
+        return labelled_frames(bundle, name, which)
+    own = bundle.column(name).most_rows()
+    counts = None if own is None else _with_further_trains(bundle, own)
     if isinstance(which, slice):
         if (which.step or 1) < 0:
             raise ValueError("Frames keep their order, so the slice's step must be positive.")
         which.indices(0)  # Python's own checks.
         return keep_frames(bundle, name, counts, functools.partial(_in_slice, which))
-    given = np.atleast_1d(which)  # type: ignore[call-overload]
+    given = np.atleast_1d(which)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
         raise TypeError("Frames are chosen by a slice, places, a mask or a Collect result.")
     # Where a step makes the rows, any train may have any number of them.
@@ -116,6 +100,14 @@ def frames(bundle: Bundle, which: object, field: Name | None) -> Bundle:
             f"or up to {most} that repeat along each train."
         )
     return keep_frames(bundle, name, own, _flagged(own, given))
+
+
+def _with_further_trains(bundle: Bundle, counts: Array) -> Array:
+    """In an outer join, other fields with the same frames may have them in further trains."""
+    for other in bundle.columns.values():
+        if same_frames(other, counts):
+            counts = np.maximum(counts, np.asarray(other.most_rows()))
+    return counts
 
 
 def keep_rows(bundle: Bundle, counts: Array, keep: Array) -> Bundle:
@@ -175,92 +167,8 @@ def _in_cycle_of_made_rows(ids: Array, flags: Array, selection: Selection, count
     return _in_cycle(flags, selection, counts)
 
 
-@fingerprinted("_in_train")
-def _in_train(flags: Array, selection: Selection, counts: Array) -> Array:
-    return flags[selection.index].repeat(counts)
-
-
-def _by_labels(bundle: Bundle, name: Name, which: labels.Labelled) -> Bundle:
-    """Keep the frames that a pandas or xarray object lists, or its true ones if it is a mask."""
-    counts = bundle.column(name).most_rows()
-    given, flags = _listed_rows(which)
-    if not labels.is_per_frame(given):
-        if flags is None or not given:
-            raise ValueError(
-                "A list of frames needs the coordinates trainId and frame, as Collect's, or "
-                "trainId and pulseId or pulseIndex."
-            )
-        by_train = flagged_by_label(given["trainId"], flags, bundle.ids)
-        return keep_frames(bundle, name, counts, functools.partial(_in_train, by_train))
-    if "frame" in given:  # Results have -1 where they found no frame.
-        real = given["frame"] >= 0
-        given = {key: values[real] for key, values in given.items()}
-        flags = None if flags is None else flags[real]
-    table = labels.FrameTable.of(given)
-    look_up(table.ids, bundle.ids, "The source")  # Recurring IDs would be ambiguous.
-    to_source = Take(look_up(bundle.ids, table.ids, "The mask"))
-    identity = table.identity().changed(to_source.apply)
-    if identity.places is None:
-        assert identity.pulse_ids is not None
-        own, listed = frame_pulse_ids(bundle, name), identity.pulse_ids
-        remedy = "Label the mask by pulseIndex to go by the place in the train."
-        check_some_id_matches(bundle.ids, (own, listed), (repr(name), "the mask"), remedy)
-    else:
-        own, listed = Mapped(places_of(bundle, name), frame_numbers, NUMBERS), identity.places
-        if table.labelled_by == "frame":
-            warn_if_ids_differ(bundle, name, listed, identity.pulse_ids, "The list of frames")
-        else:
-            what = "A mask that is labelled by pulseIndex"
-            warn_if_places_shift(bundle, name, what, "Label it by the detector's pulseId.")
-    flags = np.ones(table.counts.sum(), bool) if flags is None else flags
-    inputs = [own, listed, to_source.apply(table.column(flags))]
-    test = functools.partial(_is_listed, bundle.ids, name, *inputs)
-    return keep_frames(bundle, name, counts, test, inputs)
-
-
-def _listed_rows(which: labels.Labelled) -> tuple[dict[str, Array], Array | None]:
-    """The labels of each entry of a mask or list, and its flags if it is a mask."""
-    if labels.is_xarray(which) and "value" in getattr(which, "data_vars", ()):
-        which = which["value"]
-    flags = labels.flags_of(which)
-    if not labels.is_xarray(which):
-        return labels.row_labels(which), flags
-    found = {*which.coords, *getattr(which, "data_vars", ()), *which.dims}
-    train = labels.train_name(found)
-    if train is None:
-        return {}, flags
-    pulse = {"pulse"} & found if train == "train" else set()
-    names = [train, *sorted(found & {"frame", "pulseIndex", "pulseId", "pulseTime"} | pulse)]
-    # The labels may run along several dimensions, as those of TopK or of an XGM's array do.
-    template = which[train]
-    for name in names:
-        template = template.broadcast_like(which[name])
-    if flags is not None:
-        if set(template.dims) != set(which.dims):
-            raise ValueError(f"A mask of frames needs one flag for each, not shape {which.shape}.")
-        flags = which.transpose(*template.dims).values.ravel()
-    words = {"train": "trainId", "pulse": "pulseId"}
-    spread = {name: which[name].variable.set_dims(template.sizes) for name in names}
-    return {words.get(name, name): each.values.ravel() for name, each in spread.items()}, flags
-
-
-@fingerprinted("_is_listed")
-def _is_listed(
-    ids: Array,
-    name: Name,
-    own: Column,
-    listed: Column,
-    flags: Column,
-    selection: Selection,
-    counts: Array,
-) -> Array:
-    keys = as_keys(beside(selection, counts, own, ids, (name, "pulseId")))
-    wanted = Keys(expand(counts)[0], keys)
-    return find(wanted, Keys.read(listed, selection).only(selection.get(flags).array)) >= 0
-
-
 @fingerprinted("pulses", "field pulse_ids")
-def pulses(bundle: Bundle, pulse_ids: object, field: Name | None) -> Bundle:
+def pulses(bundle: Bundle, pulse_ids: ArrayLike | slice, field: Name | None) -> Bundle:
     if bundle.fields_unknown:
         return bundle
     name = framed(bundle, field)
@@ -275,7 +183,7 @@ def pulses(bundle: Bundle, pulse_ids: object, field: Name | None) -> Bundle:
     return keep_frames(bundle, name, counts, test, [own])
 
 
-def _wanted_ids(given: object, own: Column, trains: int) -> Array | range:
+def _wanted_ids(given: ArrayLike | slice, own: Column, trains: int) -> Array | range:
     """The argument of `pulses`. A slice stays a range, so that a wild ID costs no memory."""
     if isinstance(given, slice):
         ends = (given.start, given.stop, given.step)
@@ -286,7 +194,7 @@ def _wanted_ids(given: object, own: Column, trains: int) -> Array | range:
         return given if given.step > 0 else given[::-1]
     if isinstance(given, set | frozenset | tuple):
         given = list(given)
-    listed = np.ravel(given)  # type: ignore[arg-type]
+    listed = np.ravel(given)
     if listed.size and listed.dtype.kind not in "iufO":
         raise TypeError(
             f"pulses() takes pulse IDs, as a list or a slice, and not values of type "
@@ -317,7 +225,8 @@ def _has_id(
     values = beside(selection, counts, own, ids, (name, "pulseId"))
     keys = as_keys(values)
     if not isinstance(wanted, range):
-        return np.isin(keys, wanted, kind="sort") & (keys != NO_KEY)
+        listed: Array = np.isin(keys, wanted, kind="sort") & (keys != NO_KEY)
+        return listed
     # A train has few distinct IDs, and Python tells exactly whether each is in a range.
     distinct, code = np.unique(
         keys.view(np.uint64) if values.dtype.kind == "u" else keys, return_inverse=True

@@ -78,7 +78,7 @@ def join(
         build,
         f"{how} join of {', '.join(keys)}",
         parents,
-        present=has_data[:, chosen].any(axis=0),
+        present=has_data[:, chosen].sum(axis=0) > 0,
         empties=on is not None or any(map(_is_labelled, parents)),
     )
     joined._held = False

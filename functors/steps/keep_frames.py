@@ -89,7 +89,7 @@ def change_frames(bundle: Bundle, name: Name, counts: Array | None, change: Chan
         if other == name or same_frames(column, counts):
             changes[other] = change
         elif _only_reading_compares(lead, column):
-            inputs = [places, change(places), places_of(bundle, other)]
+            inputs = (places, change(places), places_of(bundle, other))
             follow = functools.partial(_following_rows, bundle.ids, (name, other), *inputs)
             changes[other] = functools.partial(Rearranged, rows=WhenRead(follow, inputs))
     return with_rows_changed(bundle, changes)

@@ -19,6 +19,7 @@ Pad = bool | Literal["start", "end"]
 
 # Each entry of an index costs some tens of bytes for each field.
 MOST_ENTRIES = 100_000_000
+MOST_PADDING_BYTES = 4_000_000_000
 
 
 def entries(number: int) -> int:
@@ -84,7 +85,18 @@ class Spacing:
         if pad not in (False, True, "start", "end"):
             raise ValueError(f"pad must be False, True, 'start' or 'end', not {pad!r}.")
         side: Literal["start", "end"] = "start" if pad == "start" else "end"
-        return cls(entries(count(length, "length")), count(step, "step"), side if pad else None)
+        # No run is as long as the largest step, so that gives one window as any larger would.
+        step = min(count(step, "step"), 2**62)
+        return cls(entries(count(length, "length")), step, side if pad else None)
+
+    def check_padding(self, longest: int, row_bytes: int) -> None:
+        """Refuse windows that are so much longer than any run that their padding fills memory."""
+        padding = (self.length - longest) * row_bytes if self.pad else 0
+        if padding > MOST_PADDING_BYTES:
+            raise ValueError(
+                f"A window of {self.length:,} has at most {longest:,} rows with data, and its "
+                f"padding would take {padding:,} bytes. The limit is {MOST_PADDING_BYTES:,}."
+            )
 
     def number(self, sizes: Array) -> Array:
         """How many windows each run has."""
@@ -93,13 +105,17 @@ class Spacing:
 
     def first(self, sizes: Array, window: Array) -> Array:
         """Where each window begins in its run, which is below 0 for padding at the start."""
-        behind = self.number(sizes) - 1 - window
-        place: Array = (
-            sizes - self.length - behind * self.step if self.pad == "start" else window * self.step
-        )
-        return place
+        if self.pad != "start":
+            forward: Array = window * self.step
+            return forward
+        # These windows are laid out from the end of the run.
+        later_windows = self.number(sizes) - 1 - window
+        backward: Array = sizes - self.length - later_windows * self.step
+        return backward
 
     def places(self, sizes: Array, first: Array) -> Array:
         """For each window a row of places in its run, with -1 for padding."""
+        if not entries(len(first) * self.length):
+            return np.empty((0, self.length), np.int64)
         places = first[:, None] + np.arange(self.length)
         return np.where((places >= 0) & (places < sizes[:, None]), places, -1)

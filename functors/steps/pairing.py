@@ -82,6 +82,10 @@ class _Frames(NamedTuple):
     def only(self, which: Array) -> _Frames:
         return _Frames(*(array[..., which] for array in self))
 
+    def having(self, sources: list[int] | slice) -> _Frames:
+        """The frames that have a row in each of these sources."""
+        return self.only(np.asarray((self.rows[sources] >= 0).all(axis=0)))
+
 
 @fingerprinted("Pairing", "ids key needed partners places pulse_ids")
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +131,7 @@ class Pairing:
                 )
             frames = frames.only(self._order(frames))
         unpaired = self._unpaired(frames, selection)
-        frames = frames.only((frames.rows[list(self.needed)] >= 0).all(axis=0))
+        frames = frames.having(list(self.needed))
         counts = np.bincount(frames.train, minlength=len(selection))
         return Pairs(counts, frames.rows, frames.places, frames.pulse_ids, unpaired)
 
@@ -164,7 +168,8 @@ class Pairing:
                 "each frame without a pulse."
             )
         if isinstance(slots, range):
-            return slots.start + slots.step * places.values
+            spaced: Array = slots.start + slots.step * places.values
+            return spaced
         return np.where(slots[places.values] < 0, NO_KEY, slots[places.values])
 
     def _rows_of(self, partner: Partner, own: Keys, wanted: Keys, selection: Selection) -> Array:
@@ -214,7 +219,7 @@ class Pairing:
         return np.argsort(frames.train, kind="stable")
 
     def _unpaired(self, frames: _Frames, selection: Selection) -> Array:
-        complete = frames.only((frames.rows >= 0).all(axis=0))
+        complete = frames.having(slice(None))
         columns = [self.places, *(partner.rows for partner in self.partners)]
         used = (
             _used(complete.train, rows, selection.get(column).counts)

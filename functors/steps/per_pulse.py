@@ -12,7 +12,14 @@ from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Mapped, Selection, Values
 from ..columns.field import Field, Name
-from ..columns.frames import NUMBERS, Places, identities_for, noted_places_of, places_of
+from ..columns.frames import (
+    NUMBERS,
+    Places,
+    frame_pulse_ids,
+    identities_for,
+    noted_places_of,
+    places_of,
+)
 from ..columns.identity import Identity, Label
 from ..columns.keys import Keys, as_keys, find
 from ..columns.labels import pulse_axis
@@ -20,7 +27,7 @@ from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from ..runtime.declared import fingerprinted
-from .frames import frame_pulse_ids, framed
+from .frames import framed
 from .pulse_checks import check_some_id_matches, warn_if_places_shift
 from .stack import filler
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -122,7 +122,7 @@ class _Cutter:
 
 @fingerprinted("Windows", "cutter fill")
 class _Windows(Column):
-    def __init__(self, column: Column, cutter: _Cutter, fill: Any) -> None:
+    def __init__(self, column: Column, cutter: _Cutter, fill: object) -> None:
         own = column.field
         shape = (cutter.spacing.length, *own.shape)
         field = Field(shape, own.dtype, framed=cutter.seed is None, units=own.units)
@@ -181,7 +181,7 @@ def row_windows(
     bundle: Bundle,
     spacing: Spacing,
     field: Name | Sequence[Name] | None,
-    fill: Any,
+    fill: object,
     valid: str,
     seed: int | None = None,
 ) -> Bundle:
@@ -197,6 +197,8 @@ def row_windows(
             "Open it with rows_per_train=, or return tm.Rows(array) from apply()."
         )
     cutter = _Cutter(bundle, {name: bundle.columns[name] for name in names}, spacing, seed)
+    longest = 0 if cutter.sizes is None else int(cutter.sizes.max(initial=0))
+    spacing.check_padding(longest, sum(each.field.nbytes for each in cutter.columns.values()))
     cut = {name: _Windows(column, cutter, fill) for name, column in cutter.columns.items()}
     if field is None and cutter.sizes is not None:
         for name in bundle.hidden:  # Such as cell IDs, which must stay in step with their frames.

@@ -16,7 +16,7 @@ from ..runtime.buffers import scratch
 _NAMED = 4
 
 
-def mismatch(name: object, ids: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> DataError:
+def mismatch(name: object, ids: Sequence[object], shapes: Sequence[tuple[int, ...]]) -> DataError:
     """The error for trains whose values cannot be stacked."""
     trains: dict[tuple[int, ...], list[str]] = {}
     for train_id, shape in zip(ids, shapes, strict=True):
@@ -31,7 +31,7 @@ def mismatch(name: object, ids: Sequence[Any], shapes: Sequence[tuple[int, ...]]
     )
 
 
-def filler(shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any) -> Array:
+def filler(shape: tuple[int, ...], dtype: np.dtype[Any], fill: object) -> Array:
     """Padding: absent values, or else `fill`. Text is padded with empty strings."""
     if fill is None:
         return blank(shape, dtype)
@@ -44,7 +44,7 @@ def filler(shape: tuple[int, ...], dtype: np.dtype[Any], fill: Any) -> Array:
     return np.full(shape, value, dtype)
 
 
-def gather(array: Array, places: Array, fill: Any) -> Array:
+def gather(array: Array, places: Array, fill: object) -> Array:
     """``array[places]``, with padding for -1."""
     there = places >= 0
     if there.all():
@@ -66,7 +66,7 @@ def ranks(there: Array) -> Array:
     return np.append(np.where(there, there.cumsum() - 1, -1), -1)
 
 
-def stack(values: Sequence[Any], ids: Sequence[Any], name: object, fill: Any = None) -> Any:
+def stack(values: Sequence[Any], ids: Sequence[object], name: object, fill: object = None) -> Any:
     """Values along a new first axis, with padding for None. It is None if they all are."""
     if all(value is None for value in values):
         return None
@@ -88,7 +88,7 @@ def stack(values: Sequence[Any], ids: Sequence[Any], name: object, fill: Any = N
     return gather(concatenate(rows), ranks(there)[:-1], fill)
 
 
-def merge(items: Sequence[Any], ids: Sequence[Any], stacked: bool, name: object = "data") -> Any:
+def merge(items: Sequence[Any], ids: Sequence[object], stacked: bool, name: object = "data") -> Any:
     """One batch from what kernels would get: an array or a list in place of each value."""
     found = [item for item in items if item is not None]
     if found and all(isinstance(item, Mapping) for item in found):

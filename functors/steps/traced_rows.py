@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Re
         read = functools.partial(_pulse_ids, given.ids, returned, origins)
         pulse_ids = WhenRead(read, [*inputs, *id_columns], NUMBERS)
     labelled = given.identities.get(names[0]) if names else None
-    return Identity(places, pulse_ids, labelled and labelled.labelled_by)
+    return Identity(places, pulse_ids, labelled.labelled_by if labelled else None)
 
 
 class _Trace(NamedTuple):
@@ -87,12 +87,12 @@ def _trace(made: Rows | None, had: list[tuple[_Origin, int]], train_id: object) 
     return _Trace(count, places=-1 - np.arange(count))
 
 
-def _chosen(which: object, frames: int | None, count: int, train_id: object) -> Array:
+def _chosen(which: Any, frames: int | None, count: int, train_id: object) -> Array:
     """The positions that ``Rows(frames=which)`` stands for, among so many frames."""
     try:
         if frames is not None:
-            index = which if isinstance(which, slice) or np.size(which) else []  # type: ignore[arg-type]
-            rows: Array = np.arange(frames)[index]  # type: ignore[index]
+            index = which if isinstance(which, slice) or np.size(which) else []
+            rows: Array = np.arange(frames)[index]
         elif np.asarray(which).dtype == bool:
             rows = np.flatnonzero(np.asarray(which))
         else:

@@ -12,11 +12,7 @@ import numpy as np
 
 from ..columns.field import Name
 from ..columns.objects import as_array
-from ..columns.source import Item, Kernel, Source, read_trains
-from ..columns.source import Items as Items
-from ..columns.source import as_items as as_items
-from ..columns.source import item_bytes as item_bytes
-from ..columns.source import prepared as prepared
+from ..columns.source import Item, Items, Kernel, Source, read_trains
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
 from ..runtime.scope import Scope, current

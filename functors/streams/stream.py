@@ -86,13 +86,13 @@ class Stream:
         return self._open(Pass().turn(self.epoch - 1, "epoch"))
 
     def select(self, *fields: Name) -> Stream:
-        """Keep these fields, in this order. See `Functor.select`."""
+        """Keep these fields, in this order."""
         return self._call(
             f".select({summary(field_names(fields))})", items.select, fields, self._aliases
         )
 
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Stream:
-        """Give fields new names. See `Functor.rename`."""
+        """Give fields new names, as ``{old: new}`` or ``old=new``. A bare field joins a dict."""
         changes = new_names(names, more)
         stream = self._call(".rename(...)", items.rename, changes, self._aliases)
         # An alias follows its field to the new name.
@@ -101,20 +101,26 @@ class Stream:
         return stream
 
     def with_ids(self, name: str = "train_id") -> Stream:
-        """Add the train ID as a field. See `Functor.with_ids`."""
+        """Add the train ID as a field of this name."""
         return self._call(".with_ids()", items.with_id, name)
 
     def apply(self, kernel: Kernel) -> Stream:
-        """Call ``kernel(index, train_id, data)`` on each item. See `Functor.apply`."""
+        """Call ``kernel(index, train_id, data)`` on each item.
+
+        A returned dict adds fields, any other value replaces them all, and None drops the item.
+        """
         return self._call(f".apply({summary(kernel)})", items.apply, function(kernel))
 
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Stream:
-        """Replace one field by a function of it. See `Functor.apply_field`."""
+        """Replace one field by ``mapping(value)``. None drops the item."""
         label = f".apply_field({summary(mapping)})"
         return self._call(label, items.apply_field, function(mapping), field, self._aliases)
 
     def filter(self, predicate: Kernel, *, field: Name | None = None) -> Stream:
-        """Keep the items that pass a test. See `Functor.filter`."""
+        """Keep the items for which ``predicate(index, train_id, data)`` is true.
+
+        With `field`, the predicate gets that field alone as its data.
+        """
         label = f".filter({summary(predicate)})"
         return self._call(label, items.keep_if, function(predicate), field, self._aliases)
 
@@ -126,7 +132,19 @@ class Stream:
         stack: bool = True,
         by_shape: bool | Name = False,
     ) -> Stream:
-        """Gather items into batches. See `Functor.batch`."""
+        """Gather items into batches, each with the ID of its first train.
+
+        Parameters
+        ----------
+        size
+            The number of items in a batch.
+        remainder
+            Whether to keep the last, smaller batch.
+        stack
+            Whether each field comes as one array, or as a list.
+        by_shape
+            Batch only items whose fields, or whose field of this name, have the same shapes.
+        """
         return self._step(
             epochs.batch,
             f".batch({size})",
@@ -151,7 +169,7 @@ class Stream:
         return self._step(epochs.repeat_each, label, times=count(times, "times"))
 
     def cycle(self, size: int, *, resume: bool = False) -> Stream:
-        """Exactly `size` items in each pass. See `Functor.cycle`."""
+        """Exactly `size` items in each pass. With `resume`, it goes on where the last stopped."""
         size = count(size, "size", 0)
         endless = self.repeat()._open
         opener: Opener = epochs.Resumed(endless, size)
@@ -161,7 +179,7 @@ class Stream:
         return self._wrap(opener, f".cycle({size})", endless=False)
 
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, reuse: int = 1) -> Stream:
-        """Shuffle within a buffer of items. See `Functor.shuffle`."""
+        """Hold `buffer` items, and give them in an order that `seed` fixes, each `reuse` times."""
         if buffer is None:
             self._refuse("A full shuffle", "Pass buffer=, or shuffle")
         return self._step(
@@ -173,7 +191,7 @@ class Stream:
         )
 
     def prefetch(self, workers: int | None = None) -> Stream:
-        """Read the functors behind the stream in worker processes. See `Functor.prefetch`.
+        """Read the functors behind the stream ahead of the loop, in so many worker processes.
 
         The stream's own steps stay in this process, so put costly steps before the first of them.
         """
@@ -185,11 +203,11 @@ class Stream:
         return self._wrap(opener, f".prefetch({workers or ''})")
 
     def peek(self, items: int = 3) -> str:
-        """Describe the first items. See `Functor.peek`."""
+        """The structure, types, shapes and ranges of the first `items` items, as text."""
         return peek(self._open(Pass(trial=True)), count(items, "items"))
 
     def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
-        """Time the iteration. See `Functor.speed`."""
+        """Time `items` items after `warmup` others, going round the stream if it is shorter."""
         items, warmup = count(items, "items"), count(warmup, "warmup", 0)
         return speed(self.repeat()._open(Pass(trial=True)), items, warmup)
 

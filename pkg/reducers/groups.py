@@ -15,7 +15,7 @@ from ..functors.columns.bundle import Bundle, cut, train_bytes
 from ..functors.columns.column import Column, Mapped, Selection, Values, walk
 from ..functors.columns.field import Field, Name
 from ..functors.columns.foreign import comes_from
-from ..functors.columns.frames import noted_places_of, without_drops
+from ..functors.columns.frames import frame_pulse_ids, noted_places_of, without_drops
 from ..functors.columns.ids import as_ids, look_up
 from ..functors.columns.keys import Keys, as_keys, find
 from ..functors.columns.source import Source
@@ -25,7 +25,6 @@ from ..functors.runtime.arrays import Array, blank, expand
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.handles import close_files
 from ..functors.steps.concat import source_numbers
-from ..functors.steps.frames import frame_pulse_ids
 from ..functors.steps.pulse_checks import check_ids_are_listed, warn_if_places_shift
 from ..functors.steps.stack import gather
 from .scans import find_steps, in_time, tolerance_for

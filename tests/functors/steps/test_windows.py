@@ -144,3 +144,18 @@ def test_a_clip_of_a_short_train():
         source.clip(3)
     assert lists(source.clip(3, pad=True, fill=0), "data") == [[1, 2, 0]]
     assert lists(source.clip(3, pad="start"), "valid") == [[False, True, True]]
+
+
+def test_claimed_sizes_are_refused_before_anything_is_built():
+    frames = tm.trains(np.ones((4, 1000)), rows_per_train=2)
+    for step in (frames.row_windows, frames.clip, frames.windows):
+        with pytest.raises(ValueError, match="The limit is 4,000,000,000"):
+            step(10**7, pad=True)
+    assert len(frames.windows(10**8)) == 0
+    assert len(frames.windows(1, 10**30)) == 1
+    for per_train in (10**12, 10**6):
+        claimed = tm.trains(np.broadcast_to(0, (10**12,)), rows_per_train=per_train)
+        with pytest.raises(tm.DataError, match="1,000,000,000 in all and 10,000,000 in a train"):
+            claimed.frames([0])
+    with pytest.raises(tm.DataError, match="adds up to 18446744073709551620"):
+        tm.trains(np.ones(4), rows_per_train=np.array([2**63, 2**63 + 4], np.uint64))

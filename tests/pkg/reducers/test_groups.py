@@ -154,3 +154,55 @@ def test_a_pattern_starts_anew_in_each_train():
 def test_bad_groupings_are_refused(make):
     with pytest.raises(ValueError, match="must|needs"):
         make()
+
+
+def steps_of(source):
+    found = tm.reduce({"s": tm.Sum("data", by=tm.Steps("motor"))}, source, backend="serial")["s"]
+    return found["motor"].values.tolist(), found["count"].values.tolist()
+
+
+def test_steps_do_not_depend_on_the_order_of_the_trains():
+    rng = np.random.default_rng(1)
+    motor = np.repeat([0, 0.5, 1, 1.5], 30) + rng.normal(0, 1e-3, 120)
+    motor[[30, 60]] = 0.2, 0.8  # It is on its way.
+    scan, other = (tm.trains({"data": np.ones(120), "motor": x}) for x in (motor, motor + 2))
+    positions, counts = steps_of(scan)
+    assert counts == [30, 29, 29, 30]
+    for source in (scan.shuffle(1).repeat(2), scan.repeat_each(2)):
+        assert steps_of(source) == (positions, [2 * count for count in counts])
+    drawn = steps_of(scan[rng.integers(0, 120, 120)])[0]
+    np.testing.assert_allclose(drawn, positions, atol=2e-3)
+    runs = tm.concat([scan, other])  # They have the same IDs.
+    assert steps_of(runs.shuffle(2)) == steps_of(runs)
+    assert steps_of(runs)[1] == counts * 2
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+@pytest.mark.parametrize("targets", [[0, 0.5, 1, 1.5, 2], [-1, 1], [0.1, 1, 10, 20]])
+def test_steps_that_are_visited_at_random_are_not_taken_for_jitter(targets, noise):
+    rng = np.random.default_rng(0)
+    motor = rng.permutation(np.repeat(targets, 40)) + rng.normal(0, 1, 40 * len(targets)) * noise
+    positions, counts = steps_of({"data": np.ones(len(motor)), "motor": motor})
+    np.testing.assert_allclose(positions, targets, atol=1e-3)
+    assert counts == [40] * len(targets)
+
+
+@pytest.mark.parametrize("rest", [0, 5])
+def test_a_resting_motor_with_a_coarse_encoder_is_one_step(rest):
+    motor = rest + 1e-3 * np.round(np.random.default_rng(0).normal(0, 1, 300))
+    assert steps_of({"data": np.ones(300), "motor": motor}) == ([rest], [300])
+
+
+def test_steps_work_after_steps_that_drop_or_compute():
+    scan = tm.trains({"data": np.ones(8), "motor": np.repeat([0.0, 1], 4)})
+    ran = []
+
+    def not_third(index, train_id, data):
+        ran.append(train_id)
+        return train_id != 2
+
+    assert steps_of(scan.filter(not_third)[::-1]) == ([0, 1], [3, 4])
+    assert len(ran) == 8  # The motor was read without the filter.
+    assert steps_of(tm.concat([scan.filter(not_third), scan])) == ([0, 1], [7, 8])
+    assert steps_of(scan.filter(not_third).cache()) == ([0, 1], [3, 4])
+    assert steps_of(scan.apply_field(lambda x: x * 2, field="motor")) == ([0, 2], [4, 4])

@@ -1,0 +1,116 @@
+"""Carrying out a `Pairing`: ahead of the work where that can be done, or else train by train."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..columns.column import Column, Selection, Values
+from ..columns.identity import Identity
+from ..columns.keys import NO_KEY, masked_keys, read_ahead
+from ..columns.reindex import Pick
+from ..columns.stored import array_column
+from ..errors import DataError
+from ..runtime.arrays import Array
+from ..runtime.declared import fingerprinted
+from .keep_frames import Change, picked_or_failing
+from .pairing import Pairing, Pairs
+from .rearrange import Rearranged, Unreadable, WhenRead
+
+
+class PairedRows(NamedTuple):
+    """What becomes of the rows of the reference and of each partner.
+
+    `added` is the identity of all frames if the join may add some to those of the reference.
+    `counts` and `unpaired` are known unless the frames are paired only when they are read.
+    """
+
+    changes: list[Change]
+    added: Identity | None
+    counts: Array | None
+    unpaired: list[int]
+
+
+def paired_rows(pairing: Pairing) -> PairedRows:
+    if all(column.counts is not None for column in pairing.inputs):
+        return _paired_ahead(pairing)
+    return _paired_when_read(pairing)
+
+
+def _paired_ahead(pairing: Pairing) -> PairedRows:
+    """Pair all frames now, so that only the rows that are kept need be read."""
+    columns = [pairing.places, *(partner.rows for partner in pairing.partners)]
+    had = [np.asarray(column.counts) for column in columns]
+    counts = np.zeros(len(pairing.ids), np.int64)
+    unpaired = np.zeros(len(had), np.int64)
+    rows, places, pulse_ids = [np.empty((len(had), 0), np.int64)], [], []
+    errors = {}
+    for index, pairs in read_ahead(pairing.inputs, np.sum(had, axis=0), pairing.pairs):
+        if isinstance(pairs, DataError):
+            errors[int(index[0])] = str(pairs)
+            pairs = _one_frame(len(had))
+        counts[index] = pairs.counts
+        unpaired += pairs.unpaired
+        rows.append(pairs.rows)
+        if pairing.adds_frames:
+            places.append(pairs.places)
+            pulse_ids.append(pairs.pulse_ids)
+    unreadable = Unreadable(errors)
+    changes: list[Change] = []
+    for number, own_counts in enumerate(had):
+        own = [block[number] for block in rows]
+        if not errors and _keeps_all(own_counts, counts, own):
+            changes.append(_unchanged)
+        else:
+            pick = Pick(own_counts, counts, np.concatenate(own))
+            changes.append(functools.partial(picked_or_failing, pick, unreadable))
+    added = None
+    if places:
+        all_ids = masked_keys(np.concatenate(pulse_ids))
+        ids_column = array_column(all_ids, counts) if pairing.pulse_ids else None
+        added = Identity(array_column(np.concatenate(places), counts), ids_column)
+    return PairedRows(changes, added, counts, unpaired.tolist())
+
+
+def _one_frame(sources: int) -> Pairs:
+    """The pairs of a train whose labels are unreadable: something must be read for it, and fail."""
+    first = np.zeros((sources, 1), np.int64)
+    return Pairs(np.ones(1, np.int64), first, first[0], np.full(1, NO_KEY), first[:, 0])
+
+
+def _keeps_all(had: Array, kept: Array, blocks: Sequence[Array]) -> bool:
+    if not np.array_equal(had, kept):
+        return False
+    # Each train has all its rows in order if they rise by one from 0, and fall only to 0.
+    firsts = sum(np.count_nonzero(rows == 0) for rows in blocks)
+    in_order = (((rows == 0) | (np.diff(rows, prepend=-2) == 1)) & (rows >= 0) for rows in blocks)
+    return firsts == np.count_nonzero(had) and all(each.all() for each in in_order)
+
+
+def _unchanged(column: Column) -> Column:
+    return column
+
+
+def _paired_when_read(pairing: Pairing) -> PairedRows:
+    """Pair the frames of each train as it is read, since a step makes the rows or their labels."""
+
+    def column(part: str | int) -> Column:
+        return WhenRead(functools.partial(_part_of_pairs, pairing, part), pairing.inputs)
+
+    sources = range(len(pairing.partners) + 1)
+    changes: list[Change] = [functools.partial(Rearranged, rows=column(n)) for n in sources]
+    added = None
+    if pairing.adds_frames:
+        added = Identity(column("places"), column("pulse_ids") if pairing.pulse_ids else None)
+    return PairedRows(changes, added, None, [])
+
+
+@fingerprinted("_part_of_pairs")
+def _part_of_pairs(pairing: Pairing, part: str | int, selection: Selection) -> Values:
+    pairs = pairing.pairs(selection)
+    if isinstance(part, int):
+        return Values(pairs.rows[part], pairs.counts)
+    return Values(pairs.places if part == "places" else masked_keys(pairs.pulse_ids), pairs.counts)
