@@ -2,8 +2,11 @@
 
 import doctest
 import importlib
+import inspect
 import re
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +23,7 @@ MODULES = [
     if ">>> " in path.read_text()
 ]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+TOOLS = SimpleNamespace(**runpy.run_path(ROOT / "docs" / "tools" / "pages.py"))
 
 
 def absent_extra(error):
@@ -52,21 +55,56 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if TOOLS.CODE.search(page.read_text())], ids=lambda p: p.name
 )
-def test_manual_examples(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
-    for block in BLOCK.findall(page.read_text()):
-        try:
-            exec(compile(block, str(page), "exec"), namespace)
-        except ImportError as error:
-            if not absent_extra(error):
-                raise
-            pytest.skip(f"the rest of the page needs an extra: {error}")
+def test_manual_examples(page, tmp_path):
+    finished = TOOLS.run_page(page, tmp_path)
+    absent = re.search(r"^ModuleNotFoundError: No module named '(\w+)", finished.stderr, re.M)
+    if finished.returncode and absent and absent[1] in EXTRAS:
+        pytest.skip(f"the rest of the page needs {absent[1]}")
+    assert finished.returncode == 0, finished.stderr
+
+    text = page.read_text()
+    for shown in TOOLS.OUTPUT.findall(text):
+        pattern = ".*".join(re.escape(part) for part in shown.split("..."))
+        assert re.search(f"^{pattern}", finished.stdout, re.M), (shown, finished.stdout)
+    for figure in TOOLS.FIGURE.findall(text):
+        assert (tmp_path / "work" / figure).exists()
+
+
+def test_a_page_inherits_nothing_and_fails_at_its_own_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "Text.\n\n```python\nimport os, sys\n```\n\nMore text.\n\n"
+        "```python\nprint(os.listdir(), 'trainmap' in sys.modules)\n1 / 0\n```\n"
+    )
+    finished = TOOLS.run_page(page, tmp_path)
+    assert finished.stdout == "[] False\n"
+    assert finished.returncode == 1 and "line 11" in finished.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", TOOLS.CODE.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_first_page_leads_to_every_other():
+    linked = set(re.findall(r"\]\(([\w-]+\.md)", (ROOT / "docs" / "index.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")} - {"index.md"}
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    """The site's reference pages are made from these rows."""
+    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "api.md").read_text(), re.M)
+    public = {
+        f"{prefix}.{name}": getattr(module, name)
+        for prefix, module in (("tm", tm), ("kernels", tm.kernels), ("testing", tm.testing))
+        for name in module.__all__
+    }
+    for name, method in inspect.getmembers(tm.Functor, inspect.isfunction):
+        # pasha's own methods, which every functor has so that pasha can run it.
+        if not name.startswith("_") and name not in ("split", "iterate"):
+            public[f".{name}"] = method
+    assert sorted(listed) == sorted(public)
+    assert [name for name, value in public.items() if not value.__doc__] == []

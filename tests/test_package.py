@@ -6,8 +6,6 @@ from pathlib import Path
 
 from leaks import run
 
-import trainmap as tm
-
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = {"pkg": "trainmap", "functors": "trainmap/functors", "kernels": "trainmap/kernels"}
 
@@ -36,10 +34,3 @@ def test_heavy_libraries_are_imported_on_first_use():
         print(*{"h5py", "numba", "xarray", "pandas", "extra_data", "tqdm"} & set(sys.modules))
     """)
     assert out == "\n"
-
-
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    for module, prefix in ((tm, "tm"), (tm.kernels, "kernels"), (tm.testing, "testing")):
-        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
-        assert [name for name in module.__all__ if f"{prefix}.{name}" not in reference] == []
