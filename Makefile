@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak bench lint clean
+.PHONY: demo test docs figures soak bench lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/trainmap demo --output demo-output --force
@@ -15,6 +15,13 @@ soak: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+	@echo "To read it: $(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site"
+
+figures: $(VENV)/.demo
+	$(BIN)/python docs/tools/pages.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,4 +44,8 @@ $(VENV)/.dev: setup.cfg | $(BIN)/python
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/python -m pip install -q -e ".[bench]"
+	touch $@
+
+$(VENV)/.docs: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[docs]"
 	touch $@
