@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pasha
+from numpy.typing import ArrayLike, DTypeLike
 
 from .engine.call import Call, warn_of_skips
 from .engine.map import run_foreign, run_map
@@ -19,10 +20,13 @@ from .functors.runtime.arrays import Array
 from .functors.runtime.machine import default_workers
 from .functors.runtime.scope import worker_id
 from .functors.sources.adapters import trains
+from .results.report import Report
 from .workers.options import Options, Progress
 from .workers.shared import shared_array
 
-_PARTS = 256
+# pasha's own functors can be cut anywhere, so a free worker can take over the rest of the work.
+_LEAST_SHARES = 256
+_SHARES_PER_WORKER = 8
 _SLICEABLE = (pasha.SequenceFunctor, pasha.NdarrayFunctor, pasha.DataArrayFunctor)
 
 
@@ -53,66 +57,86 @@ class PashaContext(pasha.ProcessContext):  # type: ignore[misc]
         self._options = Options(workers=workers, progress=progress, timeout=timeout)
         pasha.MapContext.__init__(self, workers)  # Without the queue that its pools need.
 
-    def _alloc(self, shape: tuple[int, ...], dtype: Any, order: str, fill: Any) -> Array:
-        array = shared_array(
-            shape[::-1] if order == "F" else shape, np.dtype(dtype), for_kernels=True
-        )
-        array = array.T if order == "F" else array
-        if fill is not None and (np.ndim(fill) or fill != 0):
+    def _alloc(
+        self, shape: tuple[int, ...], dtype: DTypeLike, order: str, fill: ArrayLike | None
+    ) -> Array:
+        """What pasha's `alloc` calls."""
+        if order == "F":
+            array = shared_array(shape[::-1], np.dtype(dtype), for_kernels=True).T
+        else:
+            array = shared_array(shape, np.dtype(dtype), for_kernels=True)
+        if fill is not None and (np.ndim(fill) or fill != 0):  # It holds zeros already.
             array[...] = fill
         return array
 
-    def map(self, function: Callable[..., object], functor: Any) -> None:
+    def map(self, function: Callable[..., object], functor: object) -> None:
         """Call ``function(worker_id, *entry)`` for each entry of the functor."""
 
-        def kernel(*entry: Any) -> None:
+        def kernel(*entry: object) -> None:
             function(worker_id(), *entry)
 
-        functor = pasha.functor.Functor.try_wrap(functor)
+        wrapped = pasha.functor.Functor.try_wrap(functor)
         with Call(dataclasses.replace(self._options, workers=self.num_workers)) as call:
-            if type(functor) is pasha.ExtraDataFunctor:
-                bundle = trains(functor.obj)._bind()
-                column = _AsExtraData(bundle)
-                functor = Functor._of(Bundle(bundle.ids, {"data": column}, "bare"), "pasha")
-                if bundle.form == "bare":  # A key's train IDs are NumPy's, and a run's are not.
-                    kernel = _with_numpy_ids(kernel)
-            if isinstance(functor, Functor):
-                report = run_map(call, kernel, functor, watch_writes=False)
+            if type(wrapped) is pasha.ExtraDataFunctor:
+                report = _map_extra_data(call, kernel, wrapped.obj)
+            elif isinstance(wrapped, Functor):
+                # Under pasha, an ordinary array is a worker's scratch space, and draws no warning.
+                report = run_map(call, kernel, wrapped, watch_writes=False)
             else:
-                # A custom functor may rely on getting one share for each worker.
-                parts = self.num_workers
-                if type(functor) in _SLICEABLE:
-                    parts = max(min(len(functor.sequence), max(_PARTS, 8 * parts)), 1)
-                report = run_foreign(call, kernel, functor, parts, as_given=True)
+                report = run_foreign(call, kernel, wrapped, self._shares(wrapped), as_given=True)
         warn_of_skips(report)
 
+    def _shares(self, functor: pasha.functor.Functor) -> int:
+        workers: int = self.num_workers
+        if type(functor) not in _SLICEABLE:
+            return workers  # A custom functor may rely on getting one share for each worker.
+        wanted = max(_LEAST_SHARES, _SHARES_PER_WORKER * workers)
+        return max(min(wanted, len(functor.sequence)), 1)
 
-def _with_numpy_ids(kernel: Callable[..., None]) -> Callable[..., None]:
-    return lambda index, train_id, data: kernel(index, np.uint64(train_id), data)
+
+def _map_extra_data(call: Call, kernel: Callable[..., None], data: object) -> Report:
+    """Map over a run or a key with trainmap's reader, but with the items that pasha gives."""
+
+    def with_numpy_id(index: int, train_id: int, item: object) -> None:
+        kernel(index, np.uint64(train_id), item)
+
+    bundle = trains(data)._bind()
+    source = Functor._of(Bundle(bundle.ids, {"data": _AsExtraData(bundle)}, "bare"), "pasha")
+    is_key = bundle.form == "bare"  # A key's train IDs are NumPy's, and a run's are not.
+    return run_map(call, with_numpy_id if is_key else kernel, source, watch_writes=False)
 
 
 class _AsExtraData(Column):
     """Every train, as EXtra-data's iterators give it: a single entry has no frame axis."""
 
     def __init__(self, bundle: Bundle) -> None:
-        trains = np.ones(len(bundle.ids), np.int64)
-        super().__init__(Field((), np.dtype(object)), trains, bundle.used())
+        one_row_each = np.ones(len(bundle.ids), np.int64)
+        super().__init__(Field((), np.dtype(object)), one_row_each, bundle.used())
         self.bundle = bundle
         self.framed = [name for name in bundle.visible if bundle.columns[name].field.framed]
 
-    def items(self, selection: Selection) -> list[Any]:
-        ids = self.bundle.ids[selection.index].tolist()
-        return list(map(self._item, self.bundle.items(selection), ids))
-
-    def _item(self, item: Any, train_id: int) -> Any:
+    def items(self, selection: Selection) -> list[object]:
+        items = self.bundle.items(selection)
         if self.bundle.form == "bare":
-            if item is Gap.MISSING:
-                return None
-            return item[0] if self.framed and len(item) == 1 else item
-        if item is Gap.MISSING:
+            return [self._of_key(item) for item in items]
+        ids = self.bundle.ids[selection.index].tolist()
+        return [self._of_run(item, train_id) for item, train_id in zip(items, ids, strict=True)]
+
+    def _of_key(self, item: Array | Gap) -> object:
+        if isinstance(item, Gap):
+            return None
+        if self.framed and len(item) == 1:
+            return item[0]
+        return item
+
+    def _of_run(self, item: dict[str, dict[str, Array]] | Gap, train_id: int) -> object:
+        if isinstance(item, Gap):
             sources = dict.fromkeys(name[0] for name in self.bundle.visible)
-            return {s: {"metadata": {"source": s, "timestamp.tid": train_id}} for s in sources}
-        for source, key in self.framed:  # type: ignore[str-unpack]
+            return {
+                source: {"metadata": {"source": source, "timestamp.tid": train_id}}
+                for source in sources
+            }
+        for source, key in cast(list[tuple[str, str]], self.framed):
             if len(item[source].get(key, ())) == 1:
                 item[source][key] = item[source][key][0]
         return item
