@@ -26,7 +26,10 @@ _LOCAL_MPI = {
 @contextlib.contextmanager
 def dask_client(workers, threads=1, **options):
     distributed = pytest.importorskip("distributed")
+    dask = pytest.importorskip("dask")
     with (
+        # A worker that has died is replaced much sooner from a process that has imported Dask.
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=threads,

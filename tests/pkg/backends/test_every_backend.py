@@ -34,14 +34,10 @@ def test_on_dask(client, case, tmp_path):
     case(Site(client, tmp_path))
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mpi")
-    assert mpiexec(3, "suite", folder) == (0, "")
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]
-
-
-@pytest.mark.parametrize("name", MPI_CASES)
-def test_under_mpi(ranks, name):
-    for failures in ranks:
-        assert failures[name] is None, failures[name]
+def test_under_mpi(tmp_path):
+    """All cases are one test, or each process of a parallel test run would launch them all."""
+    assert mpiexec(3, "suite", tmp_path) == (0, "")
+    for rank in range(3):
+        failures = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert sorted(failures) == sorted(MPI_CASES)
+        assert not any(failures.values()), "\n".join(filter(None, failures.values()))

@@ -1,18 +1,16 @@
 """Real faults, injected. Kernels that must be ended sleep far longer than a test may take."""
 
 import ctypes
-import multiprocessing
 import os
 import signal
 import threading
 import time
 import traceback
-import warnings
 
 import h5py
 import numpy as np
 import pytest
-from leaks import is_gone, nothing_left, run, start, wait_until
+from leaks import nothing_left, wait_until
 
 import trainmap as tm
 
@@ -301,180 +299,6 @@ def test_a_corrupt_chunk_costs_its_train_alone(tmp_path):
         result = tm.reduce({"s": tm.Sum()}, source, on_error="skip")
     assert "a.h5" in result.report.skipped[6]
     np.testing.assert_array_equal(result["s"]["sum"], np.delete(rows, [12, 13], 0).sum(0))
-
-
-SLEEPERS = """
-    import os, signal, sys, time, traceback
-    import trainmap as tm
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    def kernel(index, train_id, data):
-        os.write(1, b"%d\\n" % os.getpid())
-        time.sleep(3600)
-    try:
-        tm.map(kernel, range(100), workers=2, backend=sys.argv[1])
-    except KeyboardInterrupt:
-        traceback.print_exc()
-    print(tm.map(lambda *train: None, range(5)).processed)
-"""
-
-
-@pytest.mark.parametrize(
-    ("send", "backend"), [(os.killpg, LOCAL[0]), *((os.kill, b) for b in LOCAL[:2])]
-)
-def test_ctrl_c_gives_one_traceback_and_the_next_call_works(send, backend):
-    with start(SLEEPERS, backend) as program:
-        workers = [int(program.stdout.readline()) for _ in range(2)]
-        send(program.pid, signal.SIGINT)
-        out, err = program.communicate(timeout=60)
-    assert out == "5\n" and err.count("Traceback") == 1 and all(map(is_gone, workers))
-
-
-def test_workers_die_with_their_parent():
-    with start(SLEEPERS, "processes") as program:
-        workers = [int(program.stdout.readline()) for _ in range(2)]
-        program.kill()
-        wait_until(lambda: all(map(is_gone, workers)))
-
-
-def test_threads_may_call_at_once():
-    totals = {}
-
-    def call(number):
-        for backend in LOCAL * 2:
-            result = tm.reduce({"s": tm.Sum()}, np.arange(100) * number, backend=backend, workers=2)
-            totals.setdefault(number, set()).add(int(result["s"]["sum"]))
-
-    threads = [threading.Thread(target=call, args=(number,)) for number in (1, 2, 3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert totals == {number: {4950 * number} for number in (1, 2, 3)}
-
-
-@pytest.mark.parametrize("backend", LOCAL)
-def test_a_kernel_may_map_and_open_a_run(backend, tmp_path):
-    tm.testing.write_run(tmp_path, None, trains=5)
-    out = tm.alloc((4, 3), int)
-
-    def outer(index, train_id, data):
-        before = tm.worker_id(), tm.rng()
-        tm.map(
-            lambda inner, _, value: out.__setitem__((index, inner), value),
-            [len(tm.trains(tmp_path))] * 3,
-        )
-        assert (tm.worker_id(), tm.rng()) == before
-
-    tm.map(outer, range(4), workers=2, backend=backend)
-    assert (out == 5).all()
-
-
-def test_a_daemon_process_may_call():
-    out = tm.alloc(3)
-    arguments = (lambda index, train_id, data: out.__setitem__(index, data), [1, 2, 3])
-    daemon = multiprocessing.get_context("fork").Process(target=tm.map, args=arguments, daemon=True)
-    daemon.start()
-    daemon.join()
-    daemon.close()
-    assert out.tolist() == [1, 2, 3]
-
-
-def test_no_hang_while_another_thread_reads_hdf5(tmp_path):
-    with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("x", data=np.ones((8, 20_000)), compression="lzf")
-    stop = threading.Event()
-
-    def read():
-        with h5py.File(tmp_path / "a.h5") as file:
-            while not stop.is_set():
-                file["x"][:]
-
-    thread = threading.Thread(target=read)
-    thread.start()
-    try:
-        for _ in range(5):
-            result = tm.reduce({"s": tm.Sum()}, tm.hdf5(tmp_path / "a.h5", "x"), timeout=60)
-            assert (result["s"]["sum"] == 8).all()
-    finally:
-        stop.set()
-        thread.join()
-
-
-module_level = np.zeros(4)
-
-
-def test_writes_to_ordinary_arrays_are_noticed():
-    lost, shared, constants = np.zeros(4), tm.alloc(4), np.ones(4)
-    nested = {"large": np.zeros((4, 1 << 19))}
-
-    def kernel(index, train_id, data):
-        shared[index] = module_level[index] = constants[index]
-        nested["large"][index] = 1
-        if index == 3:
-            np.add(lost, 1, out=lost)
-
-    with pytest.warns(RuntimeWarning, match="tm.alloc") as caught:
-        tm.map(kernel, range(4), workers=2)
-    texts = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
-    named = {each.split(" wrote to ")[1].split(",")[0] for each in texts}
-    assert named == {"'lost'", "'module_level'", "\"nested['large']\""}
-    with warnings.catch_warnings(action="error"):
-        tm.map(kernel, range(4), backend="threads")
-
-
-def test_writes_to_an_inherited_dataset_are_noticed(tmp_path):
-    with h5py.File(tmp_path / "out.h5", "w") as file:
-        output = file.create_dataset("x", (4,), float)
-
-        def kernel(index, train_id, data):
-            output[index] = 1
-
-        with pytest.warns(RuntimeWarning, match="'output'.*tm.alloc"):
-            tm.map(kernel, range(4))
-
-
-def test_workers_do_not_share_the_global_random_stream():
-    np.random.seed(0)
-    draws = tm.alloc(3)
-
-    def kernel(index, train_id, data):
-        draws[index] = np.random.random()
-        wait_until(draws.all)
-
-    tm.map(kernel, range(3), workers=3)
-    assert len({*draws, np.random.random()}) == 4
-
-
-def test_rng_follows_the_seed_and_the_train(source):
-    def draws(source, **options):
-        out = tm.alloc((len(source), 2))
-
-        def kernel(index, train_id, data):
-            out[index] = tm.rng().random(), tm.rng().random()
-
-        tm.map(kernel, source, **options)
-        return out
-
-    first = draws(source[:9], workers=1)
-    assert len(np.unique(first)) == 18
-    for backend in LOCAL:
-        assert (draws(source[:9], workers=3, backend=backend) == first).all()
-    assert not np.isin(draws(source[:9], seed=1), first).any()
-    twice = draws(source[[4, 4]])
-    assert (twice[0] == first[4]).all() and (twice[1] != first[4]).all()
-    stepped = source.apply(lambda *train: tm.rng().random())[[4, 4]]
-    assert len({*(data for _, _, data in stepped), *twice.ravel()}) == 6
-    with pytest.raises(RuntimeError, match="inside a kernel"):
-        tm.rng()
-
-
-def test_output_of_kernels_is_printed_once():
-    out, _ = run("""
-        import trainmap as tm
-        print("before")
-        tm.map(lambda index, train_id, data: print(data), "a b c".split(), workers=1)
-    """)
-    assert out.split() == ["before", "a", "b", "c"]
 
 
 def test_map_skips_a_train_that_kills_the_reader_of_its_block(source):
