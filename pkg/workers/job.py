@@ -6,7 +6,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -15,10 +15,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.clock import clock
 from ..functors.runtime.scope import Scope, current
 from .errors import Packed, stand_in, summary
-from .messages import NO_TRAIN, Event, Failed, Skipped, TrainId
-from .messages import Dropped as Dropped
-from .messages import Outcome as Outcome
-from .messages import Task as Task
+from .messages import NO_TRAIN, Event, Failed, Outcome, Skipped, Task, TrainId
 
 T = TypeVar("T")
 
@@ -88,12 +85,10 @@ class Worker(Scope):
         status[TICK] += 1
         self.key = None
 
-    def focus(self, first: Any, last: int | None = None) -> None:
+    def focus(self, first: int, last: int) -> None:
         """Note work on another block, with the same allowance."""
         if self.stop[0]:
             raise Stopped
-        if last is None:
-            first, last = min(first), max(first)
         status = self.status
         self._block = first, last, self._block[2]
         status[FIRST], status[LAST], status[ALLOWANCE] = self._block
@@ -167,7 +162,6 @@ class Job:
 
     def after_shares(self) -> None:
         """Called in a worker that has its own copy of the job, after what may be its last share."""
-        getattr(self, "farewell", lambda: None)()
 
     def where(self, first: int, last: int) -> str:
         """Words for the trains at these positions."""

@@ -87,7 +87,7 @@ def alloc(
 
 def _lengths(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
     if not np.iterable(shape):
-        return (operator.index(cast(SupportsIndex, shape)),)
+        return (operator.index(shape),)
     lengths = tuple(map(operator.index, itertools.islice(shape, _MOST_AXES + 1)))
     if len(lengths) > _MOST_AXES:
         raise ValueError(

@@ -8,8 +8,6 @@ import math
 import threading
 from collections.abc import Mapping
 
-from ...engine.lost_writes import Captured
-from ...engine.map import KernelJob
 from ...functors.runtime.scope import current
 from ...workers.backend import Backend
 from ...workers.blas import one_openmp_thread
@@ -94,8 +92,6 @@ class Runner:
         with self._lock:
             if self._loaded is None:
                 job, settings, self._classes = self._shipment.open()
-                if isinstance(job, KernelJob):
-                    job.captured = Captured(job.kernel)
                 job.after_shipping()
                 self._loaded = job, settings
             return self._loaded

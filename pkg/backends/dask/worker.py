@@ -180,7 +180,7 @@ class _TracedWorker(Worker):
         super().begin(first, last, allowance)
         self._tell()
 
-    def focus(self, first: int, last: int | None = None) -> None:
+    def focus(self, first: int, last: int) -> None:
         super().focus(first, last)
         self._tell()
 
