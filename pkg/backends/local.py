@@ -108,14 +108,17 @@ class _SerialPool:
 
     def events(self, timeout: float) -> list[Event]:
         task, self._task = self._task, None
-        events: list[Event] = []
         if task is None:
-            return events
-        with contextlib.ExitStack() as settings:
-            if self._job.in_background:  # Between shares, the caller needs its own settings.
-                settings.enter_context(_like_a_worker())
-            events.append(execute(self._job, task, Worker(0, events.append), remote=False))
-        return events
+            return []
+        if self._job.in_background:  # Between shares, the caller needs its own settings.
+            with _like_a_worker():
+                return self._run(task)
+        return self._run(task)
+
+    def _run(self, task: Task) -> list[Event]:
+        events: list[Event] = []
+        ending = execute(self._job, task, Worker(0, events.append), remote=False)
+        return [*events, ending]
 
     def stop(self, ending: Ending) -> list[Event]:
         self._settings.close()

@@ -54,11 +54,10 @@ def threaded_libraries() -> ThreadpoolController:
 
 def _loaded_code() -> object:
     """A value that changes when a library is loaded, by an import or through ctypes."""
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith(b"VmLib:"):
-                return line, len(sys.modules)
-    return len(sys.modules)
+    library_size = b""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb", buffering=0) as status:
+        library_size = status.read(1 << 16).partition(b"VmLib:")[2].partition(b"\n")[0]
+    return library_size, len(sys.modules)
 
 
 @contextlib.contextmanager

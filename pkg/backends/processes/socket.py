@@ -1,6 +1,6 @@
 """Messages over a worker's own socket. Arrays travel beside the pickle, without a copy.
 
-A message is a `Parcel`, sent as the number of its buffers, their sizes, and then the buffers.
+A message is a `Parcel`. It goes as a header, the sizes of its arrays, its pickle and its arrays.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from ...workers.parcel import Parcel
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 
-_NUMBER = struct.Struct("=Q")
+_HEADER = struct.Struct("=QQ")  # The bytes of the pickle, and the number of arrays.
+_SIZE = struct.Struct("=Q")
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -45,9 +46,10 @@ class Connection(Generic[Sent, Received]):
         _open_sockets.add(end)
 
     def send(self, message: Sent) -> None:
-        parcel = Parcel.of(message)
-        pickled, *arrays = parcel.buffers
-        header = b"".join(map(_NUMBER.pack, [len(parcel.buffers), *parcel.sizes]))
+        pickled, *arrays = Parcel.of(message).buffers
+        header = _HEADER.pack(len(pickled), len(arrays))
+        for array in arrays:
+            header += _SIZE.pack(len(array))
         with self._sending:
             self.socket.sendall(header + pickled.data)  # Most messages are this one write.
             for array in arrays:
@@ -79,13 +81,17 @@ class Connection(Generic[Sent, Received]):
 
     def _parse(self) -> Generator[memoryview]:
         """Yields the memory to fill next, and goes on when that is full."""
+        header = memoryview(bytearray(_HEADER.size))
         while True:
-            count = bytearray(_NUMBER.size)
-            yield memoryview(count)
-            sizes = bytearray(_NUMBER.size * _NUMBER.unpack(count)[0])
-            yield memoryview(sizes)
-            buffers = [scratch(size, np.uint8) for size in _NUMBER.iter_unpack(sizes)]
-            yield from (buffer.data for buffer in buffers)
+            yield header
+            pickle_bytes, array_count = _HEADER.unpack(header)
+            pickle_start = array_count * _SIZE.size
+            body = memoryview(bytearray(pickle_start + pickle_bytes))
+            yield body
+            buffers = [np.frombuffer(body[pickle_start:], np.uint8)]
+            for (size,) in _SIZE.iter_unpack(body[:pickle_start]):
+                buffers.append(scratch((size,), np.uint8))
+                yield buffers[-1].data
             self._messages.append(Parcel(buffers).open())
             del buffers  # So that they can be used again as soon as the message is done with.
 
