@@ -18,6 +18,7 @@ from .functors.columns.field import Field
 from .functors.functor import Functor
 from .functors.runtime.arrays import Array
 from .functors.runtime.machine import default_workers
+from .functors.runtime.public import suggests_options
 from .functors.runtime.scope import worker_id
 from .functors.sources.adapters import trains
 from .results.report import Report
@@ -30,10 +31,20 @@ _SHARES_PER_WORKER = 8
 _SLICEABLE = (pasha.SequenceFunctor, pasha.NdarrayFunctor, pasha.DataArrayFunctor)
 
 
+@suggests_options()
 class PashaContext(pasha.ProcessContext):  # type: ignore[misc]
     """Gives an unchanged pasha program this engine's reader, scheduling and fault handling.
 
-    Kernels get just what pasha gives them. See `trainmap.map` for `progress` and `timeout`.
+    Kernels get just what pasha gives them.
+
+    Parameters
+    ----------
+    num_workers
+        The number of worker processes. The default is `default_workers`.
+    progress
+        Whether to show a bar, or a function to call as ``progress(done, total)``.
+    timeout
+        The seconds that one train may take before its worker is ended.
 
     Examples
     --------

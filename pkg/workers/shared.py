@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes, memory_limit
+from ..functors.runtime.public import suggests_options
 
 _MOST_AXES = 64  # As in NumPy.
 # A smaller array is not worth looking up the limit on memory.
@@ -24,6 +25,7 @@ class _Internal(mmap.mmap):
     """Memory that the engine shares for its own ends, such as a result."""
 
 
+@suggests_options()
 def alloc(
     shape: SupportsIndex | Iterable[SupportsIndex] | None = None,
     dtype: DTypeLike | None = None,
@@ -37,7 +39,7 @@ def alloc(
     Parameters
     ----------
     shape, dtype
-        As for ``np.empty``. The default type is float64.
+        The array's shape, and its type, which is float64 by default.
     fill
         A value, or an array that broadcasts to `shape`.
     like
