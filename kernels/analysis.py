@@ -10,7 +10,7 @@ import numpy as np
 
 import trainmap as tm
 
-from .pixels import Array
+from .pixels import Array, Name
 
 if TYPE_CHECKING:
     import xarray
@@ -102,3 +102,11 @@ def with_more(own: Mapping[str, tm.Reducer], also: Reducers | None, *taken: str)
     if clash := {*own, *taken} & set(also or ()):
         raise ValueError(f"The names {sorted(clash)} are the analysis's own. Choose others.")
     return {**own, **(also or {})}
+
+
+def one_row_a_train(source: tm.Functor, field: Name | None = None) -> bool:
+    """Whether no train can have more than one row of a field."""
+    if not source.fields[source.resolve(field)].framed:
+        return True
+    counts = source.recorded_frames(field).counts
+    return counts is not None and bool(counts.max(initial=0) <= 1)

@@ -99,8 +99,6 @@ def write_cxi(
     datasets: dict[str, Name] = {
         dataset: name for name, dataset in _DATASETS.items() if name in placed.fields
     }
-    if (pulse_ids := source.sibling(field, "pulseId")) is not None:
-        datasets["pulseId"] = pulse_ids
     write = _CxiWrite(path, datasets, places, where, compression, overwrite)
     return Analysis({"cxi": write}, placed).run(**options)
 

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from . import identity
 from .analysis import Analysis
 from .mask import Mask
 from .pixels import Array, Name
@@ -23,6 +22,8 @@ Slots = slice | Sequence[int] | Array
 PulseIds = Name | Sequence[int] | Array
 
 _MOST_FRAMES = 1 << 15
+# These take a frame for each pulse, even if a train has only one.
+_PULSE_RESOLVED = ("agipd", "dssc", "lpd", "lpd-parallel")
 
 
 def scan(
@@ -160,9 +161,11 @@ def scan_analysis(
 ) -> Analysis:
     """`scan` before it has run."""
     field = source.resolve(field)
+    recorded = source.recorded_frames(field)
     names_pulses = slots is not None or pulse_ids is not None
     if integrating is None:
-        integrating = not names_pulses and identity.integrates_trains(source, field)
+        pulse_resolved = source.fields[field].detector in _PULSE_RESOLVED
+        integrating = not (names_pulses or pulse_resolved) and recorded.one_a_train
     elif integrating and names_pulses:
         raise ValueError(
             "An integrating detector sees every pulse. Leave out slots= and pulse_ids=."
@@ -188,8 +191,8 @@ def scan_analysis(
         inputs.apply("pattern", Flags(inverted=False))
 
     pattern_ids = None
-    if slots is None and (labels or slotted):
-        pattern_ids = _ids_for_pattern(source, field, labels, pulse_ids)
+    if slots is None and (labels or slotted) and recorded.shift:
+        pattern_ids = _ids_for_pattern(recorded.shift, labels, pulse_ids)
     if labels and "dark" in labels and not names_pulses:
         has_pulse = np.resize([label != "dark" for label in labels], _MOST_FRAMES)
         slots = np.where(has_pulse, has_pulse.cumsum() - 1, -1)
@@ -201,11 +204,11 @@ def scan_analysis(
             names[role], like=names["signal"], slots=slots, pulse_ids=pulse_ids
         )
 
-    delays, in_words, delay_attrs = _delays(joined, names.get("delay"), delay, bins, tolerance)
+    delays = _grouping(names.get("delay"), delay, bins, tolerance)
     by = [delays]
     sides: dict[str, object] = {"signal": None}
     if labels:
-        by.append(tm.Pattern(labels, **({} if pattern_ids is None else {"pulse_ids": pattern_ids})))
+        by.append(tm.Pattern(labels, pulse_ids=pattern_ids))
         sides = {"on": "on", "off": "off"} if "off" in labels else {"signal": "on"}
     elif "pattern" in names:
         by.append(names["pattern"])
@@ -214,7 +217,8 @@ def scan_analysis(
     reducers["ratio"] = tm.Ratio(names["signal"], names["i0"], by, where=names.get("veto"))
     if labels and "dark" in labels:
         reducers["dark"] = tm.MeanStd(names["signal"], by, ddof=1)
-    return Analysis(reducers, joined, CurveMaker(sides, bool(absorption), in_words, delay_attrs))
+    units = inputs.field("delay").units if "delay" in inputs else None
+    return Analysis(reducers, joined, CurveMaker(sides, bool(absorption), delays, units, joined))
 
 
 def _checked_labels(pattern: Sequence[str | None]) -> Sequence[str | None]:
@@ -267,47 +271,31 @@ def _sum_over_pulses(inputs: ScanInputs, padding: float | None) -> None:
 
 
 def _ids_for_pattern(
-    source: tm.Functor, field: Name, labels: Sequence[str | None] | None, pulse_ids: PulseIds | None
+    shift: str, labels: Sequence[str | None] | None, pulse_ids: PulseIds | None
 ) -> Sequence[int] | Array | None:
     """The pulse IDs along which the pattern repeats, where the frames' places do not tell it."""
-    shift = identity.shifted_pulse(source, field)
-    if shift is None:
-        return None
     if pulse_ids is None:
         raise tm.DataError(
-            f"{shift} The files may have lost frames, so a frame's place tells neither its slot "
-            "nor whether it was pumped. List the detector's pulse ID for each slot as pulse_ids=. "
-            "If the places are right, pass slots= instead."
+            f"In the signal, {shift}. The files may have lost frames, so a frame's place tells "
+            "neither its slot nor whether it was pumped. List the detector's pulse ID for each "
+            "slot as pulse_ids=. If the places are right, pass slots= instead."
         )
     if labels is None:
         return None
     if "dark" in labels or not np.issubdtype(np.asarray(pulse_ids).dtype, np.integer):
         raise tm.DataError(
-            f"{shift} The pattern can follow pulse_ids= only if that is a list and no frame is "
-            "'dark'. Give the pattern as a source with a flag for each slot."
+            f"In the signal, {shift}. The pattern can follow pulse_ids= only if that is a list "
+            "and no frame is 'dark'. Give the pattern as a source with a flag for each slot."
         )
     return np.asarray(pulse_ids)
 
 
-def _delays(
-    joined: tm.Functor,
-    name: Name | None,
-    given: object,
-    bins: ArrayLike | None,
-    tolerance: float | None,
-) -> tuple[object, str, dict[str, object]]:
-    """The grouping by delay, that in words, and the attributes of its coordinate."""
+def _grouping(
+    name: Name | None, given: object, bins: ArrayLike | None, tolerance: float | None
+) -> object:
+    """How the trains are grouped by their delay. It has no `name` if EXtra's ``Scan`` is given."""
     if name is None:
         if bins is not None or tolerance is not None:
             raise ValueError("EXtra's Scan has its own steps. Leave out bins= and tolerance=.")
-        return given, "steps", {}
-    attrs: dict[str, object] = {}
-    if units := joined.fields[joined.resolve(name)].units:
-        attrs["units"] = units
-    if bins is not None:
-        edges = np.asarray(bins)
-        return tm.Bins(name, edges), repr(tm.Bins("delay", edges)), attrs
-    steps = tm.Steps(name, tolerance)
-    # With this, tm.combine can tell that two runs have rested at the same position.
-    attrs["tolerance"] = identity.reach_of(steps, joined)
-    return steps, "steps", attrs
+        return given
+    return tm.Steps(name, tolerance) if bins is None else tm.Bins(name, np.asarray(bins))

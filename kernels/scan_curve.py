@@ -7,6 +7,7 @@ A *side* is the frames of one label: ``on`` and ``off``, or ``signal`` where not
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -34,16 +35,27 @@ class CurveMaker:
     ----------
     sides
         Each side's label in the reducers' second group dimension, or None if there is none.
-    delays
-        The grouping by delay in words, which must be the same in curves that combine.
-    delay_attrs
-        The attributes of the coordinate ``delay``.
+    delays, delay_units
+        The grouping by delay, and the units of its labels.
+    source
+        What was reduced.
     """
 
     sides: Mapping[str, object]
     absorption: bool
-    delays: str
-    delay_attrs: Mapping[str, object]
+    delays: object
+    delay_units: str | None
+    source: tm.Functor
+
+    @functools.cached_property
+    def _delay_attrs(self) -> dict[str, object]:
+        attrs: dict[str, object] = {}
+        if self.delay_units:
+            attrs["units"] = self.delay_units
+        if isinstance(self.delays, tm.Steps):
+            # With this, tm.combine can tell that two runs have rested at the same position.
+            attrs["tolerance"] = self.delays.reach(self.source)
+        return attrs
 
     def __call__(self, result: tm.Result) -> tm.Result:
         import xarray
@@ -69,8 +81,11 @@ class CurveMaker:
                 array,
                 own["ratio"].attrs if in_signal_units else {},
             )
-        coords = {**own.coords, "delay": own["delay"].assign_attrs(self.delay_attrs)}
-        parameters = f"{self.delays}, absorption={self.absorption}"
+        coords = {**own.coords, "delay": own["delay"].assign_attrs(self._delay_attrs)}
+        delays = (
+            tm.Bins("delay", self.delays.edges) if isinstance(self.delays, tm.Bins) else "steps"
+        )
+        parameters = f"{delays}, absorption={self.absorption}"
         attrs = attributes(ratios, "scan", parameters, ["delay"])
         attrs["absorption"] = int(self.absorption)
         return tm.Result({"scan": xarray.Dataset(variables, coords, attrs)}, result.report)

@@ -11,7 +11,7 @@ import numpy as np
 
 import trainmap as tm
 
-from . import identity
+from .analysis import one_row_a_train
 from .pixels import Name
 
 _DETECTOR = "det"  # The key of the signal's source in the join.
@@ -75,7 +75,7 @@ class ScanInputs:
 
     def has_pulses(self, role: str) -> bool:
         """Whether an input may have several rows in a train."""
-        return role in self and not identity.one_row_a_train(self.alone(role))
+        return role in self and not one_row_a_train(self.alone(role))
 
     def apply(self, role: str, step: tm.Step) -> None:
         """Replace an input by what a step makes of it."""

@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
-from . import identity
-from .analysis import Analysis
+from .analysis import Analysis, one_row_a_train
 from .geometry import Geometry
 from .pixel_step import PixelStep
 from .pixels import Array, Name, Stored, plain
@@ -127,7 +126,7 @@ class _Axis:
 
     @classmethod
     def of(cls, source: tm.Functor, field: Name, most: int | None) -> _Axis:
-        frames = identity.stored_frames(source, field)
+        frames = source.recorded_frames(field).labels
         if frames is None:
             if most is None:
                 raise ValueError("Give xpcs() the frames=, which this source does not tell.")
@@ -151,10 +150,8 @@ class _Axis:
         return {"frame_a": frames, "frame_b": frames, "lag": ("lag", lags, {"units": "frames"})}
 
 
-def _needs_pulse_ids(index: Array, places: Array, pulse_ids: Array | None) -> bool:
+def _needs_pulse_ids(index: Array, places: Array, pulse_ids: Array) -> bool:
     """Whether the pulse IDs tell other lags than the places do, as in files that lost frames."""
-    if pulse_ids is None:
-        return False
     known = pulse_ids >= 0
     pairs = np.unique(np.stack([index[known], pulse_ids[known]]), axis=1)
     if pairs.shape[1] < known.sum():  # IDs that recur within a train tell no time.
@@ -166,6 +163,15 @@ def _needs_pulse_ids(index: Array, places: Array, pulse_ids: Array | None) -> bo
     low, high = places.argmin(), places.argmax()
     rise, run = pulse_ids[high] - pulse_ids[low], places[high] - places[low]
     return bool(((pulse_ids - pulse_ids[low]) * run != (places - places[low]) * rise).any())
+
+
+def _pulse_ids(source: tm.Functor, field: Name) -> tm.Functor:
+    """A source with each frame's pulse ID."""
+    if (name := source.sibling(field, "pulseId")) is not None:
+        return source.select(name)  # An ID that cannot be read is then its train's error.
+    recorded = source.recorded_frames(field)
+    assert recorded.labels is not None
+    return tm.trains(recorded.labels.pulse_id, rows_per_train=recorded.counts)
 
 
 def _previous(ids: Array) -> tuple[Array, Array]:
@@ -189,18 +195,19 @@ def _with_labels(
     groupings = list(by) if isinstance(by, list | tuple) and not is_pair else [by]
     sides = {"xpcs": correlated}
     for number, grouping in enumerate(groupings):
-        is_name = isinstance(grouping, str | tuple)
-        name = grouping if is_name else getattr(grouping, "field", None)
-        if name is None:
+        name = grouping.field if isinstance(grouping, tm.Bins | tm.Steps) else grouping
+        if not isinstance(name, str | tuple):
             continue
-        if not identity.one_row_a_train(source, name):
+        if not one_row_a_train(source, name):
             raise ValueError(
-                f"xpcs() correlates the frames of a train with each other, so by= takes one label "
+                "xpcs() correlates the frames of a train with each other, so by= takes one label "
                 f"a train. {name!r} has one for each frame."
             )
         key = name if isinstance(name, str) else name[1]
         sides[key] = source.select(name)
-        groupings[number] = key if is_name else dataclasses.replace(grouping, field=key)
+        groupings[number] = key
+        if isinstance(grouping, tm.Bins | tm.Steps):
+            groupings[number] = dataclasses.replace(grouping, field=key)
     return tm.zip(sides), groupings
 
 
@@ -276,8 +283,7 @@ def xpcs(
     if axis.by_position:
         gathered = gathered.select(PIXELS)
     elif axis.by_pulse_id:
-        pulse_ids = source.sibling(field, "pulseId")
-        gathered = gathered.select(PIXELS, pulse_ids).rename({pulse_ids: TIME})
+        gathered = tm.zip({PIXELS: gathered.select(PIXELS), TIME: _pulse_ids(source, field)})
     else:
         gathered = gathered.with_places(TIME, field=PIXELS).select(PIXELS, TIME)
     paired = None

@@ -102,14 +102,17 @@ def test_evenly_chosen_frames_keep_their_lags():
 
 
 @pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("lost_in", ["a selection", "the files"])
+@pytest.mark.parametrize("lost_in", ["a selection", "a step", "the files", "the files, unseen"])
 def test_frames_that_are_left_out_shift_no_lag(lost_in, background):
     kept = np.arange(30).reshape(6, 5) % 4 != 0
     if lost_in == "a selection":
         source = in_trains(FRAMES).frames(kept.ravel())
+    elif lost_in == "a step":
+        source = in_trains(FRAMES).apply(lambda i, _, x: tm.Rows(x[kept[i]], frames=kept[i]))
     else:
         rows = {"data": FRAMES[kept], "pulseId": (2**40 + 4 * np.nonzero(kept)[1]).astype("u8")}
-        source = {name: tm.trains(x, rows_per_train=kept.sum(1)) for name, x in rows.items()}
+        fields = {name: tm.trains(x, rows_per_train=kept.sum(1)) for name, x in rows.items()}
+        source = tm.trains(fields).select("data") if "unseen" in lost_in else fields
     blanked = in_trains(np.where(kept[..., None], FRAMES, np.nan))
-    found, expected = (xpcs(each, background=background) for each in (source, blanked))
+    found, expected = (xpcs(each, background=background, frames=5) for each in (source, blanked))
     xarray.testing.assert_allclose(found, expected)
