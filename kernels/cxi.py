@@ -12,6 +12,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .analysis import Analysis
 from .constants import BadPixel
 from .pixels import ALL_BITS, Array, Name, Stored, shown
@@ -32,6 +33,7 @@ _MODULES_OF_1M = 16
 _MOST_MODULES = 256
 
 
+@suggests_options(tm.ReduceOptions)
 def write_cxi(
     source: object,
     path: str | os.PathLike[str],

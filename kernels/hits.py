@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.runtime.public import suggests_options
 from .analysis import Analysis, Arrays, Attributes, Reducers, Rule, attributes, with_more
 from .lit import LitPixels
 from .pixels import Array, Name, finite
@@ -17,6 +18,7 @@ from .pixels import Array, Name, finite
 _IQR_OF_NORMAL = 1.349
 
 
+@suggests_options(tm.ReduceOptions)
 def find_hits(
     source: object,
     threshold: float = 0.7,

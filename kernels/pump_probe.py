@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.runtime.public import suggests_options
 from .analysis import Analysis
 from .mask import Mask
 from .pixels import Array, Name
@@ -26,6 +27,7 @@ _MOST_FRAMES = 1 << 15
 _PULSE_RESOLVED = ("agipd", "dssc", "lpd", "lpd-parallel")
 
 
+@suggests_options(tm.ReduceOptions)
 def scan(
     source: object,
     i0: object,

@@ -11,6 +11,7 @@ import numpy as np
 
 import trainmap as tm
 
+from ..functors.runtime.public import users_stacklevel
 from .analysis import one_row_a_train
 from .pixels import Name
 
@@ -145,5 +146,5 @@ def _warn_of_two_beamlines(i0: object) -> None:
         warnings.warn(
             f"{_ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may "
             f"be divided by the other beamline's. Give {' or '.join(keys)} as i0.",
-            stacklevel=5,
+            stacklevel=users_stacklevel(),
         )

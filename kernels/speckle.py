@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .analysis import Analysis, one_row_a_train
 from .geometry import Geometry
 from .pixel_step import PixelStep
@@ -25,16 +26,25 @@ from .two_time import PIXELS, TIME, TwoTime, lags_between
 MOST_VALUES = 1 << 27
 
 
+@suggests_options()
 @fingerprinted("Rings", "_axis _edges _geometry _symbol _unit")
 class Rings:
     """Rings between edges of q, for `xpcs`. A ring holds its lower edge and not its upper one.
 
     Parameters
     ----------
-    integrator, distance, wavelength, modules, unit
-        As for `Azimuthal`.
+    integrator
+        A pyFAI integrator, the path of a ``.poni`` or ``.geom`` file, or an EXtra-geom geometry.
     edges
-        The rising edges of the rings.
+        The rising edges of the rings, in `unit`.
+    distance, wavelength
+        In metres, for a ``.geom`` file or EXtra-geom, whose origin is the beam. The distance is the
+        whole way from the sample. By default they are the ``.geom`` file's own.
+    modules
+        The place in the geometry of each of the data's modules, from 0. It is needed where the data
+        has fewer, unless the geometry is EXtra-geom's and the data has module numbers.
+    unit
+        pyFAI's name for the radial axis and its unit, such as ``"q_A^-1"`` or ``"2th_deg"``.
 
     Examples
     --------
@@ -211,6 +221,7 @@ def _with_labels(
     return tm.zip(sides), groupings
 
 
+@suggests_options(tm.ReduceOptions)
 def xpcs(
     source: object,
     rings: Rings | ArrayLike,

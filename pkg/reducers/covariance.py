@@ -15,6 +15,7 @@ from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import Outputs, pool_means, pool_spreads
 from .numeric import flat, require_real
@@ -93,6 +94,7 @@ def _totals(state: Arrays) -> tuple[Array, Array, Array]:
     )
 
 
+@suggests_options()
 @fingerprinted("Covariance", "_second ddof other")
 class Covariance(Reducer):
     """The ``covariance`` of each pixel of a field with each pixel of itself, or of another field.

@@ -10,6 +10,7 @@ from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Slot
 from .combining import Outputs, in_one_type
 from .numeric import flat, loop_rows, require_real
@@ -39,6 +40,7 @@ def _keep_extreme(best: Array, rows: Array, group: Array, largest: bool) -> bool
     return holes
 
 
+@suggests_options()
 class _Extreme(Counting):
     """`Min` or `Max`, as `_output` says."""
 

@@ -17,6 +17,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import Outputs, add_exactly
 from .numeric import flat, loop_rows, require_real
@@ -166,6 +167,7 @@ def _check_number(bins: int) -> None:
         raise ValueError(f"A Histogram has 1 to {MOST_BINS:,} bins, not {bins:,}.")
 
 
+@suggests_options()
 @fingerprinted("Histogram", "bins per_pixel range")
 class Histogram(Reducer):
     """The ``count`` of values in each bin, or the sum of their weights, as from ``np.histogram``.

@@ -11,6 +11,7 @@ from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import Outputs
 from .numeric import flat, loop_rows, require_real
@@ -101,6 +102,7 @@ def _finish(state: Arrays) -> Arrays:
     return {"ratio": ratio, "error": error, **state}
 
 
+@suggests_options()
 @fingerprinted("Ratio", "_below denominator")
 class Ratio(Reducer):
     """The ``ratio`` of the sums of two fields, ``R = sum(x) / sum(y)``, for each pixel.

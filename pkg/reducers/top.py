@@ -12,6 +12,7 @@ from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array, occurrences
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .collect import pulse_ids
 from .combining import Outputs, join_rows
@@ -42,6 +43,7 @@ def _row_sums(rows: Array, sums: Array) -> None:
         sums[i] = lanes.sum() if some else np.nan
 
 
+@suggests_options()
 @fingerprinted("TopK", "_key_units k key")
 class TopK(Reducer):
     """The `k` rows with the largest keys, as ``value`` and ``key`` along the dimension ``rank``.

@@ -18,6 +18,7 @@ from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from ..functors.sources.written import PLACES_ASIDE
 from .parts import Parts
 from .publish import Destination, Output, parts_folder
@@ -35,6 +36,7 @@ _MOST_LEVELS = 32  # Of groups in the path of a dataset.
 _FEWEST_SHARES = 16  # So that a plan of few shares does not hand large ones back to the caller.
 
 
+@suggests_options()
 @fingerprinted("Write", options={"_single_file": False}, derived="needs _storage _overwrite")
 class Write(Sink):
     """Stream rows to an HDF5 file, in the source's order, without holding them in memory.
