@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test docs figures soak bench lint clean
+.PHONY: demo test docs figures soak oldest slurm bench lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/trainmap demo --output demo-output --force
@@ -12,6 +12,12 @@ test: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/pytest -q -m soak --timeout 3600
+
+oldest: $(VENV)/.dev
+	VENV=$(VENV) .ci/oldest $(ARGS)
+
+slurm: $(VENV)/.dev
+	$(BIN)/pytest -q tests/pkg/backends/on_slurm.py
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -29,7 +35,7 @@ lint: $(VENV)/.dev
 	.ci/check-source $(BIN)
 
 clean:
-	rm -rf $(VENV) build demo-output bench-output
+	rm -rf $(VENV) .venv-oldest build demo-output bench-output
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
