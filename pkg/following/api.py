@@ -12,6 +12,7 @@ from ..api import CallOptions, checked_options
 from ..backends.choose import choose_backend
 from ..functors.files.commit import PathLike
 from ..functors.runtime.machine import default_memory, parse_bytes
+from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
 from ..functors.sources.hdf5 import hdf5
 from ..reducers.base import Reducer
@@ -26,6 +27,7 @@ from .totals import check_reducers
 from .updates import Job, Updates
 
 
+@suggests_options(CallOptions)
 def follow(
     reducers: Mapping[Any, Reducer],
     folder: PathLike,
@@ -48,8 +50,8 @@ def follow(
     Parameters
     ----------
     reducers
-        As for `reduce`. Those that cannot grow, which are `Median`, `Quantile` and `Write`, are
-        refused at once.
+        A dict from names to reducers. Those that cannot grow, which are `Median`, `Quantile` and
+        `Write`, are refused at once.
     folder
         The folder of a European XFEL run, which need not exist yet. Or, for plain HDF5, a pattern
         of file names such as ``"scan/data_*.h5"``.

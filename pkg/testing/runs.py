@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.public import suggests_options
 from .camera import MODELS, Module
 from .files import VERSIONS
 from .recorder import BEAMLINES, KINDS, TABLE_LENGTH, XGM_SLOTS, Recorder
@@ -18,6 +19,7 @@ _PULSE_SPACING = 4
 _JUNGFRAU_CELLS = 16
 
 
+@suggests_options()
 def write_run(
     folder: str | os.PathLike[str],
     detector: str | None = "agipd",
