@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import shutil
 import threading
+import warnings
 
 import h5py
 import numpy as np
@@ -344,3 +345,23 @@ def test_a_backlog_gives_results_on_the_way(run):
     assert [result.report.processed for result in results] == [6, 12, 16, 16]
     assert results[0].report.waiting == {"the next update": list(range(10006, 10016))}
     np.testing.assert_equal(results[-1]["m"]["value"].values, run.truth.position)
+
+
+def test_trains_that_fail_follow_on_error_in_any_update(tmp_path):
+    run = Arriving(tmp_path, detector="jungfrau")
+    with h5py.File(run.named("JNGFR02-S00002")[0], "r+") as file:
+        file[f"INSTRUMENT/{run.truth.sources[1]}/data/memoryCell"][:] = 255
+    reducers = {"sum": tm.Sum(by="cellId")}
+    with pytest.warns(RuntimeWarning, match="4 trains were skipped"):
+        *_, last = in_four_parts(run, reducers, source=JUNGFRAU, on_error="skip")
+        assert_same(last, run.reduce(reducers, JUNGFRAU, on_error="skip"))
+    assert (list(last.report.skipped), last.report.replays) == ([10008, 10009, 10010, 10011], [])
+    with pytest.raises(tm.DataError, match="disagree on data.memoryCell in train 10008"):
+        list(run.follow(reducers, source=JUNGFRAU, idle=None))
+
+
+def test_a_checkpoint_of_an_ordinary_job_draws_no_warning(run, tmp_path):
+    run.bring("")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        list(run.follow({"sum": tm.Sum("det")}, source=with_motor, checkpoint=tmp_path / "job"))
