@@ -2,6 +2,7 @@
 
 import re
 
+import h5py
 import numpy as np
 import pytest
 
@@ -164,3 +165,24 @@ def test_what_pyfai_saves_comes_back():
 def test_a_poni_file_never_gives_a_default(old, new, message):
     with pytest.raises(tm.DataError, match=f"a.poni.*{message}"):
         opened(PONI.replace(old, new), "a.poni")
+
+
+@pytest.mark.parametrize("place", ["pixel_mask", "detectorSpecific/pixel_mask"])
+def test_an_eigers_pixel_mask_applies_with_the_users(place):
+    flags, own = np.zeros((2, 4, 6), "u4")
+    flags[0, :3], own[3, 5] = [2, 16, 1 << 31], 1
+    with h5py.File("master.h5", "w") as file:
+        file["entry/data/data_000001"] = np.ones((2, 4, 6), "u2")
+        file[f"entry/instrument/detector/{place}"] = flags
+    source = tm.hdf5("master.h5")
+
+    def bad(frames, **masks):
+        masked = frames.apply_frames(kernels.Mask(**masks))
+        return np.argwhere(np.isnan(next(iter(masked))[2])).tolist()
+
+    assert bad(source, mask=own) == [[0, 0], [0, 1], [3, 5]]
+    assert bad(source.roi(np.s_[:, 1:])) == [[0, 0]]
+    assert next(iter(source))[2].sum() == 24
+
+    lit = source.apply_frames(kernels.LitPixels(0.5, mask=own))
+    assert int(next(iter(lit))[2]["lit"]) == 21

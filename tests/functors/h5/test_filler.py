@@ -129,3 +129,19 @@ def test_a_corrupt_chunk_is_named(case):
         file.write(b"\xff" * 4)  # A block's length, or deflate's checksum.
     with pytest.raises(tm.DataError, match="a.h5 has a corrupt chunk at row 5"):
         stack.filler(np.arange(8), WHOLE)(slice(0, 8), DATA[:8] * 0)
+
+
+@pytest.mark.parametrize("second", [{"chunks": PLANE}, {"chunks": FRAME, **DEFLATE}])
+def test_files_that_are_stored_differently(second):
+    two_files(chunks=FRAME)
+    with h5py.File("b.h5", "w") as file:
+        file.create_dataset("x", data=DATA[16:], **second)
+    out = DATA * 0
+    Stack([("a.h5", "x"), ("b.h5", "x")]).filler(np.arange(32), WHOLE)(slice(0, 32), out)
+    np.testing.assert_array_equal(out, DATA)
+
+
+def test_rows_that_are_not_contiguous_in_memory():
+    out = np.zeros((4, 2, 128, 200), "u2")[..., :128]
+    two_files().filler(np.arange(4), WHOLE)(slice(0, 4), out)
+    np.testing.assert_array_equal(out, DATA[:4])
