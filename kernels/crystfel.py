@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import trainmap as tm
 
+from ..functors.runtime.public import users_stacklevel
 from .geometry_files import Settings, handed_on, library, number, text_of
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def read_geom(path: str, kind: type[DetectorGeometryBase] | None = None) -> Dete
         )
     if any(re.fullmatch(r"mask\d*_file", key) for panel in panels.values() for key in panel):
         warnings.warn(
-            f"{path} names a mask file, which is not read. Pass that mask yourself.", stacklevel=4
+            f"{path} names a mask file, which is not read. Pass that mask yourself.",
+            stacklevel=users_stacklevel(),
         )
     kind = kind or _detector(panels, path)
     _fold_distances(panels, path)

@@ -21,6 +21,7 @@ from ..errors import DataError
 from ..files.commit import PathLike
 from ..files.npz import MOST_BYTES, Npz, write_npz
 from ..runtime.arrays import Array, is_masked
+from ..runtime.public import suggests_options
 
 NO_SUCCESSOR = "0" * 22
 _DIGITS = string.digits + string.ascii_lowercase + string.ascii_uppercase
@@ -60,6 +61,7 @@ def open_chunk(path: PathLike, length: int) -> Npz:
     return file
 
 
+@suggests_options()
 class Chunk:
     """Up to `capacity` records, each a dict of arrays, in one preallocated array for each key.
 
@@ -161,6 +163,7 @@ class Chunk:
         return path
 
     @classmethod
+    @suggests_options()
     def load(cls, path: PathLike, capacity: int | None = None) -> Self:
         """Read a saved chunk. It is full, unless `capacity` gives it more room."""
         path = Path(path).absolute()

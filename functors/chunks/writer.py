@@ -10,9 +10,11 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from ..files.commit import PathLike, check_writable
+from ..runtime.public import suggests_options
 from .chunk import NO_SUCCESSOR, Chunk
 
 
+@suggests_options()
 class ChunkWriter:
     """Appends records to a chain of its own in a folder, which other writers may share.
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import DataError
+from ..runtime.public import users_stacklevel
 from .dataset import Part
 from .virtual import Virtual
 
@@ -46,7 +47,7 @@ def not_repeated(paths: Sequence[str], parts: Sequence[Sequence[Part]]) -> list[
                 f"{others[0].path} and {file.path} share some of their data, which is read twice. "
                 "Open only one of them.",
                 UserWarning,
-                stacklevel=4,
+                stacklevel=users_stacklevel(),
             )
     return [path for path in paths if os.path.realpath(path) not in repeated]
 

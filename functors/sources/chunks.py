@@ -27,12 +27,14 @@ from ..functor import Functor
 from ..runtime import lru
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
+from ..runtime.public import suggests_options, users_stacklevel
 from ..runtime.slabs import Box
 
 MOST_RECORDS = 100_000_000
 _TRUSTED_RECORDS = 1 << 16  # A chunk that claims no more is opened only when it is read.
 
 
+@suggests_options()
 def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
     """A folder of chunks as a source, with a train for each record and a field for each key.
 
@@ -189,7 +191,9 @@ def _check_all(folder: Path, names: list[ChunkName]) -> tuple[dict[str, Field], 
     fields = next((result for result in results if not isinstance(result, str)), {})
     for name, result in zip(names, results, strict=True):
         if isinstance(result, str):
-            warnings.warn(f"Skipping {name.length} records: {result}", stacklevel=3)
+            warnings.warn(
+                f"Skipping {name.length} records: {result}", stacklevel=users_stacklevel()
+            )
         else:
             _compare(folder / str(name), result, fields)
     return fields, np.array([not isinstance(result, str) for result in results], bool)

@@ -31,6 +31,7 @@ from ..h5.pixel_mask import bad_pixels
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.handles import close_files
+from ..runtime.public import suggests_options
 from ..runtime.versions import Stamp
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
@@ -44,6 +45,7 @@ Path = str | os.PathLike[str]
 _MOST_ID_BYTES = 1000
 
 
+@suggests_options()
 def hdf5(
     files: Path | Iterable[Path],
     dataset: str | Sequence[str] | Mapping[str, str] | None = None,

@@ -15,6 +15,7 @@ from ..columns.stored import Store
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
 from ..runtime.lru import by_chunk
+from ..runtime.public import users_stacklevel
 from ..runtime.slabs import Box
 
 Packing = dict[str, object]
@@ -53,7 +54,7 @@ def wants_unpacking(packings: Mapping[str, Packing], unpack: bool | None, opener
             f"Pass unpack=True to {opener} for the values that xarray gives, or unpack=False to "
             "keep the stored ones.",
             UserWarning,
-            stacklevel=4,
+            stacklevel=users_stacklevel(),
         )
     return bool(packed and unpack)
 

@@ -29,6 +29,7 @@ from ..functor import Functor
 from ..runtime import lru, versions
 from ..runtime.arrays import Array, starts
 from ..runtime.declared import fingerprinted
+from ..runtime.public import suggests_options
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
@@ -42,6 +43,7 @@ _MOST_ROWS = 1 << 40  # In one array, so that no sum of row numbers overflows.
 _RUN_BYTES = 8 << 20  # Neighbouring chunks are fetched in one call, up to this size.
 
 
+@suggests_options()
 def zarr(
     store: object,
     path: str | None = None,

@@ -18,6 +18,7 @@ from ...columns.stored import array_column
 from ...errors import DataError, near_matches
 from ...functor import Functor
 from ...runtime.arrays import Array
+from ...runtime.public import suggests_options
 from .text import loosely, read_cells, tidy
 from .values import Reader, with_gaps
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+@suggests_options()
 def table(
     path: str | os.PathLike[str] | pd.DataFrame,
     id: str = "train",
