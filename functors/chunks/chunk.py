@@ -209,7 +209,7 @@ class Chunk:
             self._arrays[key][start : start + len(array)] = array
 
 
-def _array(key: str, value: Any) -> Array:
+def _array(key: str, value: ArrayLike) -> Array:
     if not isinstance(key, str) or not key or not key.isprintable():
         raise TypeError(f"The keys of a record are printable strings, and {key!r} is not.")
     try:
@@ -224,7 +224,7 @@ def _array(key: str, value: Any) -> Array:
     return array
 
 
-def _fit(key: str, value: Any, like: Array, many: bool) -> Array:
+def _fit(key: str, value: ArrayLike, like: Array, many: bool) -> Array:
     """Rows in the chunk's type. NumPy values go by their type, and Python's by their value."""
     rows = _array(key, value) if many else _array(key, value)[None]
     if rows.ndim != like.ndim or rows.shape[1:] != like.shape[1:]:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .commit import PathLike, commit_path
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class PatientFile(io.FileIO):
@@ -15,7 +18,7 @@ class PatientFile(io.FileIO):
 
     error: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         view = memoryview(data).cast("B")
         end = self.tell() + len(view)
         rest = view

@@ -32,7 +32,7 @@ MOST_META_BYTES = 64 << 20
 _META = "meta.json"
 _BLOCK = 1 << 20
 BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
-_DAMAGE: tuple[Any, ...] = (
+_DAMAGE: tuple[type[Exception], ...] = (  # type: ignore[assignment]
     *(zipfile.BadZipFile, zlib.error, zlib_ng.error, struct.error, tokenize.TokenError),
     *(EOFError, OSError, ValueError, TypeError, SyntaxError, OverflowError, RuntimeError),
 )
@@ -42,7 +42,7 @@ class Header(NamedTuple):
     """What a file says about one of its arrays. `start` counts from the start of the member."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     fortran: bool
     start: int
 
