@@ -14,9 +14,9 @@ import pickle
 import tempfile
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -27,25 +27,47 @@ from ..files.values import decode, encode
 from ..runtime import lru
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
-from .manifest import empty_blocks
+from .manifest import Manifest, empty_blocks
 
 MANIFEST = "cache.npz"
+_SIZE_BYTES = 8
+_ALIGNMENT = 64
+
+
+class Part(NamedTuple):
+    """One column of a block.
+
+    Attributes
+    ----------
+    counts
+        How many entries of `rows` each train has.
+    rows
+        One array, or a list with an object for each train.
+    has_value
+        Which trains have a value, though it may be of no rows.
+    """
+
+    counts: Array
+    rows: Array | list[object]
+    has_value: Array
 
 
 class Shelf(Protocol):
+    """A place for the blocks of one cache."""
+
     def complete(self) -> bool:
         """Whether every block is there."""
 
     def has(self, block: int) -> bool:
         """Whether a block is there."""
 
-    def get(self, block: int, part: int, used: float) -> Any:
+    def get(self, block: int, part: int, used: float) -> Part | None:
         """A part of a block, which must not be changed, or None if the block is not there.
 
         `used` is the fraction of it that the caller is about to take.
         """
 
-    def put(self, block: int, parts: Sequence[Any]) -> None:
+    def put(self, block: int, parts: Sequence[Part | None]) -> None:
         """Keep a block. Others may put the same one at the same time."""
 
 
@@ -56,7 +78,7 @@ def caches_in(folder: Path, deep: bool = True) -> list[Path]:
     return sorted(path.parent for path in folder.glob(f"*/{MANIFEST}")) if deep else []
 
 
-def save(path: Path, parts: Sequence[Any], kind: str, compress: bool = True) -> None:
+def save(path: Path, parts: Sequence[object], kind: str, compress: bool = True) -> None:
     arrays: dict[str, Array] = {}
     try:
         coded = [encode(part, arrays) for part in parts]
@@ -88,7 +110,7 @@ def load(path: Path, part: int, kind: str) -> tuple[Any, int]:
 class Folder:
     """One chain of chunks. Its names follow from the manifest, so all who fill it agree."""
 
-    def __init__(self, folder: Path, manifest: Mapping[str, Any], compress: bool = True) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, compress: bool = True) -> None:
         self.folder = folder
         self.key = manifest["key"]
         self.lengths = np.diff(manifest["bounds"])
@@ -117,21 +139,22 @@ class Folder:
     def has(self, block: int) -> bool:
         return (self.folder / self._name(block)).exists()
 
-    def get(self, block: int, part: int, used: float) -> Any:
+    def get(self, block: int, part: int, used: float) -> Part | None:
         read = functools.partial(self._load, block, part)
         try:
             return lru.fetch((self, (block, part)), read, used=used)
         except FileNotFoundError:
             return None
 
-    def _load(self, block: int, part: int) -> tuple[Any, int]:
+    def _load(self, block: int, part: int) -> tuple[Part, int]:
         start = time.perf_counter()
-        loaded = load(self.folder / self._name(block), part, "cache-chunk")
+        values, nbytes = load(self.folder / self._name(block), part, "cache-chunk")
         clock.reading += time.perf_counter() - start
-        return loaded
+        return Part(*values), nbytes
 
-    def put(self, block: int, parts: Sequence[Any]) -> None:
-        save(self.folder / self._name(block), parts, "cache-chunk", self.compress)
+    def put(self, block: int, parts: Sequence[Part | None]) -> None:
+        plain = [part and tuple(part) for part in parts]
+        save(self.folder / self._name(block), plain, "cache-chunk", self.compress)
 
 
 class Memory:
@@ -152,7 +175,7 @@ class Memory:
         weakref.finalize(self, os.close, self._file)
         self._view = memoryview(b"")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[Memory], tuple[int]]:
         return Memory, (self.blocks,)  # Another computer starts with an empty one.
 
     def complete(self) -> bool:
@@ -161,33 +184,38 @@ class Memory:
     def has(self, block: int) -> bool:
         return bool(self._table[block])
 
-    def get(self, block: int, part: int, used: float) -> Any:
+    def get(self, block: int, part: int, used: float) -> Part | None:
         if not self.has(block):
             return None
         read = functools.partial(self._load, block, part)
         return lru.fetch((self, (block, part)), read, used=used)
 
-    def _load(self, block: int, part: int) -> tuple[Any, int]:
+    def _load(self, block: int, part: int) -> tuple[Part, int]:
         end = int(self._table[block])
         view = self._view
         if len(view) < end:
             view = self._view = memoryview(mmap.mmap(self._file, 0, access=mmap.ACCESS_READ))
             lru.forget(self)  # Each old mapping holds a descriptor.
-        size = int.from_bytes(view[end - 8 : end])
-        text, *buffers = (view[a:b] for a, b in pickle.loads(view[end - 8 - size : end - 8])[part])
+        # A block ends with an index of where each part's pieces are, and that index's size.
+        index_end = end - _SIZE_BYTES
+        index_start = index_end - int.from_bytes(view[index_end:end])
+        places = pickle.loads(view[index_start:index_end])[part]
+        text, *buffers = (view[start:stop] for start, stop in places)
         return pickle.loads(text, buffers=buffers), 4096 + 8 * len(text)
 
-    def put(self, block: int, parts: Sequence[Any]) -> None:
+    def put(self, block: int, parts: Sequence[Part | None]) -> None:
         places = []
         for part in parts:
             buffers: list[pickle.PickleBuffer] = []
             text = pickle.dumps(part, 5, buffer_callback=buffers.append)
             places.append(self._append([memoryview(text), *(each.raw() for each in buffers)]))
         index = pickle.dumps(places)
-        self._table[block] = self._append([memoryview(index + len(index).to_bytes(8))])[0][1]
+        [(_, end)] = self._append([memoryview(index + len(index).to_bytes(_SIZE_BYTES))])
+        self._table[block] = end
 
     def _append(self, pieces: list[memoryview]) -> list[tuple[int, int]]:
-        sizes = [len(piece) + -len(piece) % 64 for piece in pieces]
+        """Add pieces to the file, and return where each starts and stops."""
+        sizes = [len(piece) + -len(piece) % _ALIGNMENT for piece in pieces]
         # A description of its own, so the lock excludes threads too, and ends with its holder.
         with open(f"/proc/self/fd/{self._file}", "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -7,7 +7,6 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..columns.bundle import Bundle, Prober
 from ..columns.source import Source
@@ -17,8 +16,9 @@ from ..fingerprint.entries import FILE, SECOND, digest, fingerprint, first_set
 from ..fingerprint.texts import ABSENT
 from ..runtime.declared import fingerprinted
 from .blocks import MANIFEST, Folder, Memory, load, save
-from .columns import Blocks
-from .manifest import describe
+from .columns import bundle_of
+from .filling import Blocks
+from .manifest import Manifest, describe
 
 _ADOPTED = "adopted.json"
 
@@ -34,7 +34,7 @@ class Cache:
         self.folder = folder
         self.version = version
         self.compress = compress
-        self._memory: tuple[dict[str, Any], Memory, Bundle] | None = None
+        self._memory: tuple[Manifest, Memory, Bundle] | None = None
         self._may_warn = version is None
 
     def __fingerprint__(self) -> dict[str, object]:
@@ -48,10 +48,10 @@ class Cache:
             return self._in_memory(job, probe)
         return self._on_disk(_folder_for(job, self.folder), job, probe)
 
-    def _describe(self, bundle: Bundle, job: _Job) -> dict[str, Any]:
-        source = self.source
-        about = {"label": source._label, "present": source._present, "drops": source._drops}
-        return describe(bundle, job.key) | about | {"files": job.files, "second": job.second}
+    def _describe(self, bundle: Bundle, job: _Job) -> Manifest:
+        manifest = describe(self.source, bundle, job.key, job.files)
+        manifest["second"] = job.second
+        return manifest
 
     def _in_memory(self, job: _Job, probe: Prober) -> Bundle:
         if self._memory is None or not job.suits(self._memory[0]):
@@ -59,12 +59,12 @@ class Cache:
             manifest = self._describe(bundle, job)
             self._memory = manifest, Memory(len(manifest["bounds"]) - 1), bundle
         # The bundle stays, for workers that are not forked and so start with an empty shelf.
-        return Blocks(*self._memory).bundle()
+        return bundle_of(Blocks(*self._memory))
 
     def _on_disk(self, folder: Path, job: _Job, probe: Prober) -> Bundle:
         manifest = _manifest(folder) if (folder / MANIFEST).exists() else None
         if manifest is not None and (shelf := Folder(folder, manifest)).complete():
-            return Blocks(manifest, shelf, None).bundle()
+            return bundle_of(Blocks(manifest, shelf, None))
         if manifest is not None and job.lacks_files and folder.name not in job.names:
             return open_cache([folder])[0]  # It says why this cache cannot serve.
         bundle = self.source._bind(probe)
@@ -73,7 +73,7 @@ class Cache:
             save(folder / MANIFEST, [manifest], "cache")
         else:
             check_writable(folder / MANIFEST)
-        return Blocks(manifest, Folder(folder, manifest, self.compress), bundle).bundle()
+        return bundle_of(Blocks(manifest, Folder(folder, manifest, self.compress), bundle))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +114,7 @@ class _Job:
     def lacks_files(self) -> bool:
         return ABSENT in self.files.values()
 
-    def suits(self, manifest: Mapping[str, Any]) -> bool:
+    def suits(self, manifest: Manifest) -> bool:
         """Whether a cache was made for this job, as far as its files are still there to tell."""
         if not manifest["key"].startswith(self.recipe):
             return False
@@ -148,18 +148,18 @@ def _adopt(folder: Path, job: _Job) -> None:
         file.write(json.dumps({"files": job.files, "second": job.second}).encode())
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = load(folder / MANIFEST, 0, "cache")[0]
+def _manifest(folder: Path) -> Manifest:
+    manifest: Manifest = load(folder / MANIFEST, 0, "cache")[0]
     if (folder / _ADOPTED).is_file():
         try:
             adopted = json.loads((folder / _ADOPTED).read_bytes())
-            manifest |= {"files": dict(adopted["files"]), "second": adopted["second"]}
+            manifest["files"], manifest["second"] = dict(adopted["files"]), adopted["second"]
         except (ValueError, LookupError, TypeError) as error:
             raise DataError(f"{folder / _ADOPTED} is damaged ({error!r}). Delete it.") from error
     return manifest
 
 
-def open_cache(folders: list[Path]) -> tuple[Bundle, dict[str, Any]]:
+def open_cache(folders: list[Path]) -> tuple[Bundle, Manifest]:
     """The one cache in these folders, which must be complete, and its manifest."""
     if len(folders) > 1:
         listed = "".join(f"\n  {folder}: {_manifest(folder)['label']}" for folder in folders[:20])
@@ -172,4 +172,4 @@ def open_cache(folders: list[Path]) -> tuple[Bundle, dict[str, Any]]:
             f"The cache in {folder} is incomplete: it lacks {absent} of {len(manifest['ids'])} "
             "trains. Complete it with a pass over the cached source, which needs the source files."
         )
-    return Blocks(manifest, shelf, None).bundle(), manifest
+    return bundle_of(Blocks(manifest, shelf, None)), manifest

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..columns.column import Column, walk
 from .blocks import Memory
-from .columns import Blocks, Cached
+from .columns import Cached
+from .filling import Blocks
 from .manifest import kept_bytes
 
 # While a block is computed and stored, a worker holds its inputs and outputs, a copy to write,

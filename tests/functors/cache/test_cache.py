@@ -373,8 +373,7 @@ def test_a_cache_without_the_second_set_serves_until_that_changes(tmp_path):
     source = tm.trains(range(1)).apply(kernel)
     key = digest(first_set(fingerprint({"source": source, "version": None})))
     key += "-" + digest({})[:16]
-    about = {"label": "old", "present": np.ones(1, bool), "drops": True, "files": {}}
-    save(tmp_path / key / "cache.npz", [describe(source._bind(), key) | about], "cache")
+    save(tmp_path / key / "cache.npz", [describe(source, source._bind(), key, {})], "cache")
     assert first_train() == [1, 2]
     calls.clear()
     assert first_train() == [1, 2] and not calls and os.listdir(tmp_path) == [key]
