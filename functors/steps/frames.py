@@ -32,6 +32,14 @@ from .rearrange import WhenRead
 _ALL_IDS = 2**64
 
 
+def frames_unknown(bundle: Bundle, field: Name | None) -> bool:
+    """Whether the frames that are meant would come from a step that never gave a value."""
+    if not bundle.fields_unknown:
+        return False
+    names = bundle.visible if field is None else [bundle.resolve(field)]
+    return not any(bundle.column(name).field.framed for name in names)
+
+
 def framed(bundle: Bundle, field: Name | None) -> Name:
     """The field whose frames are meant."""
     candidates = [name for name in bundle.visible if bundle.columns[name].field.framed]
@@ -48,7 +56,7 @@ def framed(bundle: Bundle, field: Name | None) -> Name:
 
 @fingerprinted("with_places", "field name")
 def with_places(bundle: Bundle, name: str, field: Name | None) -> Bundle:
-    if bundle.fields_unknown:
+    if frames_unknown(bundle, field):
         return bundle
     frames = framed(bundle, field)
     places = real_places_of(bundle, frames, "with_places()")
@@ -67,7 +75,7 @@ def _has_no_rows(column: Column, selection: Selection) -> Values:
 
 @fingerprinted("frames", "field which")
 def frames(bundle: Bundle, which: ArrayLike | slice, field: Name | None) -> Bundle:
-    if bundle.fields_unknown:
+    if frames_unknown(bundle, field):
         return bundle
     name = framed(bundle, field)
     if labels.is_xarray(which) or labels.row_labels(which):
@@ -169,7 +177,7 @@ def _in_cycle_of_made_rows(ids: Array, flags: Array, selection: Selection, count
 
 @fingerprinted("pulses", "field pulse_ids")
 def pulses(bundle: Bundle, pulse_ids: ArrayLike | slice, field: Name | None) -> Bundle:
-    if bundle.fields_unknown:
+    if frames_unknown(bundle, field):
         return bundle
     name = framed(bundle, field)
     own = frame_pulse_ids(bundle, name)

@@ -17,7 +17,7 @@ from ..columns.reindex import Pick
 from ..errors import DataError
 from ..runtime.arrays import Array, expand
 from ..runtime.declared import fingerprinted
-from .rearrange import Rearranged, Unreadable, WhenRead, picked
+from .rearrange import Growing, Rearranged, Unreadable, WhenRead, picked
 
 # Flags the frames to keep, given some whole trains and the number of frames in each.
 Test = Callable[[Selection, Array], Array]
@@ -51,16 +51,16 @@ def tested_ahead(counts: Array, test: Test, inputs: Sequence[Column]) -> tuple[P
         return _flagged_rows(own, test(selection, own))
 
     kept = np.zeros(len(counts), np.int64)
-    rows = [np.empty(0, np.int64)]
+    rows = Growing()
     errors = {}
     for index, found in read_ahead(inputs, counts, passing):
         if isinstance(found, DataError):
             errors[int(index[0])] = str(found)
             # The train keeps one row, so that something is read for it and fails.
             found = Values(np.arange(min(counts[index[0]], 1)), np.minimum(counts[index], 1))
-        rows.append(found.array)
+        rows.add(found.array)
         kept[index] = found.counts
-    return Pick(counts, kept, np.concatenate(rows)), Unreadable(errors)
+    return Pick(counts, kept, rows.array()), Unreadable(errors)
 
 
 def picked_or_failing(pick: Pick, unreadable: Unreadable, column: Column) -> Column:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +13,11 @@ from ..columns.keys import NO_KEY, masked_keys, read_ahead
 from ..columns.reindex import Pick
 from ..columns.stored import array_column
 from ..errors import DataError
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, expand
 from ..runtime.declared import fingerprinted
 from .keep_frames import Change, picked_or_failing
 from .pairing import Pairing, Pairs
-from .rearrange import Rearranged, Unreadable, WhenRead
+from .rearrange import Growing, Rearranged, Unreadable, WhenRead
 
 
 class PairedRows(NamedTuple):
@@ -46,7 +45,8 @@ def _paired_ahead(pairing: Pairing) -> PairedRows:
     had = [np.asarray(column.counts) for column in columns]
     counts = np.zeros(len(pairing.ids), np.int64)
     unpaired = np.zeros(len(had), np.int64)
-    rows, places, pulse_ids = [np.empty((len(had), 0), np.int64)], [], []
+    rows, places, pulse_ids = [Growing() for _ in had], Growing(), Growing()
+    unchanged = [True] * len(had)
     errors = {}
     for index, pairs in read_ahead(pairing.inputs, np.sum(had, axis=0), pairing.pairs):
         if isinstance(pairs, DataError):
@@ -54,24 +54,25 @@ def _paired_ahead(pairing: Pairing) -> PairedRows:
             pairs = _one_frame(len(had))
         counts[index] = pairs.counts
         unpaired += pairs.unpaired
-        rows.append(pairs.rows)
+        all_rows = expand(pairs.counts)[1]
+        for source, own in enumerate(pairs.rows):
+            rows[source].add(own)
+            unchanged[source] &= np.array_equal(own, all_rows)
         if pairing.adds_frames:
-            places.append(pairs.places)
-            pulse_ids.append(pairs.pulse_ids)
+            places.add(pairs.places)
+            pulse_ids.add(pairs.pulse_ids)
     unreadable = Unreadable(errors)
     changes: list[Change] = []
-    for number, own_counts in enumerate(had):
-        own = [block[number] for block in rows]
-        if not errors and _keeps_all(own_counts, counts, own):
+    for source, own_counts in enumerate(had):
+        if unchanged[source] and np.array_equal(own_counts, counts) and not errors:
             changes.append(_unchanged)
         else:
-            pick = Pick(own_counts, counts, np.concatenate(own))
+            pick = Pick(own_counts, counts, rows[source].array())
             changes.append(functools.partial(picked_or_failing, pick, unreadable))
     added = None
-    if places:
-        all_ids = masked_keys(np.concatenate(pulse_ids))
-        ids_column = array_column(all_ids, counts) if pairing.pulse_ids else None
-        added = Identity(array_column(np.concatenate(places), counts), ids_column)
+    if pairing.adds_frames:
+        ids_column = pairing.pulse_ids and array_column(masked_keys(pulse_ids.array()), counts)
+        added = Identity(array_column(places.array(), counts), ids_column)
     return PairedRows(changes, added, counts, unpaired.tolist())
 
 
@@ -79,15 +80,6 @@ def _one_frame(sources: int) -> Pairs:
     """The pairs of a train whose labels are unreadable: something must be read for it, and fail."""
     first = np.zeros((sources, 1), np.int64)
     return Pairs(np.ones(1, np.int64), first, first[0], np.full(1, NO_KEY), first[:, 0])
-
-
-def _keeps_all(had: Array, kept: Array, blocks: Sequence[Array]) -> bool:
-    if not np.array_equal(had, kept):
-        return False
-    # Each train has all its rows in order if they rise by one from 0, and fall only to 0.
-    firsts = sum(np.count_nonzero(rows == 0) for rows in blocks)
-    in_order = (((rows == 0) | (np.diff(rows, prepend=-2) == 1)) & (rows >= 0) for rows in blocks)
-    return firsts == np.count_nonzero(had) and all(each.all() for each in in_order)
 
 
 def _unchanged(column: Column) -> Column:

@@ -27,7 +27,8 @@ from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from ..runtime.declared import fingerprinted
-from .frames import framed
+from .frames import framed, frames_unknown
+from .keep_frames import keep_frames
 from .pulse_checks import check_some_id_matches, warn_if_places_shift
 from .stack import filler
 
@@ -143,9 +144,9 @@ def per_pulse(
     slots: ArrayLike | slice | None,
     pulse_ids: ArrayLike | Name | None,
 ) -> Bundle:
-    if bundle.fields_unknown:
-        return bundle
     name = bundle.resolve(field)
+    if name not in bundle.columns or frames_unknown(bundle, like):
+        return bundle
     column = bundle.column(name)
     if column.field.framed or not column.field.shape:
         raise ValueError(
@@ -213,11 +214,29 @@ def with_pulses_as_rows(bundle: Bundle, unnamed_too: bool) -> Bundle:
         identities[name] = _identity_of_slots(columns[name], field, label, name)
     if not columns:
         return bundle
-    return dataclasses.replace(
+    result = dataclasses.replace(
         bundle,
         columns={**bundle.columns, **columns},
         identities={**bundle.identities, **identities},
     )
+    is_labelled = all(pulse_axis(bundle.columns[name].field.axes) for name in columns)
+    return _without_padding(result, list(columns)) if is_labelled else result
+
+
+def _without_padding(bundle: Bundle, names: list[Name]) -> Bundle:
+    """xarray has NaN for the pulses that a train lacks. As rows, they are left out."""
+    columns = [bundle.columns[name] for name in names]
+    counts = columns[0].counts
+    for column in columns:
+        is_number = column.field.dtype.kind == "f" and not column.field.shape
+        if not is_number or column.traits.computes or not np.array_equal(column.counts, counts):  # type: ignore[arg-type]
+            return bundle
+
+    def has_value(selection: Selection, counts: Array) -> Array:
+        keep: Array = ~np.logical_and.reduce([np.isnan(selection.get(c).array) for c in columns])
+        return keep
+
+    return keep_frames(bundle, names[0], counts, has_value, columns)
 
 
 def _with_axis_first(column: Column, axis: int) -> Column:

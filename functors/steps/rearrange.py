@@ -95,6 +95,19 @@ def _counts(had: Array | None, kept: Array | None) -> Array | None:
     return None if had is None or kept is None else np.where(had > 0, kept, 0)
 
 
+class Growing:
+    """An int64 array that is built in pieces. Unlike a list of them, it is never held twice."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+
+    def add(self, values: Array) -> None:
+        self._bytes += values.astype(np.int64, copy=False).tobytes()
+
+    def array(self) -> Array:
+        return np.frombuffer(self._bytes, np.int64)
+
+
 def picked(column: Column, pick: Pick) -> Column:
     """The rows of a column that a `Pick` lists, which may include blanks."""
     if column.counts is not None and pick.rows.min(initial=0) >= 0:

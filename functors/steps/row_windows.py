@@ -185,11 +185,13 @@ def row_windows(
     valid: str,
     seed: int | None = None,
 ) -> Bundle:
-    if bundle.fields_unknown:
-        return bundle
     names = [name for name in bundle.visible if bundle.columns[name].field.framed]
     if field is not None:
         names = field_names(bundle, field)
+    if bundle.fields_unknown:  # A step never gave a value, so it has no rows to cut.
+        names = [name for name in names if bundle.column(name).field.framed]
+        if not names:
+            return bundle
     flat = [name for name in names or bundle.visible if not bundle.columns[name].field.framed]
     if flat or not names:
         raise ValueError(

@@ -100,7 +100,8 @@ def one_value(bundle: Bundle, name: Name, option: str) -> Column:
     if column.field.size != 1:
         raise ValueError(
             f"{option}= needs one value for each row or train, but {name!r} has shape "
-            f"{column.field.shape}. Pick one with roi(), or match pulses to frames by per_pulse()."
+            f"{column.field.shape}. Pick one with roi(), or match pulses to frames with "
+            "per_pulse() or a join with on='pulseIndex'."
         )
     return column.narrow((0,) * len(column.field.shape)) if column.field.shape else column
 

@@ -193,6 +193,14 @@ def test_frames_after_a_filter_on_another_field_are_all_that_is_read():
     assert sum(seen) == 2 + 1  # One more row tells the function's fields.
 
 
+def test_frames_are_chosen_although_another_source_never_gives_a_value():
+    nothing = planted().apply(lambda index, train_id, data: None)
+    joined = tm.trains({"det": planted(), "other": nothing.select("x")}, join="left")
+    assert set(collect(joined.frames([1], field="det"), "det")["frame"].values) == {1}
+    assert collect(joined.row_windows(2, field="det"), "det")["value"].shape[1:] == (2, 3)
+    assert not len(collect(nothing.select("x").frames([1]).pulses([4]), "x")["value"])
+
+
 def reduced(first_id=100):
     """Every other train has lost its first frame before it was stored. On is 10, and off is 1."""
     pulses = np.concatenate([np.arange(train % 2, 4) for train in range(4)])

@@ -90,6 +90,12 @@ def test_slots_map_the_places_of_frames(slots, expected, kind):
     assert (-found["value"].values % 10).tolist() == list(expected.values()) * 6
 
 
+def test_the_padding_of_an_xarray_is_no_pulse():
+    i0 = series("pulseIndex").sample(frac=0.5, random_state=0)
+    joins = [tm.trains({"det": detector(), "i0": x}, on="pulseIndex") for x in (i0, i0.to_xarray())]
+    assert by_train(joins[0], "det.data") == by_train(joins[1], "det.data")
+
+
 def test_an_axis_of_pulses_may_lie_anywhere_and_a_spectrum_stays_whole():
     both = series("pulseId", [3, 1]).to_xarray().expand_dims(q=2, axis=1) * [[1], [2]]
     spectrum = tm.trains(np.ones((6, 9)), train_ids=IDS)
