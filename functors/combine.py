@@ -142,8 +142,9 @@ def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
 def hold(source: Any) -> Functor:
     """Mark a source, so that a join gives each train its latest value at or before that train.
 
-    This suits slow channels and logbooks. Each field holds its own last value. Trains before the
-    first value have none, and follow ``join=``. A held source adds no trains to the join.
+    This suits slow channels and logbooks. Each field holds its own last value, and passes over
+    NaN and empty cells. Trains before the first value have none, and follow ``join=``. A held
+    source adds no trains to the join.
 
     Examples
     --------

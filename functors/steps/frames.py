@@ -37,7 +37,12 @@ def frames_unknown(bundle: Bundle, field: Name | None) -> bool:
     if not bundle.fields_unknown:
         return False
     names = bundle.visible if field is None else [bundle.resolve(field)]
-    return not any(bundle.column(name).field.framed for name in names)
+    return not any(may_have_frames(bundle.column(name)) for name in names)
+
+
+def may_have_frames(column: Column) -> bool:
+    most = column.most_rows()
+    return column.field.framed and (most is None or bool(most.any()))
 
 
 def framed(bundle: Bundle, field: Name | None) -> Name:

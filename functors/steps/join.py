@@ -49,6 +49,8 @@ def join(
         positions = look_up(every, ids[key], f"Source {key!r}")
         if key in held:
             _check_holdable(key, source, every)
+            if source._fixed is not None:
+                with_data = hold.with_values(source._fixed)
             positions = hold.latest(every, ids[key], with_data)
         found.append(positions)
         has.append(np.append(with_data, False)[positions])

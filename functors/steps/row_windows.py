@@ -17,6 +17,7 @@ from ..runtime.arrays import Array, expand, starts
 from ..runtime.declared import fingerprinted
 from .batches import VALID_REMEDY, crop_lead
 from .fields import add_field
+from .frames import may_have_frames
 from .order import Spacing, digest
 from .roi import field_names
 from .stack import filler, gather, ranks
@@ -189,7 +190,7 @@ def row_windows(
     if field is not None:
         names = field_names(bundle, field)
     if bundle.fields_unknown:  # A step never gave a value, so it has no rows to cut.
-        names = [name for name in names if bundle.column(name).field.framed]
+        names = [name for name in names if may_have_frames(bundle.column(name))]
         if not names:
             return bundle
     flat = [name for name in names or bundle.visible if not bundle.columns[name].field.framed]

@@ -15,7 +15,7 @@ def held_values(joined, field="slow"):
 
 @pytest.mark.parametrize("how", ["inner", "left", "outer"])
 def test_each_train_gets_the_latest_value(how):
-    slow = pd.Series([3.0, 1.0, 2.0, 4.0], [16, 12, 13, 99])
+    slow = pd.Series([3.0, 1.0, 2.0, 4.0, np.nan, np.nan], [16, 12, 13, 99, 10, 15])
     joined = tm.trains({"signal": SIGNAL, "slow": tm.hold(slow)}, join=how)
     expected = slow.sort_index().asof(SIGNAL.train_ids)
     early = {} if how == "inner" else {10: None, 11: None}
@@ -43,6 +43,15 @@ def test_each_field_holds_its_own_value():
     assert held_values(joined, "slow.y") == {10: None, 11: None} | dict.fromkeys(
         [12, 14, 15, 16, 17, 30], 7
     )
+
+
+def test_a_logbook_s_empty_cells_change_nothing(tmp_path):
+    path = tmp_path / "logbook.csv"
+    path.write_text("train,sample,kelvin\n5,water,290\n12,,77\n16,ice,\n")
+    joined = tm.trains({"signal": SIGNAL, "log": tm.hold(tm.table(path, id="train"))})
+    samples, kelvin = held_values(joined, "log.sample"), held_values(joined, "log.kelvin")
+    found = [(samples[train_id], kelvin[train_id]) for train_id in (11, 14, 30)]
+    assert found == [("water", 290), ("water", 77), ("ice", 77)]
 
 
 @pytest.mark.parametrize(
