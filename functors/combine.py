@@ -18,6 +18,7 @@ from .columns.source import Item, Items
 from .functor import Functor
 from .runtime.arrays import Array, starts
 from .runtime.declared import fingerprinted
+from .runtime.public import suggests_options
 from .sources.adapters import trains
 from .steps import hold as holding
 from .steps import order
@@ -31,6 +32,7 @@ from .streams.stream import Stream
 _DRAWS = 1024
 
 
+@suggests_options()
 def concat(sources: Iterable[Any] | Mapping[Any, Any], *, label: str | None = None) -> Any:
     """The trains of several sources, such as runs, one source after another.
 
@@ -95,6 +97,7 @@ def _source_labels(keys: Sequence[object]) -> Array:
     raise TypeError(f"The keys must be all numbers or all strings, not {summary(list(keys))}.")
 
 
+@suggests_options()
 def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
     """Pair the trains of several sources by position, whatever their IDs.
 
@@ -159,6 +162,7 @@ def hold(source: Any) -> Functor:
     return held
 
 
+@suggests_options()
 def choose(
     sources: Iterable[Any], weights: Any = None, *, size: int | None = None, seed: int = 0
 ) -> Any:
@@ -173,6 +177,8 @@ def choose(
     size
         The number of trains. With it the result is a `Functor`, unless a source is a stream or
         may drop trains. Without it the result is an endless `Stream`.
+    seed
+        Fixes the draws.
 
     Examples
     --------
@@ -207,11 +213,19 @@ def choose(
     return _interleaved(functors, lists, drawn, "choose")
 
 
+@suggests_options()
 def mix(sources: Iterable[Any], *, seed: int = 0) -> Any:
     """Interleave sources at random, so that each train comes once and each source keeps its order.
 
     The result is a `Functor`, in which each source is spread evenly. If any source is a stream,
     so is the result, and each item is drawn with equal odds from the sources that have some left.
+
+    Parameters
+    ----------
+    sources
+        A list of sources with the same fields.
+    seed
+        Fixes the order.
 
     Examples
     --------

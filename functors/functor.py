@@ -15,6 +15,7 @@ from .columns.field import Name
 from .columns.source import Kernel, Source
 from .runtime.declared import fingerprinted
 from .runtime.handles import close_files
+from .runtime.public import suggests_options
 from .steps import apply, batches, choose_trains, fields, frames, order, per_pulse, roi, row_windows
 from .steps.apply_frames import apply_frames
 from .steps.arguments import count, field_names, function, new_names, summary
@@ -63,10 +64,18 @@ class Functor(Source):
         """
         return self._take(choose_trains.with_ids(ids, self.train_ids), f".by_id({summary(ids)})")
 
+    @suggests_options()
     def roi(self, index: Any, *, field: Name | Sequence[Name] | None = None) -> Functor:
         """Narrow each row with a NumPy index, before it is read.
 
         For a detector the index applies within each module, and to its ``mask`` and ``gain`` too.
+
+        Parameters
+        ----------
+        index
+            Any NumPy index for one row, such as ``np.s_[:64, 10:20]``.
+        field
+            The field to narrow, or a list of them. By default it is ``"data"``, or the only field.
 
         Examples
         --------
@@ -76,6 +85,7 @@ class Functor(Source):
         build = functools.partial(roi.roi, index=index, field=field)
         return self._derive(build, f".roi({summary(index)})")
 
+    @suggests_options()
     def frames(self, which: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep some frames of each train, and read no others.
 
@@ -98,6 +108,7 @@ class Functor(Source):
         build = functools.partial(frames.frames, which=which, field=field)
         return self._derive(build, f".frames({summary(which)})", empties=True)
 
+    @suggests_options()
     def pulses(self, pulse_ids: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep the frames whose ``pulseId`` is in a list or a slice, and read no others.
 
@@ -118,6 +129,7 @@ class Functor(Source):
         build = functools.partial(frames.pulses, pulse_ids=pulse_ids, field=field)
         return self._derive(build, f".pulses({summary(pulse_ids)})", empties=True)
 
+    @suggests_options()
     def per_pulse(
         self,
         field: Name,
@@ -170,6 +182,7 @@ class Functor(Source):
         build = functools.partial(apply.apply, kernel=kernel, stream=self._depth + 1)
         return self._derive(build, f".apply({summary(kernel)})", probes=True, drops=True)
 
+    @suggests_options()
     def apply_frames(
         self, function: Callable[..., Any], *, field: Name | Sequence[Name] | None = None
     ) -> Functor:
@@ -202,7 +215,7 @@ class Functor(Source):
         return self._derive(build, f".select({summary(names)})", empties=self._has_uneven_fields())
 
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Self:
-        """Give fields new names, as ``{old: new}`` or ``old=new``. A bare field joins a dict.
+        """Give fields new `names`, as ``{old: new}`` or ``old=new``. A bare field joins a dict.
 
         Examples
         --------
@@ -212,8 +225,9 @@ class Functor(Source):
         build = functools.partial(fields.rename, names=new_names(names, more))
         return self._derive(build, ".rename(...)")
 
+    @suggests_options()
     def with_ids(self, name: str = "train_id") -> Self:
-        """Add the train ID as a field, so that batches, windows and datasets carry it along.
+        """Add the train ID as the field `name`, so that batches, windows and datasets carry it.
 
         Examples
         --------
@@ -222,6 +236,7 @@ class Functor(Source):
         """
         return self._derive(functools.partial(fields.with_ids, name=name), ".with_ids()")
 
+    @suggests_options()
     def with_places(self, name: str = "pulseIndex", *, field: Name | None = None) -> Self:
         """Add each frame's place in its train as recorded, for kernels and for ``by=``.
 
@@ -241,6 +256,7 @@ class Functor(Source):
         build = functools.partial(frames.with_places, name=name, field=field)
         return self._derive(build, ".with_places()")
 
+    @suggests_options()
     def recorded_frames(self, field: Name | None = None) -> RecordedFrames:
         """What is stored of the frames' identity. It runs no step, and reads no frame.
 
@@ -265,10 +281,18 @@ class Functor(Source):
         """
         return RecordedFrames(self._bound(), field)
 
+    @suggests_options()
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Self:
         """Replace one field by ``mapping(value)``, once a train. None drops the train.
 
         As with `apply`, return `Rows` for a value that is to have rows.
+
+        Parameters
+        ----------
+        mapping
+            A function of the field's value in one train.
+        field
+            The field to replace. By default it is ``"data"``, or the only field.
 
         Examples
         --------
@@ -280,6 +304,7 @@ class Functor(Source):
         )
         return self._derive(build, f".apply_field({summary(mapping)})", probes=True, drops=True)
 
+    @suggests_options()
     def filter(self, predicate: Kernel, *, field: Name | None = None) -> Self:
         """Drop the trains for which ``predicate(index, train_id, data)`` is false.
 
@@ -314,6 +339,7 @@ class Functor(Source):
             close_files()
         return self._take(positions, f".where({field!r}, {summary(test)})")
 
+    @suggests_options()
     def batch(
         self,
         size: int,
@@ -352,6 +378,7 @@ class Functor(Source):
         build = functools.partial(batches.grouped, groups=made, ids=ids, stacked=stack)
         return type(self)(ids, build, f"{self._label}.batch({size})", [self])
 
+    @suggests_options()
     def windows(
         self,
         length: int,
@@ -398,6 +425,7 @@ class Functor(Source):
         label = f"{self._label}.windows({length}, {step})"
         return type(self)(ids, build, label, [self], probes=self._drops)
 
+    @suggests_options()
     def row_windows(
         self,
         length: int,
@@ -436,6 +464,7 @@ class Functor(Source):
         build = functools.partial(row_windows.row_windows, spacing=spacing, **options)
         return self._derive(build, f".row_windows({length}, {step})")
 
+    @suggests_options()
     def clip(
         self,
         length: int,
@@ -481,8 +510,9 @@ class Functor(Source):
     def repeat(self, times: int) -> Self: ...
     @overload
     def repeat(self, times: None = None) -> Stream: ...
+    @suggests_options()
     def repeat(self, times: int | None = None) -> Self | Stream:
-        """All the trains several times over, or for ever as a `Stream`.
+        """All the trains `times` times over, or without a number for ever, as a `Stream`.
 
         Examples
         --------
@@ -505,6 +535,7 @@ class Functor(Source):
         order.entries(len(self) * count(times, "times"))
         return self._take(np.arange(len(self)).repeat(times), f".repeat_each({times})")
 
+    @suggests_options()
     def cycle(self, size: int, *, resume: bool = False) -> Any:
         """Exactly `size` trains with data, going round the source as often as needed.
 
@@ -523,8 +554,11 @@ class Functor(Source):
         positions = order.cycled(self._with_data().nonzero()[0], count(size, "size", 0))
         return self._take(positions, f".cycle({size})")
 
+    @suggests_options()
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, reuse: int = 1) -> Any:
-        """The trains in one random order. ``stream(shuffle=seed)`` has a new one in each epoch.
+        """The trains in one random order, which `seed` fixes.
+
+        ``stream(shuffle=seed)`` has a new order in each epoch.
 
         With `buffer` the result is a `Stream` that reads in order, holds that many items, and
         gives them at random, each `reuse` times.
@@ -542,6 +576,7 @@ class Functor(Source):
         positions = order.shuffled(len(self), count(seed, "seed", 0))
         return self._take(positions, f".shuffle({seed})")
 
+    @suggests_options()
     def stream(self, *, shuffle: int | None = None) -> Stream:
         """The trains as a `Stream`, for which each loop is a new epoch.
 
@@ -556,11 +591,17 @@ class Functor(Source):
         seed = None if shuffle is None else count(shuffle, "The seed shuffle=", 0)
         return Stream._of(self, "stream() has made it one.", ".stream()", seed)
 
+    @suggests_options()
     def prefetch(self, workers: int | None = None) -> Stream:
         """A `Stream` of the trains in order, which worker processes read and compute meanwhile.
 
         Arrays come through shared memory, and are yours to keep or change. Leaving the loop stops
         the workers. Each stays at most two blocks ahead, of a few MB or one train each.
+
+        Parameters
+        ----------
+        workers
+            The number of worker processes.
 
         Examples
         --------
@@ -569,8 +610,9 @@ class Functor(Source):
         """
         return Stream._of(self, "prefetch() has made it one.").prefetch(workers)
 
+    @suggests_options()
     def peek(self, items: int = 3) -> str:
-        """The structure, types, shapes and ranges of the first items, as text.
+        """The structure, types, shapes and ranges of the first `items` items, as text.
 
         Examples
         --------
@@ -579,6 +621,7 @@ class Functor(Source):
         """
         return self.stream().peek(items)
 
+    @suggests_options()
     def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
         """Time `items` items after `warmup` others, going round the source if it is shorter.
 
@@ -591,11 +634,12 @@ class Functor(Source):
         """
         return self.stream().speed(items, warmup=warmup)
 
+    @suggests_options()
     def torch(self, *, seed: int = 0) -> Dataset:
         """A dataset for PyTorch's ``DataLoader``, of the trains that have data.
 
         Its items are what kernels get as ``data``. Call its ``set_epoch(n)`` before each epoch:
-        `clip` and `rng` depend on the seed, the epoch and the train, and not on the worker.
+        `clip` and `rng` depend on `seed`, the epoch and the train, and not on the worker.
 
         Examples
         --------
@@ -605,10 +649,11 @@ class Functor(Source):
         """
         return Dataset(self, count(seed, "seed", 0))
 
+    @suggests_options()
     def sample(self, rate: float, seed: int = 0) -> Self:
         """Keep each train with the chance `rate`, in order, and read no others.
 
-        The choice depends on the seed and the train's ID alone, so sources agree on it, and a
+        The choice depends on `seed` and the train's ID alone, so sources agree on it, and a
         sample holds every smaller one. If no train with data is chosen, one is added.
 
         Examples
@@ -619,6 +664,7 @@ class Functor(Source):
         positions = choose_trains.sample(self._ids, self._with_data(), rate, seed)
         return self._take(positions, f".sample({rate}, seed={seed})")
 
+    @suggests_options()
     def cache(
         self,
         path: str | os.PathLike[str] | None = None,

@@ -12,10 +12,12 @@ from numpy.typing import ArrayLike
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, is_masked
 from ..runtime.declared import fingerprinted
+from ..runtime.public import suggests_options
 from .column import Column, Gap, Selection, Values
 from .field import Field
 
 
+@suggests_options()
 @fingerprinted("Rows", "array", options={"frames": None})
 @dataclasses.dataclass(frozen=True)
 class Rows:

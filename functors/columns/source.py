@@ -15,6 +15,7 @@ import pasha.functor
 from ..runtime.arrays import Array
 from ..runtime.declared import fingerprinted
 from ..runtime.handles import close_files
+from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
 from ..runtime.versions import one_version
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
@@ -173,10 +174,16 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         """The description of each field. Your own steps run on one train, here, to find it."""
         return {name: column.field for name, column in self._bound().columns.items()}
 
+    @suggests_options()
     def resolve(self, field: Name | None = None) -> Name:
         """The name in `fields` that a field's name or alias stands for.
 
         None and ``"data"`` also stand for the only field. An unknown name is a ``KeyError``.
+
+        Parameters
+        ----------
+        field
+            A field's name or alias. By default it is ``"data"``, or the only field.
 
         Examples
         --------

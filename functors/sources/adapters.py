@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
 from ..functor import Functor
+from ..runtime.public import suggests_options
 from ..steps.join import join as join_sources
 from ..steps.keep_modules import keep_modules
 from ..steps.pulse_join import On, SlotsOfSources
@@ -23,6 +24,7 @@ from . import extra, labelled, memory
 from .pasha import foreign_bundle, is_foreign, unwrap
 
 
+@suggests_options()
 def trains(
     collection: Any,
     *,

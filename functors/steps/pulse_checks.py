@@ -14,6 +14,7 @@ from ..columns.keys import NO_KEY, find, keys_ahead, repeats, shown
 from ..columns.stored import ArrayStore, Stored
 from ..errors import DataError, PulseWarning
 from ..runtime.arrays import Array
+from ..runtime.public import users_stacklevel
 from .concat import source_numbers
 
 
@@ -122,4 +123,4 @@ def _distinct(rows: Array) -> tuple[Array, Array | None]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, PulseWarning, stacklevel=3)
+    warnings.warn(message, PulseWarning, stacklevel=users_stacklevel())

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from ..columns.field import Name
 from ..columns.source import MOST_STEPS, Item, Kernel, Source
+from ..runtime.public import suggests_options
 from ..steps.arguments import count, field_names, function, new_names, summary
 from . import epochs, items
 from .epochs import Opener, Pass
@@ -92,7 +93,7 @@ class Stream:
         )
 
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Stream:
-        """Give fields new names, as ``{old: new}`` or ``old=new``. A bare field joins a dict."""
+        """Give fields new `names`, as ``{old: new}`` or ``old=new``. A bare field joins a dict."""
         changes = new_names(names, more)
         stream = self._call(".rename(...)", items.rename, changes, self._aliases)
         # An alias follows its field to the new name.
@@ -100,8 +101,9 @@ class Stream:
         stream._aliases = {alias: by_field.get(name, name) for alias, name in self._aliases.items()}
         return stream
 
+    @suggests_options()
     def with_ids(self, name: str = "train_id") -> Stream:
-        """Add the train ID as a field of this name."""
+        """Add the train ID as the field `name`."""
         return self._call(".with_ids()", items.with_id, name)
 
     def apply(self, kernel: Kernel) -> Stream:
@@ -111,11 +113,21 @@ class Stream:
         """
         return self._call(f".apply({summary(kernel)})", items.apply, function(kernel))
 
+    @suggests_options()
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Stream:
-        """Replace one field by ``mapping(value)``. None drops the item."""
+        """Replace one field by ``mapping(value)``. None drops the item.
+
+        Parameters
+        ----------
+        mapping
+            A function of the field's value in one train.
+        field
+            The field to replace. By default it is ``"data"``, or the only field.
+        """
         label = f".apply_field({summary(mapping)})"
         return self._call(label, items.apply_field, function(mapping), field, self._aliases)
 
+    @suggests_options()
     def filter(self, predicate: Kernel, *, field: Name | None = None) -> Stream:
         """Keep the items for which ``predicate(index, train_id, data)`` is true.
 
@@ -124,6 +136,7 @@ class Stream:
         label = f".filter({summary(predicate)})"
         return self._call(label, items.keep_if, function(predicate), field, self._aliases)
 
+    @suggests_options()
     def batch(
         self,
         size: int,
@@ -155,8 +168,9 @@ class Stream:
             aliases=self._aliases,
         )
 
+    @suggests_options()
     def repeat(self, times: int | None = None) -> Stream:
-        """Run the stream several times, or for ever. Each time draws anew, as an epoch does."""
+        """Run the stream `times` times, or for ever. Each time draws anew, as an epoch does."""
         if times is not None:
             self._must_end("repeated")
             times = count(times, "times", 0)
@@ -168,6 +182,7 @@ class Stream:
         label = f".repeat_each({times})"
         return self._step(epochs.repeat_each, label, times=count(times, "times"))
 
+    @suggests_options()
     def cycle(self, size: int, *, resume: bool = False) -> Stream:
         """Exactly `size` items in each pass. With `resume`, it goes on where the last stopped."""
         size = count(size, "size", 0)
@@ -178,6 +193,7 @@ class Stream:
             opener = functools.partial(epochs.through, endless, head)
         return self._wrap(opener, f".cycle({size})", endless=False)
 
+    @suggests_options()
     def shuffle(self, seed: int = 0, *, buffer: int | None = None, reuse: int = 1) -> Stream:
         """Hold `buffer` items, and give them in an order that `seed` fixes, each `reuse` times."""
         if buffer is None:
@@ -190,8 +206,9 @@ class Stream:
             reuse=count(reuse, "reuse"),
         )
 
+    @suggests_options()
     def prefetch(self, workers: int | None = None) -> Stream:
-        """Read the functors behind the stream ahead of the loop, in so many worker processes.
+        """Read the functors behind the stream ahead of the loop, in `workers` processes.
 
         The stream's own steps stay in this process, so put costly steps before the first of them.
         """
@@ -202,10 +219,12 @@ class Stream:
         opener = functools.partial(epochs.with_reader, self._open, read)
         return self._wrap(opener, f".prefetch({workers or ''})")
 
+    @suggests_options()
     def peek(self, items: int = 3) -> str:
         """The structure, types, shapes and ranges of the first `items` items, as text."""
         return peek(self._open(Pass(trial=True)), count(items, "items"))
 
+    @suggests_options()
     def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
         """Time `items` items after `warmup` others, going round the stream if it is shorter."""
         items, warmup = count(items, "items"), count(warmup, "warmup", 0)

@@ -14,6 +14,7 @@ from ..columns.field import Name
 from ..columns.source import Source, prepared
 from ..errors import DataError
 from ..runtime.arrays import concatenate, is_masked
+from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
 from ..steps import order
 from ..steps.arguments import count
@@ -108,6 +109,7 @@ def _plain(value: Any, name: object, train_id: object) -> Any:
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
+@suggests_options()
 def collate(items: Sequence[Any], *, rows: Collection[Name] | None = None) -> dict[Any, Any]:
     """Join items with different numbers of windows into one batch, as a loader's ``collate_fn``.
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import is_masked
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import Outputs, join_rows
 from .shaping import with_gaps
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import xarray
 
 
+@suggests_options()
 @fingerprinted("Collect")
 class Collect(Reducer):
     """Every row, as ``value``, in the source's order along the dimension ``trainId``.

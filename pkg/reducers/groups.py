@@ -24,6 +24,7 @@ from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array, blank, expand
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.handles import close_files
+from ..functors.runtime.public import suggests_options
 from ..functors.steps.concat import source_numbers
 from ..functors.steps.pulse_checks import check_ids_are_listed, warn_if_places_shift
 from ..functors.steps.stack import gather
@@ -155,6 +156,7 @@ def _centre(edges: Array, centres: Array, values: Array) -> Array:
     return np.where(inside, centres[edges[1:-1].searchsorted(values, "right")], np.nan)
 
 
+@suggests_options()
 @fingerprinted("Steps", "field min_trains tolerance")
 @dataclasses.dataclass(frozen=True)
 class Steps(Grouping):
@@ -236,6 +238,7 @@ class Steps(Grouping):
         return tolerance_for(in_time(readings, bundle.ids, runs)[0])[0]
 
 
+@suggests_options()
 @fingerprinted("Pattern", "name sequence", options={"pulse_ids": None})
 @dataclasses.dataclass(frozen=True)
 class Pattern(Grouping):

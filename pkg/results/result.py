@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..functors.errors import near_matches
+from ..functors.runtime.public import suggests_options
 from .files import write
 from .report import Report
 from .series import as_series
@@ -36,6 +37,7 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         """The part of the work that is in this result."""
         return self.report.coverage
 
+    @suggests_options()
     def series(self, name: Any, variable: str | None = None) -> pandas.Series:
         """A result with one value for each frame, such as `Collect`'s, as a pandas Series.
 
@@ -60,6 +62,7 @@ class Result(Mapping[Any, "xarray.Dataset"]):
             raise KeyError(f"There is no result {name!r}. {near_matches(name, self)}")
         return as_series(self[name], name, variable)
 
+    @suggests_options()
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write an HDF5 file for `load`, with a group for each name that xarray and h5py open.
 
