@@ -420,8 +420,15 @@ class Functor(Source):
         spacing = order.Spacing.of(length, step, pad)
         made = batches.window_groups(self, spacing, gaps)
         ids = self._ids[made.members[made.first + batches.anchor(spacing)]]
-        options = {"spacing": spacing, "stacked": stack, "fill": fill, "valid": valid}
-        build = functools.partial(batches.windows, groups=made, ids=ids, **options)
+        build = functools.partial(
+            batches.windows,
+            groups=made,
+            ids=ids,
+            spacing=spacing,
+            stacked=stack,
+            fill=fill,
+            valid=valid,
+        )
         label = f"{self._label}.windows({length}, {step})"
         return type(self)(ids, build, label, [self], probes=self._drops)
 
@@ -459,9 +466,10 @@ class Functor(Source):
           data: int64 (2, 2), 0 to 3
           valid: bool (2, 2), False to True
         """
-        options = {"field": field, "fill": fill, "valid": valid}
         spacing = order.Spacing.of(length, step, pad)
-        build = functools.partial(row_windows.row_windows, spacing=spacing, **options)
+        build = functools.partial(
+            row_windows.row_windows, spacing=spacing, field=field, fill=fill, valid=valid
+        )
         return self._derive(build, f".row_windows({length}, {step})")
 
     @suggests_options()
@@ -501,9 +509,10 @@ class Functor(Source):
         >>> [np.diff(data) for index, train_id, data in source]
         [array([1, 1]), array([1, 1])]
         """
-        options = {"field": field, "fill": fill, "valid": valid}
         spacing, seed = order.Spacing.of(length, 1, pad), count(seed, "seed", 0)
-        build = functools.partial(row_windows.row_windows, spacing=spacing, seed=seed, **options)
+        build = functools.partial(
+            row_windows.row_windows, spacing=spacing, seed=seed, field=field, fill=fill, valid=valid
+        )
         return self._derive(build, f".clip({length})")
 
     @overload
