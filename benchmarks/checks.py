@@ -1,6 +1,6 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine, loops, memory, true_size
+from . import clusters, engine, joins, loops, memory, true_size
 
 CHECKS = {
     "start": engine.start,
@@ -13,6 +13,7 @@ CHECKS = {
     "five": engine.five_reducers,
     "checkpoint": engine.checkpoint,
     "dataflow": engine.dataflow,
+    "joins": joins.checks,
     "planning": engine.planning,
     "vectors": loops.vectors,
     "driver": clusters.driver,
