@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import importlib.metadata
 import json
 from types import FunctionType, ModuleType
 
@@ -16,6 +17,8 @@ from trainmap.functors.fingerprint.objects import declared_attributes
 from trainmap.functors.runtime.declared import OMITTED, StandIn, declaration_of, fingerprinted
 
 RECORDED = json.loads(fingerprint_jobs.RECORDED.read_text())
+RECORDED_PYFAI = "2026.9.0"
+WITH_PYFAI = ("Rings", "Azimuthal", "Azimuthal, as a recipe", "integrate")
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,8 @@ def jobs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", RECORDED)
 def test_entries_are_those_of_the_release(jobs, name):
+    if name in WITH_PYFAI and importlib.metadata.version("pyFAI") != RECORDED_PYFAI:
+        pytest.skip(f"its entries hold objects and tables of pyFAI {RECORDED_PYFAI}")
     entries = fingerprint_jobs.portable(first_set(fingerprint(jobs[name])))
     changes = differences(RECORDED[name], entries, most=20)
     assert not changes, "Stored work no longer matches:\n  " + "\n  ".join(changes)
