@@ -89,10 +89,16 @@ def _docstring_of(name: str) -> str:
     prefix, _, last = name.partition(".")
     public = getattr(OWNERS[prefix][1], last)
     options = [f"heading: {name}", f"toc_label: {name}"]
-    if inspect.isclass(public):
-        # The methods of a built-in step or reducer are the engine's. A functor's have a page.
-        is_built_in = not {tm.Step, tm.Reducer}.isdisjoint(public.__mro__[1:])
-        if is_built_in or public is tm.Functor:
-            options.append("members: false")
+    if inspect.isclass(public) and not _shows_methods(public):
+        options.append("members: false")
     lines = [f"::: {_full_name(name)}", "    options:", *(f"      {each}" for each in options)]
     return "\n".join(lines) + "\n"
+
+
+def _shows_methods(cls: type) -> bool:
+    if cls is tm.Functor:  # Its methods have a page of their own.
+        return False
+    if cls in (tm.Step, tm.Reducer):  # Users override theirs.
+        return True
+    engines_own = (tm.Step, tm.Reducer, tm.Bins, tm.Steps, tm.Pattern, tm.kernels.Layout)
+    return not issubclass(cls, engines_own)
