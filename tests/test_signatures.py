@@ -4,6 +4,7 @@ import inspect
 import re
 import typing
 
+import numpy as np
 import pytest
 
 import trainmap as tm
@@ -39,6 +40,8 @@ def public_callables():
             found[f"{prefix}.{name}"] = public = getattr(module, name)
             if inspect.isclass(public):
                 found |= {f"{prefix}.{name}.{k}": v for k, v in methods_of(public).items()}
+    # It leaves the check to the constructor, so it needs an object to run on.
+    found["kernels.Constants.replace"] = tm.kernels.Constants(np.zeros((2, 2))).replace
     return {
         name: public
         for name, public in found.items()
