@@ -4,7 +4,6 @@ import inspect
 import re
 import typing
 
-import numpy as np
 import pytest
 
 import trainmap as tm
@@ -41,7 +40,7 @@ def public_callables():
             if inspect.isclass(public):
                 found |= {f"{prefix}.{name}.{k}": v for k, v in methods_of(public).items()}
     # It leaves the check to the constructor, so it needs an object to run on.
-    found["kernels.Constants.replace"] = tm.kernels.Constants(np.zeros((2, 2))).replace
+    found["kernels.Constants.replace"] = tm.kernels.Constants([[[100, 200]]]).replace
     return {
         name: public
         for name, public in found.items()
