@@ -8,7 +8,6 @@ import functools
 import glob
 import itertools
 import os
-import re
 import time
 from collections.abc import Iterator
 
@@ -17,15 +16,12 @@ import numpy as np
 from ..functors.columns.bundle import Bundle
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
+from ..functors.sources import hdf5
 from .folder import Folder, Pace, Stamp
 from .locality import files_of, leaves
 
-
-@functools.lru_cache(maxsize=1 << 16)
-def _natural(path: str) -> tuple[tuple[str | int, ...], str]:
-    """The order of `tm.hdf5`, in which ``9.h5`` comes before ``10.h5``."""
-    pieces = enumerate(re.split(r"([0-9]+)", path))
-    return tuple(int(piece) if at % 2 else piece for at, piece in pieces), path
+# The order of `tm.hdf5`, in which 9.h5 comes before 10.h5. Every update sorts all the names.
+_natural = functools.lru_cache(maxsize=1 << 16)(hdf5._natural)
 
 
 @functools.lru_cache(maxsize=1 << 16)
