@@ -102,9 +102,10 @@ def _stages_used(step: Correct) -> slice:
 
 
 def _limits_entry(step: Correct, correction: _Correction) -> object:
-    if correction.constants.thresholds is None:
+    constants = correction.constants
+    if constants.thresholds is None:
         return OMITTED
-    return folded_tables.folded_thresholds(correction.constants, step.bad_bits)
+    return folded_tables.folded_thresholds(constants, constants.thresholds, step.bad_bits)
 
 
 @suggests_options()
