@@ -157,8 +157,7 @@ def _measure(
         found["cells"] = own_cells
     for name in list(of_runs[0]):  # Each array is freed once it has been copied.
         found[name] = np.concatenate([arrays.pop(name) for arrays in of_runs])
-    report = sum(reports[1:], reports[0])
-    return found, dataclasses.replace(report, resumed=reports[0].resumed)
+    return found, sum(reports[1:], reports[0])
 
 
 def _check_alike(runs: list[DarkRun]) -> None:

@@ -18,8 +18,12 @@ import trainmap as tm
 from trainmap import kernels
 
 SHAPE = (12, 50)
-# They only declare things about a class, and take no part in its work.
-DECORATORS = ("functors.runtime.declared", "functors.runtime.public")
+# Two modules of decorators, and the one decoder of text that all readers of files share.
+PRIVATE_BUT_ALLOWED = (
+    "functors.runtime.declared",
+    "functors.runtime.public",
+    "functors.files.text",
+)
 
 
 def collect(source, field, **options):
@@ -263,7 +267,7 @@ def test_kernels_use_the_public_api_alone():
             if isinstance(node, ast.ImportFrom):
                 if node.module == "trainmap":
                     assert {alias.name for alias in node.names} <= set(tm.__all__), path
-                elif node.module not in DECORATORS:
+                elif node.module not in PRIVATE_BUT_ALLOWED:
                     is_outside = node.level > 1 or (node.module or "").startswith("trainmap")
                     assert not is_outside, (path, node.module)
             elif isinstance(node, ast.Import):

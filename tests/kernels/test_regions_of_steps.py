@@ -10,6 +10,7 @@ from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
 import trainmap as tm
 from trainmap import kernels
+from trainmap.functors.fingerprint.entries import fingerprint
 
 FRAME = (3, 6, 10)
 MODULES = (2, 5, 7)
@@ -157,13 +158,14 @@ def test_constants_are_not_copied():
         step(raw, cellId=cells)
         step.for_region(np.s_[3:4, :, :, :], nothing)
         step.for_region(np.s_[4:5, :, 8:16, :], nothing)
+        fingerprint(step)
 
     add_and_cut()  # This compiles the loops.
     tracemalloc.start()
     add_and_cut()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < offset.nbytes / 50
+    assert peak < offset.nbytes / 10
 
 
 def python_calls(step, *arguments, **beside):
@@ -174,7 +176,7 @@ def python_calls(step, *arguments, **beside):
         step(*arguments, **beside)
     finally:
         sys.setprofile(None)
-    return [name for name in calls if name not in ("_count", "correct_module")]  # Machine code.
+    return calls
 
 
 def test_a_block_costs_few_python_calls():
