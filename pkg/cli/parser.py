@@ -189,6 +189,8 @@ def _grouping(add: Adder) -> None:
     group("--by-steps", "FIELD", str, "group by the steps of a motor")
     group("--by-bins", "FIELD=LOW:HIGH:N", values.binned_field, "group by bins")
     group("--by-pattern", "LABELS", values.pattern, "group frames by repeating labels: on,off")
+    text = "the pulse IDs along which that pattern runs, if frames are missing: 0:64:4 or 0,4,8"
+    _option(add, "--pulse-ids", "LIST", values.listed, text)
     _option(add, "--where", "FIELD", str, "use only the rows where it is true")
     _option(add, "--weights", "FIELD", str, "weigh the rows")
 

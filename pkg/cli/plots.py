@@ -224,8 +224,9 @@ def profile(axes: Axes, intensity: DataArray) -> None:
 
 
 def delay_curve(axes: Axes, curve: Dataset, variable: str, name: str, **style: Any) -> None:
-    """One variable of a scan, with its standard error."""
-    line(axes, curve[variable], name, curve[f"{variable}_error"].values, capsize=2, **style)
+    """One variable of a scan, with its standard error if it has one."""
+    error = curve.get(f"{variable}_error")
+    line(axes, curve[variable], name, None if error is None else error.values, capsize=2, **style)
 
 
 def scan(figure: Figure, curve: Dataset, geometry: object) -> None:
@@ -233,18 +234,22 @@ def scan(figure: Figure, curve: Dataset, geometry: object) -> None:
     if "signal" in curve:
         main = "absorption" if "absorption" in curve else "signal"
         name = "-log(signal / I0)" if main == "absorption" else "signal / I0"
-        title = "Signal, with standard errors"
+        title = "Signal"
     else:
         main = "difference"
         name = "-log(on) + log(off)" if curve.attrs["absorption"] else "on - off"
-        title = "Pumped minus unpumped, with standard errors"
+        title = "Pumped minus unpumped"
     pixels = curve[main].dims[1:]
     axes = panels(figure, 1 + int(main == "difference") + int(bool(pixels)))
     if pixels:
         _strongest_delay(axes.pop(0), curve[main], name, geometry)
-        curve = _mean_over_pixels(curve, pixels)
+        # Pixels rise and fall together, so their errors do not tell that of their mean.
+        values = curve[[each for each in (main, "on", "off") if each in curve]]
+        curve = values.where(np.isfinite(values)).mean(pixels, keep_attrs=True)
     delay_curve(axes[0], curve, main, name)
-    axes[0].set_title(title)
+    axes[0].set_title(
+        f"{title}, mean of the pixels" if pixels else f"{title}, with standard errors"
+    )
     if main == "difference":
         axes[0].axhline(0, color=GREY, linewidth=0.6)
         for side, colour in (("on", ORANGE), ("off", BLUE)):
@@ -262,13 +267,3 @@ def _strongest_delay(axes: Axes, values: DataArray, name: str, geometry: object)
     else:
         image(axes, frame, name, geometry)
     axes.set_title(f"At the delay {float(frame['delay']):.4g}")
-
-
-def _mean_over_pixels(curve: Dataset, pixels: tuple[Hashable, ...]) -> Dataset:
-    """The errors are those of independent pixels."""
-    finite = curve.where(np.isfinite(curve))
-    mean = finite.mean(pixels, keep_attrs=True)
-    for name, error in finite.items():
-        if str(name).endswith("_error"):
-            mean[name] = ((error**2).mean(pixels) / error.count(pixels)) ** 0.5
-    return mean

@@ -76,7 +76,7 @@ def _script_job(script: Script, call: Invocation, inputs: Sequence[Input]) -> Jo
     return Job(Analysis(reducers or {}, source), answer)
 
 
-def _grouping(flag: str, value: Any) -> object:
+def _grouping(flag: str, value: Any, pulse_ids: list[int] | None) -> object:
     """What one of the ``--by`` flags stands for. Each flag's value has a type of its own."""
     if flag == "--by-bins":
         name, (low, high, count) = value
@@ -84,7 +84,7 @@ def _grouping(flag: str, value: Any) -> object:
     if flag == "--by-steps":
         return tm.Steps(value)
     if flag == "--by-pattern":
-        return tm.Pattern(value)
+        return tm.Pattern(value, pulse_ids=pulse_ids)
     return value
 
 
@@ -112,7 +112,10 @@ def _reducers(call: Invocation) -> dict[str, tm.Reducer]:
     unweighted = _UNWEIGHTED & set(chosen)
     if call.weights is not None and unweighted:
         raise UsageError(f"--weights does not apply to --{min(unweighted)}.")
-    shared = {"by": [_grouping(*each) for each in call.by or ()] or None, "where": call.where}
+    if call.pulse_ids is not None and "--by-pattern" not in dict(call.by or ()):
+        raise UsageError("--pulse-ids goes with --by-pattern. To choose frames, use --pulses.")
+    by = [_grouping(flag, value, call.pulse_ids) for flag, value in call.by or ()]
+    shared = {"by": by or None, "where": call.where}
     if call.weights is not None:
         shared["weights"] = call.weights
     reducers = {flag: make(call.field, **shared) for flag, make in chosen.items()}

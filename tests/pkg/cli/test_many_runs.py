@@ -95,6 +95,16 @@ def test_hits_leave_as_whole_frames_with_an_event_list(cli, runs):
     cli("hits", runs[0].folder, "--event-list", "other.lst", ok=False).refused(2, "--cxi")
 
 
+def test_patterns_follow_the_pulse_ids_where_frames_are_lost(cli):
+    truth = tm.testing.write_run("run", module_shape=(4, 4), trains=16, rate=1, vetoes=0.4)
+    pumped, ids = (truth.kept & truth.pumped).sum(), ["--pulse-ids", "0:16:4", *SERIAL]
+    cli("reduce", "run", "--count", "--by-pattern", "on,off", "-o", "n.h5", *ids)
+    assert tm.load("n.h5")["count"]["count"].sel(pattern="on").max() == pumped
+    cli("scan", "run", *SERIAL, ok=False).refused(1, "lost frames", "--pulse-ids")
+    cli("scan", "run", "-o", "scan.h5", *ids)
+    assert tm.load("scan.h5")["scan"]["on_count"].sum() == pumped
+
+
 def test_a_joined_dataset_goes_by_its_own_train_ids(cli):
     with h5py.File("flash.h5", "w") as file:
         file["gmd/index"], file["gmd/value"] = [11, 12, 13, 14], np.ones((4, 3))
