@@ -92,7 +92,7 @@ class Rings:
 
 
 @fingerprinted("Gather", "order")
-class _Gather(PixelStep):
+class _Gather(PixelStep[None, None]):
     """Keeps the rings' pixels alone, ring after ring."""
 
     def __init__(self, order: Array, mask: ArrayLike | None, mask_bits: int | None) -> None:
