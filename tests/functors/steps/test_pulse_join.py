@@ -137,6 +137,39 @@ def test_frames_that_an_outer_join_adds_by_id_have_no_place():
         tm.reduce({"s": tm.Sum("a", by=tm.Pattern([0, 1]))}, joined, backend="serial")
 
 
+def with_ids(pulse_ids):
+    """One train, whose frames hold their own places."""
+    fields = {"data": np.arange(len(pulse_ids)), "pulseId": pulse_ids}
+    rows = {"train_ids": [100], "rows_per_train": len(pulse_ids)}
+    return tm.trains({key: tm.trains(each, **rows) for key, each in fields.items()})
+
+
+def test_the_same_pulses_in_another_order_are_sorted_to_the_frames():
+    joined = tm.trains({"a": with_ids(np.array([8, 0, 4])), "b": detector(3)}, on="pulseId")
+    assert by_train(joined, "b.data") == {100: [1002, 1000, 1001]}
+
+
+def test_frames_without_an_id_are_no_partners_of_each_other():
+    a, b = with_ids(np.array([0, np.nan, 4])), with_ids(np.array([np.nan, 4, 8]))
+    assert by_train(tm.trains({"a": a, "b": b}, on="pulseId"), "a.data") == {100: [2]}
+
+
+def test_an_outer_join_does_not_take_a_place_for_a_pulse_id():
+    sources = {"id": series("pulseId", [0, 1]), "place": series("pulseIndex", [0, 4])}
+    joined = tm.trains({"det": detector(1), **sources}, join="outer")
+    np.testing.assert_equal(by_train(joined, "id")[100], [-1000, -1001, np.nan])
+    np.testing.assert_equal(by_train(joined, "place")[100], [-1000, np.nan, -1004])
+
+
+def test_a_long_run_is_paired_and_counted_across_blocks():
+    ids = np.arange(100, 400)
+    i0 = series("pulseId", range(1, 353), ids)
+    joined = tm.trains({"det": detector(352, ids).frames(np.s_[:-1]), "i0": i0})
+    result = collect(joined, "det", "i0")
+    np.testing.assert_equal(result["det"]["value"].values, -result["i0"]["value"].values)
+    assert result.report.unpaired == {"det": 300, "i0": 600}
+
+
 def test_ids_that_never_match_are_refused_and_shown():
     message = "In train 100, 'det' has 1, 5, 9 and .* has 0, 4, 8, 12, 16, 20, ... .7 in all"
     frames = detector(3, first_pulse=1)
