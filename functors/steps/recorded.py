@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from ..runtime.handles import close_files
 from .pulse_checks import shifted_places
 
 
-class FrameLabels(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FrameLabels:
     """For each frame: its train's position in the source, its place there, and its pulse ID.
 
     A pulse ID that is absent or cannot be read is -1.

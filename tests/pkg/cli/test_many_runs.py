@@ -137,3 +137,18 @@ def test_a_pipe_is_refused_at_once(cli, runs, words):
     os.mkfifo("PIPE")
     words = [runs[0].folder if word == "RUN" else word for word in words.split()]
     cli(*words, ok=False).refused(1, "PIPE", "pipe")
+
+
+@pytest.mark.parametrize("hits", [[], [3, 17]])
+def test_hits_of_plain_images_leave_too_and_resume(cli, hits):
+    images = np.zeros((40, 4, 4), np.uint16)
+    images[hits] = 9
+    with h5py.File("images.h5", "w") as file:
+        file["images"] = images
+    words = ["hits", "images.h5", "--cxi", "a.cxi", "--event-list", "a.lst", "--checkpoint", "ckpt"]
+    for again in ([], ["--force"]):
+        cli(*words, *again, *SERIAL)
+        with h5py.File("a.cxi") as file:
+            np.testing.assert_array_equal(file["entry_1/data_1/data"], images[hits], strict=True)
+            assert file["entry_1/trainId"][:].tolist() == hits
+        assert len(Path("a.lst").read_text().splitlines()) == len(hits)
