@@ -23,6 +23,8 @@ OWNERS = {
     "testing": ("trainmap.testing", tm.testing),
     "": ("trainmap.Functor", tm.Functor),
 }
+# trainmap builds these itself, so their constructors are private.
+NOT_BUILT_BY_HAND = {"About", "Batch", "Functor", "Plan", "Report", "Result", "Stream", "Truth"}
 LINK_OUT = re.compile(r"\[([^\]]+)\]\(\.\./([^)]+)\)")
 
 
@@ -91,6 +93,8 @@ def _docstring_of(name: str) -> str:
     options = [f"heading: {name}", f"toc_label: {name}"]
     if inspect.isclass(public) and not _shows_methods(public):
         options.append("members: false")
+    if last in NOT_BUILT_BY_HAND:
+        options.append("merge_init_into_class: false")
     lines = [f"::: {_full_name(name)}", "    options:", *(f"      {each}" for each in options)]
     return "\n".join(lines) + "\n"
 
