@@ -83,6 +83,7 @@ nav:
       - Clusters: clusters.md
   - Background:
       - Performance: performance.md
+      - Stored formats: formats.md
       - Architecture: architecture.md
   # The hooks add a page for each section of api.md.
   - API reference:
