@@ -112,7 +112,10 @@ class Reduction:
         self._observer = observer or Observer()
         self._first_index = first_index
         self._keeps_states = keeps_states
-        feeds = [Feed.of(name, reducer, self.bundle) for name, reducer in reducers.items()]
+        # Only a job that a checkpoint of version 1 began keeps its filters. The rows that it has
+        # kept lack the identity that steps now carry along, so it ends without that too.
+        carried = not self._observer.keeps_filters
+        feeds = [Feed.of(name, each, self.bundle, carried) for name, each in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
         limit = default_memory() if memory is None else parse_bytes(memory)
         self._dropped = self.bundle.dropped

@@ -48,7 +48,8 @@ class Feed:
     frames: Column | None = None
 
     @classmethod
-    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
+    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle, carried: bool = True) -> Feed:
+        """Without `carried`, rows have only the places and IDs that their own fields tell."""
         field = bundle.resolve(reducer.field)
         values = bundle.column(field)
         where = pixels = weights = None
@@ -63,13 +64,14 @@ class Feed:
         others = {need: bundle.column(need) for need in reducer.needs}
         for key in reducer.wants:
             found = bundle.sibling(field, key)
-            if key == PULSE_ID and (pulse_ids := pulse_ids_of(bundle, field)) is not None:
+            pulse_ids = pulse_ids_of(bundle, field) if carried and key == PULSE_ID else None
+            if pulse_ids is not None:
                 others[key] = pulse_ids
             elif found is not None and _has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, values))
-        frames = frame_numbers_of(bundle, field)
+        frames = frame_numbers_of(bundle, field) if carried else None
         feed = cls(
             name, reducer, bundle.ids, values, labels, where, pixels, weights, others, frames
         )
