@@ -68,7 +68,7 @@ def follow(
         A file that keeps the work done so far. The same call goes on from there after a kill.
     checkpoint_every
         The seconds between commits. By default there is one after each update, as long as that
-        costs under 5 % of the time.
+        costs under 4 % of the time.
     version
         Any value, which you change when something has changed that a checkpoint cannot see.
     memory

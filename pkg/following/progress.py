@@ -22,13 +22,12 @@ from ..functors.files.npz import Npz, write_npz
 from ..functors.files.values import decode, encode
 from ..functors.fingerprint.entries import RELEASE, differences, fingerprint
 from ..functors.runtime.arrays import Array
+from ..planning.tuning import DEFAULT
 from ..results.report import Report
 from .folder import Stamp
 from .locality import Imprint
 
 _KIND = "follower"
-# By default, commits take at most this part of the time.
-_COMMIT_PART = 0.05
 
 
 @dataclasses.dataclass
@@ -135,5 +134,5 @@ class FollowerCheckpoint:
         meta = {"identity": self._identity, **coded}
         write_npz(self._path, arrays, meta, kind=_KIND, compress=False)
         now = time.monotonic()
-        pause = (now - start) / _COMMIT_PART if self._every is None else self._every
+        pause = (now - start) / DEFAULT.commit_part if self._every is None else self._every
         self._next_commit = now + pause
