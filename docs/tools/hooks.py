@@ -94,7 +94,7 @@ def _docstring_of(name: str) -> str:
     if inspect.isclass(public) and not _shows_methods(public):
         options.append("members: false")
     if last in NOT_BUILT_BY_HAND:
-        options.append("merge_init_into_class: false")
+        options += ["merge_init_into_class: false", "inherited_members: false"]
     lines = [f"::: {_full_name(name)}", "    options:", *(f"      {each}" for each in options)]
     return "\n".join(lines) + "\n"
 
