@@ -1,6 +1,6 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine, joins, loops, memory, true_size
+from . import clusters, engine, follow, joins, loops, memory, true_size
 
 CHECKS = {
     "start": engine.start,
@@ -14,6 +14,7 @@ CHECKS = {
     "checkpoint": engine.checkpoint,
     "dataflow": engine.dataflow,
     "joins": joins.checks,
+    "follow": follow.follow,
     "planning": engine.planning,
     "vectors": loops.vectors,
     "driver": clusters.driver,

@@ -30,7 +30,7 @@ from ..runtime.declared import fingerprinted
 from ..runtime.public import suggests_options, users_stacklevel
 from ..runtime.slabs import Box
 
-MOST_RECORDS = 100_000_000
+MOST_RECORDS = 1_000_000_000
 _TRUSTED_RECORDS = 1 << 16  # A chunk that claims no more is opened only when it is read.
 
 

@@ -72,7 +72,7 @@ class Checkpoint(Observer):
         warn_for = "checkpoint" if job["version"] is None else None
         self._identity = fingerprint(dict(job), warn_for=warn_for) | {RELEASE: VERSION}
         self._first_head = self._head()
-        self.keeps_filters = self._first_head is not None and self._first_head.keeps_filters
+        self.from_version_1 = self._first_head is not None and self._first_head.from_version_1
         self._plan_digests: list[str] = []  # Today's comes last, after that of version 1.
         self._committed: int | None = None
         self._committing = False
@@ -254,7 +254,7 @@ class Checkpoint(Observer):
             "skipped": [(int(at), reason) for at, reason in sorted(ledger.skipped.items())],
             "dropped": sorted(map(int, ledger.dropped)),
             "replays": ledger.replays,
-            "keeps_filters": self.keeps_filters,
+            "from_version_1": self.from_version_1,
             "tallies": [dict(counted) for counted in reduction.tallies],
         }
         return Head(header, list(plan.passes))

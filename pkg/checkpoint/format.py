@@ -42,9 +42,9 @@ class Head:
     passes: list[Pass] | None
 
     @property
-    def keeps_filters(self) -> bool:
-        """Version 1 never ran a filter ahead of its passes, so its jobs must not start to."""
-        return bool(self.header.get("keeps_filters", True))
+    def from_version_1(self) -> bool:
+        """Whether the job was begun in version 1, which the files of that version do not say."""
+        return bool(self.header.get("from_version_1", True))
 
 
 class Journal:

@@ -41,7 +41,7 @@ class Observer:
     """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
 
     resumable = False
-    keeps_filters = False  # Whether its passes run the filters themselves, whatever their size.
+    from_version_1 = False  # Whether the work was begun by a checkpoint of version 1.
 
     def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
         """The passes that an earlier call has begun, which then stand in for new ones."""
@@ -112,14 +112,14 @@ class Reduction:
         self._observer = observer or Observer()
         self._first_index = first_index
         self._keeps_states = keeps_states
-        # Only a job that a checkpoint of version 1 began keeps its filters. The rows that it has
-        # kept lack the identity that steps now carry along, so it ends without that too.
-        carried = not self._observer.keeps_filters
+        # Version 1 ran no filter ahead, and its kept rows lack the identity that steps now carry
+        # along. A job that it began has to end in the same way.
+        carried = not self._observer.from_version_1
         feeds = [Feed.of(name, each, self.bundle, carried) for name, each in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
         limit = default_memory() if memory is None else parse_bytes(memory)
         self._dropped = self.bundle.dropped
-        if self._dropped is not None and not self._observer.keeps_filters:
+        if self._dropped is not None and not self._observer.from_version_1:
             known = feeds_after_filters(call, reducers, source, self._dropped, tuning, only_plans)
             if known is not None:
                 feeds, self._dropped = known, None
