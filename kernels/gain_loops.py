@@ -6,7 +6,10 @@ passes over the module:
 
 1. Correct every pixel as if it were in the first gain stage, as nearly all are.
 2. Mark the pixels that are in another stage in any frame of the group.
-3. Correct the marked pixels again, one by one. Only they read the later stages' constants.
+3. Correct the marked pixels again: one by one where they are scattered, and in vectors where they
+   crowd a tile. Only this pass reads the later stages' constants.
+
+A lone frame takes the first two passes in one loop.
 
 An argument that is None takes its branches out of the compiled code.
 """
@@ -28,8 +31,11 @@ UNKNOWN_CELL = -1
 
 _GROUP = 4
 _MARKS_IN_WORD = 8
+_WORDS_IN_TILE = 64
+_TILE = _WORDS_IN_TILE * _MARKS_IN_WORD
+# With marks in this many of its words, a tile is quicker in vectors than pixel by pixel.
+_CROWD = _WORDS_IN_TILE // 4
 _NAN = np.float32(np.nan)
-_INFINITY = np.float32(np.inf)
 
 
 class Decoding(NamedTuple):
@@ -93,8 +99,15 @@ def _value(word: int, decoding: Decoding | None, like: Array) -> float:
 @tm.jit
 def _usable_offset(offset: np.float32, gain: np.float32, bad: int) -> np.float32:
     """The offset, or NaN for a bad pixel, which then carries through the arithmetic."""
-    is_good = (np.uint32(bad) == 0) & (gain != 0) & (abs(gain) < _INFINITY)
+    is_finite = gain - gain == 0  # This takes fewer instructions than any plainer test.
+    is_good = (np.uint32(bad) == 0) & (gain != 0) & is_finite
     return offset if is_good else _NAN
+
+
+@tm.jit
+def _has_code(word: int, coding: Coding, stage: int) -> bool:
+    code = np.uint32(np.uint32(word) & coding.code_bits)
+    return (coding.codes[stage] >= 0) & (code == np.uint32(coding.codes[stage]))  # type: ignore[no-any-return]
 
 
 @tm.jit
@@ -152,22 +165,61 @@ def _mark(
 
 
 @tm.jit
-def _list_marked(marks: NDArray[np.uint8], listed: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """The marked pixels, as a view of `listed`. Words of 8 marks that are all 0 are skipped."""
-    words = marks.view(np.uint64)
+def _correct_and_mark(
+    words: Array,
+    told: Array,
+    cell: int,
+    tables: GainTables,
+    thresholds: Table | None,
+    rules: Rules,
+    coding: Coding | None,
+    marks: NDArray[np.uint8],
+    out: Array,
+) -> None:
+    """The first two passes in one, for a frame that shares its constants with no other."""
+    offsets, gains = _plane(tables.offset, 0, cell), _plane(tables.gain, 0, cell)
+    masks = _plane(tables.mask, 0, cell)
+    if thresholds is not None:
+        lower, upper = _plane(thresholds, 0, cell), _plane(thresholds, 1, cell)
+    decoding, like, bad_bits = rules.decoding, rules.like, rules.bad_bits
+    for p in range(len(words)):
+        gain = gains[p]
+        offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
+        out[p] = (_value(words[p], decoding, like) - offset) / gain
+        if thresholds is not None:
+            marks[p] = (np.float32(told[p]) > lower[p]) | (not lower[p] <= upper[p])
+        if coding is not None:
+            marks[p] = not _has_code(told[p], coding, 0)
+
+
+@tm.jit
+def _list_marked(
+    marks: NDArray[np.uint8], listed: NDArray[np.uint32], starts: NDArray[np.uint32]
+) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """The scattered marked pixels, and the first pixels of crowded tiles, as views of the lists."""
+    words = marks.view(np.uint64)  # Words of 8 marks that are all 0 are skipped.
     # Every place is written, and kept only if it counts. A branch would often be mispredicted.
     marked_words = np.empty(len(words) + 1, np.uint32)
-    count = np.uint64(0)
-    for word in range(len(words)):
-        marked_words[count] = word
-        count += np.uint64(words[word] != 0)
+    count, crowded = np.uint64(0), 0
+    for tile in range(len(words) // _WORDS_IN_TILE):
+        own = range(np.uint64(tile * _WORDS_IN_TILE), np.uint64((tile + 1) * _WORDS_IN_TILE))
+        with_marks = 0
+        for word in own:
+            with_marks += words[word] != 0
+        if with_marks >= _CROWD:
+            starts[crowded] = tile * _TILE
+            crowded += 1
+        elif with_marks:
+            for word in own:
+                marked_words[count] = word
+                count += np.uint64(words[word] != 0)
     found = np.uint64(0)
     for word in marked_words[:count]:
         for k in range(_MARKS_IN_WORD):
             p = np.uint32(word * _MARKS_IN_WORD + k)
             listed[found] = p
             found += np.uint64(marks[p])
-    return listed[:found]
+    return listed[:found], starts[:crowded]
 
 
 @tm.jit
@@ -216,6 +268,64 @@ def _correct_marked(
 
 
 @tm.jit
+def _correct_crowded(
+    words: Array,
+    told: Array,
+    cell: int,
+    starts: NDArray[np.uint32],
+    tables: GainTables,
+    thresholds: Table | None,
+    rules: Rules,
+    coding: Coding | None,
+    out: Array,
+) -> int:
+    """As `_correct_marked`, in vectors, for the whole tiles that begin at `starts`.
+
+    The later stages take turns, as the planes of all at once would evict each other from the cache.
+    """
+    if thresholds is not None:
+        lower, upper = _plane(thresholds, 0, cell), _plane(thresholds, 1, cell)
+    decoding, like, bad_bits = rules.decoding, rules.like, rules.bad_bits
+    has_first = rules.has_constants[0]
+    lacking = 0
+    for stage in range(1, STAGES):
+        is_known, is_second = rules.has_constants[stage], stage == 1
+        place = stage if is_known else 0
+        offsets, gains = _plane(tables.offset, place, cell), _plane(tables.gain, place, cell)
+        masks = _plane(tables.mask, place, cell)
+        for start in starts:
+            in_stage = in_none = np.int32(0)
+            # Unsigned places and counts of 32 bits keep the vectors wide.
+            for p in range(np.uint64(start), np.uint64(min(start + _TILE, len(words)))):
+                is_in_stage, is_told = False, True
+                if thresholds is not None:
+                    level = np.float32(told[p])
+                    over_lower, over_upper = level > lower[p], level > upper[p]
+                    is_in_stage = over_lower != over_upper if is_second else over_lower & over_upper
+                    is_told = lower[p] <= upper[p]
+                if coding is not None:
+                    is_in_stage = _has_code(told[p], coding, stage)
+                    is_later = _has_code(told[p], coding, 1) | _has_code(told[p], coding, 2)
+                    is_told = is_later | _has_code(told[p], coding, 0)
+                    in_none = np.int32(in_none + (not is_told))
+                in_stage = np.int32(in_stage + is_in_stage)
+
+                gain, before = gains[p], out[p]
+                offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
+                value = (_value(words[p], decoding, like) - offset) / gain
+                value = value if is_known else _NAN
+                value = value if is_in_stage else before
+                out[p] = value if is_told else _NAN
+            if has_first and not is_known:
+                lacking += int(in_stage)
+            if is_known and not has_first:  # They were counted with all of their frame.
+                lacking -= int(in_stage)
+            if has_first and is_second:  # Every turn finds the same pixels in no stage.
+                lacking += int(in_none)
+    return lacking
+
+
+@tm.jit
 def _cell_place(cell_id: float, lookup: CellLookup) -> int:
     if not len(lookup.ids):
         return 0
@@ -258,8 +368,11 @@ def correct_module(
         The number of pixels in a stage without constants, or `UNKNOWN_CELL`.
     """
     frames, pixels = len(raw), raw.shape[-1]
-    words_of_marks = -(-pixels // _MARKS_IN_WORD)
-    marks = np.zeros(words_of_marks * _MARKS_IN_WORD, np.uint8)
+    tiles = -(-pixels // _TILE)
+    marks = np.zeros(tiles * _TILE, np.uint8)
+    starts = np.empty(tiles, np.uint32)
+    thresholds, coding = tables.thresholds, rules.coding
+    tells_stages = thresholds is not None or coding is not None
     listed = np.empty(len(marks) + 1, np.uint32)
     lacking = first = 0
     while first < frames:
@@ -275,27 +388,29 @@ def correct_module(
         group, group_told, to = raw[first:stop], told[first:stop], out[first:stop]
         first = stop
 
-        if 0 <= stage < STAGES and rules.has_constants[stage]:
-            _correct_in_one_stage(group, module, stage, cell, tables, rules, to)
+        is_known = 0 <= stage < STAGES and rules.has_constants[stage]
+        if len(group) == 1 and stage == 0 and is_known:
+            words, own_told, row = group[0, module, 0], group_told[0, module, -1], to[0, module]
+            _correct_and_mark(words, own_told, cell, tables, thresholds, rules, coding, marks, row)
         else:
-            for frame in range(len(to)):
-                to[frame, module].fill(_NAN)
-            lacking += len(to) * pixels
-        if tables.thresholds is not None or rules.coding is not None:
-            thresholds, coding = tables.thresholds, rules.coding
+            if is_known:
+                _correct_in_one_stage(group, module, stage, cell, tables, rules, to)
+            else:
+                for frame in range(len(to)):
+                    to[frame, module].fill(_NAN)
+                lacking += len(to) * pixels
             _mark(group_told, module, cell, thresholds, coding, marks)
-            marked = _list_marked(marks, listed)
-            for frame in range(len(group) if len(marked) else 0):
-                words, own_told = group[frame, module, 0], group_told[frame, module, -1]
-                lacking += _correct_marked(
-                    words,
-                    own_told,
-                    cell,
-                    marked,
-                    tables,
-                    thresholds,
-                    rules,
-                    coding,
-                    to[frame, module],
-                )
+        if not tells_stages:
+            continue
+
+        marked, crowded = _list_marked(marks, listed, starts)
+        for frame in range(len(group) if len(crowded) or len(marked) else 0):
+            words, own_told = group[frame, module, 0], group_told[frame, module, -1]
+            row = to[frame, module]
+            lacking += _correct_crowded(
+                words, own_told, cell, crowded, tables, thresholds, rules, coding, row
+            )
+            lacking += _correct_marked(
+                words, own_told, cell, marked, tables, thresholds, rules, coding, row
+            )
     return lacking
