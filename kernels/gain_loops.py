@@ -105,9 +105,9 @@ def _usable_offset(offset: np.float32, gain: np.float32, bad: int) -> np.float32
 
 
 @tm.jit
-def _has_code(word: int, coding: Coding, stage: int) -> bool:
-    code = np.uint32(np.uint32(word) & coding.code_bits)
-    return (coding.codes[stage] >= 0) & (code == np.uint32(coding.codes[stage]))  # type: ignore[no-any-return]
+def _stage_code(coding: Coding, stage: int) -> np.uint32:
+    """The code of a stage, or that of the first if it has none."""
+    return np.uint32(coding.codes[stage if coding.codes[stage] >= 0 else 0])
 
 
 @tm.jit
@@ -189,7 +189,8 @@ def _correct_and_mark(
         if thresholds is not None:
             marks[p] = (np.float32(told[p]) > lower[p]) | (not lower[p] <= upper[p])
         if coding is not None:
-            marks[p] = not _has_code(told[p], coding, 0)
+            code = np.uint32(np.uint32(told[p]) & coding.code_bits)
+            marks[p] = code != np.uint32(coding.codes[0])
 
 
 @tm.jit
@@ -293,6 +294,9 @@ def _correct_crowded(
         place = stage if is_known else 0
         offsets, gains = _plane(tables.offset, place, cell), _plane(tables.gain, place, cell)
         masks = _plane(tables.mask, place, cell)
+        if coding is not None:
+            first, own = _stage_code(coding, 0), _stage_code(coding, stage)
+            other = _stage_code(coding, 2 if is_second else 1)
         for start in starts:
             in_stage = in_none = np.int32(0)
             # Unsigned places and counts of 32 bits keep the vectors wide.
@@ -304,9 +308,9 @@ def _correct_crowded(
                     is_in_stage = over_lower != over_upper if is_second else over_lower & over_upper
                     is_told = lower[p] <= upper[p]
                 if coding is not None:
-                    is_in_stage = _has_code(told[p], coding, stage)
-                    is_later = _has_code(told[p], coding, 1) | _has_code(told[p], coding, 2)
-                    is_told = is_later | _has_code(told[p], coding, 0)
+                    code = np.uint32(np.uint32(told[p]) & coding.code_bits)
+                    is_in_stage = (code == own) & (code != first)
+                    is_told = (code == first) | (code == own) | (code == other)
                     in_none = np.int32(in_none + (not is_told))
                 in_stage = np.int32(in_stage + is_in_stage)
 
