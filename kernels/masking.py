@@ -79,7 +79,9 @@ class Masking:
 
         # A detector without a stored mask has a broadcast one, which only flags absent modules.
         if type(mask) is np.ndarray and mask.shape == data.shape and mask.dtype.kind in "biu":
-            if not mask.strides[-1]:
+            if not any(mask.strides):
+                mask = mask if mask.size and mask.item(0) else None
+            elif not mask.strides[-1]:
                 each_value_once = []
                 for stride in mask.strides:
                     each_value_once.append(_ALL if stride else _FIRST)

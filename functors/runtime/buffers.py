@@ -46,7 +46,8 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     if size < _SMALL or dtype.hasobject:
         return np.empty(shape, dtype)
     buffers, count = _pool.buffers, sys.getrefcount  # `_references`, without a Python call.
-    for entry in buffers:
+    # The buffer that was used last comes first, as it is the likeliest to be in the CPU's cache.
+    for entry in reversed(buffers):
         if size <= len(entry[0]) - _ALIGNMENT <= 4 * size and count(entry[0]) == _UNUSED:
             break
     else:

@@ -12,7 +12,9 @@ from ..functors.columns.field import Region, as_index
 from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
 from ..reducers.state import Key
-from ..workers.shared import shared_array
+from ..workers.shared import map_pages, shared_array
+
+_WORTH_MAPPING = 64 << 10
 
 
 class Outputs:
@@ -24,6 +26,7 @@ class Outputs:
     def __init__(self, levels: Sequence[Array], blank: Arrays, shared: bool = False) -> None:
         self.levels = tuple(levels)
         self._blank = blank
+        self._shared = shared
         self._shape = tuple(map(len, levels))
         self._places = [{label: at for at, label in enumerate(each.tolist())} for each in levels]
         allocate = shared_array if shared else np.empty
@@ -62,4 +65,8 @@ class Outputs:
     def _put(self, places: Array, region: Region | None, outputs: Arrays) -> None:
         if len(places):
             for name, array in self.arrays.items():
-                array[(places, ..., *as_index(region or ()))] = outputs[name]
+                index = (..., *as_index(region or ()))
+                if self._shared and array[:1][index].nbytes >= _WORTH_MAPPING:
+                    for place in places.tolist():
+                        map_pages(array[place : place + 1][index])
+                array[(places, *index)] = outputs[name]

@@ -23,7 +23,7 @@ class Tuning:
     largest_merged: int = 4 * _GB
 
     # A share is worth its start if it reads this much, and its merge if it reads this many states.
-    share_bytes: int = 48 * _MB
+    share_bytes: int = 96 * _MB
     read_per_state: int = 64
     # Beyond this many shares, more are made only to keep each below a size that is soon redone.
     most_shares: int = 1024

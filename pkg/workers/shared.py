@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import mmap
@@ -19,6 +20,8 @@ from ..functors.runtime.public import suggests_options
 _MOST_AXES = 64  # As in NumPy.
 # A smaller array is not worth looking up the limit on memory.
 _SURELY_FITS = 1 << 20
+
+_POPULATE_WRITE = 23  # MADV_POPULATE_WRITE, which Python's mmap does not name.
 
 
 class _Internal(mmap.mmap):
@@ -128,6 +131,17 @@ def shared_array(
     except (OSError, OverflowError) as error:
         raise MemoryError(refusal) from error
     return np.ndarray(shape, dtype, memory)
+
+
+def map_pages(part: Array) -> None:
+    """Get the pages of a part of a shared array in one request, and not by a fault for each."""
+    mapping = _mapping(part)
+    if mapping is None or not part.flags.c_contiguous:
+        return
+    start = part.ctypes.data - np.frombuffer(mapping, np.uint8, 1).ctypes.data
+    first_page = start - start % mmap.PAGESIZE
+    with contextlib.suppress(OSError):  # Linux before 5.14 lacks it, and then faults as usual.
+        mapping.madvise(_POPULATE_WRITE, first_page, start + part.nbytes - first_page)
 
 
 def is_shared(array: Array) -> bool:

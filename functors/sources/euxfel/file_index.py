@@ -270,7 +270,11 @@ def _attribute(holders: Sequence[ObjectID], name: bytes) -> str | None:
 
 
 def _has(file: FileID, name: str) -> bool:
-    return name.rstrip("/").encode() in file
+    # One look-up, where ``in`` makes one for each part of the name.
+    try:
+        return bool(file.links.exists(name.rstrip("/").encode()))
+    except (KeyError, RuntimeError):  # A group on the way is missing, or the file is damaged.
+        return name.rstrip("/").encode() in file
 
 
 def _read(file: FileID, name: str, path: str) -> Array:

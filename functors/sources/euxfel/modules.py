@@ -10,6 +10,7 @@ import numpy as np
 
 from ...columns.column import Column, Fill, Selection, Values
 from ...columns.field import Field, Region, narrowed, whole
+from ...columns.stages import Stages
 from ...columns.stored import Stored
 from ...runtime.arrays import Array, is_masked
 from ...runtime.buffers import scratch
@@ -122,6 +123,12 @@ class Absence(Column):
         bits = np.where(self.absent[selection.index[entry]], ABSENT_BITS, 0).astype(np.uint32)
         bits = bits.reshape(bits.shape + (1,) * (1 + len(self.field.shape) - bits.ndim))
         return Values(np.broadcast_to(bits, (len(entry), *self.field.shape)), counts)
+
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        if self.absent[selection.index].any():
+            return super().stage(selection, stages)
+        zeros = np.broadcast_to(np.uint32(0), (len(selection), *self.field.shape))
+        return stages.add(lambda rows, made: zeros[rows])
 
     def items(self, selection: Selection) -> list[Any]:
         """A kernel may change its data. The pages of ``np.zeros`` cost nothing until it does."""
