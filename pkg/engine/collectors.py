@@ -24,6 +24,8 @@ from .sink import OpenSink
 if TYPE_CHECKING:
     import xarray
 
+_WORTH_TESTING = 64 << 10
+
 
 class Part(NamedTuple):
     """What a share made for one region of a reducer: a state, finished outputs or a receipt.
@@ -35,6 +37,16 @@ class Part(NamedTuple):
     keys: list[Key]
     arrays: Arrays | None
     unlabelled: int = 0
+
+
+def without_zeros(arrays: Arrays, grouped: Arrays) -> Arrays:
+    """A state without its large counts that are all 0, such as those of masked values.
+
+    They are often half of its bytes, and `Merged` knows what they were.
+    """
+    counts = [n for n, a in grouped.items() if a.dtype.kind in "iu" and a.nbytes >= _WORTH_TESTING]
+    zeros = [name for name in counts if not grouped[name].any()]
+    return {name: array for name, array in arrays.items() if name not in zeros}
 
 
 class Entry(NamedTuple):
@@ -131,7 +143,13 @@ class Merged(Collector):
     def add(self, part: Part) -> None:
         assert part.arrays is not None
         self.unlabelled += part.unlabelled
-        self.state(part.region).merge(part.keys, part.arrays)
+        state = self.state(part.region)
+        zeros = {
+            name: np.zeros((len(part.keys), *array.shape[1:]), array.dtype)
+            for name, array in state.grouped().items()
+            if name not in part.arrays
+        }
+        state.merge(part.keys, zeros | part.arrays)
 
     def state(self, region: int) -> State:
         if region not in self.states:

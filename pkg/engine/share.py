@@ -22,7 +22,7 @@ from ..planning.plan import Pass, Plan, Share, Stream
 from ..reducers.state import State
 from ..workers.job import Job, Worker
 from ..workers.messages import Dropped, Task
-from .collectors import Part
+from .collectors import Part, without_zeros
 from .intake import Intake
 from .outputs import Outputs
 from .pipeline import Pipeline
@@ -188,7 +188,8 @@ class ReduceJob(Job):
             assert isinstance(target, ShareWriter)
             return Part(region, [], target.receipt(), unlabelled)
         if number not in within.owned or not self.finishes:
-            return Part(region, *target.snapshot(), unlabelled)
+            keys, arrays = target.snapshot()
+            return Part(region, keys, without_zeros(arrays, target.grouped()), unlabelled)
         if number not in self.outputs:
             return Part(region, target.keys, target.finish(), unlabelled)
         self.outputs[number].place(target.keys, within.regions_for(number)[region], target.finish())

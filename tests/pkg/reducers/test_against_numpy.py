@@ -49,8 +49,9 @@ def test_owned_groups_match_numpy(case):
 @given(cases.filter(lambda case: case.shape))
 def test_owned_regions_match_numpy(case):
     tuned = Tuned(**OWNING | {"strategies": ("by_region",)})
-    assert tuned.strategies(case.reducers(), case.source)["Median"] == "by_region"
-    case.check(tuned.reduce(case.reducers(), case.source, backend="serial"))
+    reducers = {name: each for name, each in case.reducers().items() if each.pixelwise}
+    assert set(tuned.strategies(reducers, case.source).values()) == {"by_region"}
+    case.check(tuned.reduce(reducers, case.source, backend="serial"))
 
 
 def dawdle(rows):
