@@ -174,7 +174,8 @@ def python_calls():
         source = tm.hdf5(path, "data").apply_frames(kernels.Correct(constants))
         source = source.apply_frames(kernels.LitPixels(0.7))
         job = {"lit": tm.Collect("lit"), "image": tm.Sum()}
-        tm.reduce(job, source, backend="serial")
+        for _ in range(2):  # The first calls of a process also import and look for libraries.
+            tm.reduce(job, source, backend="serial")
         calls = []
         sys.setprofile(lambda frame, event, argument: event == "call" and calls.append(None))
         try:

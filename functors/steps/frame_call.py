@@ -226,15 +226,20 @@ class FrameCall(Column):
         absent = {key: None for key, name in self.keywords.items() if name is None}
         given = [(key, places[name]) for key, name in self.keywords.items() if name is not None]
         expected = None if outputs is None else outputs.keys()
+        gives_image = expected == {None} and is_built_in(type(self.cutting.function))
 
         def run(rows: slice, made: list[Any]) -> Results:
             keywords = absent.copy()
             for key, at in given:
                 keywords[key] = made[at]
             value = function(made[main], **keywords)
-            results = checked(value, rows.stop - rows.start)
+            count = rows.stop - rows.start
+            # An image from a built-in step is right as it is, and this is asked for every block.
+            if gives_image and type(value) is np.ndarray and len(value) == count:
+                return {None: value}
+            results = checked(value, count)
             if expected is not None and results.keys() != expected:
-                self.finished(value, rows.stop - rows.start)
+                self.finished(value, count)
             return results
 
         return stages.add(run)

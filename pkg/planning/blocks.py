@@ -20,7 +20,9 @@ from .work import FREE, Work, same
 _FEW_ROWS = 512
 # Values up to this size are gathered for a window, if they are also much smaller than a frame.
 _SMALL_ROW = 32 << 10
-_WINDOW_BYTES = 128 << 20
+_WINDOW_BYTES = 512 << 20
+# The system is asked to fetch a window of scattered reads ahead, so that has to be smaller.
+_HINTED_WINDOW_BYTES = 128 << 20
 _MOST_WINDOW_ROWS = 1 << 14
 
 
@@ -187,8 +189,10 @@ def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Stream:
     small = 4 * sum(column.field.nbytes for column in work.only(gathered).columns)
     window = min(_MOST_WINDOW_ROWS, tuning.gathered_bytes // max(small, 1))
     if within.code is None:
-        turns = 1 if by_module else len(within.regions) / within.region_sets
-        window = min(window, int(_WINDOW_BYTES / (row_bytes * turns)))
+        size = _WINDOW_BYTES
+        if len(within.regions) > 1 and not by_module:
+            size = _HINTED_WINDOW_BYTES * within.region_sets // len(within.regions)
+        window = min(window, int(size / row_bytes))
     return dataclasses.replace(
         stream,
         window_blocks=max(math.ceil(window / block_rows), 2),
