@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import resource
 import time
@@ -73,10 +74,14 @@ def checks():
 
 
 @contextlib.contextmanager
-def reducing(job, source, **options):
+def reducing(job, source, sample=None, **options):
     """A reduction that is left after a few shares. These are the same for any number of workers."""
     with Call(Options(**options)) as call:
         reduction = Reduction(call, job, source, NODE["memory"])
+        if sample is not None:
+            shares = sample(reduction.plan)
+            reduction.plan = dataclasses.replace(reduction.plan, shares=shares)
+            reduction._sizes = reduction._sizes[: len(shares)]
         with reduction.running():
             yield reduction
 
@@ -86,8 +91,14 @@ def run_until(reduction, shares):
         reduction.step()
 
 
+def one_of_each_place(plan):
+    """A share for each run of cells, since each lies differently among the store's blocks."""
+    runs = plan.passes[0].group_runs
+    return tuple(share for share in plan.shares if share.range < runs and share.region_set == 0)
+
+
 def fetched_for_each_byte(job, source):
-    """In the first two shares, by a store that keeps the blocks that were used last."""
+    """By a store that keeps the blocks that were used last."""
     kept, totals, preadv = collections.OrderedDict(), collections.Counter(), os.preadv
 
     def noting(file, buffers, offset, *flags):
@@ -102,8 +113,11 @@ def fetched_for_each_byte(job, source):
                     kept.popitem(last=False)
         return size
 
-    with reducing(job, source, backend="serial") as reduction, mock.patch("os.preadv", noting):
-        run_until(reduction, 2)
+    with (
+        reducing(job, source, one_of_each_place, backend="serial") as reduction,
+        mock.patch("os.preadv", noting),
+    ):
+        run_until(reduction, len(reduction.plan.shares))
     return totals["fetched"] / totals["read"]
 
 

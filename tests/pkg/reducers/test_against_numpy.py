@@ -49,9 +49,8 @@ def test_owned_groups_match_numpy(case):
 @given(cases.filter(lambda case: case.shape))
 def test_owned_regions_match_numpy(case):
     tuned = Tuned(**OWNING | {"strategies": ("by_region",)})
-    reducers = {name: each for name, each in case.reducers().items() if each.pixelwise}
-    strategies = tuned.strategies(reducers, case.source)
-    assert strategies["Median"] == strategies["MeanStd"] == "by_region"
+    reducers = {name: case.reducers()[name] for name in ("Median", "MeanStd", "Max")}
+    assert set(tuned.strategies(reducers, case.source).values()) == {"by_region"}
     case.check(tuned.reduce(reducers, case.source, backend="serial"))
 
 
