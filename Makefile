@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test docs figures soak oldest slurm bench lint clean
+.PHONY: demo quick test docs figures soak oldest slurm bench lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/trainmap demo --output demo-output --force
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
+
+# The parts of the tests that start no cluster, kill no process and compile little.
+QUICK := functors/columns functors/files functors/steps functors/fingerprint/test_changes.py \
+	functors/sources/test_hdf5.py functors/sources/test_tables.py pkg/planning pkg/results \
+	pkg/engine/test_map.py pkg/engine/test_module_by_module.py pkg/reducers/test_groups.py \
+	pkg/reducers/test_merges.py pkg/workers/test_driver.py release/test_surface.py
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 $(addprefix tests/,$(QUICK))
 
 soak: $(VENV)/.dev
 	$(BIN)/pytest -q -m soak --timeout 3600
