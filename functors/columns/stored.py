@@ -12,6 +12,7 @@ from ..runtime.clock import clock
 from ..runtime.declared import fingerprinted
 from .column import Column, Fill, Selection, Values, uncut_axes
 from .field import Field, Region, as_index, compose, narrowed, whole
+from .stages import Stages
 from .traits import Traits
 
 
@@ -89,6 +90,22 @@ class Stored(Column):
             start = time.perf_counter()
             self.store.read(rows, self._box, out[self._restore])
             clock.reading += time.perf_counter() - start
+
+    def stage(self, selection: Selection, stages: Stages) -> int:
+        """As for any column, with one Python call less, since nearly every block comes this way."""
+        if self.traits.slight or not self.field.size:
+            return super().stage(selection, stages)
+        read_into = self.store.filler(self._rows(selection)[0], self._box)
+        shape, dtype, all_axes = self.field.shape, self.field.dtype, self._restore
+
+        def read(rows: slice, made: list[object]) -> Array:
+            out = scratch((rows.stop - rows.start, *shape), dtype)
+            start = time.perf_counter()
+            read_into(rows, out[all_axes])
+            clock.reading += time.perf_counter() - start
+            return out
+
+        return stages.add(read)
 
     def reader(self, selection: Selection) -> Fill:
         return self.reader_of(self._rows(selection)[0])

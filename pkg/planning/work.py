@@ -155,7 +155,7 @@ class Work:
     @functools.cached_property
     def stored_row_bytes(self) -> int:
         """The room that a frame takes in its file: that of one module, before any ROI."""
-        leaves = [column for column in walk(self.columns) if not column.inputs]
+        leaves = [column for column in walk(self.columns) if column.files()]
         fields = [getattr(leaf, "stored_field", leaf.field) for leaf in leaves]
         return max([1, *(field.nbytes for field in fields)])
 
