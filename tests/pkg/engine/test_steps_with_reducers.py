@@ -71,7 +71,7 @@ def test_a_few_large_groups_still_give_many_shares(by):
 
 
 def test_sixteen_cells_fill_more_than_sixteen_workers():
-    source = large_run(cells=16).apply_frames(HitsByCell())
+    source = large_run(cells=16, trains=400).apply_frames(HitsByCell())
     assert tm.plan({"c": tm.Collect("hit")}, source, workers=256, memory="100 GB").workers == 256
 
 
