@@ -68,6 +68,11 @@ class Sample:
 def sample(name, samples, facts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "inputs").symlink_to(samples / "inputs")
+    # The digest of a plan of version 1 names NumPy's version, as part of each slot's type.
+    # Libraries look at that version when they are imported, so they come first.
+    for library in ("numba", "xarray", "extra_data", "matplotlib"):
+        importlib.import_module(library)
+    monkeypatch.setattr(np, "__version__", facts["libraries"]["numpy"])
     jobs.NOTED.clear()
     yield Sample(name, samples, facts)
     shutil.rmtree(tmp_path)  # Some checkpoints are large.
