@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...columns.column import Fill
 from ...errors import DataError
+from ...h5.filler import Found
 from ...h5.stack import Stack
 from ...runtime.arrays import Array
 from ...runtime.declared import fingerprinted
@@ -36,10 +36,10 @@ class ContestedStack(Stack):
             raise DataError(reason)
         super().read(rows, box, out)
 
-    def filler(self, rows: Array, box: tuple[range, ...]) -> Fill:
+    def locate(self, rows: Array, box: tuple[range, ...]) -> Iterator[Found]:
+        """Every quick way of reading asks this first, and leaves what is not found to `read`."""
         if self._reason(rows) is None:
-            return super().filler(rows, box)
-        return lambda run, out: self.read(rows[run], box, out)
+            yield from super().locate(rows, box)
 
     def _reason(self, rows: Array) -> str | None:
         for contested, reason in self.reasons.items():
