@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from release import commands, jobs, values
+from release import commands, cpu, jobs, values
 
 import trainmap as tm
 from trainmap import kernels
@@ -37,6 +37,8 @@ class Sample:
             version = self._written_with["libraries"][library]
             if importlib.metadata.version(library) != version:
                 pytest.skip(f"its fingerprint holds the version of {library}, {version}")
+        if self.folder.name in ("azimuthal", "integrate", "command-azimuthal"):
+            cpu.skip_with_avx512()
         shutil.copytree(self.folder / kind, ".", dirs_exist_ok=True)
 
     def check(self, result, kind, exact=True):

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 import fingerprint_jobs
 import numpy as np
 import pytest
+from release import cpu
 
 import trainmap as tm
 from trainmap.functors.fingerprint.entries import differences, fingerprint, first_set
@@ -31,6 +32,8 @@ def jobs(tmp_path_factory):
 def test_entries_are_those_of_the_release(jobs, name):
     if name in WITH_PYFAI and importlib.metadata.version("pyFAI") != RECORDED_PYFAI:
         pytest.skip(f"its entries hold objects and tables of pyFAI {RECORDED_PYFAI}")
+    if name in ("Azimuthal", "integrate"):
+        cpu.skip_with_avx512()
     entries = fingerprint_jobs.portable(first_set(fingerprint(jobs[name])))
     changes = differences(RECORDED[name], entries, most=20)
     assert not changes, "Stored work no longer matches:\n  " + "\n  ".join(changes)
