@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Tests and benchmarks start hundreds of processes, which would each compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo quick test docs figures soak oldest slurm bench lint clean
 
 demo: $(VENV)/.demo
