@@ -21,27 +21,20 @@ def correction():
     floats, bits = (gain_tables.Table(row(dtype), 0, 0) for dtype in ("f4", "u4"))
     tables = gain_tables.GainTables(floats, floats, bits, floats)
     rules = gain_loops.Rules(None, None, row("f4"), np.uint32(1), row(bool))
-    return np.empty((0, 1, 2, 0), "u2"), 0, 0, 0, tables, rules, np.empty((0, 1, 0), "f4")
+    return (row("u2"),) * 4, 4, 0, 0, tables, rules, (row("f4"),) * 4
 
 
 def vectors():
     words, floats, wide, group = rows("u2"), rows("f4"), rows("i8"), row("i8")
+    tile, shifted = (0, 0, 0, 0), (rows("f8"),) * 4
+    counting = floats, rows("u4"), np.uint32(1), np.float32(1), False, group, group, tile
     loops = {
-        "integer sum": (sums._add_integers, wide, words, group),
-        "float sum": (sums._add_floats, rows("f8"), wide, floats, group, None),
-        "integer moments": (moments._add_exact, wide, wide, words, group),
-        "float moments": (moments._add_shifted, *[rows("f8")] * 4, floats, group, row("f8")),
+        "integer sum": (sums._add_integers, wide, words, group, tile),
+        "float sum": (sums._add_floats, rows("f8"), wide, floats, group, None, tile),
+        "integer moments": (moments._add_exact, wide, wide, words, group, tile),
+        "float moments": (moments._add_shifted, shifted, wide, floats, group, row("f8"), tile),
         "median": (selection._count_below, words, row("u2"), row("u2")),
-        "lit pixels": (
-            lit._count,
-            floats,
-            rows("u4"),
-            np.uint32(1),
-            np.float32(1),
-            False,
-            group,
-            group,
-        ),
+        "lit pixels": (lit._count, *counting),
         "correction": (gain_loops._correct_in_one_stage, *correction()),
     }
     found = []

@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.runtime.declared import OMITTED, fingerprinted
 from ..functors.runtime.public import suggests_options
 from . import fitting, folded_tables
 from .constants import Constants
-from .gain_loops import UNKNOWN_CELL, CellLookup, Coding, Decoding, Rules, correct_module
+from .gain_loops import CellLookup, Coding, Decoding, Rules, correct_module
 from .gain_tables import (
     FittedConstants,
     GainTables,
@@ -33,7 +34,7 @@ from .layout import (
     planes,
     without_planes,
 )
-from .masking import blank
+from .masking import blank, blank_tile
 from .pixel_step import PixelStep, once_bound
 from .pixels import (
     Array,
@@ -304,34 +305,64 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         modules = len(tables.modules)
         raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
         told = raw if gain is None else gain.reshape(raw.shape)
+        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
 
-        if cellId is None:
-            cell_ids = np.zeros(frames)
-        elif type(cellId) is np.ndarray and cellId.size == frames > 0:
-            cell_ids = cellId.astype(np.float64).reshape(frames)
-        else:
-            cell_ids = np.ma.filled(
-                fitting.one_for_each_frame(cellId, "cellId").astype(np.float64), np.nan
-            )
-        if gainStage is None:
-            stages = np.zeros(frames, np.int64) + tables.first_stage
-        else:
-            labels = fitting.one_for_each_frame(gainStage, "gainStage")
-            stages = np.ma.filled(labels.astype(np.int64), STAGES)
-
-        out = tm.scratch((frames, modules, tables.module_size), np.float32)
+        out = tm.scratch((frames, modules, 1, tables.module_size), np.float32)
+        lacking, tile = np.zeros(1, np.int64), (0, frames, 0, tables.module_size)
         for module, constants in enumerate(tables.modules):
-            lacking = correct_module(
-                raw, told, module, cell_ids, stages, tables.cells, constants, tables.rules, out
-            )
-            if lacking == UNKNOWN_CELL:
+            by_frame = cell_ids, stages, tables.cells
+            if correct_module(
+                raw, told, module, *by_frame, constants, tables.rules, out, lacking, tile
+            ):
                 self._refuse_cells(cellId)
-            if lacking:
-                self.tally(WITHOUT_CONSTANTS, lacking)
+        if lacking[0]:
+            self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
         if len(flags) or not frames:
             corrected = out.reshape(frames, modules * tables.module_size)
             blank(corrected, flags, bits, corrected)
         return out.reshape(frames, *tables.shape)
+
+    def _fuse(
+        self,
+        fusion: Fusion,
+        frames: int,
+        pixels: int,
+        data: Array,
+        cellId: Array | None = None,
+        gain: Array | None = None,
+        mask: Array | None = None,
+        gainStage: Array | None = None,
+    ) -> Array:
+        tables = self._part.tables
+        rows, flags, bits = self._part.masking.buffer_and_flags(data, mask)
+        # With one module, the pixels of the words and of the photons have the same numbers.
+        if len(tables.modules) != 1 or (tables.planes > 1 and rows.shape[1] != pixels):
+            raise CannotFuseError
+        raw = told = rows.reshape(len(rows), 1, tables.planes, -1)
+        if gain is not None:
+            if gain.shape != data.shape or gain.dtype != loop_dtype(gain.dtype):
+                raise CannotFuseError
+            told = gain.reshape(raw.shape)
+        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
+        if len(tables.cells.ids) and not np.isin(cell_ids, tables.cells.ids).all():
+            raise CannotFuseError
+
+        size, lacking = tables.module_size, np.zeros(1, np.int64)
+        corrected = fusion.tile_buffer(size, np.float32)
+        out = corrected.reshape(len(corrected), 1, 1, -1)
+        constants = tables.cells, tables.modules[0], tables.rules
+        fusion.call(
+            correct_module, (raw, told, 0, cell_ids, stages, *constants, out, lacking), size
+        )
+        if len(flags):
+            fusion.call(blank_tile, (corrected, flags, bits, corrected), size)
+
+        def tally() -> None:
+            if lacking[0]:
+                self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
+
+        fusion.at_end(tally)
+        return corrected
 
     def _with_codes(self, data: Array, gain: Array) -> tuple[Array, Array]:
         """The data, masked also where no gain code was stored, and the codes for the loops."""
@@ -354,6 +385,23 @@ class Correct(PixelStep[_Correction, _RegionTables]):
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return cleaned_field(self.pixels, field.dtype, self.units)
+
+
+def _frame_labels(
+    frames: int, cell_ids: Array | None, gain_stages: Array | None, first_stage: int
+) -> tuple[Array, Array]:
+    """Each frame's cell and stage, as the loops take them."""
+    if cell_ids is None:
+        cells = np.zeros(frames)
+    elif type(cell_ids) is np.ndarray and cell_ids.size == frames > 0:
+        cells = cell_ids.astype(np.float64).reshape(frames)
+    else:
+        labels = fitting.one_for_each_frame(cell_ids, "cellId")
+        cells = np.ma.filled(labels.astype(np.float64), np.nan)
+    if gain_stages is None:
+        return cells, np.zeros(frames, np.int64) + first_stage
+    labels = fitting.one_for_each_frame(gain_stages, "gainStage")
+    return cells, np.ma.filled(labels.astype(np.int64), STAGES)
 
 
 def _needs(cells: Array | None, stage_from: str) -> tuple[str, ...]:

@@ -2,12 +2,12 @@
 
 They are bound by the bytes that pass through the caches, not by their arithmetic. So frames go in
 groups of up to four of one cell, which share each load of a constant, and a group takes three
-passes over the module:
+passes over a tile:
 
 1. Correct every pixel as if it were in the first gain stage, as nearly all are.
 2. Mark the pixels that are in another stage in any frame of the group.
 3. Correct the marked pixels again: one by one where they are scattered, and in vectors where they
-   crowd a tile. Only this pass reads the later stages' constants.
+   crowd a strip. Only this pass reads the later stages' constants.
 
 A lone frame takes the first two passes in one loop.
 
@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
+from ..functors.runtime.tiles import Tile, pixels_in, tile_loop
 from .gain_tables import GainTables, Table
 from .layout import STAGES
 from .pixels import Array
@@ -31,10 +32,10 @@ UNKNOWN_CELL = -1
 
 _GROUP = 4
 _MARKS_IN_WORD = 8
-_WORDS_IN_TILE = 64
-_TILE = _WORDS_IN_TILE * _MARKS_IN_WORD
-# With marks in this many of its words, a tile is quicker in vectors than pixel by pixel.
-_CROWD = _WORDS_IN_TILE // 4
+_WORDS_IN_STRIP = 64
+_STRIP = _WORDS_IN_STRIP * _MARKS_IN_WORD
+# With marks in this many of its words, a strip is quicker in vectors than pixel by pixel.
+_CROWD = _WORDS_IN_STRIP // 4
 _NAN = np.float32(np.nan)
 
 
@@ -111,17 +112,42 @@ def _stage_code(coding: Coding, stage: int) -> np.uint32:
 
 
 @tm.jit
+def _line(frames: Array, frame: int, module: int, plane: int, tile: Tile) -> Array:
+    """The tile's pixels in one plane of a frame."""
+    line: Array = pixels_in(frames[frame % len(frames), module, plane], tile)
+    return line
+
+
+@tm.jit
+def _four(frames: Array, module: int, plane: int, tile: Tile) -> tuple[Array, ...]:
+    """The lines of a group's frames. A short group repeats its last frame."""
+    first, last = tile[0], tile[1] - 1
+    return (
+        _line(frames, first, module, plane, tile),
+        _line(frames, min(first + 1, last), module, plane, tile),
+        _line(frames, min(first + 2, last), module, plane, tile),
+        _line(frames, last, module, plane, tile),
+    )
+
+
+@tm.jit
 def _correct_in_one_stage(
-    raw: Array, module: int, stage: int, cell: int, tables: GainTables, rules: Rules, out: Array
+    words: tuple[Array, ...],
+    frames: int,
+    stage: int,
+    cell: int,
+    tables: GainTables,
+    rules: Rules,
+    out: tuple[Array, ...],
 ) -> None:
-    """The first pass. `raw` and `out` hold the frames of one group."""
+    """The first pass, for a group of so many frames."""
     offsets = _plane(tables.offset, stage, cell)
     gains = _plane(tables.gain, stage, cell)
     masks = _plane(tables.mask, stage, cell)
     decoding, like, bad_bits = rules.decoding, rules.like, rules.bad_bits
-    if len(raw) == _GROUP:
-        a, b, c, d = raw[0, module, 0], raw[1, module, 0], raw[2, module, 0], raw[3, module, 0]
-        to_a, to_b, to_c, to_d = out[0, module], out[1, module], out[2, module], out[3, module]
+    if frames == _GROUP:
+        a, b, c, d = words
+        to_a, to_b, to_c, to_d = out
         for p in range(len(a)):
             gain = gains[p]
             offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
@@ -130,27 +156,24 @@ def _correct_in_one_stage(
             to_c[p] = (_value(c[p], decoding, like) - offset) / gain
             to_d[p] = (_value(d[p], decoding, like) - offset) / gain
         return
-    for frame in range(len(raw)):
-        words, to = raw[frame, module, 0], out[frame, module]
-        for p in range(len(words)):
+    for frame in range(frames):
+        own, to = words[frame], out[frame]
+        for p in range(len(own)):
             gain = gains[p]
             offset = _usable_offset(offsets[p], gain, masks[p] & bad_bits)
-            to[p] = (_value(words[p], decoding, like) - offset) / gain
+            to[p] = (_value(own[p], decoding, like) - offset) / gain
 
 
 @tm.jit
 def _mark(
-    told: Array,
-    module: int,
+    told: tuple[Array, ...],
     cell: int,
     thresholds: Table | None,
     coding: Coding | None,
     marks: NDArray[np.uint8],
 ) -> None:
-    """The second pass. The last plane of `told` has the levels or the codes."""
-    last = len(told) - 1  # A short group repeats its last frame.
-    a, b = told[0, module, -1], told[min(1, last), module, -1]
-    c, d = told[min(2, last), module, -1], told[last, module, -1]
+    """The second pass. `told` has the levels or the codes of a group's frames."""
+    a, b, c, d = told
     if thresholds is not None:
         lower, upper = _plane(thresholds, 0, cell), _plane(thresholds, 1, cell)
         for p in range(len(a)):
@@ -197,18 +220,18 @@ def _correct_and_mark(
 def _list_marked(
     marks: NDArray[np.uint8], listed: NDArray[np.uint32], starts: NDArray[np.uint32]
 ) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-    """The scattered marked pixels, and the first pixels of crowded tiles, as views of the lists."""
+    """The scattered marked pixels, and the first pixels of crowded strips. Both are views."""
     words = marks.view(np.uint64)  # Words of 8 marks that are all 0 are skipped.
     # Every place is written, and kept only if it counts. A branch would often be mispredicted.
     marked_words = np.empty(len(words) + 1, np.uint32)
     count, crowded = np.uint64(0), 0
-    for tile in range(len(words) // _WORDS_IN_TILE):
-        own = range(np.uint64(tile * _WORDS_IN_TILE), np.uint64((tile + 1) * _WORDS_IN_TILE))
+    for strip in range(len(words) // _WORDS_IN_STRIP):
+        own = range(np.uint64(strip * _WORDS_IN_STRIP), np.uint64((strip + 1) * _WORDS_IN_STRIP))
         with_marks = 0
         for word in own:
             with_marks += words[word] != 0
         if with_marks >= _CROWD:
-            starts[crowded] = tile * _TILE
+            starts[crowded] = strip * _STRIP
             crowded += 1
         elif with_marks:
             for word in own:
@@ -280,7 +303,7 @@ def _correct_crowded(
     coding: Coding | None,
     out: Array,
 ) -> int:
-    """As `_correct_marked`, in vectors, for the whole tiles that begin at `starts`.
+    """As `_correct_marked`, in vectors, for the whole strips that begin at `starts`.
 
     The later stages take turns, as the planes of all at once would evict each other from the cache.
     """
@@ -300,7 +323,7 @@ def _correct_crowded(
         for start in starts:
             in_stage = in_none = np.int32(0)
             # Unsigned places and counts of 32 bits keep the vectors wide.
-            for p in range(np.uint64(start), np.uint64(min(start + _TILE, len(words)))):
+            for p in range(np.uint64(start), np.uint64(min(start + _STRIP, len(words)))):
                 is_in_stage, is_told = False, True
                 if thresholds is not None:
                     level = np.float32(told[p])
@@ -344,6 +367,13 @@ def _cell_place(cell_id: float, lookup: CellLookup) -> int:
 
 
 @tm.jit
+def _from_pixel(table: Table | None, pixel: int) -> Table | None:
+    if table is None:
+        return None
+    return Table(table.values[pixel:], table.stage_step, table.cell_step)
+
+
+@tile_loop
 def correct_module(
     raw: Array,
     told: Array,
@@ -354,67 +384,69 @@ def correct_module(
     tables: GainTables,
     rules: Rules,
     out: NDArray[np.float32],
+    without_constants: NDArray[np.int64],
+    tile: Tile,
 ) -> int:
-    """Correct one module of a block.
+    """Correct a tile of one module. It gives 0, or `UNKNOWN_CELL`.
 
     Parameters
     ----------
-    raw, told
-        The words, and what tells their stages, as (frame, module, plane, pixel).
+    raw, told, out
+        The words, what tells their stages, and the photons, as (frame, module, plane, pixel).
     cell_ids, stages
         Each frame's cell, and the stage of those of its pixels that tell no other.
-    out
-        (frame, module, pixel).
-
-    Returns
-    -------
-    int
-        The number of pixels in a stage without constants, or `UNKNOWN_CELL`.
+    without_constants
+        Its one value counts the pixels in a stage without constants.
     """
-    frames, pixels = len(raw), raw.shape[-1]
-    tiles = -(-pixels // _TILE)
-    marks = np.zeros(tiles * _TILE, np.uint8)
-    starts = np.empty(tiles, np.uint32)
-    thresholds, coding = tables.thresholds, rules.coding
-    tells_stages = thresholds is not None or coding is not None
+    first, last, start, end = tile
+    thresholds, coding = _from_pixel(tables.thresholds, start), rules.coding
+    offset, gain = _from_pixel(tables.offset, start), _from_pixel(tables.gain, start)
+    own = GainTables(offset, gain, _from_pixel(tables.mask, start), thresholds)
+
+    strips = -(-(end - start) // _STRIP)
+    marks = np.zeros(strips * _STRIP, np.uint8)
+    starts = np.empty(strips, np.uint32)
     listed = np.empty(len(marks) + 1, np.uint32)
-    lacking = first = 0
-    while first < frames:
+    lacking = 0
+    while first < last:
         cell = _cell_place(cell_ids[first], lookup)
         if cell == UNKNOWN_CELL:
             return UNKNOWN_CELL
         stage = stages[first]
         stop = first + 1
-        while stop < min(first + _GROUP, frames):
+        while stop < min(first + _GROUP, last):
             if cell_ids[stop] != cell_ids[first] or stages[stop] != stage:
                 break
             stop += 1
-        group, group_told, to = raw[first:stop], told[first:stop], out[first:stop]
+        group, frames = (first, stop, start, end), stop - first
+        words, levels = _four(raw, module, 0, group), _four(told, module, -1, group)
+        to = _four(out, module, 0, group)
         first = stop
 
         is_known = 0 <= stage < STAGES and rules.has_constants[stage]
-        if len(group) == 1 and stage == 0 and is_known:
-            words, own_told, row = group[0, module, 0], group_told[0, module, -1], to[0, module]
-            _correct_and_mark(words, own_told, cell, tables, thresholds, rules, coding, marks, row)
+        if frames == 1 and stage == 0 and is_known:
+            _correct_and_mark(
+                words[0], levels[0], cell, own, thresholds, rules, coding, marks, to[0]
+            )
         else:
             if is_known:
-                _correct_in_one_stage(group, module, stage, cell, tables, rules, to)
+                _correct_in_one_stage(words, frames, stage, cell, own, rules, to)
             else:
-                for frame in range(len(to)):
-                    to[frame, module].fill(_NAN)
-                lacking += len(to) * pixels
-            _mark(group_told, module, cell, thresholds, coding, marks)
-        if not tells_stages:
+                for frame in range(frames):
+                    to[frame].fill(_NAN)
+                lacking += frames * (end - start)
+            _mark(levels, cell, thresholds, coding, marks)
+        if thresholds is None and coding is None:
             continue
 
         marked, crowded = _list_marked(marks, listed, starts)
-        for frame in range(len(group) if len(crowded) or len(marked) else 0):
-            words, own_told = group[frame, module, 0], group_told[frame, module, -1]
-            row = to[frame, module]
+        for frame in range(frames if len(crowded) or len(marked) else 0):
+            word, level, row = words[frame], levels[frame], to[frame]
             lacking += _correct_crowded(
-                words, own_told, cell, crowded, tables, thresholds, rules, coding, row
+                word, level, cell, crowded, own, thresholds, rules, coding, row
             )
             lacking += _correct_marked(
-                words, own_told, cell, marked, tables, thresholds, rules, coding, row
+                word, level, cell, marked, own, thresholds, rules, coding, row
             )
-    return lacking
+    without_constants[0] += lacking
+    return 0

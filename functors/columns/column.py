@@ -16,6 +16,7 @@ from ..runtime.buffers import scratch
 from ..runtime.declared import OMITTED, fingerprinted
 from ..runtime.scope import Scope
 from .field import Field, Region, as_index, compose, narrowed, whole
+from .fusion import CannotFuseError, Fusion
 from .stages import Stages
 from .traits import PLAIN, SLIGHT_BYTES, Traits
 
@@ -88,6 +89,10 @@ class Selection:
     def staged(self, column: Column, stages: Stages) -> int:
         """The place of the stage that gives the column's rows. It is added only once."""
         return stages.once((column, self), functools.partial(column.stage, self, stages))
+
+    def fused(self, column: Column, fusion: Fusion) -> Any:
+        """What `Column.fuse` gives for the column's rows. It is added only once."""
+        return fusion.once((column, self), functools.partial(column.fuse, self, fusion))
 
     def pulled(self, stages: Stages, read: Callable[[Selection], Array]) -> int:
         """Add a stage that reads each block as a selection, which all such stages share."""
@@ -179,6 +184,15 @@ class Column:
             return out
 
         return stages.add(read)
+
+    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
+        """As `stage`, for a compiled chain. Call ``selection.fused``.
+
+        It gives the array from which tile loops take the rows, or raises `CannotFuseError`.
+        """
+        if not self.traits.slight:
+            raise CannotFuseError
+        return selection.get(self).array
 
     def has_rows(self, selection: Selection) -> bool:
         """Whether it is known to have each of these single rows."""
@@ -310,6 +324,9 @@ class Rerouted(_RowByRow):
 
     def stage(self, selection: Selection, stages: Stages) -> int:
         return selection.staged(self.inputs[0], stages)
+
+    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
+        return selection.fused(self.inputs[0], fusion)
 
     def narrow(self, region: Region) -> Column:
         return crop(self.uncut, compose(self.region, region))

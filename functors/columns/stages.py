@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
+from .fusion import Fusion
+
 # Gets a block's place among the rows, and what the earlier stages have made of that block.
 Stage = Callable[[slice, list[Any]], object]
 
@@ -21,6 +23,9 @@ class ModuleSums(Protocol):
 
     def add_module(self, module: int, stages: Stages) -> None:
         """Add the stages that work out one module's part of the sums."""
+
+    def fuse_module(self, module: int, fusion: Fusion) -> None:
+        """The same for a compiled chain, unless it raises `CannotFuseError`."""
 
     def advise(self, module: int) -> None:
         """Hint that this module's rows will be read soon."""

@@ -12,6 +12,7 @@ from ..runtime.clock import clock
 from ..runtime.declared import fingerprinted
 from .column import Column, Fill, Selection, Values, uncut_axes
 from .field import Field, Region, as_index, compose, narrowed, whole
+from .fusion import CannotFuseError, Fusion
 from .stages import Stages
 from .traits import Traits
 
@@ -43,6 +44,10 @@ class Store:
     def filler(self, rows: Array, box: tuple[range, ...]) -> Fill:
         """`read` for runs of these rows. A store may look them all up beforehand."""
         return lambda run, out: self.read(rows[run], box, out)
+
+    def fuse(self, rows: Array, box: tuple[range, ...], out: Array, fusion: Fusion) -> None:
+        """Add a compiled loop that reads each block of these rows into the ring `out`."""
+        raise CannotFuseError
 
     def prepare(self, first: Array, counts: Array) -> None:
         """Do what workers should inherit, before these runs of rows are read."""
@@ -106,6 +111,17 @@ class Stored(Column):
             return out
 
         return stages.add(read)
+
+    def fuse(self, selection: Selection, fusion: Fusion) -> Array:
+        if self.traits.slight:
+            return selection.get(self).array
+        return self.fuse_rows(self._rows(selection)[0], fusion)
+
+    def fuse_rows(self, rows: Array, fusion: Fusion) -> Array:
+        """The buffer that a chain reads these rows of the store into."""
+        out = scratch((fusion.block_rows, *self.field.shape), self.field.dtype)
+        self.store.fuse(rows, self._box, out, fusion)
+        return out
 
     def reader(self, selection: Selection) -> Fill:
         return self.reader_of(self._rows(selection)[0])

@@ -41,6 +41,10 @@ class Table(NamedTuple):
     regular: bool
     fill: Array | None
 
+    @property
+    def nbytes(self) -> int:
+        return self.offsets.nbytes + (0 if self.sizes is None else self.sizes.nbytes)
+
 
 def list_chunks(dataset: h5py.Dataset, layout: Layout) -> Table:
     """The table of a dataset that can be read directly."""

@@ -18,17 +18,24 @@ from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
+from .chunks import Table, list_chunks
 from .direct import Direct, Filtered
-from .files import ChangedError, opened, stamp_of
+from .files import ChangedError, open_for_writing, opened, stamp_of
 from .layout import Layout, check_unchanged, layout_of
 from .library import Reader
 from .names import LIBRARY_ERRORS, find_dataset
+from .remembered import Key, Remembered, key_of
 from .virtual import Virtual
 
 if TYPE_CHECKING:
     import h5py
 
 _MOST_NESTED = 8
+_LAYOUT_BYTES = 2048
+
+_listings: Remembered[tuple[Layout, Table]] = Remembered(
+    most=16 << 20, size=lambda listing: _LAYOUT_BYTES + listing[1].nbytes
+)
 
 
 @fingerprinted("Part", derived="_reader checks depth owner")
@@ -40,7 +47,7 @@ class Part:
     owner
         Shared by the parts that are read one after another, which need one cached chunk in all.
     checks
-        Called with the file and the layout at each inspection, to refuse what is unexpected.
+        Called with the layout at each inspection, to refuse what is unexpected.
     depth
         How many virtual datasets lead to this one.
     """
@@ -51,7 +58,7 @@ class Part:
         self.path = path
         self.name = name
         self.owner: object = None
-        self.checks: list[Callable[[h5py.File, Layout], None]] = []
+        self.checks: list[Callable[[Layout], None]] = []
         self.depth = 0
         self._reader: Reader | None = None
 
@@ -73,10 +80,10 @@ class Part:
     def inspect(self) -> Iterator[tuple[h5py.Dataset, Layout]]:
         """The open dataset and its checked layout."""
         try:
-            with self._open() as (file, dataset):
+            with self._open() as (_, dataset):
                 layout = layout_of(dataset, self.name)
                 for check in self.checks:
-                    check(file, layout)
+                    check(layout)
                 yield dataset, layout
         except DataError:
             raise
@@ -87,9 +94,30 @@ class Part:
         """What reads the dataset. Making it lists the chunks."""
         reader = self._reader
         if reader is None:
-            with self.inspect() as (dataset, layout):
-                self._see(layout)
-                reader = self._reader = self._make_reader(dataset, layout)
+            key = self._key(open_for_writing)
+            reader = self._reader = self._recalled(key) or self._listed(key)
+        return reader
+
+    def _key(self, writing: Callable[[], set[int]]) -> Key | None:
+        """The key of its listing. A dataset that the user has open is always asked itself."""
+        return key_of(self.path, self.name, writing) if type(self) is Part else None
+
+    def _recalled(self, key: Key | None) -> Reader | None:
+        if (listing := _listings.get(key)) is None:
+            return None
+        layout, table = listing
+        for check in self.checks:
+            check(layout)
+        self._see(layout)
+        return self._direct(layout, table)
+
+    def _listed(self, key: Key | None) -> Reader:
+        with self.inspect() as (dataset, layout):
+            self._see(layout)
+            reader = self._make_reader(dataset, layout)
+        # Behind an external link lies another file, whose changes the key would not show.
+        if isinstance(reader, Direct) and key == (layout.path, layout.stamp, self.name):
+            _listings.put(key, (layout, reader.table))
         return reader
 
     def _see(self, layout: Layout, rows: Array | None = None) -> None:
@@ -125,7 +153,10 @@ class Part:
             return Virtual(self.path, layout, self.owner, dataset, self._source)
         if layout.reason is not None:
             return Reader(self.path, layout, self.owner)
-        return (Filtered if layout.filters else Direct)(self.path, layout, self.owner, dataset)
+        return self._direct(layout, list_chunks(dataset, layout))
+
+    def _direct(self, layout: Layout, table: Table) -> Direct:
+        return (Filtered if layout.filters else Direct)(self.path, layout, self.owner, table)
 
     def _source(self, path: str, name: str, lane: object) -> Part:
         """A source of this virtual dataset. Those in one `lane` fill the same part of a row."""
@@ -168,6 +199,7 @@ class Part:
             if stamp is None or stamp.inode in writing():
                 self._reader = None
         with contextlib.suppress(DataError), contextlib.ExitStack() as held:
+            self._reader = self._reader or self._recalled(self._key(writing))
             if self.on_disk and self._reader is None:  # Other keys are in the same file.
                 held.enter_context(opened(self.path, keep=True))
             self.current().prepare(first, stop)
@@ -180,6 +212,9 @@ class Part:
 
     def chunk_rows(self) -> int:
         """How many rows are compressed together, here or in the first source."""
+        self._reader = self._reader or self._recalled(self._key(open_for_writing))
+        if isinstance(self._reader, Direct):
+            return self._reader.layout.chunk_rows
         with self.inspect() as (_, layout):
             if layout.kind != "virtual":
                 return layout.chunk_rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +14,13 @@ from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
 from ..runtime.slabs import Box
-from .chunks import DOUBTFUL, list_chunks
+from .chunks import DOUBTFUL, Table
 from .decode import CorruptError, Decoder
 from .extents import Extent, extents
 from .files import Handle, check_descriptor, descriptor, truncated
 from .layout import Layout
 from .library import Reader, unreadable
 from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_runs
-
-if TYPE_CHECKING:
-    import h5py
 
 _MOST_STAGED = 4 << 20
 _COMPILED_FROM = 1 << 20
@@ -62,12 +59,12 @@ class Located(NamedTuple):
 class Direct(Reader):
     """Reads unfiltered data: only the bytes that are wanted, into the caller's memory."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, dataset: h5py.Dataset) -> None:
+    def __init__(self, path: str, layout: Layout, owner: object, table: Table) -> None:
         super().__init__(path, layout, owner)
         assert layout.stamp is not None
         self.stamp = layout.stamp
         self.dtype = layout.dtype
-        self.table = list_chunks(dataset, layout)
+        self.table = table
         self.depth = self.table.shape[0]
         self.geometry = (layout.shape[1:], self.table.shape[1:], layout.dtype.itemsize)
         self.row_bytes = math.prod(self.table.shape[1:]) * layout.dtype.itemsize
@@ -197,8 +194,8 @@ def _is_one_run_like(extent: Extent, other: Extent) -> bool:
 class Filtered(Direct):
     """Reads compressed chunks."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, dataset: h5py.Dataset) -> None:
-        super().__init__(path, layout, owner, dataset)
+    def __init__(self, path: str, layout: Layout, owner: object, table: Table) -> None:
+        super().__init__(path, layout, owner, table)
         itemsize = layout.dtype.itemsize
         large = math.prod(layout.shape) * itemsize >= _COMPILED_FROM
         filters = [entry.name for entry in layout.filters]

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..columns.column import Fill
+from ..columns.fusion import Fusion
 from ..columns.stored import Store
 from ..errors import DataError
 from ..runtime.arrays import Array, starts
@@ -25,6 +26,7 @@ from .dataset import Part, native
 from .direct import Direct
 from .files import open_for_writing
 from .filler import Found, fast_filler
+from .fused_read import fuse_read
 from .layout import Layout
 
 _MOST_ROWS = 1 << 56  # So that no sum of row numbers overflows.
@@ -39,7 +41,7 @@ class _Expected:
     dtype: np.dtype[np.generic]
     origin: str
 
-    def __call__(self, file: object, layout: Layout) -> None:
+    def __call__(self, layout: Layout) -> None:
         same = layout.shape[1:] == self.shape and native(layout.dtype) == native(self.dtype)
         # Writers give a dataset without rows whatever shape they like.
         if layout.shape[0] and not same:
@@ -110,7 +112,7 @@ class Stack(Store):
         filled = [layout for layout in layouts if layout.shape[0]] or layouts[:1]
         expected = _Expected(filled[0].shape[1:], native(filled[0].dtype), f"{filled[0]} has")
         for layout in filled:
-            expected(None, layout)
+            expected(layout)
         if all(layout.kind != "virtual" for layout in filled):
             self.chunk_rows = max(layout.chunk_rows for layout in filled)
         return expected, [layout.shape[0] for layout in layouts]
@@ -157,6 +159,9 @@ class Stack(Store):
 
     def filler(self, rows: Array, box: Box) -> Fill:
         return fast_filler(len(rows), list(self.locate(rows, box)), super().filler(rows, box))
+
+    def fuse(self, rows: Array, box: Box, out: Array, fusion: Fusion) -> None:
+        fuse_read(len(rows), self.locate(rows, box), out, fusion)
 
     def locate(self, rows: Array, box: Box) -> Iterator[Found]:
         """Where the rows lie that the hot path can read. It is left to `read` to name faults."""

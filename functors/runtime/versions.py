@@ -44,9 +44,7 @@ class Watch:
         self._remote: dict[str, Stamp] = {}
 
     def see(self, reader: object, path: str, stamp: Stamp) -> None:
-        first = self._seen.setdefault(reader, {}).setdefault(path, stamp)
-        if change := _change(first, stamp):
-            raise _mixed(path, change)
+        check_same(path, self._seen.setdefault(reader, {}).setdefault(path, stamp), stamp)
 
     def read_elsewhere(self, paths: Iterable[str]) -> None:
         """Note the files that workers on other computers are about to read."""
@@ -82,6 +80,12 @@ def see(reader: object, path: str, stamp: Stamp) -> None:
     """Note the version that a reader has found. It must be the one that this call began with."""
     for watch in _watches[-1:]:
         watch.see(reader, path, stamp)
+
+
+def check_same(path: str, first: Stamp, now: Stamp) -> None:
+    """Raise if a file's contents have changed between two stamps."""
+    if change := _change(first, now):
+        raise _mixed(path, change)
 
 
 def _stamp_of_file(path: str) -> Stamp | None:

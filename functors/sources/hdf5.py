@@ -286,7 +286,7 @@ class _SameIds:
     count: int
     digest: bytes
 
-    def __call__(self, file: h5py.File, layout: Layout) -> None:
+    def __call__(self, layout: Layout) -> None:
         if stamp_of(self.path) == self.stamp:
             return
         if _digest(_read_ids(Part(self.path, self.name))[: self.count]) != self.digest:

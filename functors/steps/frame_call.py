@@ -13,6 +13,7 @@ import numpy as np
 from ..columns.align import beside, check_pair
 from ..columns.column import Column, Rerouted, Selection, Values, crop, shared
 from ..columns.field import Field, Name, Region, compose, narrowed, whole
+from ..columns.fusion import CannotFuseError, Fusion
 from ..columns.objects import as_array, conform
 from ..columns.stages import Stages
 from ..columns.traits import Traits
@@ -244,6 +245,25 @@ class FrameCall(Column):
 
         return stages.add(run)
 
+    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
+        """The buffer of the image that the step makes."""
+        if self.adds_up or self.outputs is None or self.outputs.keys() != {None}:
+            raise CannotFuseError
+        return self.fuse_function(selection, fusion)
+
+    def fuse_function(self, selection: Selection, fusion: Fusion) -> Any:
+        """Add the tile loop of this region's step. Only the project's own steps have one."""
+        kind = type(self.cutting.function)
+        if self.as_dict or not is_built_in(kind) or "_fuse" not in vars(kind):
+            raise CannotFuseError
+        if not all(column.has_rows(selection) for column in self.named.values()):
+            raise CannotFuseError
+        arrays = {name: selection.fused(column, fusion) for name, column in self.named.items()}
+        keywords = {key: name and arrays[name] for key, name in self.keywords.items()}
+        step: Any = self.function_for(self.region, selection)
+        pixels = self.field.size
+        return step._fuse(fusion, len(selection), pixels, arrays[self.main], **keywords)
+
     def _staged(self, name: Name, selection: Selection, stages: Stages) -> int:
         return staged_beside(selection, self.named[name], stages, self.ids, (self.main, name))
 
@@ -303,20 +323,23 @@ class _ModuleSums:
     def add_module(self, module: int, stages: Stages) -> None:
         call = self._call.within(self._regions[module])
         place = call.stage_function(self._selection, stages, None)
-        totals, size = self._totals, len(self._selection)
+        stages.add(lambda rows, made: self._add(module, rows, made[place]))
 
-        def add(rows: slice, made: list[Any]) -> None:
-            for name, sums in made[place].items():
-                if module:
-                    totals[name][rows] += sums
-                    continue
-                if name not in totals:
-                    totals[name] = np.empty((size, *sums.shape[1:]), sums.dtype)
-                if type(sums) is not np.ndarray or sums.dtype != totals[name].dtype:
-                    totals[name] = _widened(totals[name], sums)
-                totals[name][rows] = sums
+    def fuse_module(self, module: int, fusion: Fusion) -> None:
+        results = self._call.within(self._regions[module]).fuse_function(self._selection, fusion)
+        fusion.at_end(lambda: self._add(module, slice(None), results))
 
-        stages.add(add)
+    def _add(self, module: int, rows: slice, results: Results) -> None:
+        totals = self._totals
+        for name, sums in results.items():
+            if module:
+                totals[name][rows] += sums
+                continue
+            if name not in totals:
+                totals[name] = np.empty((len(self._selection), *sums.shape[1:]), sums.dtype)
+            if type(sums) is not np.ndarray or sums.dtype != totals[name].dtype:
+                totals[name] = _widened(totals[name], sums)
+            totals[name][rows] = sums
 
     def finished(self, rows: slice, made: list[Any]) -> Results:
         totals = {name: total[rows] for name, total in self._totals.items()}
@@ -362,6 +385,9 @@ class Output(Column):
             return self._conformed(array)
 
         return stages.add(pick)
+
+    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
+        return selection.fused(self.call, fusion)
 
     def narrow(self, region: Region) -> Column:
         """Run the step on as little of its input as its declaration allows."""

@@ -12,6 +12,7 @@ import numpy as np
 from ..functors.columns.align import beside
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.field import Name
+from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.columns.stages import Stages
 from ..functors.runtime.arrays import Array, expand, is_masked, unknown
 from ..functors.steps.frame_call import staged_beside
@@ -90,17 +91,38 @@ class Intake:
 
         stages.add(update)
 
+    def fuse(self, selection: Selection, fusion: Fusion) -> None:
+        """Add the reducer's tile loop to a chain, if it has one and takes all of these rows."""
+        feed, state = self.feed, self.target
+        is_plain = not feed.others and feed.pixels is None and self._has_stored_choosers
+        if not is_plain or not isinstance(state, State) or not state.has_tile_loop:
+            raise CannotFuseError
+        values = selection.fused(feed.values, fusion)
+        notes = selection.once(self, self._stored_notes)
+        if notes.keep is not None or type(values) is not np.ndarray:
+            raise CannotFuseError
+        state.fuse(fusion, Batch(values, None, *notes[1:], {}), feed.values.field.size)
+
+    @property
+    def _has_stored_choosers(self) -> bool:
+        return all(column.traits.slight for _, column in self.feed.choosers)
+
+    def _stored_notes(self, selection: Selection) -> _Notes:
+        """This counts the unlabelled rows, so it is called only once for each selection."""
+        assert selection.row is not None
+        choosers = [self._lined_up(*chooser, selection) for chooser in self.feed.choosers]
+        return self._notes(selection.index, selection.row, choosers)
+
     def _stage_notes(self, selection: Selection, stages: Stages) -> _NotesOf:
         """Stored labels are looked up now for all rows. Computed ones have to wait for a block."""
         feed, index, row = self.feed, selection.index, selection.row
         assert row is not None
-        if not all(column.traits.slight for _, column in feed.choosers):
+        if not self._has_stored_choosers:
             places = [self._side(*chooser, selection, stages) for chooser in feed.choosers]
             return lambda rows, made: self._notes(
                 index[rows], row[rows], [made[at] for at in places]
             )
-        choosers = [self._lined_up(*chooser, selection) for chooser in feed.choosers]
-        keep, group, weights, kept_index, frame = self._notes(index, row, choosers)
+        keep, group, weights, kept_index, frame = selection.once(self, self._stored_notes)
         kept_before = None if keep is None else np.append(0, keep.cumsum()).tolist()
         make = tuple.__new__  # Unlike the class, this is no Python call.
 

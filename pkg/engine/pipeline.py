@@ -7,24 +7,30 @@
             for each block of a few frames:      read, steps, updates, all within the cache
         the reducers of small values, such as a count for each frame, take the whole window
 
-Rows that cannot be set up ahead, such as those after a filter, are pulled block by block.
+Where all of a region's steps and reducers have tile loops, they run as one compiled chain in place
+of that list. Rows that cannot be set up ahead, such as those after a filter, are pulled block by
+block.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..functors.columns.column import Column, Selection, Values, sharing_regions
-from ..functors.columns.stages import Stages
+from ..functors.columns.fusion import CannotFuseError, Fusion
+from ..functors.columns.stages import ModuleSums, Stages
 from ..functors.runtime.arrays import Array, concatenate, expand
 from ..functors.steps.frame_call import staged_beside
 from ..planning.plan import Stream
+from ..planning.tuning import Tuning
 from ..workers.job import Worker
 from .intake import Intake
 from .windows import Windows
+
+_FUSED_BLOCKS_AT_ONCE = 16
 
 
 class Pipeline:
@@ -48,6 +54,7 @@ class Pipeline:
         gathered: Sequence[Intake],
         regions: dict[Hashable, Any],
         worker: Worker,
+        tuning: Tuning,
     ) -> None:
         self._stream = stream
         self._windows = windows
@@ -55,6 +62,7 @@ class Pipeline:
         self._gathered = gathered
         self._regions = regions
         self._worker = worker
+        self._tuning = tuning
         self._intakes = [*(intake for turn in turns for intake in turn), *gathered]
         self.failed_trains: Array | None = None
 
@@ -84,11 +92,13 @@ class Pipeline:
     def _turn_by_turn(self, window: Selection, blocks: list[slice]) -> None:
         for number, intakes in enumerate(self._turns):
             stages = Stages()
-            for intake in intakes:
-                intake.stage(window, stages)
             # The small values are made of the same reads. They go with whole rows, in one turn.
             small = self._gather(window, stages) if number == 0 else {}
-            self._each_block(window, blocks, stages)
+            if not small and self._run_fused(window, intakes):
+                continue
+            for intake in intakes:
+                intake.stage(window, stages)
+            self._each_block(window, blocks, stages.run)
             _hand_over(window, small)
 
     def _module_by_module(self, window: Selection, blocks: list[slice]) -> None:
@@ -103,17 +113,54 @@ class Pipeline:
             if self._windows.scattered and turns > 1:
                 for each in adding:
                     each.advise(module)
+            if self._run_fused(window, intakes, adding, module):
+                continue
             stages = Stages()
             for each in adding:
                 each.add_module(module, stages)
             for intake in intakes:
                 intake.stage(window, stages)
-            self._each_block(window, blocks, stages)
+            self._each_block(window, blocks, stages.run)
         # A stage that pulls its rows works on whole frames, so it takes them one at a time.
         step = 1 if after_sums.pulls else len(window)
         rows = [slice(start, start + step) for start in range(0, len(window), step)]
-        self._each_block(window, rows, after_sums)
+        self._each_block(window, rows, after_sums.run)
         _hand_over(window, small)
+
+    def _run_fused(
+        self,
+        window: Selection,
+        intakes: Sequence[Intake],
+        adding: Sequence[ModuleSums] = (),
+        module: int = 0,
+    ) -> bool:
+        """Do a turn as one compiled chain, and tell whether that could be done."""
+        if not self._tuning.tile_pixels or not (intakes or adding):
+            return False
+        fusion = Fusion(self._fused_block_rows, self._tuning.tile_pixels)
+        with fusion.held:
+            try:
+                for each in adding:
+                    each.fuse_module(module, fusion)
+                for intake in intakes:
+                    intake.fuse(window, fusion)
+            except CannotFuseError:
+                return False
+            # Python has its turn now and then, to show the caller which trains are in hand.
+            step, rows = _FUSED_BLOCKS_AT_ONCE * fusion.block_rows, len(window)
+            blocks = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+            self._each_block(window, blocks, fusion.runner())
+            fusion.end()
+        return True
+
+    @property
+    def _fused_block_rows(self) -> int:
+        """With no Python between them, blocks can be small enough for the second cache."""
+        planned = self._stream.block_rows
+        small = planned * self._tuning.fused_block_bytes // self._tuning.block_bytes
+        # Loops with a table or a sum for each pixel load it once for four rows.
+        together = 4 if any(self._turns) or self._windows.scattered else 1
+        return min(max(small // together, 1) * together, planned)
 
     def _gather(self, window: Selection, stages: Stages) -> dict[Column, list[Array]]:
         """Add a stage that keeps each block of the columns that the gathered reducers read."""
@@ -133,11 +180,13 @@ class Pipeline:
             stages.add(keep)
         return kept
 
-    def _each_block(self, window: Selection, blocks: list[slice], stages: Stages) -> None:
+    def _each_block(
+        self, window: Selection, blocks: list[slice], run: Callable[[slice], None]
+    ) -> None:
         starts = [block.start for block in blocks]
         firsts = np.minimum.reduceat(window.index, starts).tolist()
         lasts = np.maximum.reduceat(window.index, starts).tolist()
-        focus, run = self._worker.focus, stages.run
+        focus = self._worker.focus
         for block, first, last in zip(blocks, firsts, lasts, strict=True):
             focus(first, last)
             try:

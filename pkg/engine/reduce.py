@@ -13,8 +13,10 @@ import numpy as np
 
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
+from ..functors.h5.fused_read import compile_read
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
+from ..functors.runtime.tiles import compile_chains, has_tile_loops
 from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..planning.labels import Labeller
@@ -132,6 +134,8 @@ class Reduction:
             raise
         for census in self.censuses:
             census.check_names()
+        is_large = self.plan.bytes_to_read >= tuning.least_fused_bytes
+        self._tuning = tuning if is_large else tuning.unfused()
         self._sizes = _share_sizes(self.plan, self.censuses)
         self.collectors: dict[int, Collector] = {}
         self.tallies: list[collections.Counter[str]] = []
@@ -177,6 +181,9 @@ class Reduction:
                 each.sink.resume(each.receipts, self.finished)
             if not self.finished:
                 self.call.prepare(self.columns)
+                if self._tuning.tile_pixels and has_tile_loops():
+                    compile_read()
+                    compile_chains()
             self.call.planned()
             with self._workers:
                 self._start_workers()
@@ -233,6 +240,7 @@ class Reduction:
             skips=options.skips,
             atomic=True,
             plan=self.plan,
+            tuning=self._tuning,
             censuses=self.censuses,
             dropped=self._dropped,
             outputs=outputs,

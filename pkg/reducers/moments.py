@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..functors.columns.field import Field, Name
+from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
+from ..functors.runtime.tiles import Tile, TileLoop, all_of, piece, tile_loop
 from .base import About, Arrays, Attributes, Batch, Slot
 from .combining import Outputs, pool_means, pool_spreads
-from .numeric import flat, loop_rows, require_real
+from .numeric import buffer_rows, flat, loop_rows, require_real
 from .sums import Counting
 
 if TYPE_CHECKING:
@@ -27,25 +30,30 @@ if TYPE_CHECKING:
 _MOST_EXACT_ROWS = 2**31
 
 
-@jit
-def _add_exact(total: Any, squares: Any, rows: Any, group: Any) -> None:
-    i = 0
-    while i < len(rows):
-        s, q = total[group[i]], squares[group[i]]
-        if i + 3 < len(rows) and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            r0, r1, r2, r3 = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+@tile_loop
+def _add_exact(total: Array, squares: Array, rows: Array, group: Array, tile: Tile) -> int:
+    i, stop = tile[:2]
+    while i < stop:
+        s, q, r0 = (
+            piece(total, group[i], tile),
+            piece(squares, group[i], tile),
+            piece(rows, i, tile),
+        )
+        if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+            r1, r2 = piece(rows, i + 1, tile), piece(rows, i + 2, tile)
+            r3 = piece(rows, i + 3, tile)
             for p in range(len(s)):
                 a, b, c, d = np.int64(r0[p]), np.int64(r1[p]), np.int64(r2[p]), np.int64(r3[p])
                 s[p] += a + b + c + d
                 q[p] += a * a + b * b + c * c + d * d
             i += 4
         else:
-            r0 = rows[i]
             for p in range(len(s)):
                 a = np.int64(r0[p])
                 s[p] += a
                 q[p] += a * a
             i += 1
+    return 0
 
 
 @jit
@@ -79,16 +87,17 @@ def _follow_heavy(k: Any, s: Any, q: Any, n: Any, row: Any, w: float) -> None:
             k[p] = x
 
 
-@jit
+@tile_loop
 def _add_shifted(
-    shift: Any, total: Any, squares: Any, weight: Any, rows: Any, group: Any, weights: Any
-) -> bool:
-    """A pixel's first finite value becomes its shift. Tells whether there was a NaN."""
-    holes = False
-    for i in range(len(rows)):
-        g, row = group[i], rows[i]
-        k, s, q, n = shift[g], total[g], squares[g], weight[g]
-        w = 1.0
+    sums: tuple[Array, ...], absent: Array, rows: Array, group: Array, weights: Array, tile: Tile
+) -> int:
+    """A pixel's first finite value becomes its shift. NaN is counted, unless `absent` is empty."""
+    shift, total, squares, weight = sums
+    for i in range(tile[0], tile[1]):
+        g, row = group[i], piece(rows, i, tile)
+        k, s = piece(shift, g, tile), piece(total, g, tile)
+        q, n = piece(squares, g, tile), piece(weight, g, tile)
+        w, holes = 1.0, False
         if len(weights):
             w = weights[i]
             _follow_heavy(k, s, q, n, row, w)
@@ -102,7 +111,11 @@ def _add_shifted(
             q[p] += w * d * d
             n[p] += w if used else 0.0
             holes |= x != x
-    return holes
+        if holes and len(absent):
+            lacking = piece(absent, g, tile)
+            for p in range(len(row)):
+                lacking[p] += row[p] != row[p]
+    return 0
 
 
 @jit
@@ -123,6 +136,17 @@ def _merge_shifted(k: Any, s: Any, q: Any, n: Any, k2: Any, s2: Any, q2: Any, n2
 
 
 _SHIFTED = ("shift", "sum", "squares", "weight")
+
+
+def _moments_loop(state: Arrays, rows: Array, batch: Batch) -> tuple[TileLoop, tuple[object, ...]]:
+    if "shift" not in state:
+        return _add_exact, (flat(state["sum"]), flat(state["squares"]), rows, batch.group)
+    sums = tuple(flat(state[name]) for name in _SHIFTED)
+    absent = flat(state["absent"])
+    if batch.mask is not None:  # What is masked has been counted.
+        absent = absent[:0]
+    weights = np.empty(0) if batch.weights is None else batch.weights
+    return _add_shifted, (sums, absent, rows, batch.group, weights)
 
 
 @suggests_options()
@@ -177,17 +201,18 @@ class MeanStd(Counting):
     def update(self, state: Arrays, batch: Batch) -> None:
         super().update(state, batch)
         rows = loop_rows(batch.values)
-        if "shift" not in state:
-            _add_exact(flat(state["sum"]), flat(state["squares"]), rows, batch.group)
-            return
-        if batch.mask is not None:
+        if batch.mask is not None and "shift" in state:
             rows = np.where(flat(batch.mask), np.nan, rows)
-        weights = np.empty(0) if batch.weights is None else batch.weights
-        if (weights < 0).any():
-            raise DataError(f"{self!r} got a negative weight, {weights.min()}.")
-        holes = _add_shifted(*(flat(state[name]) for name in _SHIFTED), rows, batch.group, weights)
-        if holes and batch.mask is None:
-            self._count_masked(state, np.isnan(rows), batch.group)
+        if batch.weights is not None and (batch.weights < 0).any():
+            raise DataError(f"{self!r} got a negative weight, {batch.weights.min()}.")
+        loop, arguments = _moments_loop(state, rows, batch)
+        loop(*arguments, all_of(rows))
+
+    def _fuse(self, fusion: Fusion, state: Arrays, batch: Batch, pixels: int) -> None:
+        if batch.weights is not None and (batch.weights < 0).any():
+            raise CannotFuseError
+        fusion.call(*_moments_loop(state, buffer_rows(batch.values), batch), pixels)
+        fusion.at_end(lambda: Counting.update(self, state, batch))
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         if "shift" in state:

@@ -18,8 +18,11 @@ import trainmap as tm
 from trainmap import kernels
 
 SHAPE = (12, 50)
-# Two modules of decorators, and the one decoder of text that all readers of files share.
+# Two modules of decorators, the one decoder of text that all readers of files share, and two
+# modules for compiled chains, which change only the speed.
 PRIVATE_BUT_ALLOWED = (
+    "functors.columns.fusion",
+    "functors.runtime.tiles",
     "functors.runtime.declared",
     "functors.runtime.public",
     "functors.files.text",

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...columns.column import Column, Fill, Selection, Values
 from ...columns.field import Field, Region, narrowed, whole
+from ...columns.fusion import CannotFuseError, Fusion
 from ...columns.stages import Stages
 from ...columns.stored import Stored
 from ...runtime.arrays import Array, is_masked
@@ -89,6 +90,16 @@ class Modules(Column):
 
         return fill
 
+    def fuse(self, selection: Selection, fusion: Fusion) -> Array:
+        """Chains take one module at a time."""
+        if self.traits.slight:
+            return selection.get(self).array
+        entry, row, _ = self.locate(selection)
+        index, part = selection.index[entry], self.inputs[0]
+        if len(self.inputs) > 1 or not part.counts[index].all():
+            raise CannotFuseError
+        return part.fuse_rows(part.first[index] + row, fusion).reshape(-1, *self.field.shape)
+
     def narrow(self, region: Region) -> Modules:
         parts, within = self.inputs, region
         if self.field.modules is not None:
@@ -129,6 +140,11 @@ class Absence(Column):
             return super().stage(selection, stages)
         zeros = np.broadcast_to(np.uint32(0), (len(selection), *self.field.shape))
         return stages.add(lambda rows, made: zeros[rows])
+
+    def fuse(self, selection: Selection, fusion: Fusion) -> None:
+        """With no module absent, there is no mask."""
+        if self.absent[selection.index].any():
+            raise CannotFuseError
 
     def items(self, selection: Selection) -> list[Any]:
         """A kernel may change its data. The pages of ``np.zeros`` cost nothing until it does."""

@@ -7,8 +7,7 @@ import dataclasses
 import functools
 import os
 import re
-import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from ...columns.field import Field
 from ...columns.stored import Stored
 from ...errors import DataError
-from ...h5.files import stamp_of
+from ...h5.remembered import Remembered
 from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
 from ...runtime.fork import forked_map
@@ -28,14 +27,14 @@ _SEQUENCE = re.compile(r"-S\d+\.h5$")
 # Planning allocates for each row, so an index that claims more in one file is checked first.
 _PLAUSIBLE_ROWS = 1 << 22
 
-# A notebook wraps one run again and again, so the indexes of unchanged files are kept.
-_remembered: dict[object, FileIndex] = {}
-_MOST_REMEMBERED = 1024
-# Of the files that were not selected, only the framed groups are kept, so many more fit.
 _Group = tuple[str, str]  # A source, and one of its index groups.
-_framed_in: dict[object, frozenset[_Group]] = {}
-_MOST_FRAMED_IN = 1 << 16
-_SETTLING_NS = 3_000_000_000
+
+_indexes: Remembered[FileIndex] = Remembered(most=1024)
+_headers: Remembered[list[dict[str, Header]]] = Remembered(
+    most=1 << 16, size=lambda groups: 1 + sum(map(len, groups))
+)
+# Of the files that were not selected, only the framed groups are kept, so many more fit.
+_framed: Remembered[frozenset[_Group]] = Remembered(most=1 << 16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +146,8 @@ class RunIndex:
             by_file[rows.files[0] if rows.files else self._example(rows)].append(rows)
         asked = [(path, [_asked(rows) for rows in listed]) for path, listed in by_file.items()]
         found: dict[str, dict[str, Key]] = {request.source: {} for request in self.requests}
-        for listed, answers in zip(by_file.values(), forked_map(read_headers, asked), strict=True):
+        answered = _headers.read_all(read_headers, asked)
+        for listed, answers in zip(by_file.values(), answered, strict=True):
             for rows, headers in zip(listed, answers, strict=True):
                 for key, header in headers.items():
                     found[rows.request.source][key] = Key(_column(rows, key, header), header)
@@ -233,16 +233,8 @@ class RunIndex:
                 for path in paths - set(request.files):
                     wanted[path] += [(request.source, group) for group in groups]
 
-        keys = {path: _settled(path, tuple(groups)) for path, groups in wanted.items()}
-        unread = [path for path, key in keys.items() if key not in _framed_in]
-        read = forked_map(_framed_groups, [(path, wanted[path]) for path in unread])
-        found = [_framed_in[key] for key in keys.values() if key in _framed_in]
-        if len(_framed_in) > _MOST_FRAMED_IN:
-            _framed_in.clear()
-        for path, framed in zip(unread, read, strict=True):
-            if keys[path] is not None:
-                _framed_in[keys[path]] = framed
-        return {group for framed in (*found, *read) for group in framed}
+        found = _framed.read_all(_framed_groups, list(wanted.items()))
+        return {group for framed in found for group in framed}
 
 
 def _end_to_end(arrays: Sequence[Array], dtype: type[np.generic]) -> Array:
@@ -282,26 +274,7 @@ def _scan(requests: Iterable[Request]) -> dict[str, FileIndex]:
     for request in requests:
         for path in request.files:
             wanted[path][request.source] = None if request.groups is None else list(request.groups)
-    keys = {path: _settled(path, repr(sources)) for path, sources in wanted.items()}
-    found = {path: _remembered.get(key) for path, key in keys.items()}
-    unread = [(path, wanted[path]) for path, index in found.items() if index is None]
-    read = forked_map(read_index, unread)
-    if len(_remembered) + len(unread) > _MOST_REMEMBERED:
-        _remembered.clear()
-    for (path, _), index in zip(unread, read, strict=True):
-        found[path] = index
-        if keys[path] is not None:
-            _remembered[keys[path]] = index
-    return {path: index for path, index in found.items() if index is not None}
-
-
-def _settled(path: str, wanted: Hashable) -> object:
-    """What identifies a reading of an index. None if the file is too new for its times to tell."""
-    try:
-        stamp = stamp_of(path)
-    except DataError:
-        return None
-    return (path, stamp, wanted) if time.time_ns() - stamp.changed > _SETTLING_NS else None
+    return dict(zip(wanted, _indexes.read_all(read_index, list(wanted.items())), strict=True))
 
 
 def _framed_groups(path: str, groups: Sequence[_Group]) -> frozenset[_Group]:

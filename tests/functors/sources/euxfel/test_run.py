@@ -334,7 +334,7 @@ def test_the_work_of_a_child_that_dies_is_repeated():
 
 
 def test_a_remembered_index_follows_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainmap.functors.sources.euxfel.run_index._SETTLING_NS", 0)
+    monkeypatch.setattr("trainmap.functors.h5.remembered._SETTLING_NS", 0)
     truth = tm.testing.write_run(tmp_path, None, trains=5)
     run = open_run(tmp_path)
     with run:
