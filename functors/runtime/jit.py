@@ -24,6 +24,7 @@ import numpy as np
 from .arrays import Array
 from .bytecode import essence, reads
 from .declared import fingerprinted
+from .garbage import collector_paused
 
 _PROJECT = __name__.partition(".")[0]
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
@@ -217,10 +218,11 @@ class _Loop:
         return self._current()._numba_type_
 
     def _check_and_run(self, *args: Any) -> Any:
-        compiled = self._current()
-        if not self._may_change:
-            self._run = compiled
-        return compiled(*args)
+        if self._may_change:
+            return self._current()(*args)
+        with collector_paused():
+            self._run = self._current()
+            return self._run(*args)
 
     # Loops are called for every block. Unlike a method, this adds no Python call to theirs.
     __call__: Callable[..., Any] = property(operator.attrgetter("_run"))  # type: ignore[assignment]

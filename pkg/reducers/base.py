@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.declared import fingerprinted
+from ..functors.runtime.garbage import collector_paused
 from ..functors.runtime.public import suggests_options
 from .combining import Outputs
 
@@ -132,8 +133,6 @@ class About:
         units
             The units of each output that has any.
         """
-        import xarray
-
         variables = {}
         for name, array in outputs.items():
             own = (dims or {}).get(name)
@@ -145,7 +144,10 @@ class About:
         labels = {dim: value for dim, value in self.field.coords.items() if dim in used}
         if self.field.modules is not None and self.field.axes[0] in used:
             labels[self.field.axes[0]] = np.array(self.field.modules)
-        return xarray.Dataset(variables, {**labels, **self.groups, **(coords or {})})
+        with collector_paused():
+            import xarray
+
+            return xarray.Dataset(variables, {**labels, **self.groups, **(coords or {})})
 
     def _axes(self, name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
         extra = len(shape) - len(self.field.shape)
