@@ -116,7 +116,11 @@ def _select(keys: Any, q: float, top: Any, work: Any) -> None:
             # With just `rank` keys below the floor, the next one up is the answer.
             unsettled |= passed[p] != rank[p]
         bit = key_type(bit >> key_type(1))
-    _least_from(keys, floor, top, low)
+    if bit:
+        _least_from(keys, floor, top, low)
+    else:  # With all its bits tried, the floor is that key.
+        for p in range(len(count)):
+            low[p] = floor[p]
     for p in range(len(count)):
         trial[p] = low[p] + key_type(low[p] < top)
     _count_below(keys, trial, below)
