@@ -50,6 +50,8 @@ called = time.perf_counter()
 report = tm.reduce({"dark": tm.MeanStd()}, source, workers=2).report
 print((time.perf_counter() if sys.argv[3:] else called + report.times["planning"]) - start)
 """
+# xarray imports both wherever they are installed. trainmap needs neither.
+WITHOUT_DASK = "import sys; sys.modules.update(dask=None, distributed=None, sparse=None)"
 
 
 def start():
@@ -57,12 +59,16 @@ def start():
     yield "`import trainmap` after NumPy", f"{added * 1e3:.1f} ms", "under 100 ms"
     yield "an empty `map`", f"{python(EMPTY_MAP) * 1e3:.1f} ms", "under 25 ms"
     arguments = data.truth("raw").folder, data.truth("raw").sources[0]
-    begun, ended = (
-        statistics.median([python(FIRST_REDUCTION, *arguments, *end) for _ in range(4)][1:])
-        for end in ([], ["to the end"])
-    )
-    yield "a new process, until its first result is there", f"{ended:.2f} s", "within 1.5 s"
-    yield "a new process, until its first reduction starts", f"{begun:.2f} s", "within 2 s"
+
+    def with_cached_code(code, *end):
+        return f"{statistics.median([python(code, *arguments, *end) for _ in range(6)][1:]):.2f} s"
+
+    ended = with_cached_code(FIRST_REDUCTION, "to the end")
+    yield "a new process, until its first result is there", ended, "within 1.5 s"
+    ended = with_cached_code(WITHOUT_DASK + FIRST_REDUCTION, "to the end")
+    yield "the same, with Dask and sparse hidden from xarray", ended, "within 1.5 s"
+    begun = with_cached_code(FIRST_REDUCTION)
+    yield "a new process, until its first reduction starts", begun, "within 2 s"
     with tempfile.TemporaryDirectory() as folder:
         # A file in the place of each cache folder stops even root from writing there.
         root = Path(__file__).parents[1]
