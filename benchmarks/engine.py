@@ -51,7 +51,11 @@ report = tm.reduce({"dark": tm.MeanStd()}, source, workers=2).report
 print((time.perf_counter() if sys.argv[3:] else called + report.times["planning"]) - start)
 """
 # xarray imports both wherever they are installed. trainmap needs neither.
-WITHOUT_DASK = "import sys; sys.modules.update(dask=None, distributed=None, sparse=None)"
+WITHOUT_DASK = """
+import sys, warnings
+sys.modules.update(dask=None, distributed=None, sparse=None)
+warnings.filterwarnings("ignore", "Numba extension module 'sparse")
+"""
 
 
 def start():
