@@ -84,7 +84,12 @@ def by_group(work: Work, labeller: Labeller) -> list[Pass]:
     if work.sweep is not None and work.chunks.rows == 1:
         levels, code = labeller.code(work.sweep, work.counts)
         if len(levels) >= _FEW_LABELS:
-            proposals.append(_following_sweep(work, code, len(levels)))
+            proposals.append(_groups_in_turn(work, code, len(levels), "cell"))
+    elif large and work.chunks.rows == 1 and work.least_groups_together > 1:
+        # Few shares can own groups here, since each needs many neighbouring frames of a train.
+        first = large[0]
+        assert first.code is not None
+        proposals.append(_groups_in_turn(work, first.code, first.groups, _label_names(first)))
     return proposals
 
 
@@ -122,7 +127,6 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
     if work.chunks.rows > 1:  # Each run of groups decodes the rows of all the others as well.
         runs = min(runs, max(4, math.ceil(held / sets / (32 * tuning.large_state))))
     runs = tuning.ranges or max(runs, 1)
-    labels = [each.name for each in owner.feed.labels if not each.column.traits.computes]
     draft = Pass(
         streams=(),
         owned=frozenset(owned),
@@ -131,13 +135,13 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
         code=owner.code,
         window_trains=_window_trains(owner.groups / runs, work),
         strategy="by_group",
-        by=" and ".join(labels),
+        by=_label_names(owner),
     )
     return laid_out(work, draft, sets)
 
 
-def _following_sweep(work: Work, code: Array, groups: int) -> Pass:
-    """Each share gets enough trains to be worth the loading of a group's constants."""
+def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> Pass:
+    """Merged shares, each with enough trains to be worth loading a group's constants and state."""
     tuning, sets = work.tuning, _free_modules(work)
     states = sum(census.short_state_bytes for census in work.censuses.values())
     ranges = tuning.ranges or max(round(count_shares(states // sets, work) / sets), 1)
@@ -151,9 +155,14 @@ def _following_sweep(work: Work, code: Array, groups: int) -> Pass:
         code=code,
         window_trains=_window_trains(groups / runs, work),
         strategy="by_group",
-        by="cell",
+        by=by,
     )
     return laid_out(work, draft, sets)
+
+
+def _label_names(census: Census) -> str:
+    """The stored labels that a reducer's code is made of."""
+    return " and ".join(each.name for each in census.feed.labels if not each.column.traits.computes)
 
 
 def _window_trains(groups_in_share: float, work: Work) -> int:

@@ -1,6 +1,7 @@
 """Which strategy wins for a whole detector, and the shape of its shares."""
 
 import extra_data
+import h5py
 import numpy as np
 import pytest
 from extra_data.components import AGIPD1M
@@ -81,6 +82,43 @@ def test_a_pass_survives_as_plain_data(corrected):
 
 def test_the_price_follows_the_tuning(raw):
     job = {"m": tm.MeanStd(by="cellId")}
-    assert Tuned().strategies(job, raw.roi(0), memory="500 GB") == {"m": "by_group"}
+    assert Tuned().plan(job, raw.roi(0), memory="500 GB").passes[0].owned
     free = Tuned(merge_speed=1e18, refill_speed=1e18, fetch_speed=1e6)
-    assert free.strategies(job, raw.roi(0), memory="500 GB") != {"m": "by_group"}
+    assert not free.plan(job, raw.roi(0), memory="500 GB").passes[0].owned
+
+
+def test_too_few_cells_to_own_still_take_their_turns(tmp_path):
+    """Else each frame would fetch its cell's state from memory, at half the speed."""
+    tm.testing.write_run(tmp_path, "agipd", "raw", trains=3000, frames=64, modules=1, holes=True)
+    run = extra_data.RunDirectory(tmp_path, parallelize=False)
+    [module] = run.detector_sources
+    source = tm.trains(run[module, "image.data"]).roi(0)
+    [within] = tm.plan({"m": tm.MeanStd(by="cellId")}, source.repeat(2), **NODE).passes
+    assert (within.strategy, within.by, within.owned) == ("by_group", "cellId", set())
+    assert within.window_trains >= 32 and within.ranges >= 4
+
+
+def test_groups_in_turn_give_numpys_numbers_on_any_number_of_workers(tmp_path):
+    random = np.random.default_rng(0)
+    frames = random.normal(size=(90 * 6, 8, 8))
+    cells, hit = random.integers(0, 6, len(frames)), random.random(len(frames)) < 0.7
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data"] = frames
+    fields = {"data": tm.hdf5(tmp_path / "a.h5", "data"), "cell": cells, "hit": hit}
+    source = tm.trains(fields).batch(6)
+    reducers = {
+        "m": tm.MeanStd("data", by="cell", where="hit"),
+        "s": tm.Sum("data"),
+        "c": tm.Collect("data"),
+    }
+    tuned = Tuned(strategies=("by_group",), large_state=1000, large_run=0, ranges=2, fetch_speed=1)
+    [within] = tuned.plan(reducers, source).passes
+    assert (within.by, within.owned, within.ranges) == ("cell", set(), 2)
+
+    one, three = (tuned.reduce(reducers, source, workers=count) for count in (1, 3))
+    assert all(one[name].identical(three[name]) for name in reducers)
+    groups = [frames[hit & (cells == cell)] for cell in range(6)]
+    np.testing.assert_allclose(one["m"]["mean"], [each.mean(0) for each in groups])
+    np.testing.assert_allclose(one["m"]["std"], [each.std(0) for each in groups])
+    np.testing.assert_allclose(one["s"]["sum"], frames.sum(0))
+    np.testing.assert_array_equal(one["c"]["value"].values.reshape(frames.shape), frames)
