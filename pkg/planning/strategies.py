@@ -81,11 +81,13 @@ def by_group(work: Work, labeller: Labeller) -> list[Pass]:
     if large:
         sets = {_free_modules(work), _free_regions(work, work.tuning.piece_bytes)}
         proposals += [_owning_groups(work, large[0], count) for count in sorted(sets)]
-    if work.sweep is not None and work.chunks.rows == 1:
+    if work.chunks.rows > 1:  # Coming back to a chunk for each group would decode it again.
+        return proposals
+    if work.sweep is not None:
         levels, code = labeller.code(work.sweep, work.counts)
         if len(levels) >= _FEW_LABELS:
             proposals.append(_groups_in_turn(work, code, len(levels), "cell"))
-    elif large and work.chunks.rows == 1 and work.least_groups_together > 1:
+    elif large and work.least_groups_together > 1:
         # Few shares can own groups here, since each needs many neighbouring frames of a train.
         first = large[0]
         assert first.code is not None
