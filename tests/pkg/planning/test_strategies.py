@@ -82,9 +82,13 @@ def test_a_pass_survives_as_plain_data(corrected):
 
 def test_the_price_follows_the_tuning(raw):
     job = {"m": tm.MeanStd(by="cellId")}
+    assert Tuned().strategies(job, raw.roi(0), memory="500 GB") == {"m": "by_group"}
     assert Tuned().plan(job, raw.roi(0), memory="500 GB").passes[0].owned
-    free = Tuned(merge_speed=1e18, refill_speed=1e18, fetch_speed=1e6)
-    assert not free.plan(job, raw.roi(0), memory="500 GB").passes[0].owned
+    speeds = {"merge_speed": 1e18, "refill_speed": 1e18, "fetch_speed": 1e6}
+    assert not Tuned(**speeds).plan(job, raw.roi(0), memory="500 GB").passes[0].owned
+    # Only on a large run can shares by group also be merged.
+    free = Tuned(**speeds, large_run=10**15)
+    assert free.strategies(job, raw.roi(0), memory="500 GB") != {"m": "by_group"}
 
 
 def test_too_few_cells_to_own_still_take_their_turns(tmp_path):
