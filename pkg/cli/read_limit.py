@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _REQUEST = 1 << 20
 _BATCH = 4 << 20
 _PROBES = 16
+_COLD_TRIALS = 4
 
 
 class Extent(NamedTuple):
@@ -164,6 +165,13 @@ class Bare:
     def can_forget(self) -> bool:
         """Whether `forget` works here. Where the system does not tell, the clock must."""
         warm = min(self.read(1) for _ in range(2))
-        tells = self.cached() > 0.9
-        self.forget()
-        return self.cached() < 0.5 if tells else self.read(1) > max(1.5 * warm, warm + 0.05)
+        if self.cached() > 0.9:
+            self.forget()
+            return self.cached() < 0.5
+        # A busy machine can stall one read, so every trial must be slow.
+        slow = max(1.5 * warm, warm + 0.05)
+        for _ in range(_COLD_TRIALS):
+            self.forget()
+            if self.read(1) <= slow:
+                return False
+        return True

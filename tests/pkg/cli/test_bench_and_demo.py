@@ -16,6 +16,7 @@ import trainmap as tm
 from trainmap.cli import demo
 from trainmap.cli import demo_experiment as story
 from trainmap.cli.measuring import Bench, Row, Timing, verdict
+from trainmap.cli.read_limit import Bare
 
 # ruff: noqa: F811
 
@@ -52,6 +53,25 @@ def test_bench_says_when_the_cache_stays(cli):
         with h5py.File(f"{folder}/a.h5", "w") as file:
             file["a"] = FRAMES
         assert "cache cannot be dropped" in cli("bench", f"{folder}/a.h5", "-j", 1).out
+
+
+@pytest.mark.parametrize(
+    ("after_forgetting", "forgets"),
+    [([1, 0.1, 0.1, 0.1], False), ([1, 1, 1, 0.1], False), ([1, 1, 1, 1], True)],
+)
+def test_a_stall_is_not_taken_for_a_cold_read(after_forgetting, forgets):
+    seconds = iter([0.1, 0.1, *after_forgetting])
+
+    class Silent(Bare):
+        """Storage that does not tell what it has in memory."""
+
+        def cached(self):
+            return 0.0
+
+        def read(self, workers):
+            return next(seconds)
+
+    assert Silent([]).can_forget() is forgets
 
 
 def test_a_huge_run_is_sampled():
