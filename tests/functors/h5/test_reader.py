@@ -223,10 +223,7 @@ TRAPS = {
     "unlimited": lambda file: file.create_dataset(
         "x", data=values((4, 6), "u2"), chunks=(1, 2), maxshape=(4, None)
     ),
-    # The HDF5 of h5py 3.15 cannot read this filter back where the values need all their bits.
-    "scaleoffset": lambda file: file.create_dataset(
-        "x", data=values((4, 6), "u1") // 4, scaleoffset=0
-    ),
+    "scaleoffset": lambda file: file.create_dataset("x", data=values((4, 6), "u1"), scaleoffset=0),
 }
 
 

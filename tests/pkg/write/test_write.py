@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import signal
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -91,6 +92,21 @@ def test_rows_and_labels_survive_a_move(tmp_path, any_write, backend):
     assert again.train_ids.tolist() == IDS[COUNTS > 0].tolist()
     assert [len(data) for _, _, data in again] == COUNTS[COUNTS > 0].tolist()
     assert collected(again).equals(collected(source))
+
+
+def test_threads_that_write_at_once_do_not_upset_hdf5(tmp_path):
+    """Before 3.16, h5py wrote and read raw chunks without its lock."""
+    values = np.random.default_rng(3).normal(0, 9, (3000, 16, 16)).astype(np.float32)
+
+    def write():
+        sys.setswitchinterval(1e-5)
+        for number in range(5):
+            out = sized(tmp_path / f"{number}.h5", sizes={"small_shares": 0, "chunk": 800})
+            tm.reduce({"out": out}, tm.trains(values), backend="threads", workers=4)
+
+    assert in_child(write) == (0, None)
+    for number in range(5):
+        np.testing.assert_array_equal(read(tmp_path / f"{number}.h5")["data"], values)
 
 
 def test_small_shares_make_no_files(path):
