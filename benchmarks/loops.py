@@ -5,7 +5,7 @@ import re
 import numba
 import numpy as np
 
-from trainmap.kernels import gain_loops, gain_tables, lit
+from trainmap.kernels.steps import gain_loops, gain_tables, lit
 from trainmap.reducers import moments, selection, sums
 
 
@@ -18,9 +18,9 @@ def row(dtype):
 
 
 def correction():
-    floats, bits = (gain_tables.Table(row(dtype), 0, 0) for dtype in ("f4", "u4"))
+    floats, bits = (gain_tables.ConstantTable(row(dtype), 0, 0) for dtype in ("f4", "u4"))
     tables = gain_tables.GainTables(floats, floats, bits, floats)
-    rules = gain_loops.Rules(None, None, row("f4"), np.uint32(1), row(bool))
+    rules = gain_loops.GainRules(None, None, row("f4"), np.uint32(1), row(bool))
     return (row("u2"),) * 4, 4, 0, 0, tables, rules, (row("f4"),) * 4
 
 

@@ -17,16 +17,15 @@ from .columns.ids import comparable
 from .columns.source import Item, Items
 from .functor import Functor
 from .runtime.arrays import Array, starts
-from .runtime.declared import fingerprinted
 from .runtime.public import suggests_options
 from .sources.adapters import trains
+from .sources.join import side_by_side
 from .steps import hold as holding
 from .steps import order
 from .steps.arguments import count, summary
 from .steps.concat import chained, with_source_labels
-from .steps.join import side_by_side
 from .streams import items as item_steps
-from .streams.epochs import Opener, Pass
+from .streams.epochs import Epoch, Opener
 from .streams.stream import Stream
 
 _DRAWS = 1024
@@ -273,7 +272,6 @@ def _interleaved(parts: Sequence[Functor], lists: list[Array], drawn: Array, nam
     return _concat(parts, name)._take(positions, "")
 
 
-@fingerprinted("_zipped", "keys")
 def _zipped(*bundles: Bundle, keys: list[str]) -> Bundle:
     return side_by_side(dict(builtins.zip(keys, bundles, strict=True)), len(keys), {}, {})
 
@@ -289,7 +287,7 @@ def _combined(run: Any, parts: Sequence[Functor | Stream], name: str, endless: b
     return Stream(opener, f"{name} of {len(parts)} sources", why, streams, endless)
 
 
-def _opened(combine: Any, openers: Sequence[Opener], run: Pass) -> Items:
+def _opened(combine: Any, openers: Sequence[Opener], run: Epoch) -> Items:
     with contextlib.ExitStack() as stack:
         opened = [opener(run.turn(number, "source")) for number, opener in enumerate(openers)]
         for items in opened:
@@ -297,12 +295,12 @@ def _opened(combine: Any, openers: Sequence[Opener], run: Pass) -> Items:
         yield from combine(opened, run)
 
 
-def _in_turn(opened: list[Items], run: Pass) -> Iterable[Item]:
+def _in_turn(opened: list[Items], run: Epoch) -> Iterable[Item]:
     return itertools.chain(*opened)
 
 
 def _side_by_side(
-    opened: list[Items], run: Pass, keys: list[str], must_end: list[bool] | None
+    opened: list[Items], run: Epoch, keys: list[str], must_end: list[bool] | None
 ) -> Items:
     for number in itertools.count():
         items = [next(own, None) for own in opened]
@@ -321,14 +319,14 @@ def _side_by_side(
         yield number, found[0][1], data
 
 
-def _chosen(opened: list[Items], run: Pass, odds: Array, seed: int) -> Items:
+def _chosen(opened: list[Items], run: Epoch, odds: Array, seed: int) -> Items:
     generator = order.generator("choose", seed, run.seed)
     while True:
         for number in generator.choice(len(opened), _DRAWS, p=odds).tolist():
             yield next(opened[number])
 
 
-def _mixed(opened: list[Items], run: Pass, seed: int) -> Items:
+def _mixed(opened: list[Items], run: Epoch, seed: int) -> Items:
     generator = order.generator("mix", seed, run.seed)
     left = list(opened)
     while left:

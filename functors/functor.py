@@ -13,14 +13,14 @@ from numpy.typing import ArrayLike
 
 from .columns.field import Name
 from .columns.source import Kernel, Source
-from .runtime.declared import fingerprinted
+from .pulses import per_pulse
+from .pulses.recorded import RecordedFrames
 from .runtime.handles import close_files
 from .runtime.public import suggests_options
-from .steps import apply, batches, choose_trains, fields, frames, order, per_pulse, roi, row_windows
+from .steps import apply, batches, choose_trains, fields, frames, order, roi, row_windows
 from .steps.apply_frames import apply_frames
 from .steps.arguments import count, field_names, function, new_names, summary
 from .steps.filter import keep_if
-from .steps.recorded import RecordedFrames
 from .steps.step import Step
 from .streams.peek import Speed
 from .streams.stream import Stream
@@ -32,7 +32,6 @@ _DROPS = (
 )
 
 
-@fingerprinted("Functor")
 class Functor(Source):
     """A collection of trains that workers can share. Make one with `trains` or `hdf5`.
 

@@ -4,22 +4,22 @@ The classes are steps for ``apply_frames``, which chain in one pass. The functio
 `find_hits`, `integrate`, `scan`, `xpcs` and `write_cxi` each run a whole analysis.
 """
 
-from .azimuthal import Azimuthal
-from .common_mode import CommonMode
-from .constants import BadPixel, Constants
-from .correct import Correct
-from .cxi import write_cxi
-from .dark import darks
-from .digitizer import Digitizer
-from .hits import find_hits
-from .layout import Layout
-from .lit import LitPixels
-from .mask import Mask
-from .photons import Photons, photon_list
-from .profile import integrate
-from .pump_probe import scan
-from .regions import CentreOfMass, RoiSums
-from .speckle import Rings, xpcs
+from .analyses.darks import darks
+from .analyses.hits import find_hits
+from .analyses.profile import integrate
+from .analyses.scan import scan
+from .analyses.xpcs import Rings, xpcs
+from .constants.constants import BadPixel, Constants
+from .constants.layout import Layout
+from .export.cxi import write_cxi
+from .steps.azimuthal import Azimuthal
+from .steps.common_mode import CommonMode
+from .steps.correct import Correct
+from .steps.digitizer import Digitizer
+from .steps.lit import LitPixels
+from .steps.mask import Mask
+from .steps.photons import Photons, photon_list
+from .steps.regions import CentreOfMass, RoiSums
 
 __all__ = [
     "Azimuthal",

@@ -12,8 +12,6 @@ from numpy.typing import ArrayLike, NDArray
 
 import trainmap as tm
 
-from ..functors.runtime.declared import fingerprinted
-
 Array = NDArray[Any]
 Name = str | tuple[str, str]
 Stored = Callable[[str], Array | None]
@@ -23,7 +21,6 @@ ActsOn = Literal["frame", "module", "pixel"]
 ALL_BITS = 0xFFFFFFFF
 
 
-@fingerprinted("Cleaned", derived="stored_dtype")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cleaned(tm.Field):
     """A field whose bad pixels are NaN already, so that later kernels leave the mask unread.

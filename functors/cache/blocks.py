@@ -34,7 +34,7 @@ _SIZE_BYTES = 8
 _ALIGNMENT = 64
 
 
-class Part(NamedTuple):
+class BlockColumn(NamedTuple):
     """One column of a block.
 
     Attributes
@@ -61,13 +61,13 @@ class Shelf(Protocol):
     def has(self, block: int) -> bool:
         """Whether a block is there."""
 
-    def get(self, block: int, part: int, used: float) -> Part | None:
+    def get(self, block: int, part: int, used: float) -> BlockColumn | None:
         """A part of a block, which must not be changed, or None if the block is not there.
 
         `used` is the fraction of it that the caller is about to take.
         """
 
-    def put(self, block: int, parts: Sequence[Part | None]) -> None:
+    def put(self, block: int, parts: Sequence[BlockColumn | None]) -> None:
         """Keep a block. Others may put the same one at the same time."""
 
 
@@ -107,7 +107,7 @@ def load(path: Path, part: int, kind: str) -> tuple[Any, int]:
             raise DataError(f"{path} is damaged ({error!r}). Delete it.") from error
 
 
-class Folder:
+class BlockFolder:
     """One chain of chunks. Its names follow from the manifest, so all who fill it agree."""
 
     def __init__(self, folder: Path, manifest: Manifest, compress: bool = True) -> None:
@@ -139,20 +139,20 @@ class Folder:
     def has(self, block: int) -> bool:
         return (self.folder / self._name(block)).exists()
 
-    def get(self, block: int, part: int, used: float) -> Part | None:
+    def get(self, block: int, part: int, used: float) -> BlockColumn | None:
         read = functools.partial(self._load, block, part)
         try:
             return lru.fetch((self, (block, part)), read, used=used)
         except FileNotFoundError:
             return None
 
-    def _load(self, block: int, part: int) -> tuple[Part, int]:
+    def _load(self, block: int, part: int) -> tuple[BlockColumn, int]:
         start = time.perf_counter()
         values, nbytes = load(self.folder / self._name(block), part, "cache-chunk")
         clock.reading += time.perf_counter() - start
-        return Part(*values), nbytes
+        return BlockColumn(*values), nbytes
 
-    def put(self, block: int, parts: Sequence[Part | None]) -> None:
+    def put(self, block: int, parts: Sequence[BlockColumn | None]) -> None:
         plain = [part and tuple(part) for part in parts]
         save(self.folder / self._name(block), plain, "cache-chunk", self.compress)
 
@@ -184,13 +184,13 @@ class Memory:
     def has(self, block: int) -> bool:
         return bool(self._table[block])
 
-    def get(self, block: int, part: int, used: float) -> Part | None:
+    def get(self, block: int, part: int, used: float) -> BlockColumn | None:
         if not self.has(block):
             return None
         read = functools.partial(self._load, block, part)
         return lru.fetch((self, (block, part)), read, used=used)
 
-    def _load(self, block: int, part: int) -> tuple[Part, int]:
+    def _load(self, block: int, part: int) -> tuple[BlockColumn, int]:
         end = int(self._table[block])
         view = self._view
         if len(view) < end:
@@ -203,7 +203,7 @@ class Memory:
         text, *buffers = (view[start:stop] for start, stop in places)
         return pickle.loads(text, buffers=buffers), 4096 + 8 * len(text)
 
-    def put(self, block: int, parts: Sequence[Part | None]) -> None:
+    def put(self, block: int, parts: Sequence[BlockColumn | None]) -> None:
         places = []
         for part in parts:
             buffers: list[pickle.PickleBuffer] = []

@@ -14,8 +14,7 @@ from ..errors import DataError
 from ..files.commit import check_writable, commit
 from ..fingerprint.entries import FILE, SECOND, digest, fingerprint, first_set
 from ..fingerprint.texts import ABSENT
-from ..runtime.declared import fingerprinted
-from .blocks import MANIFEST, Folder, Memory, load, save
+from .blocks import MANIFEST, BlockFolder, Memory, load, save
 from .columns import bundle_of
 from .filling import Blocks
 from .manifest import Manifest, describe
@@ -23,7 +22,6 @@ from .manifest import Manifest, describe
 _ADOPTED = "adopted.json"
 
 
-@fingerprinted("Cache", derived="folder compress _may_warn _memory")
 class Cache:
     """The recipe of a cached functor. It binds its source only if something is left to compute."""
 
@@ -63,7 +61,7 @@ class Cache:
 
     def _on_disk(self, folder: Path, job: _Job, probe: Prober) -> Bundle:
         manifest = _manifest(folder) if (folder / MANIFEST).exists() else None
-        if manifest is not None and (shelf := Folder(folder, manifest)).complete():
+        if manifest is not None and (shelf := BlockFolder(folder, manifest)).complete():
             return bundle_of(Blocks(manifest, shelf, None))
         if manifest is not None and job.lacks_files and folder.name not in job.names:
             return open_cache([folder])[0]  # It says why this cache cannot serve.
@@ -73,7 +71,7 @@ class Cache:
             save(folder / MANIFEST, [manifest], "cache")
         else:
             check_writable(folder / MANIFEST)
-        return bundle_of(Blocks(manifest, Folder(folder, manifest, self.compress), bundle))
+        return bundle_of(Blocks(manifest, BlockFolder(folder, manifest, self.compress), bundle))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,7 +164,7 @@ def open_cache(folders: list[Path]) -> tuple[Bundle, Manifest]:
         raise DataError(f"There are {len(folders)} caches here. Open one of them:{listed}")
     [folder] = folders
     manifest = _manifest(folder)
-    shelf = Folder(folder, manifest)
+    shelf = BlockFolder(folder, manifest)
     if absent := shelf.absent():
         raise DataError(
             f"The cache in {folder} is incomplete: it lacks {absent} of {len(manifest['ids'])} "

@@ -14,8 +14,7 @@ from ..columns.objects import Loose
 from ..columns.traits import Traits
 from ..runtime.arrays import Array, concatenate, expand, starts
 from ..runtime.buffers import private_copy, scratch
-from ..runtime.declared import fingerprinted
-from .filling import Blocks, Found
+from .filling import Blocks, CachedTrains
 
 
 def bundle_of(blocks: Blocks) -> Bundle:
@@ -54,7 +53,6 @@ class _WholeBlocks:
     multi_row_chunks = True
 
 
-@fingerprinted("Cached", derived="part ids _most _numbers")
 class Cached(Column):
     """It looks the same whether the cache is empty or full, so both get the same plan."""
 
@@ -81,7 +79,7 @@ class Cached(Column):
     def read(self, selection: Selection) -> Values:
         return self._gather(selection, self.blocks.fetch(selection, self.part))
 
-    def _gather(self, selection: Selection, found: list[Found]) -> Values:
+    def _gather(self, selection: Selection, found: list[CachedTrains]) -> Values:
         """The selected rows from the parts of their blocks, in the order of the selection."""
         counts = np.zeros(len(selection), np.int64)
         arrays, served = [], []
@@ -140,7 +138,6 @@ def _take(array: Array, rows: Array) -> Array:
     return np.take(array, rows, axis=0, out=out, mode="clip")  # "raise" would buffer.
 
 
-@fingerprinted("Objects")
 class _Objects(Cached, Loose):
     """What a user's function returned, as it returned it."""
 

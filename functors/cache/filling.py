@@ -14,30 +14,30 @@ from ..columns.field import Field
 from ..errors import DataError
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.lru import by_chunk
-from .blocks import Part, Shelf
+from .blocks import BlockColumn, Shelf
 from .manifest import Manifest, all_columns, blocks_with_rows, empty_blocks
 
 
-class Found(NamedTuple):
+class CachedTrains(NamedTuple):
     """Some `entries` of a selection, and the `places` of their trains in the part of one block."""
 
     entries: Array
     places: Array
-    part: Part
+    part: BlockColumn
 
 
 class _Computed(NamedTuple):
     """Some trains of a block in order, and each of their parts that the manifest lacks."""
 
     trains: Array
-    parts: list[Part | None]
+    parts: list[BlockColumn | None]
 
 
 class _Latest(threading.local):
     """The block that a thread has just computed, which need not be read back."""
 
     block = -1
-    parts: list[Part | None]
+    parts: list[BlockColumn | None]
 
     def __reduce__(self) -> tuple[type[_Latest], tuple[()]]:
         return _Latest, ()
@@ -68,7 +68,7 @@ class Blocks:
             for column in walk(self.columns):
                 column.prepare()
 
-    def fetch(self, selection: Selection, part: int) -> list[Found]:
+    def fetch(self, selection: Selection, part: int) -> list[CachedTrains]:
         """One part of each block that the selection touches."""
         # All the fields of one selection share what has been computed for it.
         computed = selection.once((self, "computed"), lambda _: dict[int, _Computed]())
@@ -86,7 +86,7 @@ class Blocks:
                 places = computed[block].trains.searchsorted(trains)
                 kept = computed[block].parts[part]
                 assert kept is not None
-            found.append(Found(entries, places, kept))
+            found.append(CachedTrains(entries, places, kept))
             if self.columns is not None and (block, part) not in self._gaps_filled:
                 self._gaps_filled.add((block, part))
                 self._fill_gaps(block, part, selection)
@@ -95,7 +95,7 @@ class Blocks:
     def _split(self, selection: Selection) -> list[tuple[int, Array]]:
         return by_chunk(self.bounds, selection.index)
 
-    def _from_the_manifest(self, block: int, part: int) -> Part | None:
+    def _from_the_manifest(self, block: int, part: int) -> BlockColumn | None:
         """A small stored field, or any part of a block whose trains have no data."""
         about = self.manifest["columns"][part]
         if about["rows"] is None and not self._empty[block]:
@@ -108,13 +108,13 @@ class Blocks:
         if about["rows"] is not None and every_count is not None:
             if part not in self._starts:
                 self._starts[part] = starts(every_count)
-            return Part(counts, about["rows"][self._starts[part][first] :], counts > 0)
+            return BlockColumn(counts, about["rows"][self._starts[part][first] :], counts > 0)
         # Only the flags of dropped trains can have rows here, and none of them is set.
         field = about["field"]
         rows = np.zeros((counts.sum(), *field["shape"]), field["dtype"].dtype)
-        return Part(counts, rows, counts > 0)
+        return BlockColumn(counts, rows, counts > 0)
 
-    def _from_the_shelf(self, block: int, part: int, used: float) -> Part | None:
+    def _from_the_shelf(self, block: int, part: int, used: float) -> BlockColumn | None:
         if self._latest.block == block:
             return self._latest.parts[part]
         return self.shelf.get(block, part, used)
@@ -177,7 +177,7 @@ class Blocks:
                 return _Computed(trains, parts)
         return _Computed(wanted, self._compute(Selection(wanted, None, selection.scope, origins)))
 
-    def _compute(self, selection: Selection) -> list[Part | None]:
+    def _compute(self, selection: Selection) -> list[BlockColumn | None]:
         assert self.columns is not None
         scope, seed = selection.scope, selection.scope.seed
         scope.seed = 0  # What is kept must not depend on which call happened to come first.
@@ -191,18 +191,18 @@ class Blocks:
             scope.seed = seed
 
 
-def _pack(column: Column, selection: Selection, loose: bool) -> Part:
+def _pack(column: Column, selection: Selection, loose: bool) -> BlockColumn:
     """One array where that loses nothing, and otherwise the objects as they are."""
     if not loose:
         array, counts = selection.get(column)
-        return Part(counts, array, counts > 0)
+        return BlockColumn(counts, array, counts > 0)
     items = column.items(selection)
     has_value = np.array([item is not Gap.MISSING for item in items], bool)
     objects = [item for item in items if item is not Gap.MISSING]
     if all(_is_row(item, column.field) for item in objects):
         array, counts = selection.get(column)
-        return Part(counts, array, has_value)
-    return Part(has_value.astype(np.int64), objects, has_value)
+        return BlockColumn(counts, array, has_value)
+    return BlockColumn(has_value.astype(np.int64), objects, has_value)
 
 
 def _is_row(item: object, field: Field) -> bool:

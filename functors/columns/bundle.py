@@ -10,7 +10,6 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, occurrences
-from ..runtime.declared import fingerprinted
 from .column import Column, Gap, Selection
 from .field import Name
 from .identity import Identity
@@ -43,7 +42,6 @@ def probe_here(
     return None
 
 
-@fingerprinted("Bundle", added="identities", derived="unpaired")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bundle:
     """Named columns over the same trains.
@@ -154,7 +152,6 @@ class Bundle:
         columns = [self.columns[name] for name in self.visible]
         return columns if self.dropped is None else [*columns, self.dropped]
 
-    @fingerprinted("Bundle.take", "positions")
     def take(self, positions: Array, ids: Array | None = None) -> Bundle:
         """The bundle of these trains. Position -1 is a train without data, and needs `ids`."""
         change = Take(positions)

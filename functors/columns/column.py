@@ -13,7 +13,6 @@ import numpy as np
 
 from ..runtime.arrays import Array, expand
 from ..runtime.buffers import scratch
-from ..runtime.declared import OMITTED, fingerprinted
 from ..runtime.scope import Scope
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .fusion import CannotFuseError, Fusion
@@ -116,15 +115,6 @@ class Selection:
         return self.inner(entries, self.index[entries], row)
 
 
-@fingerprinted(
-    "Column",
-    "computes counts field inputs opaque",
-    found={
-        "computes": lambda column: column.traits.computes if column.inputs else OMITTED,
-        "opaque": lambda column: column.traits.opaque if column.inputs else OMITTED,
-    },
-    derived="traits",
-)
 class Column:
     """One field over all the trains of a source. It is immutable, and pickles without handles.
 
@@ -280,7 +270,6 @@ class _RowByRow(Column):
         return self.inputs[0].most_rows()
 
 
-@fingerprinted("Cropped", "region sweep")
 class Cropped(_RowByRow):
     """A region that is cut out after reading."""
 
@@ -305,11 +294,6 @@ class Cropped(_RowByRow):
         return uncut_axes(self.inputs[0].field, self.region)
 
 
-@fingerprinted(
-    "Rerouted",
-    derived="uncut region sweep",
-    counts_as=lambda column: Cropped(column.uncut, column.region),
-)
 class Rerouted(_RowByRow):
     """A `region` of the column `uncut`, which `shortcut` gives without working out the rest."""
 
@@ -335,7 +319,6 @@ class Rerouted(_RowByRow):
         return uncut_axes(self.uncut.field, self.region)
 
 
-@fingerprinted("Mapped", "function")
 class Mapped(_RowByRow):
     """A function of the project's own, applied to each row of a column."""
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 
 Name = str | tuple[str, str]
 
@@ -18,9 +17,6 @@ Name = str | tuple[str, str]
 Region = tuple[int | range, ...]
 
 
-@fingerprinted(
-    "Field", "coords dims dtype framed modules shape units", added="detector", derived="bad_pixels"
-)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
     """The description of a field's rows.

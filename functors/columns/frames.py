@@ -14,7 +14,6 @@ import numpy as np
 
 from ..errors import DataError
 from ..runtime.arrays import Array, expand
-from ..runtime.declared import fingerprinted
 from .bundle import Bundle
 from .column import Column, Mapped, Selection, Values
 from .field import Field, Name
@@ -26,7 +25,6 @@ PULSE_ID = "pulseId"
 NUMBERS = Field((), np.dtype(np.int64), framed=True)
 
 
-@fingerprinted("Places", "frames")
 class Places(Column):
     """The places of a column's rows. It reads that column only if nothing else tells its rows.
 
@@ -68,7 +66,6 @@ def real_places_of(bundle: Bundle, name: Name, purpose: str) -> Column:
     return noted_places_of(bundle, name, purpose) or Places(bundle.column(name))
 
 
-@fingerprinted("_real_places")
 def _real_places(name: Name, purpose: str, places: Array) -> Array:
     if (places < 0).any():
         raise DataError(
@@ -86,7 +83,6 @@ def frame_numbers_of(bundle: Bundle, name: Name) -> Column | None:
     return places and Mapped(places, frame_numbers, NUMBERS)
 
 
-@fingerprinted("frame_numbers")
 def frame_numbers(places: Array) -> Array:
     """The places, the position of a row that a step made, and -1 for one that a join added."""
     numbers = np.where(places < 0, -1 - places, places)
@@ -161,7 +157,6 @@ def with_own_pulse_ids(bundle: Bundle, given: Iterable[Name]) -> Bundle:
     return dataclasses.replace(bundle, identities=identities)
 
 
-@fingerprinted("IfAsMany")
 class _IfAsMany(Column):
     """The pulse IDs that a kernel returns, in the trains where it has one for each frame."""
 

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Literal
 
-from ..runtime.declared import fingerprinted
 from .column import Column
 
 # "frame" is the place too, but as trainmap's own results give it. EXtra's "pulseIndex" counts the
@@ -15,7 +14,6 @@ Label = Literal["frame", "pulseIndex", "pulseId"]
 NO_PLACE = -(2**62)
 
 
-@fingerprinted("Identity", "labelled_by places pulse_ids")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Identity:
     """Columns with one row for each row of a field. Ask for them through `columns.frames`.

@@ -13,7 +13,6 @@ import numpy as np
 
 from ..errors import DataError
 from ..runtime.arrays import Array, absent
-from ..runtime.declared import fingerprinted
 from .bundle import BLOCK_ROWS, cut
 from .column import Column, Selection, walk
 
@@ -61,7 +60,6 @@ def as_keys(values: Array) -> Array:
     return keys if lacking is None else np.where(lacking, NO_KEY, keys)
 
 
-@fingerprinted("masked_keys")
 def masked_keys(values: Array) -> Array:
     """`as_keys` as the values of a column, which are masked where absent."""
     keys = as_keys(values)

@@ -11,14 +11,12 @@ from numpy.typing import ArrayLike
 
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, is_masked
-from ..runtime.declared import fingerprinted
 from ..runtime.public import suggests_options
 from .column import Column, Gap, Selection, Values
 from .field import Field
 
 
 @suggests_options()
-@fingerprinted("Rows", "array", options={"frames": None})
 @dataclasses.dataclass(frozen=True)
 class Rows:
     """Marks what an `apply` step returns as several rows of its train, rather than one.
@@ -94,7 +92,6 @@ def conform(rows: Array, field: Field, what: str) -> Array:
     )
 
 
-@fingerprinted("Loose", "ids name")
 class Loose(Column):
     """A column that makes one object for each train. Subclasses implement `items`.
 

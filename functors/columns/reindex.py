@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..runtime.arrays import Array, occurrences, starts
-from ..runtime.declared import fingerprinted
 from .column import Column, Gap, Selection, Values, shared
 from .field import Field, Region
 from .stages import Stages
@@ -42,7 +41,6 @@ class Reindex:
         return Reindexed(column, self)
 
 
-@fingerprinted("Reindexed", "change sweep")
 class Reindexed(Column):
     def __init__(self, column: Column, change: Reindex, *inputs: Column) -> None:
         super().__init__(column.field, change.counts(column), [column, *inputs])
@@ -106,7 +104,6 @@ class Reindexed(Column):
         self.inputs[0].advise(self._translate(selection)[0])
 
 
-@fingerprinted("Take", "_again _holes positions")
 class Take(Reindex):
     """Train ``i`` is the input's train ``positions[i]``, or has no data where that is -1."""
 
@@ -142,7 +139,6 @@ class Take(Reindex):
         return column.take(self.positions) or Reindexed(column, self)
 
 
-@fingerprinted("Pick", "_first had kept rows")
 class Pick(Reindex):
     """Train ``i`` keeps ``kept[i]`` of its ``had[i]`` rows, whose places are listed in `rows`."""
 
@@ -174,7 +170,6 @@ class Pick(Reindex):
         return index, self.rows[self._first[index] + row]
 
 
-@fingerprinted("Drop", "gate", found={"gate": "dropped"})
 class Drop(Reindex):
     """Trains lose their data where a computed column of flags is true."""
 
@@ -192,7 +187,6 @@ class Drop(Reindex):
         return _Gated(column, self, self.dropped)
 
 
-@fingerprinted("Gated")
 class _Gated(Reindexed):
     change: Drop
 

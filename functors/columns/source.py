@@ -13,7 +13,6 @@ import numpy as np
 import pasha.functor
 
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from ..runtime.handles import close_files
 from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
@@ -34,7 +33,6 @@ Items = Generator[Item, None, None]
 Kernel = Callable[[int, Any, Any], Any]
 
 
-@fingerprinted("Source", derived="_label _present _probes _drops _depth _empties _uneven _held")
 class Source(pasha.functor.Functor):  # type: ignore[misc]
     """Train IDs, and a recipe for the bundle of columns behind them.
 
@@ -299,6 +297,5 @@ def _own_trains_first(
     return probe(trial, bundle, positions)
 
 
-@fingerprinted("_same")
 def _same(bundle: Bundle) -> Bundle:
     return bundle

@@ -9,7 +9,6 @@ import numpy as np
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
-from ..runtime.declared import fingerprinted
 from .column import Column, Fill, Selection, Values, uncut_axes
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .fusion import CannotFuseError, Fusion
@@ -60,7 +59,6 @@ class Store:
         return ()
 
 
-@fingerprinted("Stored", "_box _restore first region store stored_field")
 class Stored(Column):
     """A store and its index: train ``i`` owns ``counts[i]`` rows from ``first[i]``.
 
@@ -170,7 +168,6 @@ class Stored(Column):
         return self.first[selection.index[entry]] + row, counts
 
 
-@fingerprinted("ArrayStore", "array")
 class ArrayStore(Store):
     """Rows along the first axis of an array."""
 
@@ -185,7 +182,6 @@ class ArrayStore(Store):
             out[...] = array[rows]
 
 
-@fingerprinted("Masked")
 class Masked(Column):
     """The values and the mask of a masked array."""
 

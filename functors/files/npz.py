@@ -38,7 +38,7 @@ _DAMAGE: tuple[type[Exception], ...] = (  # type: ignore[assignment]
 )
 
 
-class Header(NamedTuple):
+class ArrayHeader(NamedTuple):
     """What a file says about one of its arrays. `start` counts from the start of the member."""
 
     shape: tuple[int, ...]
@@ -104,7 +104,7 @@ class Npz:
     ) -> None:
         refuse_special(path)
         self.path = os.fspath(path)
-        self.headers: dict[str, Header] = {}
+        self.headers: dict[str, ArrayHeader] = {}
         self.meta: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(open(path, "rb"))
@@ -211,7 +211,7 @@ class Npz:
                 f"{info.filename} declares shape {shape}, or {declared} bytes, but holds "
                 f"{info.file_size - start}"
             )
-        self.headers[info.filename.removesuffix(".npy")] = Header(shape, dtype, fortran, start)
+        self.headers[info.filename.removesuffix(".npy")] = ArrayHeader(shape, dtype, fortran, start)
 
 
 def _use(member: IO[bytes], attribute: str, codec: object) -> None:

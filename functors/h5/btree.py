@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..runtime.arrays import Array
-from .layout import Layout
+from .layout import DatasetLayout
 
 if TYPE_CHECKING:
     import h5py
@@ -29,7 +29,9 @@ class _UnexpectedError(Exception):
     pass
 
 
-def list_btree(dataset: h5py.Dataset, layout: Layout) -> tuple[Array, Array, Array, Array] | None:
+def list_btree(
+    dataset: h5py.Dataset, layout: DatasetLayout
+) -> tuple[Array, Array, Array, Array] | None:
     """Each chunk's corner, filter mask, offset and size, or None if this cannot tell."""
     import h5py
 

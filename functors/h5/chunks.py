@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .btree import list_btree
-from .layout import Layout, grid_of
+from .layout import DatasetLayout, grid_of
 
 if TYPE_CHECKING:
     import h5py
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 UNWRITTEN, DOUBTFUL = -1, -2
 
 
-class Table(NamedTuple):
+class ChunkTable(NamedTuple):
     """Chunks, by their place along the rows and their cell within a row.
 
     Attributes
@@ -46,12 +46,12 @@ class Table(NamedTuple):
         return self.offsets.nbytes + (0 if self.sizes is None else self.sizes.nbytes)
 
 
-def list_chunks(dataset: h5py.Dataset, layout: Layout) -> Table:
+def list_chunks(dataset: h5py.Dataset, layout: DatasetLayout) -> ChunkTable:
     """The table of a dataset that can be read directly."""
     assert layout.stamp is not None
     if layout.chunks is None:
         offset = dataset.id.get_offset()
-        return Table(layout.shape, np.array([[offset]], np.int64), None, True, None)
+        return ChunkTable(layout.shape, np.array([[offset]], np.int64), None, True, None)
     corners, masks, offsets, sizes = list_btree(dataset, layout) or _list_by_library(dataset)
     grid = grid_of(layout.shape, layout.chunks)
     raw = math.prod(layout.chunks) * layout.dtype.itemsize
@@ -78,7 +78,7 @@ def list_chunks(dataset: h5py.Dataset, layout: Layout) -> Table:
     if len(unwritten := np.flatnonzero(table == UNWRITTEN)):
         corner = np.multiply(np.unravel_index(unwritten[0], grid), layout.chunks).tolist()
         fill = dataset[tuple(slice(at, at + 1) for at in corner)].reshape(())
-    return Table(layout.chunks, table, stored, bool((table >= 0).all()), fill)
+    return ChunkTable(layout.chunks, table, stored, bool((table >= 0).all()), fill)
 
 
 def _list_by_library(dataset: h5py.Dataset) -> tuple[Array, Array, Array, Array]:

@@ -16,12 +16,11 @@ from ..errors import DataError
 from ..runtime import versions
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
-from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
-from .chunks import Table, list_chunks
+from .chunks import ChunkTable, list_chunks
 from .direct import Direct, Filtered
 from .files import ChangedError, open_for_writing, opened, stamp_of
-from .layout import Layout, check_unchanged, layout_of
+from .layout import DatasetLayout, check_unchanged, layout_of
 from .library import Reader
 from .names import LIBRARY_ERRORS, find_dataset
 from .remembered import Key, Remembered, key_of
@@ -33,13 +32,12 @@ if TYPE_CHECKING:
 _MOST_NESTED = 8
 _LAYOUT_BYTES = 2048
 
-_listings: Remembered[tuple[Layout, Table]] = Remembered(
+_listings: Remembered[tuple[DatasetLayout, ChunkTable]] = Remembered(
     most=16 << 20, size=lambda listing: _LAYOUT_BYTES + listing[1].nbytes
 )
 
 
-@fingerprinted("Part", derived="_reader checks depth owner")
-class Part:
+class NamedDataset:
     """A dataset, named by its file. It holds no handle.
 
     Attributes
@@ -58,7 +56,7 @@ class Part:
         self.path = path
         self.name = name
         self.owner: object = None
-        self.checks: list[Callable[[Layout], None]] = []
+        self.checks: list[Callable[[DatasetLayout], None]] = []
         self.depth = 0
         self._reader: Reader | None = None
 
@@ -77,7 +75,7 @@ class Part:
             yield file, find_dataset(file, self.name)
 
     @contextlib.contextmanager
-    def inspect(self) -> Iterator[tuple[h5py.Dataset, Layout]]:
+    def inspect(self) -> Iterator[tuple[h5py.Dataset, DatasetLayout]]:
         """The open dataset and its checked layout."""
         try:
             with self._open() as (_, dataset):
@@ -100,7 +98,7 @@ class Part:
 
     def _key(self, writing: Callable[[], set[int]]) -> Key | None:
         """The key of its listing. A dataset that the user has open is always asked itself."""
-        return key_of(self.path, self.name, writing) if type(self) is Part else None
+        return key_of(self.path, self.name, writing) if type(self) is NamedDataset else None
 
     def _recalled(self, key: Key | None) -> Reader | None:
         if (listing := _listings.get(key)) is None:
@@ -120,7 +118,7 @@ class Part:
             _listings.put(key, (layout, reader.table))
         return reader
 
-    def _see(self, layout: Layout, rows: Array | None = None) -> None:
+    def _see(self, layout: DatasetLayout, rows: Array | None = None) -> None:
         """Raise if the running call has seen another version of the dataset's files."""
         if layout.stamp is not None:
             versions.see(self, layout.path, layout.stamp)
@@ -142,7 +140,7 @@ class Part:
                 self._see(reader.layout)
         return self.reader()
 
-    def _make_reader(self, dataset: h5py.Dataset, layout: Layout) -> Reader:
+    def _make_reader(self, dataset: h5py.Dataset, layout: DatasetLayout) -> Reader:
         if layout.stamp is None and dataset.file.mode != "r":
             dataset.file.flush()  # Otherwise each forked worker would write what is pending.
         if layout.kind == "virtual":
@@ -155,17 +153,17 @@ class Part:
             return Reader(self.path, layout, self.owner)
         return self._direct(layout, list_chunks(dataset, layout))
 
-    def _direct(self, layout: Layout, table: Table) -> Direct:
+    def _direct(self, layout: DatasetLayout, table: ChunkTable) -> Direct:
         return (Filtered if layout.filters else Direct)(self.path, layout, self.owner, table)
 
-    def _source(self, path: str, name: str, lane: object) -> Part:
+    def _source(self, path: str, name: str, lane: object) -> NamedDataset:
         """A source of this virtual dataset. Those in one `lane` fill the same part of a row."""
         part = self._neighbour(path, name)
         part.owner, part.depth = (self.owner, lane), self.depth + 1
         return part
 
-    def _neighbour(self, path: str, name: str) -> Part:
-        return Part(path, name)
+    def _neighbour(self, path: str, name: str) -> NamedDataset:
+        return NamedDataset(path, name)
 
     def read(self, rows: Array, box: Box, out: Array, last: int) -> None:
         """As `Store.read`. `last` is the highest of the rows."""
@@ -229,7 +227,7 @@ class Part:
         reader = self.reader()
         return reader.chunk_shape() if isinstance(reader, Virtual) else reader.layout.chunk_shape
 
-    def sources(self) -> list[Part]:
+    def sources(self) -> list[NamedDataset]:
         """The parts that a virtual dataset is made of."""
         reader = self.reader()
         return reader.sources() if isinstance(reader, Virtual) else []

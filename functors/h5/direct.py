@@ -14,11 +14,11 @@ from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
 from ..runtime.slabs import Box
-from .chunks import DOUBTFUL, Table
+from .chunks import DOUBTFUL, ChunkTable
 from .decode import CorruptError, Decoder
 from .extents import Extent, extents
 from .files import Handle, check_descriptor, descriptor, truncated
-from .layout import Layout
+from .layout import DatasetLayout
 from .library import Reader, unreadable
 from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_runs
 
@@ -59,7 +59,7 @@ class Located(NamedTuple):
 class Direct(Reader):
     """Reads unfiltered data: only the bytes that are wanted, into the caller's memory."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, table: Table) -> None:
+    def __init__(self, path: str, layout: DatasetLayout, owner: object, table: ChunkTable) -> None:
         super().__init__(path, layout, owner)
         assert layout.stamp is not None
         self.stamp = layout.stamp
@@ -194,7 +194,7 @@ def _is_one_run_like(extent: Extent, other: Extent) -> bool:
 class Filtered(Direct):
     """Reads compressed chunks."""
 
-    def __init__(self, path: str, layout: Layout, owner: object, table: Table) -> None:
+    def __init__(self, path: str, layout: DatasetLayout, owner: object, table: ChunkTable) -> None:
         super().__init__(path, layout, owner, table)
         itemsize = layout.dtype.itemsize
         large = math.prod(layout.shape) * itemsize >= _COMPILED_FROM

@@ -26,7 +26,7 @@ Move = Callable[[Direct, int, int, int, Array], bool]
 _MOST_VECTORS = 1024  # The system's limit for one request.
 
 
-class Found(NamedTuple):
+class LocatedRows(NamedTuple):
     """Where one dataset has the rows at these `places` of a share."""
 
     places: slice | Array
@@ -34,7 +34,7 @@ class Found(NamedTuple):
     located: Located
 
 
-def fast_filler(count: int, found: Sequence[Found], usual: Fill) -> Fill:
+def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
     """The filler of `count` rows. Those that were not found go to `usual`."""
     if not found:
         return usual

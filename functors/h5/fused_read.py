@@ -22,14 +22,14 @@ from ..runtime.jit import jit
 from ..runtime.tiles import Tile, TileLoop, tile_loop
 from .direct import Direct
 from .files import descriptor, most_files, stamp_of
-from .filler import Found
+from .filler import LocatedRows
 
 _MOST_FILES = 16  # All that a window reads are open at once.
 _ATTEMPTS = 3  # A signal may interrupt a request.
 _CLOCK = time.CLOCK_MONOTONIC
 
 
-def fuse_read(count: int, found: Iterable[Found], out: Array, fusion: Fusion) -> None:
+def fuse_read(count: int, found: Iterable[LocatedRows], out: Array, fusion: Fusion) -> None:
     """Add the reading of `count` rows into the ring `out`, if all of them are plain bytes."""
     # ``trainmap bench`` wraps this function to learn what is read, and must see every request.
     if not isinstance(os.preadv, BuiltinFunctionType):

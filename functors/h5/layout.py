@@ -50,7 +50,7 @@ class Filter(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class DatasetLayout:
     """A dataset's header.
 
     Attributes
@@ -97,7 +97,7 @@ class Layout:
         return f"{self.name} in {self.path}"
 
 
-def layout_of(dataset: h5py.Dataset, name: str) -> Layout:
+def layout_of(dataset: h5py.Dataset, name: str) -> DatasetLayout:
     """Inspect an open dataset."""
     file, creation = dataset.file, dataset.id.get_create_plist()
     path = os.path.abspath(file.filename)
@@ -115,10 +115,12 @@ def layout_of(dataset: h5py.Dataset, name: str) -> Layout:
     dtype = dataset.dtype
     shape = dataset.shape + dtype.shape
     external = external_of(dataset) if kind == "external" else None
-    return Layout(path, name, stamp, shape, dtype.base, kind, chunks, filters, reason, external)
+    return DatasetLayout(
+        path, name, stamp, shape, dtype.base, kind, chunks, filters, reason, external
+    )
 
 
-def check_unchanged(layout: Layout) -> None:
+def check_unchanged(layout: DatasetLayout) -> None:
     """Raise `ChangedError` if the file is not the version that was inspected."""
     if layout.stamp is not None and stamp_of(layout.path) != layout.stamp:
         raise ChangedError.of(layout.path)

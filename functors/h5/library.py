@@ -14,7 +14,7 @@ from ..runtime.arrays import Array
 from ..runtime.clock import clock
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 from .files import forget_dataset, library_file
-from .layout import Layout, check_unchanged
+from .layout import DatasetLayout, check_unchanged
 from .names import LIBRARY_ERRORS, find_dataset
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Reader:
 
     live: h5py.Dataset | None = None
 
-    def __init__(self, path: str, layout: Layout, owner: object) -> None:
+    def __init__(self, path: str, layout: DatasetLayout, owner: object) -> None:
         self.path = path
         self.owner = owner
         self.layout = layout
@@ -115,7 +115,9 @@ def load_filters() -> None:
     importlib.import_module("hdf5plugin")
 
 
-def read_rows(dataset: h5py.Dataset, layout: Layout, rows: Array, box: Box, out: Array) -> None:
+def read_rows(
+    dataset: h5py.Dataset, layout: DatasetLayout, rows: Array, box: Box, out: Array
+) -> None:
     """Fill `out` from an open dataset, with one request for each run of nearby rows."""
     order = np.argsort(rows, kind="stable")
     ordered = rows[order]
@@ -130,7 +132,7 @@ def read_rows(dataset: h5py.Dataset, layout: Layout, rows: Array, box: Box, out:
             out[(slice(None), *target)][order[start:stop]] = block[picked]
 
 
-def _request_ends(layout: Layout, rows: Array, row_bytes: int) -> list[int]:
+def _request_ends(layout: DatasetLayout, rows: Array, row_bytes: int) -> list[int]:
     """Where each request ends among these sorted rows."""
     depth = layout.chunk_shape[0] if layout.chunk_shape else 1
     # Rows between the wanted ones may come from a missing source, or lie in a damaged chunk.
@@ -145,7 +147,7 @@ def _request_ends(layout: Layout, rows: Array, row_bytes: int) -> list[int]:
 
 
 def _request(
-    dataset: h5py.Dataset, layout: Layout, low: int, high: int, index: tuple[slice, ...]
+    dataset: h5py.Dataset, layout: DatasetLayout, low: int, high: int, index: tuple[slice, ...]
 ) -> Array:
     """Part of the rows from `low` to `high`, both included."""
     stored_axes = len(dataset.shape) - 1  # Any others belong to an array type.
@@ -161,7 +163,7 @@ def _request(
     return block[(slice(None),) * (1 + stored_axes) + index[stored_axes:]]
 
 
-def unreadable(layout: Layout, low: int, high: int, cause: object) -> DataError:
+def unreadable(layout: DatasetLayout, low: int, high: int, cause: object) -> DataError:
     """The error for rows that cannot be decoded."""
     import h5py
 

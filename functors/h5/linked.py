@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..errors import DataError
 from ..runtime.public import users_stacklevel
-from .dataset import Part
+from .dataset import NamedDataset
 from .virtual import Virtual
 
 _Identity = tuple[str, object]
@@ -29,7 +29,7 @@ class _Contents(NamedTuple):
         return self.virtual or any(path != self.path for path, _ in self.datasets)
 
 
-def not_repeated(paths: Sequence[str], parts: Sequence[Sequence[Part]]) -> list[str]:
+def not_repeated(paths: Sequence[str], parts: Sequence[Sequence[NamedDataset]]) -> list[str]:
     """The paths, without those whose rows another of them gives too. Each has its `parts`."""
     contents = [_contents(path, own) for path, own in zip(paths, parts, strict=True)]
     masters: dict[_Identity, _Contents] = {}
@@ -52,7 +52,7 @@ def not_repeated(paths: Sequence[str], parts: Sequence[Sequence[Part]]) -> list[
     return [path for path in paths if os.path.realpath(path) not in repeated]
 
 
-def _contents(path: str, parts: Sequence[Part]) -> _Contents:
+def _contents(path: str, parts: Sequence[NamedDataset]) -> _Contents:
     datasets: set[_Identity] = set()
     whole = [_add_stored(part, datasets) for part in parts]
     virtual = False
@@ -62,7 +62,7 @@ def _contents(path: str, parts: Sequence[Part]) -> _Contents:
     return _Contents(os.path.realpath(path), datasets, all(whole), virtual)
 
 
-def _add_stored(part: Part, datasets: set[_Identity]) -> bool:
+def _add_stored(part: NamedDataset, datasets: set[_Identity]) -> bool:
     """Add the stored datasets behind a part, and tell whether it uses all their values."""
     import h5py
 

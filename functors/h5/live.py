@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 
 from ..errors import DataError
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
-from .dataset import Part
-from .layout import Layout
+from .dataset import NamedDataset
+from .layout import DatasetLayout
 from .library import Reader
 from .names import find_dataset
 
@@ -21,8 +20,7 @@ if TYPE_CHECKING:
     import h5py
 
 
-@fingerprinted("LivePart", derived="dataset only_in")
-class LivePart(Part):
+class LivePart(NamedDataset):
     """It uses the user's handle while that is open, and the file's path afterwards."""
 
     def __init__(self, dataset: h5py.Dataset) -> None:
@@ -67,12 +65,12 @@ class LivePart(Part):
             with super()._open() as found:
                 yield found
 
-    def _make_reader(self, dataset: h5py.Dataset, layout: Layout) -> Reader:
+    def _make_reader(self, dataset: h5py.Dataset, layout: DatasetLayout) -> Reader:
         reader = super()._make_reader(dataset, layout)
         reader.live = self.dataset
         return reader
 
-    def _neighbour(self, path: str, name: str) -> Part:
+    def _neighbour(self, path: str, name: str) -> NamedDataset:
         if path == self.path and self.dataset and name in self.dataset.file:
             return LivePart(find_dataset(self.dataset.file, name))
         return super()._neighbour(path, name)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from ..runtime.slabs import Box
-from .layout import Layout
+from .layout import DatasetLayout
 
 if TYPE_CHECKING:
     import h5py
@@ -42,7 +42,7 @@ class Mapping(Generic[S]):
 
 
 def mappings_of(
-    dataset: h5py.Dataset, layout: Layout, source: Callable[[str, str, object], S]
+    dataset: h5py.Dataset, layout: DatasetLayout, source: Callable[[str, str, object], S]
 ) -> Iterator[Mapping[S]]:
     """The mappings of an open virtual dataset.
 

@@ -20,19 +20,17 @@ from ..columns.stored import Store
 from ..errors import DataError
 from ..runtime.arrays import Array, starts
 from ..runtime.buffers import scratch
-from ..runtime.declared import fingerprinted
 from ..runtime.slabs import Box
-from .dataset import Part, native
+from .dataset import NamedDataset, native
 from .direct import Direct
 from .files import open_for_writing
-from .filler import Found, fast_filler
+from .filler import LocatedRows, fast_filler
 from .fused_read import fuse_read
-from .layout import Layout
+from .layout import DatasetLayout
 
 _MOST_ROWS = 1 << 56  # So that no sum of row numbers overflows.
 
 
-@fingerprinted("Expected", "dtype origin shape")
 @dataclasses.dataclass(frozen=True)
 class _Expected:
     """The rows that every part must have, and where that was learnt."""
@@ -41,7 +39,7 @@ class _Expected:
     dtype: np.dtype[np.generic]
     origin: str
 
-    def __call__(self, layout: Layout) -> None:
+    def __call__(self, layout: DatasetLayout) -> None:
         same = layout.shape[1:] == self.shape and native(layout.dtype) == native(self.dtype)
         # Writers give a dataset without rows whatever shape they like.
         if layout.shape[0] and not same:
@@ -52,9 +50,6 @@ class _Expected:
             )
 
 
-@fingerprinted(
-    "Stack", "_ends _files chunk_rows dtype lengths offsets parts shape", derived="chunk_shape"
-)
 class Stack(Store):
     """The rows of several datasets, given as ``(file, dataset name)``.
 
@@ -71,14 +66,16 @@ class Stack(Store):
 
     def __init__(
         self,
-        parts: Sequence[tuple[str, str] | Part],
+        parts: Sequence[tuple[str, str] | NamedDataset],
         *,
         lengths: ArrayLike | None = None,
         shape: Sequence[int] | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.parts = [
-            part if isinstance(part, Part) else Part(os.path.abspath(part[0]), part[1])
+            part
+            if isinstance(part, NamedDataset)
+            else NamedDataset(os.path.abspath(part[0]), part[1])
             for part in parts
         ]
         self._files = dict.fromkeys(part.path for part in self.parts if part.on_disk)
@@ -163,7 +160,7 @@ class Stack(Store):
     def fuse(self, rows: Array, box: Box, out: Array, fusion: Fusion) -> None:
         fuse_read(len(rows), self.locate(rows, box), out, fusion)
 
-    def locate(self, rows: Array, box: Box) -> Iterator[Found]:
+    def locate(self, rows: Array, box: Box) -> Iterator[LocatedRows]:
         """Where the rows lie that the hot path can read. It is left to `read` to name faults."""
         if not len(rows) or not all(box):
             return
@@ -174,7 +171,7 @@ class Stack(Store):
                     if not isinstance(reader, Direct) or last >= reader.layout.shape[0]:
                         continue
                     if (located := reader.locate(local, box)) is not None:
-                        yield Found(places, reader, located)
+                        yield LocatedRows(places, reader, located)
 
     def advise(self, rows: Array, box: Box) -> None:
         if len(rows) and all(box):
@@ -202,7 +199,7 @@ class Stack(Store):
         """
         return [part.describe() for part in self.parts]
 
-    def _split(self, rows: Array) -> Iterator[tuple[Part, slice | Array, Array, int]]:
+    def _split(self, rows: Array) -> Iterator[tuple[NamedDataset, slice | Array, Array, int]]:
         """For each part: where its rows are among `rows`, their numbers in it, and the highest."""
         rows = rows.astype(np.int64, copy=False)
         low, high = int(rows[rows.argmin()]), int(rows[rows.argmax()])

@@ -14,7 +14,7 @@ from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.slabs import Box
 from .files import most_files, open_for_writing
-from .layout import Layout, check_unchanged
+from .layout import DatasetLayout, check_unchanged
 from .library import Reader
 from .mappings import Mapping, mappings_of
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import h5py
 
 
-class Source(Protocol):
+class MappedDataset(Protocol):
     """What a virtual dataset needs of each of its sources, which are instances of `Part`."""
 
     def reader(self) -> Reader: ...
@@ -38,7 +38,7 @@ class Source(Protocol):
     def prepare(self, first: Array, stop: Array, writing: Callable[[], set[int]]) -> None: ...
 
 
-S = TypeVar("S", bound=Source)
+S = TypeVar("S", bound=MappedDataset)
 
 
 class _Use(NamedTuple, Generic[S]):
@@ -65,7 +65,7 @@ class Virtual(Reader, Generic[S]):
     def __init__(
         self,
         path: str,
-        layout: Layout,
+        layout: DatasetLayout,
         owner: object,
         dataset: h5py.Dataset,
         source: Callable[[str, str, object], S],
@@ -197,7 +197,7 @@ class Virtual(Reader, Generic[S]):
                 inner._checked(nested)
                 inner._check_nested(nested)
 
-    def _checked(self, mapping: Mapping[S]) -> Layout:
+    def _checked(self, mapping: Mapping[S]) -> DatasetLayout:
         """The layout of a mapping's source, which must be there and large enough."""
         try:
             source = mapping.part.current().layout
@@ -221,7 +221,7 @@ class Virtual(Reader, Generic[S]):
         return source
 
 
-def _copy(part: Source, rows: Array, box: Box, target: Array, places: Array) -> None:
+def _copy(part: MappedDataset, rows: Array, box: Box, target: Array, places: Array) -> None:
     shape = (len(rows), *map(len, box))
     run = target[places[0] : places[-1] + 1]
     if len(run) == len(places) == len(rows) and run[0].size == math.prod(shape[1:]):

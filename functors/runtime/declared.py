@@ -11,14 +11,15 @@ are not asked for it.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Final, TypeVar
+from typing import TYPE_CHECKING, Any, Final
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-T = TypeVar("T")
 
 OMITTED: Final = object()
 """What a function in ``found=`` returns if the object has no such entry."""
@@ -26,7 +27,7 @@ OMITTED: Final = object()
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
-    """The arguments of `fingerprinted`."""
+    """The arguments of `declare`."""
 
     tag: str
     entries: tuple[str, ...]
@@ -58,7 +59,8 @@ class ArrayInParts:
 _declarations: dict[int, tuple[object, Declaration]] = {}
 
 
-def fingerprinted(
+def declare(
+    owner: object,
     tag: str,
     entries: str = "",
     *,
@@ -68,7 +70,7 @@ def fingerprinted(
     derived: str = "",
     revision: int | Callable[[Any], int] = 0,
     counts_as: Callable[[Any], object] | None = None,
-) -> Callable[[T], T]:
+) -> None:
     """Declare the entries of a class, or of a function that recipes hold in a ``partial``.
 
     A class inherits all but its tag and `counts_as`. For a function, read "keyword of the
@@ -110,15 +112,17 @@ def fingerprinted(
         counts_as,
     )
 
-    def declare(owner: T) -> T:
-        _declarations[id(owner)] = owner, declaration  # Holding the owner keeps its ID its own.
-        return owner
+    _declarations[id(owner)] = owner, declaration  # Holding the owner keeps its ID its own.
 
-    return declare
+
+@functools.cache
+def _load_tables() -> None:
+    importlib.import_module("trainmap.upgrade.entries")
 
 
 def declaration_of(owner: object) -> Declaration | None:
     """What this very class or function declares, without what it inherits."""
+    _load_tables()
     return _declarations.get(id(owner), (None, None))[1]
 
 

@@ -23,7 +23,6 @@ import numpy as np
 
 from .arrays import Array
 from .bytecode import essence, reads
-from .declared import fingerprinted
 from .garbage import collector_paused
 
 _PROJECT = __name__.partition(".")[0]
@@ -183,12 +182,6 @@ def _compile(function: FunctionType, inputs: _Inputs) -> Any:
     return numba.njit(**_OPTIONS)(function)
 
 
-@fingerprinted(
-    "Loop",
-    derived=" ".join(
-        ["_compiled _inputs _may_change _run __wrapped__", *functools.WRAPPER_ASSIGNMENTS]
-    ),
-)
 class _Loop:
     """A function that is compiled on its first call, and again when its inputs have changed."""
 

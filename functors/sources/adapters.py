@@ -15,16 +15,18 @@ from numpy.typing import ArrayLike
 
 from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
+from ..columns.recipe import recorded
 from ..functor import Functor
+from ..pulses.join import On, SlotsOfSources
 from ..runtime.public import suggests_options
-from ..steps.join import join as join_sources
 from ..steps.keep_modules import keep_modules
-from ..steps.pulse_join import On, SlotsOfSources
 from . import extra, labelled, memory
+from .join import join as join_sources
 from .pasha import foreign_bundle, is_foreign, unwrap
 
 
 @suggests_options()
+@recorded
 def trains(
     collection: Any,
     *,

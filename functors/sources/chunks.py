@@ -18,6 +18,7 @@ from ..chunks.chunk import NO_SUCCESSOR, ChunkName, open_chunk
 from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name, as_index
+from ..columns.recipe import recorded
 from ..columns.stored import Store, Stored
 from ..errors import DataError
 from ..files.commit import PathLike
@@ -26,7 +27,6 @@ from ..files.paths import refuse_special
 from ..functor import Functor
 from ..runtime import lru
 from ..runtime.arrays import Array, starts
-from ..runtime.declared import fingerprinted
 from ..runtime.public import suggests_options, users_stacklevel
 from ..runtime.slabs import Box
 
@@ -35,6 +35,7 @@ _TRUSTED_RECORDS = 1 << 16  # A chunk that claims no more is opened only when it
 
 
 @suggests_options()
+@recorded
 def chunks(folder: PathLike, *, on_error: str = "raise") -> Functor:
     """A folder of chunks as a source, with a train for each record and a field for each key.
 
@@ -199,10 +200,6 @@ def _check_all(folder: Path, names: list[ChunkName]) -> tuple[dict[str, Field], 
     return fields, np.array([not isinstance(result, str) for result in results], bool)
 
 
-@fingerprinted(
-    "ChunkStore",
-    "_fields _names _recent chunk_rows first folder key",
-)
 class ChunkStore(Store):
     """One key of all the chunks, end to end."""
 

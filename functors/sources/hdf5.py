@@ -18,12 +18,13 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name
 from ..columns.ids import as_ids, comparable, trains_of_rows
+from ..columns.recipe import recorded
 from ..columns.stored import Store, Stored
 from ..errors import DataError
 from ..functor import Functor
-from ..h5.dataset import Part
+from ..h5.dataset import NamedDataset
 from ..h5.files import opened, stamp_of
-from ..h5.layout import Layout
+from ..h5.layout import DatasetLayout
 from ..h5.linked import not_repeated
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
@@ -46,6 +47,7 @@ _MOST_ID_BYTES = 1000
 
 
 @suggests_options()
+@recorded
 def hdf5(
     files: Path | Iterable[Path],
     dataset: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -216,7 +218,7 @@ class _Series:
     """One field's datasets, and which of them belong to each file that the user named."""
 
     stack: Stack
-    parts: list[list[Part]]
+    parts: list[list[NamedDataset]]
     units: str | None
     packings: list[Packing]
     indirect: bool  # Whether a file's rows lie in another file.
@@ -229,7 +231,7 @@ class _Series:
         for path in paths:
             with opened(path, keep=True) as file:
                 try:
-                    parts.append([Part(path, found) for found in stacked_names(file, name)])
+                    parts.append([NamedDataset(path, found) for found in stacked_names(file, name)])
                     for part in parts[-1]:
                         dataset = find_dataset(file, part.name)
                         _check_claims(dataset)
@@ -286,10 +288,10 @@ class _SameIds:
     count: int
     digest: bytes
 
-    def __call__(self, layout: Layout) -> None:
+    def __call__(self, layout: DatasetLayout) -> None:
         if stamp_of(self.path) == self.stamp:
             return
-        if _digest(_read_ids(Part(self.path, self.name))[: self.count]) != self.digest:
+        if _digest(_read_ids(NamedDataset(self.path, self.name))[: self.count]) != self.digest:
             raise DataError(
                 f"The train IDs in {self.path} have changed since it was opened. Open it again."
             )
@@ -299,7 +301,7 @@ def _digest(ids: Array) -> bytes:
     return hashlib.sha256(ids.tobytes()).digest()
 
 
-def _read_ids(part: Part) -> Array:
+def _read_ids(part: NamedDataset) -> Array:
     stack = Stack([part])
     if stack.shape not in ((), (1,)):
         raise DataError(f"{part} cannot hold train IDs, since its rows have shape {stack.shape}.")
@@ -311,10 +313,10 @@ def _read_ids(part: Part) -> Array:
     return as_ids(values, f"The train IDs {part}")
 
 
-def _ids_in(path: str, name: str, groups: Iterable[list[Part]]) -> Array:
+def _ids_in(path: str, name: str, groups: Iterable[list[NamedDataset]]) -> Array:
     """The IDs in a file. Its parts are told to insist on them."""
     stamp = stamp_of(path)
-    ids = _read_ids(Part(path, name))
+    ids = _read_ids(NamedDataset(path, name))
     check = _SameIds(path, name, stamp, len(ids), _digest(ids))
     for group in groups:
         for part in group:

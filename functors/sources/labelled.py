@@ -14,14 +14,12 @@ from ..columns.ids import trains_of_rows
 from ..columns.labels import FrameTable, Labelled, is_per_frame, row_labels, train_name
 from ..columns.stored import array_column
 from ..runtime.arrays import Array, starts
-from ..runtime.declared import fingerprinted
 from .memory import array_bundle
 
 # What EXtra-data calls the axes of a detector's frames within a train. LPD may have two of them.
 _FRAME_AXES = ("gain", "pulse", "cell")
 
 
-@fingerprinted("Labelled", "first labelled")
 class _Labelled(Column):
     """Plain rows for steps and reducers, and labelled ones for kernels."""
 

@@ -15,7 +15,6 @@ from ..columns.objects import Loose, Rows, describe
 from ..columns.stored import array_column
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
-from ..runtime.declared import fingerprinted
 
 
 def array_bundle(
@@ -28,7 +27,6 @@ def array_bundle(
     return Bundle(ids, {"data": array_column(array, counts)}, "bare")
 
 
-@fingerprinted("Items", "key sequence")
 class _Items(Loose):
     """The items of a sequence, or one key of each."""
 

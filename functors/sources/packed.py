@@ -13,7 +13,6 @@ import numpy as np
 
 from ..columns.stored import Store
 from ..runtime.arrays import Array, starts
-from ..runtime.declared import fingerprinted
 from ..runtime.lru import by_chunk
 from ..runtime.public import users_stacklevel
 from ..runtime.slabs import Box
@@ -67,7 +66,6 @@ def _unpacked(stored: Array, packing: Packing) -> Array:
     return values.reshape(stored.shape)
 
 
-@fingerprinted("Unpacked", "first packings store", derived="dtype stored_dtype")
 class Unpacked(Store):
     """A store of arrays that lie end to end, each with a packing of its own."""
 

@@ -15,7 +15,6 @@ from ..columns.ids import as_ids
 from ..columns.objects import Loose, describe
 from ..columns.source import Source
 from ..runtime.buffers import private_copy
-from ..runtime.declared import fingerprinted
 
 _PARTS = 256
 
@@ -48,7 +47,6 @@ def as_train(entry: Any, position: int) -> tuple[Any, Any, Any]:
     return position, position, entry[0] if len(entry) == 1 else entry
 
 
-@fingerprinted("Entries", "functor places shares")
 class _Entries(Loose):
     def __init__(self, functor: Any) -> None:
         self.functor = functor

@@ -19,7 +19,6 @@ from ..errors import DataError
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from .limits import check_rows
 
 if TYPE_CHECKING:
@@ -63,7 +62,6 @@ class _Output(NamedTuple):
     counts: Array
 
 
-@fingerprinted("Numbered", "places")
 class _Numbered(Column):
     """Frames that know the places they had before only some of them were written."""
 

@@ -22,13 +22,13 @@ from numpy.typing import ArrayLike
 from ..columns.bundle import Bundle
 from ..columns.field import Field
 from ..columns.ids import trains_of_rows
+from ..columns.recipe import recorded
 from ..columns.stored import Store, Stored
 from ..errors import DataError, near_matches
 from ..files.paths import refuse_special
 from ..functor import Functor
 from ..runtime import lru, versions
 from ..runtime.arrays import Array, starts
-from ..runtime.declared import fingerprinted
 from ..runtime.public import suggests_options
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 from .limits import check_rows, check_shapes
@@ -44,6 +44,7 @@ _RUN_BYTES = 8 << 20  # Neighbouring chunks are fetched in one call, up to this 
 
 
 @suggests_options()
+@recorded
 def zarr(
     store: object,
     path: str | None = None,
@@ -233,12 +234,6 @@ def _describe(array: ZarrArray, framed: bool) -> Field:
     )
 
 
-@fingerprinted(
-    "ZarrStore",
-    "_files _first _forkable _last _opened _store _zipped address chunk_rows coupled paths shapes",
-    found={"coupled": "multi_row_chunks"},
-    derived="_chunks",
-)
 class ZarrStore(Store):
     """The rows of some arrays, end to end."""
 

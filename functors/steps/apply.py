@@ -21,7 +21,6 @@ from ..columns.source import Kernel
 from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.buffers import private_copy
-from ..runtime.declared import fingerprinted
 from ..runtime.scope import current
 from .traced_rows import traced_identity
 
@@ -29,8 +28,7 @@ from .traced_rows import traced_identity
 _Outputs = dict[Name | None, Field]
 
 
-@fingerprinted("Call", "bundle kernel outputs stream")
-class Call(Column):
+class KernelCall(Column):
     """Runs a kernel on each train. As a column, it flags the trains that are dropped."""
 
     def __init__(
@@ -138,9 +136,8 @@ def _outline(fields: Mapping[Name | None, Any]) -> str:
     return kinds.get(None) or str(kinds)
 
 
-@fingerprinted("Output", "call key")
 class _Output(Loose):
-    def __init__(self, call: Call, name: Name | None, field: Field) -> None:
+    def __init__(self, call: KernelCall, name: Name | None, field: Field) -> None:
         super().__init__(field, None, call.bundle.ids, name or "data", call)
         self.call = call
         self.key = name
@@ -156,10 +153,9 @@ class _Output(Loose):
         return items
 
 
-@fingerprinted("apply", "kernel stream")
 def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
-    outputs = _learn(Call(bundle, kernel, stream), probe)
-    call = Call(bundle, kernel, stream, outputs)
+    outputs = _learn(KernelCall(bundle, kernel, stream), probe)
+    call = KernelCall(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
         return Bundle(
             bundle.ids,
@@ -196,7 +192,7 @@ def gated(bundle: Bundle, dropped: Column) -> Bundle:
     )
 
 
-def _learn(call: Call, probe: Prober) -> _Outputs | None:
+def _learn(call: KernelCall, probe: Prober) -> _Outputs | None:
     """The fields of the first train. For one that it leaves vague, later trains are asked."""
     positions = call.bundle.present().nonzero()[0]
     first = probe(functools.partial(call.learn, set()), call.bundle, positions)

@@ -14,7 +14,6 @@ from ..columns.field import Field, Name, Region, narrowed, whole
 from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from .apply import with_fields
 from .frame_call import FrameCall, Output, Outputs, Results, checked
 from .regions import Cutting, Function, Stored
@@ -22,7 +21,6 @@ from .roi import field_names
 from .step import Step
 
 
-@fingerprinted("apply_frames", "field function probe")
 def apply_frames(
     bundle: Bundle, function: Function, field: Name | Sequence[Name] | None, probe: Prober | None
 ) -> Bundle:

@@ -17,7 +17,6 @@ from ..columns.source import Source
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from ..runtime.buffers import private_copy
-from ..runtime.declared import fingerprinted
 from .apply import gated
 from .fields import FLAG, add_field, has_data
 from .order import Spacing, batches, entries
@@ -34,7 +33,6 @@ class _Slots(NamedTuple):
     sizes: Array
 
 
-@fingerprinted("Groups", "first length members sizes")
 class Groups:
     """Group ``i`` has ``sizes[i]`` slots. `members` lists the train in each, or -1 for padding.
 
@@ -69,7 +67,6 @@ class Groups:
         return result
 
 
-@fingerprinted("Grouped", "fill frames groups ids name ragged stacked")
 class Grouped(Column):
     """A field of each member, stacked. `frames` is the members' number of rows, if it has them.
 
@@ -190,7 +187,6 @@ def ragged(columns: Iterable[Column]) -> bool:
     return any(isinstance(c, Loose) or (isinstance(c, Grouped) and c.ragged) for c in walk(columns))
 
 
-@fingerprinted("grouped", "groups ids stacked")
 def grouped(
     bundle: Bundle,
     groups: Groups,
@@ -293,7 +289,6 @@ def anchor(spacing: Spacing) -> int:
     return 0 if spacing.pad == "end" else spacing.length - 1
 
 
-@fingerprinted("windows", "fill groups ids spacing stacked valid")
 def windows(
     bundle: Bundle,
     groups: Groups,
@@ -320,6 +315,5 @@ def windows(
     return result.take(np.where(lacking, -1, np.arange(len(ids))), ids) if lacking.any() else result
 
 
-@fingerprinted("_lacks")
 def _lacks(needed: slice, valid: Array) -> Array:
     return np.asarray(~valid[:, needed].all(axis=1))

@@ -22,7 +22,6 @@ from ..columns.reindex import Reindexed, Take
 from ..columns.stages import Stages
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
-from ..runtime.declared import fingerprinted
 from .batches import ragged
 from .fields import add_field, per_train_column
 from .rearrange import narrow_shared
@@ -31,7 +30,6 @@ from .stack import gather
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
-@fingerprinted("Parts", "again first sizes")
 class _Parts:
     """Which source each train comes from."""
 
@@ -68,7 +66,6 @@ class _Parts:
         return np.concatenate([np.zeros(n, np.int64) if own is None else own for own, n in pairs])
 
 
-@fingerprinted("Chained", "columns name parts sweep")
 class _Chained(Combined):
     """One column for each source, or None for a source without data."""
 
@@ -228,7 +225,6 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords)
 
 
-@fingerprinted("chained", "ids")
 def chained(*bundles: Bundle, ids: Array) -> Bundle:
     parts = _Parts(np.array([len(bundle.ids) for bundle in bundles], np.int64), ids)
     real = {n: b for n, b in enumerate(bundles) if b.present().any() and not b.fields_unknown}
@@ -287,7 +283,6 @@ def _as_int64(pulse_ids: Column | None) -> Column | None:
     return Mapped(pulse_ids, masked_keys, NUMBERS)
 
 
-@fingerprinted("with_source_labels", "labels name sizes")
 def with_source_labels(bundle: Bundle, name: str, labels: Array, sizes: Array) -> Bundle:
     """Add a field that holds ``labels[n]`` for the ``sizes[n]`` trains of source ``n``."""
     remedy = "Give label= another name."

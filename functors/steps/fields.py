@@ -17,13 +17,11 @@ from ..columns.names import check_unused, renamed
 from ..columns.reindex import Drop, flags
 from ..columns.stored import array_column
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from .apply import apply, gated, with_fields
 
 FLAG = Field((), np.dtype(bool))
 
 
-@fingerprinted("select", "fields")
 def select(bundle: Bundle, fields: Sequence[Name]) -> Bundle:
     names = [bundle.resolve(field) for field in fields]
     hidden = bundle.hidden - set(names)
@@ -36,7 +34,6 @@ def select(bundle: Bundle, fields: Sequence[Name]) -> Bundle:
     )
 
 
-@fingerprinted("rename", "names")
 def rename(bundle: Bundle, names: Mapping[Name, str]) -> Bundle:
     changes: dict[Name, Name] = {bundle.resolve(old): new for old, new in names.items()}
     columns = dict(
@@ -61,7 +58,6 @@ def add_field(
     return with_fields(bundle, {name: column}, like)
 
 
-@fingerprinted("with_ids", "name")
 def with_ids(bundle: Bundle, name: str) -> Bundle:
     column = per_train_column(bundle, bundle.ids)
     return add_field(bundle, name, column, "Give with_ids() another name.")
@@ -84,7 +80,6 @@ def has_data(bundle: Bundle) -> Column:
     return array_column(bundle.present())
 
 
-@fingerprinted("HasData", "cheap_first gate", found={"gate": "dropped"})
 class _HasData(Column):
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(FLAG, None, bundle.used())
@@ -113,7 +108,6 @@ def alone(bundle: Bundle, field: Name | None) -> Bundle:
     return Bundle(bundle.ids, columns, "bare", dropped=bundle.dropped, identities=identities)
 
 
-@fingerprinted("apply_field", "field function stream")
 def apply_field(
     bundle: Bundle, function: Callable[[Any], Any], field: Name | None, stream: int, probe: Prober
 ) -> Bundle:
@@ -128,7 +122,6 @@ def apply_field(
     return with_own_pulse_ids(changed, [name])
 
 
-@fingerprinted("_mapped")
 def _mapped(function: Callable[[Any], Any], index: int, train_id: Any, data: Any) -> Any:
     value = function(data)
     return None if value is None else {"data": value}

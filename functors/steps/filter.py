@@ -12,30 +12,26 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Name
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
-from .apply import Call, gated
+from .apply import KernelCall, gated
 from .fields import FLAG, alone
 
 
-@fingerprinted("keep_if", "field predicate stream")
 def keep_if(
     bundle: Bundle, predicate: Callable[..., Any], field: Name | None, stream: int
 ) -> Bundle:
     tested = bundle if field is None else alone(bundle, field)
-    call = Call(tested, functools.partial(_verdict, predicate), stream)
+    call = KernelCall(tested, functools.partial(_verdict, predicate), stream)
     return gated(bundle, call if field is None else _Untested(call, bundle.present()))
 
 
-@fingerprinted("_verdict")
 def _verdict(predicate: Callable[..., Any], *train: Any) -> dict[Name, Any] | None:
     return {} if predicate(*train) else None
 
 
-@fingerprinted("Untested", "call present")
 class _Untested(Column):
     """Flags the trains that fail a test of one field, and those that lack the field."""
 
-    def __init__(self, call: Call, present: Array) -> None:
+    def __init__(self, call: KernelCall, present: Array) -> None:
         super().__init__(FLAG, None, [call])
         self.call = call
         self.present = present

@@ -20,7 +20,6 @@ from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
-from ..runtime.declared import fingerprinted
 from .absent import KeepsAbsent
 from .regions import Cutting, Function, is_built_in
 from .step import Step
@@ -30,12 +29,6 @@ Outputs = dict[Name | None, Field]
 Results = dict[Name | None, Array]
 
 
-@fingerprinted(
-    "Call",
-    "as_dict function ids keywords lead named names outputs",
-    found={"lead": "main", "function": lambda call: call.cutting.function},
-    derived="cutting region",
-)
 class FrameCall(Column):
     """Runs the function once for each selection, for all its outputs.
 
@@ -353,7 +346,6 @@ def _widened(totals: Array, sums: Array) -> Array:
     return np.ma.asarray(totals) if isinstance(sums, np.ma.MaskedArray) else totals
 
 
-@fingerprinted("Output", "call key sweep")
 class Output(Column):
     """One of the fields that a call returns."""
 

@@ -22,11 +22,10 @@ from ..columns.ids import as_ids
 from ..columns.keys import NO_KEY, as_keys, read_ahead
 from ..columns.reindex import Drop
 from ..errors import DataError
+from ..pulses.labelled_frames import labelled_frames
 from ..runtime.arrays import Array, expand, starts
-from ..runtime.declared import fingerprinted
 from .fields import FLAG, add_field
 from .keep_frames import Test, keep_frames
-from .labelled_frames import labelled_frames
 from .rearrange import WhenRead
 
 _ALL_IDS = 2**64
@@ -59,7 +58,6 @@ def framed(bundle: Bundle, field: Name | None) -> Name:
     return name
 
 
-@fingerprinted("with_places", "field name")
 def with_places(bundle: Bundle, name: str, field: Name | None) -> Bundle:
     if frames_unknown(bundle, field):
         return bundle
@@ -73,12 +71,10 @@ def with_places(bundle: Bundle, name: str, field: Name | None) -> Bundle:
     return add_field(bundle, name, places, "Give with_places() another name.", like=frames)
 
 
-@fingerprinted("_has_no_rows")
 def _has_no_rows(column: Column, selection: Selection) -> Values:
     return Values(selection.get(column).counts == 0, np.ones(len(selection), np.int64))
 
 
-@fingerprinted("frames", "field which")
 def frames(bundle: Bundle, which: ArrayLike | slice, field: Name | None) -> Bundle:
     if frames_unknown(bundle, field):
         return bundle
@@ -141,7 +137,6 @@ def _flagged(counts: Array, flags: Array) -> Test:
     return test
 
 
-@fingerprinted("_in_slice")
 def _in_slice(which: slice, selection: Selection, counts: Array) -> Array:
     train, row = expand(counts)
     sizes, size = np.unique(counts, return_inverse=True)
@@ -152,7 +147,6 @@ def _in_slice(which: slice, selection: Selection, counts: Array) -> Array:
     return keep
 
 
-@fingerprinted("_in_list")
 def _in_list(positions: Array, selection: Selection, counts: Array) -> Array:
     train, row = expand(counts)
     return np.isin(row, positions, kind="sort") | np.isin(
@@ -160,14 +154,12 @@ def _in_list(positions: Array, selection: Selection, counts: Array) -> Array:
     )
 
 
-@fingerprinted("_in_cycle")
 def _in_cycle(flags: Array, selection: Selection, counts: Array) -> Array:
     row = expand(counts)[1]
     keep: Array = flags[row % max(len(flags), 1)]
     return keep
 
 
-@fingerprinted("_in_cycle_of_made_rows")
 def _in_cycle_of_made_rows(ids: Array, flags: Array, selection: Selection, counts: Array) -> Array:
     """`_in_cycle`, which must not mistake a mask over all frames for one that repeats."""
     short = (counts > 0) & (counts < len(flags))
@@ -180,7 +172,6 @@ def _in_cycle_of_made_rows(ids: Array, flags: Array, selection: Selection, count
     return _in_cycle(flags, selection, counts)
 
 
-@fingerprinted("pulses", "field pulse_ids")
 def pulses(bundle: Bundle, pulse_ids: ArrayLike | slice, field: Name | None) -> Bundle:
     if frames_unknown(bundle, field):
         return bundle
@@ -226,7 +217,6 @@ def _largest_id(pulse_ids: Column, trains: int) -> int:
     return max((each for each in found if not isinstance(each, DataError)), default=0)
 
 
-@fingerprinted("_has_id")
 def _has_id(
     ids: Array,
     name: Name,

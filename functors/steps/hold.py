@@ -13,10 +13,8 @@ from ..columns.keys import read_ahead
 from ..columns.reindex import Take
 from ..errors import DataError
 from ..runtime.arrays import Array, unknown
-from ..runtime.declared import fingerprinted
 
 
-@fingerprinted("hold")
 def hold(bundle: Bundle) -> Bundle:
     """The recipe of `tm.hold`. On its own the source stays as it is; a join does the holding."""
     return bundle

@@ -16,7 +16,6 @@ from ..columns.keys import Keys, find, read_ahead
 from ..columns.reindex import Pick
 from ..errors import DataError
 from ..runtime.arrays import Array, expand
-from ..runtime.declared import fingerprinted
 from .rearrange import Growing, Rearranged, Unreadable, WhenRead, picked
 
 # Flags the frames to keep, given some whole trains and the number of frames in each.
@@ -72,7 +71,6 @@ def _flagged_rows(counts: Array, keep: Array) -> Values:
     return Values(row[keep], np.bincount(train[keep], minlength=len(counts)))
 
 
-@fingerprinted("_passing_rows")
 def _passing_rows(places: Column, test: Test, selection: Selection) -> Values:
     counts = selection.get(places).counts
     return _flagged_rows(counts, test(selection, counts))
@@ -116,7 +114,6 @@ def with_rows_changed(bundle: Bundle, changes: Mapping[Name, Change]) -> Bundle:
     return dataclasses.replace(bundle, columns=columns, identities=identities)
 
 
-@fingerprinted("_following_rows")
 def _following_rows(
     ids: Array,
     names: tuple[Name, Name],

@@ -11,10 +11,8 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values, crop
 from ..columns.field import Region, whole
 from ..runtime.arrays import Array, is_masked
-from ..runtime.declared import fingerprinted
 
 
-@fingerprinted("keep_modules", "numbers")
 def keep_modules(bundle: Bundle, numbers: tuple[int, ...]) -> Bundle:
     """Cut every field that has modules. Steps that allow it then run on those modules alone."""
     columns = dict(bundle.columns)
@@ -40,7 +38,6 @@ def _at_places(column: Column, places: list[int]) -> Column:
     return _SideBySide([crop(column, (range(place, place + 1), *image)) for place in places])
 
 
-@fingerprinted("ModulesSideBySide", derived="sweep")
 class _SideBySide(Column):
     """Columns of one module each, with the same rows, as one column."""
 

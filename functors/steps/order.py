@@ -10,7 +10,6 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from .arguments import count
 
 T = TypeVar("T")
@@ -71,7 +70,6 @@ def batches(keyed: Iterable[tuple[Hashable, T]], size: int, remainder: bool) -> 
         yield from waiting.values()
 
 
-@fingerprinted("Spacing", "length pad step")
 @dataclasses.dataclass(frozen=True)
 class Spacing:
     """Where windows lie in runs of trains or rows."""

@@ -19,11 +19,9 @@ from ..columns.reindex import Drop, Pick, Reindex, Reindexed
 from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array, starts
-from ..runtime.declared import fingerprinted
 from .stack import gather, ranks
 
 
-@fingerprinted("WhenRead", "function")
 class WhenRead(Column):
     """Rows that a function of the project's own works out from whole trains of its inputs."""
 
@@ -40,7 +38,6 @@ class WhenRead(Column):
         return self.function(selection)
 
 
-@fingerprinted("Rearranged")
 class Rearranged(Combined):
     """The `rows` of a column, where -1 is a blank. A train that the column lacks gets no rows."""
 
@@ -120,7 +117,6 @@ def picked(column: Column, pick: Pick) -> Column:
     return Rearranged(column, array_column(pick.rows, pick.kept))
 
 
-@fingerprinted("Unreadable", "errors")
 class Unreadable(Reindex):
     """Trains whose labels could not be read ahead. Reading them fails, for ``on_error`` to see."""
 

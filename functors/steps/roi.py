@@ -14,7 +14,6 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Mapped, crop
 from ..columns.field import Field, Name, whole
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 
 
 def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Name]:
@@ -28,7 +27,6 @@ def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Nam
     return [bundle.resolve(name) for name in field]
 
 
-@fingerprinted("roi", "field index")
 def roi(bundle: Bundle, index: Any, field: Name | Sequence[Name] | None) -> Bundle:
     columns = dict(bundle.columns)
     for name in field_names(bundle, field):
@@ -100,7 +98,6 @@ def _ascending(part: int | range) -> int | range:
     return range(0) if not part else part[::-1] if part.step < 0 else part
 
 
-@fingerprinted("_gather")
 def _gather(places: tuple[Array, ...], rows: Array) -> Array:
     index: Any = (..., *places)
     found: Array = rows[index]

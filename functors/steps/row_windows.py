@@ -14,7 +14,6 @@ from ..columns.column import Column, Selection, Values, crop
 from ..columns.field import Field, Name, Region
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
-from ..runtime.declared import fingerprinted
 from .batches import VALID_REMEDY, crop_lead
 from .fields import add_field
 from .frames import may_have_frames
@@ -31,7 +30,6 @@ class _Layout(NamedTuple):
     counts: Array
 
 
-@fingerprinted("Cutter", "again columns ids seed sizes spacing")
 class _Cutter:
     """The windows of fields with the same rows. With a `seed`, each train has one, at random."""
 
@@ -121,7 +119,6 @@ class _Cutter:
         return result
 
 
-@fingerprinted("Windows", "cutter fill")
 class _Windows(Column):
     def __init__(self, column: Column, cutter: _Cutter, fill: object) -> None:
         own = column.field
@@ -162,7 +159,6 @@ class _Windows(Column):
         super().advise(selection)
 
 
-@fingerprinted("Valid", "cutter")
 class _Valid(Column):
     def __init__(self, cutter: _Cutter) -> None:
         field = Field((cutter.spacing.length,), np.dtype(bool), framed=cutter.seed is None)
@@ -177,7 +173,6 @@ class _Valid(Column):
         return Values(layout.rows >= 0, layout.counts)
 
 
-@fingerprinted("row_windows", "field fill seed spacing valid")
 def row_windows(
     bundle: Bundle,
     spacing: Spacing,

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from ..columns.field import Field, Name
+from ..columns.recipe import Recorded
 from ..runtime.arrays import Array
-from ..runtime.declared import fingerprinted
 from ..runtime.scope import current
 
 
-@fingerprinted("Step")
-class Step:
+class Step(Recorded):
     """A function for `Functor.apply_frames` that declares what it needs.
 
     When the step is added it is called on zero rows. That tells its fields, raises its errors

@@ -17,7 +17,6 @@ from ..columns.keys import NO_KEY, as_keys, masked_keys
 from ..columns.objects import Rows
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, starts
-from ..runtime.declared import fingerprinted
 from .rearrange import WhenRead
 
 # What a kernel has returned in one field for each selected train, if it has returned rows.
@@ -117,7 +116,6 @@ def _labels(trace: _Trace, column: Column, selection: Selection, entry: int) -> 
     return values[first[entry] + trace.rows] if counts[entry] else None
 
 
-@fingerprinted("_traced_places")
 def _places(
     ids: Array, returned: Returned, origins: Sequence[_Origin], selection: Selection
 ) -> Values:
@@ -129,7 +127,6 @@ def _places(
     return _joined(parts, traces)
 
 
-@fingerprinted("_traced_pulse_ids")
 def _pulse_ids(
     ids: Array, returned: Returned, origins: Sequence[_Origin], selection: Selection
 ) -> Values:

@@ -24,7 +24,7 @@ Reader = Callable[[Source, Array, int], Items]
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class Epoch:
     """What the consumer tells the steps before it: the seed, and who reads the functors.
 
     A `trial` pass leaves no trace on the later ones.
@@ -34,14 +34,14 @@ class Pass:
     read: Reader = read_trains
     trial: bool = False
 
-    def turn(self, number: int, purpose: object) -> Pass:
+    def turn(self, number: int, purpose: object) -> Epoch:
         return dataclasses.replace(self, seed=order.reseed(self.seed, number, purpose))
 
 
-Opener = Callable[[Pass], Items]
+Opener = Callable[[Epoch], Items]
 
 
-def read(source: Source, shuffle: int | None, run: Pass) -> Items:
+def read(source: Source, shuffle: int | None, run: Epoch) -> Items:
     positions = np.arange(len(source))
     if shuffle is not None:
         positions = order.shuffled(len(source), shuffle, run.seed)
@@ -49,18 +49,18 @@ def read(source: Source, shuffle: int | None, run: Pass) -> Items:
 
 
 def through(
-    parent: Opener, step: Callable[[Iterator[Item], Pass], Iterator[Item]], run: Pass
+    parent: Opener, step: Callable[[Iterator[Item], Epoch], Iterator[Item]], run: Epoch
 ) -> Items:
     """Run a step on a pass, and stop the pass's workers as soon as the step ends or fails."""
     with contextlib.closing(parent(run)) as items:
         yield from step(items, run)
 
 
-def with_reader(parent: Opener, reader: Reader, run: Pass) -> Items:
+def with_reader(parent: Opener, reader: Reader, run: Epoch) -> Items:
     return parent(dataclasses.replace(run, read=reader))
 
 
-def repeat(parent: Opener, times: int | None, depth: int, run: Pass) -> Items:
+def repeat(parent: Opener, times: int | None, depth: int, run: Epoch) -> Items:
     for number in itertools.count() if times is None else range(times):
         with contextlib.closing(parent(run.turn(number, depth))) as items:
             first = next(items, None)
@@ -71,7 +71,7 @@ def repeat(parent: Opener, times: int | None, depth: int, run: Pass) -> Items:
                 yield from items
 
 
-def head(items: Iterator[Item], run: Pass, size: int) -> Iterator[Item]:
+def head(items: Iterator[Item], run: Epoch, size: int) -> Iterator[Item]:
     return itertools.islice(items, size)
 
 
@@ -83,7 +83,7 @@ class Resumed:
         self.size = size
         self.items: Items | None = None
 
-    def __call__(self, run: Pass) -> Items:
+    def __call__(self, run: Epoch) -> Items:
         if run.trial:
             yield from through(self.parent, functools.partial(head, size=self.size), run)
             return
@@ -96,7 +96,7 @@ class Resumed:
             yield item
 
 
-def repeat_each(items: Iterator[Item], run: Pass, times: int) -> Items:
+def repeat_each(items: Iterator[Item], run: Epoch, times: int) -> Items:
     for item in items:
         for _ in range(times - 1):
             yield _copy(item)
@@ -107,7 +107,7 @@ def _copy(item: Item) -> Item:
     return item[0], item[1], private_copy(item[2])
 
 
-def shuffle(items: Iterator[Item], run: Pass, seed: int, size: int, reuse: int) -> Items:
+def shuffle(items: Iterator[Item], run: Epoch, seed: int, size: int, reuse: int) -> Items:
     """Hold `size` items, and give one at random until it has come `reuse` times."""
     generator = order.generator("buffer", seed, run.seed)
     held = [(item, reuse) for item in itertools.islice(items, size)]
@@ -127,7 +127,7 @@ def shuffle(items: Iterator[Item], run: Pass, seed: int, size: int, reuse: int) 
 
 def batch(
     items: Iterator[Item],
-    run: Pass,
+    run: Epoch,
     size: int,
     remainder: bool,
     stacked: bool,
@@ -151,7 +151,7 @@ def _shapes(data: object) -> Hashable:
     return None if data is None else as_array(data).shape
 
 
-def call(items: Iterator[Item], run: Pass, kernel: Kernel, depth: int) -> Items:
+def call(items: Iterator[Item], run: Epoch, kernel: Kernel, depth: int) -> Items:
     """Replace each item's data by what the kernel returns, or drop the item for None."""
     scope = Scope(run.seed)
     for number, (index, train_id, data) in enumerate(items):

@@ -11,7 +11,7 @@ from ..columns.source import MOST_STEPS, Item, Kernel, Source
 from ..runtime.public import suggests_options
 from ..steps.arguments import count, field_names, function, new_names, summary
 from . import epochs, items
-from .epochs import Opener, Pass
+from .epochs import Epoch, Opener
 from .items import Aliases
 from .peek import Speed, peek, speed
 
@@ -84,7 +84,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[Item]:
         self.epoch += 1
-        return self._open(Pass().turn(self.epoch - 1, "epoch"))
+        return self._open(Epoch().turn(self.epoch - 1, "epoch"))
 
     def select(self, *fields: Name) -> Stream:
         """Keep these fields, in this order."""
@@ -222,13 +222,13 @@ class Stream:
     @suggests_options()
     def peek(self, items: int = 3) -> str:
         """The structure, types, shapes and ranges of the first `items` items, as text."""
-        return peek(self._open(Pass(trial=True)), count(items, "items"))
+        return peek(self._open(Epoch(trial=True)), count(items, "items"))
 
     @suggests_options()
     def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
         """Time `items` items after `warmup` others, going round the stream if it is shorter."""
         items, warmup = count(items, "items"), count(warmup, "warmup", 0)
-        return speed(self.repeat()._open(Pass(trial=True)), items, warmup)
+        return speed(self.repeat()._open(Epoch(trial=True)), items, warmup)
 
     def _must_end(self, done: str) -> None:
         if self._endless:

@@ -111,7 +111,7 @@ class Checkpoint(Observer):
             return None
         header, passes = self._first_head.header, self._first_head.passes
         if passes is None:
-            from .plan_v1.migrate import passes_of_version_1
+            from ..upgrade.plan_v1.migrate import passes_of_version_1
 
             drops = reduction.bundle.dropped is not None
             passes, found = passes_of_version_1(

@@ -10,17 +10,17 @@ import numpy as np
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.mean_image import with_mean_image
-from trainmap.kernels.profile import profile_analysis
-from trainmap.kernels.pump_probe import scan_analysis
 
+from ..kernels.analyses.mean_image import with_mean_image
+from ..kernels.analyses.profile import profile_analysis
+from ..kernels.analyses.scan import scan_analysis
 from . import geometry, plots
 from .delivery import deliver
 from .display import Answer, counted
 from .errors import UsageError
 from .inputs import Input, described
 from .invocation import Invocation
-from .jobs import Job, execute
+from .jobs import CommandWork, execute
 from .logs import log
 from .selection import choose_trains, end_to_end, prepare
 
@@ -94,7 +94,7 @@ def azimuthal(call: Invocation) -> Answer | None:
     return execute(call, azimuthal_job)
 
 
-def azimuthal_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+def azimuthal_job(call: Invocation, inputs: Sequence[Input]) -> CommandWork:
     if call.geometry is None:
         raise UsageError("Give the --geometry: a pyFAI .poni file or a CrystFEL .geom file.")
     if call.energy is not None and call.wavelength is not None:
@@ -123,14 +123,14 @@ def azimuthal_job(call: Invocation, inputs: Sequence[Input]) -> Job:
 
         return deliver(call, result, draw)
 
-    return Job(analysis.then(with_mean_image), answer)
+    return CommandWork(analysis.then(with_mean_image), answer)
 
 
 def scan(call: Invocation) -> Answer | None:
     return execute(call, scan_job)
 
 
-def scan_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+def scan_job(call: Invocation, inputs: Sequence[Input]) -> CommandWork:
     frames = [corrected_frames(found, masked=False) for found in inputs]
     beside = [_i0_and_delay(found.aux) for found in inputs]
     used = _chosen_keys(inputs)
@@ -165,7 +165,7 @@ def scan_job(call: Invocation, inputs: Sequence[Input]) -> Job:
         draw = functools.partial(plots.scan, curve=curve, geometry=layout)
         return deliver(call, result, draw, headline, **used)
 
-    return Job(analysis, answer)
+    return CommandWork(analysis, answer)
 
 
 def _i0_and_delay(slow: Input) -> dict[str, tm.Functor]:

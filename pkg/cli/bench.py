@@ -18,7 +18,7 @@ from .info import storage_of
 from .inputs import Input
 from .invocation import Invocation
 from .logs import log
-from .measuring import Bench, Row, Verdict, verdict
+from .measuring import Bench, Bottleneck, Row, verdict
 from .script import Script
 from .selection import open_source
 
@@ -130,7 +130,7 @@ def _table(rows: Sequence[Row]) -> str:
 
 
 def _draw(
-    figure: Figure, rows: list[dict[str, Any]], all_verdicts: Mapping[str, Verdict | None]
+    figure: Figure, rows: list[dict[str, Any]], all_verdicts: Mapping[str, Bottleneck | None]
 ) -> None:
     verdicts = {cache: each for cache, each in all_verdicts.items() if each is not None}
     caches = list(verdicts)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 import trainmap as tm
 
 from ..following.api import follow_jobs, is_pattern
-from ..following.updates import Job as Work
+from ..following.updates import FollowedWork as Work
 from ..following.updates import SourceError
 from .display import Answer, counted, printable
 from .errors import Failure, UsageError
@@ -23,7 +23,7 @@ from .invocation import Invocation
 if TYPE_CHECKING:
     from extra_data import DataCollection
 
-    from trainmap.kernels.analysis import Analysis
+    from ..kernels.analyses.analysis import Analysis
 
 # The arguments that change no number in the result, so that a checkpoint does not mind them.
 _HOW_TO_RUN = {
@@ -39,7 +39,7 @@ _NOT_WITH_FOLLOW = {
 }
 
 
-class Job(Protocol):
+class FollowableWork(Protocol):
     """What is used of a command's job."""
 
     @property
@@ -49,11 +49,13 @@ class Job(Protocol):
     def deliver(self) -> Callable[[tm.Result], Answer]: ...
 
 
-def follow(call: Invocation, make_job: Callable[[Invocation, list[Input]], Job]) -> Answer | None:
+def follow(
+    call: Invocation, make_job: Callable[[Invocation, list[Input]], FollowableWork]
+) -> Answer | None:
     """Do a command's work on a run that is still being written, and give the last answer."""
     _check(call)
     call._args.force = True  # The outputs were checked at the start, and are our own from now on.
-    latest: list[Job] = []
+    latest: list[FollowableWork] = []
 
     def make_work(opened: DataCollection | list[str]) -> Work:
         found = _input(call, opened)

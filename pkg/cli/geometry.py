@@ -12,8 +12,8 @@ import trainmap as tm
 
 from ..functors.files.paths import refuse_special
 from ..functors.runtime.arrays import Array
-from ..kernels.crystfel import read_geom
-from ..kernels.geometry import module_numbers, module_places
+from ..kernels.geometry.crystfel import read_geom
+from ..kernels.geometry.matching import module_numbers, module_places
 from .errors import Failure
 from .inputs import described
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.hits import hits_analysis
-from trainmap.kernels.mean_image import with_mean_image
 
 from ..functors.files.commit import commit
+from ..kernels.analyses.hits import hits_analysis
+from ..kernels.analyses.mean_image import with_mean_image
 from . import geometry, plots
 from .analyses import corrected_frames
 from .delivery import deliver
@@ -20,7 +20,7 @@ from .display import Answer, counted
 from .errors import UsageError
 from .inputs import RUN, Input, described
 from .invocation import Invocation
-from .jobs import Job, execute
+from .jobs import CommandWork, execute
 from .logs import log
 from .selection import choose_trains, end_to_end, keep_flagged, prepare
 
@@ -32,7 +32,7 @@ def hits(call: Invocation) -> Answer | None:
     return execute(call, hits_job)
 
 
-def hits_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+def hits_job(call: Invocation, inputs: Sequence[Input]) -> CommandWork:
     if call.event_list is not None and call.cxi is None:
         raise UsageError("--event-list names the frames in the file of --cxi. Give that too.")
     if call.event_list is not None and any(character.isspace() for character in call.cxi):
@@ -66,7 +66,9 @@ def hits_job(call: Invocation, inputs: Sequence[Input]) -> Job:
         files = {"cxi": call.cxi, "event_list": call.event_list}
         return deliver(call, result, draw, headline, hits=count, frames=frames, rate=rate, **files)
 
-    return Job(analysis.then(with_mean_image), answer, functools.partial(_export, call, inputs))
+    return CommandWork(
+        analysis.then(with_mean_image), answer, functools.partial(_export, call, inputs)
+    )
 
 
 def _export(call: Invocation, inputs: Sequence[Input], result: tm.Result | None) -> None:

@@ -13,7 +13,7 @@ import trainmap as tm
 from ..functors.columns.column import Column, walk
 from ..functors.columns.field import Name
 from ..functors.columns.stored import Stored
-from ..functors.h5.dataset import Part
+from ..functors.h5.dataset import NamedDataset
 from ..functors.h5.files import opened
 from ..functors.h5.names import _MOST_LISTED, _listing
 from ..functors.h5.stack import Stack
@@ -142,7 +142,7 @@ def stacks(column: Column) -> Iterator[tuple[Stored, Stack]]:
 
 def storage_of(column: Column) -> Facts:
     """Describing a file lists its chunks, so the first and the last stand for all."""
-    parts: list[Part] = []
+    parts: list[NamedDataset] = []
     for _, stack in stacks(column):
         filled = [part for part, rows in zip(stack.parts, stack.lengths, strict=True) if rows]
         parts += dict.fromkeys(filled[:1] + filled[-1:])

@@ -18,7 +18,7 @@ from ..functors.files.paths import refuse_special
 from ..functors.runtime.machine import parse_bytes
 from .errors import Failure, UsageError, one_line
 from .logs import log, logging_to
-from .outputs import PICTURES, Outputs
+from .outputs import PICTURES, OutputFiles
 
 if TYPE_CHECKING:
     from trainmap.kernels import Constants
@@ -51,7 +51,7 @@ class Invocation:
         self.leads = leads
         self.cleanup = contextlib.ExitStack()
         self.line = shlex.join(["trainmap", *words])
-        self.outputs = Outputs(bool(self.force), leads)
+        self.outputs = OutputFiles(bool(self.force), leads)
         given = {name: getattr(self, name) for name in _OPTIONS}
         self.options = {name: value for name, value in given.items() if value is not None}
 

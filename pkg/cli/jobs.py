@@ -6,15 +6,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import trainmap as tm
-from trainmap.kernels.analysis import Analysis
 
+from ..kernels.analyses.analysis import Analysis
 from .display import Answer
 from .inputs import Input, inputs_of
 from .invocation import Invocation
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class CommandWork:
     """A command's work, of which none has been done yet.
 
     Attributes
@@ -31,7 +31,7 @@ class Job:
     second_pass: Callable[[tm.Result | None], None] = lambda result: None
 
 
-JobMaker = Callable[[Invocation, Sequence[Input]], Job]
+JobMaker = Callable[[Invocation, Sequence[Input]], CommandWork]
 
 
 def execute(call: Invocation, make_job: JobMaker) -> Answer | None:

@@ -14,7 +14,7 @@ import trainmap as tm
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory
 from .errors import Failure
-from .read_limit import Bare, Extent, library_extents, traced
+from .read_limit import Bare, ByteRange, library_extents, traced
 
 # A row is a traced run, a cold one, a few warm ones, and the bare reads.
 _RUNS_IN_A_ROW = 6
@@ -100,7 +100,7 @@ class Bench:
                 return
 
     def _row(self, positions: Array, workers: int) -> Row:
-        extents: list[Extent] = []
+        extents: list[ByteRange] = []
         with traced(extents):
             self.job(positions, workers)
         hidden = library_extents(self.source[positions]._bind().column("data"))
@@ -122,7 +122,7 @@ class Bench:
         return Row(workers, len(positions), frames, bare.nbytes, warm, cold)
 
 
-class Verdict(NamedTuple):
+class Bottleneck(NamedTuple):
     """What limits a job, the evidence in words, and the fewest workers that come near the best."""
 
     bound: str
@@ -130,7 +130,7 @@ class Verdict(NamedTuple):
     workers: int
 
 
-def verdict(rows: Sequence[Row], cache: str, compressed: bool) -> Verdict | None:
+def verdict(rows: Sequence[Row], cache: str, compressed: bool) -> Bottleneck | None:
     """For ``"warm"`` or ``"cold"``. `compressed` says whether the data has to be decoded."""
     timed: list[tuple[Row, Timing]] = [(row, t) for row in rows if (t := getattr(row, cache))]
     if not timed:
@@ -161,4 +161,4 @@ def verdict(rows: Sequence[Row], cache: str, compressed: bool) -> Verdict | None
     )
     if timing.bare:
         reason += f", and a bare read {timing.bare / report.seconds:.0%}"
-    return Verdict(bound, reason, row.workers)
+    return Bottleneck(bound, reason, row.workers)

@@ -18,7 +18,7 @@ _OPEN_STREAM = re.compile(r"/dev/(null|tty|stdout|stderr|fd/\d+)|/proc/self/fd/\
 
 
 @dataclasses.dataclass
-class Outputs:
+class OutputFiles:
     """The paths by their flags, and those that must not be harmed.
 
     With `writes` false, as on the MPI ranks that write nothing, nothing is checked.

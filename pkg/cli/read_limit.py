@@ -27,14 +27,14 @@ _PROBES = 16
 _COLD_TRIALS = 4
 
 
-class Extent(NamedTuple):
+class ByteRange(NamedTuple):
     path: str
     start: int
     stop: int
 
 
 @contextlib.contextmanager
-def traced(found: list[Extent]) -> Iterator[None]:
+def traced(found: list[ByteRange]) -> Iterator[None]:
     """Add to `found` what the fast reader reads within the block, here and in forked workers.
 
     Only watching tells exactly: a ROI, a choice of frames and the user's steps all decide it.
@@ -67,12 +67,12 @@ def traced(found: list[Extent]) -> Iterator[None]:
         for line in notes.read().split(b"\0")[:-1]:
             start, stop, path = line.split(b" ", 2)
             if os.path.isfile(path):
-                found.append(Extent(os.fsdecode(path), int(start), int(stop)))
+                found.append(ByteRange(os.fsdecode(path), int(start), int(stop)))
 
 
-def library_extents(column: Column) -> list[Extent] | None:
+def library_extents(column: Column) -> list[ByteRange] | None:
     """The chunks of a column that go through h5py, which no trace sees. None if it cannot tell."""
-    found: list[Extent] = []
+    found: list[ByteRange] = []
     behind = list(stacks(column))
     for stored, stack in behind:
         cells = getattr(stored.store, "cells", 1)
@@ -90,7 +90,7 @@ def library_extents(column: Column) -> list[Extent] | None:
                 dataset.id.chunk_iter(chunks.append)
             low, high = first[inside].min() - offset, (first + counts)[inside].max() - offset
             found += [
-                Extent(layout.path, chunk.byte_offset, chunk.byte_offset + chunk.size)
+                ByteRange(layout.path, chunk.byte_offset, chunk.byte_offset + chunk.size)
                 for chunk in chunks
                 if low - layout.chunks[0] < chunk.chunk_offset[0] < high
             ]
@@ -101,11 +101,11 @@ def library_extents(column: Column) -> list[Extent] | None:
 class Bare:
     """Some bytes of some files, in the order in which they are stored, each once."""
 
-    extents: list[Extent]
+    extents: list[ByteRange]
 
     @classmethod
-    def of(cls, extents: Iterable[Extent]) -> Bare:
-        merged: list[Extent] = []
+    def of(cls, extents: Iterable[ByteRange]) -> Bare:
+        merged: list[ByteRange] = []
         for extent in sorted(extents):
             if merged and merged[-1].path == extent.path and extent.start <= merged[-1].stop:
                 merged[-1] = merged[-1]._replace(stop=max(extent.stop, merged[-1].stop))

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import trainmap as tm
-from trainmap.kernels.analysis import Analysis
 
+from ..kernels.analyses.analysis import Analysis
 from . import geometry, overview
 from .delivery import deliver
 from .display import Answer
 from .errors import UsageError
 from .inputs import Input
 from .invocation import Invocation
-from .jobs import Job, execute
+from .jobs import CommandWork, execute
 from .script import Script
 from .selection import end_to_end, open_source
 
@@ -42,14 +42,14 @@ def reduce(call: Invocation) -> Answer | None:
     return execute(call, reduce_job)
 
 
-def reduce_job(call: Invocation, inputs: Sequence[Input]) -> Job:
+def reduce_job(call: Invocation, inputs: Sequence[Input]) -> CommandWork:
     sources = [open_source(found) for found in inputs]
     layout = geometry.load(call.geometry, sources[0])
 
     def answer(result: tm.Result) -> Answer:
         return deliver(call, result, lambda figure: overview.draw(figure, result, layout))
 
-    return Job(Analysis(_reducers(call), end_to_end(inputs, sources)), answer)
+    return CommandWork(Analysis(_reducers(call), end_to_end(inputs, sources)), answer)
 
 
 def run(call: Invocation) -> Answer | None:
@@ -57,7 +57,7 @@ def run(call: Invocation) -> Answer | None:
     return execute(call, functools.partial(_script_job, script))
 
 
-def _script_job(script: Script, call: Invocation, inputs: Sequence[Input]) -> Job:
+def _script_job(script: Script, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
     given = [open_source(found) for found in inputs]
     layout = geometry.load(call.geometry, given[0])
     # The script's steps get each run on its own, so that they see the same data as with one run.
@@ -73,7 +73,7 @@ def _script_job(script: Script, call: Invocation, inputs: Sequence[Input]) -> Jo
 
         return deliver(call, result, draw)
 
-    return Job(Analysis(reducers or {}, source), answer)
+    return CommandWork(Analysis(reducers or {}, source), answer)
 
 
 def _grouping(flag: str, value: Any, pulse_ids: list[int] | None) -> object:

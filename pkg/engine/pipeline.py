@@ -24,7 +24,7 @@ from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.columns.stages import ModuleSums, Stages
 from ..functors.runtime.arrays import Array, concatenate, expand
 from ..functors.steps.frame_call import staged_beside
-from ..planning.plan import Stream
+from ..planning.plan import Lane
 from ..planning.tuning import Tuning
 from ..workers.job import Worker
 from .intake import Intake
@@ -48,7 +48,7 @@ class Pipeline:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: Lane,
         windows: Windows,
         turns: Sequence[Sequence[Intake]],
         gathered: Sequence[Intake],

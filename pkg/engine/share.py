@@ -18,7 +18,7 @@ from ..functors.runtime import lru
 from ..functors.runtime.arrays import Array
 from ..planning.groups import Census
 from ..planning.memory import share_sizes
-from ..planning.plan import Pass, Plan, Share, Stream
+from ..planning.plan import Lane, Pass, Plan, Share
 from ..planning.tuning import Tuning
 from ..reducers.state import State
 from ..workers.job import Job, Worker
@@ -93,7 +93,7 @@ class ReduceJob(Job):
         self,
         task: Task,
         worker: Worker,
-        stream: Stream,
+        stream: Lane,
         intakes: Mapping[tuple[int, int], Intake],
         narrowed: dict[Hashable, Any],
         writers: Mapping[int, ShareWriter],
@@ -147,7 +147,7 @@ class ReduceJob(Job):
             if len(positions):
                 worker.emit(Dropped(positions.tolist()))
 
-    def _hinted(self, within: Pass, share: Share, stream: Stream) -> list[Column]:
+    def _hinted(self, within: Pass, share: Share, stream: Lane) -> list[Column]:
         """The columns of all that the share reads, unless it goes through several modules."""
         if stream.modules > 1:
             return []

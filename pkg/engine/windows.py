@@ -12,7 +12,7 @@ from ..functors.columns.bundle import BLOCK_ROWS, cut
 from ..functors.columns.column import Column, Selection
 from ..functors.runtime.arrays import Array, expand
 from ..functors.runtime.scope import Scope
-from ..planning.plan import Pass, Stream
+from ..planning.plan import Lane, Pass
 
 # A user's function gets no more trains at once than this, since a fault reruns them all.
 _OPAQUE_TRAINS = 256
@@ -26,7 +26,7 @@ _Rows = tuple[Array, Array | None]
 class Windows:
     """The rows that one stream takes from one range of a pass."""
 
-    def __init__(self, within: Pass, stream: Stream, range_number: int, opaque: bool) -> None:
+    def __init__(self, within: Pass, stream: Lane, range_number: int, opaque: bool) -> None:
         self._pass = within
         self._stream = stream
         self._range = range_number

@@ -24,7 +24,7 @@ from .progress import FollowerCheckpoint
 from .recording import Recording
 from .run_files import RunFiles
 from .totals import check_reducers
-from .updates import Job, Updates
+from .updates import FollowedWork, Updates
 
 
 @suggests_options(CallOptions)
@@ -92,7 +92,7 @@ def follow(
         )
     make_source = source or (hdf5 if is_pattern(folder) else trains)
     return follow_jobs(
-        lambda opened: Job(reducers, trains(make_source(opened))),
+        lambda opened: FollowedWork(reducers, trains(make_source(opened))),
         {"reducers": reducers, "source": source, "version": version},
         folder,
         idle=idle,
@@ -109,7 +109,7 @@ def is_pattern(folder: PathLike) -> bool:
 
 
 def follow_jobs(
-    make_job: Callable[[Any], Job],
+    make_job: Callable[[Any], FollowedWork],
     identity: Mapping[str, object],
     folder: PathLike,
     *,

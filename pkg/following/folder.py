@@ -70,7 +70,7 @@ class Arrival(Generic[T]):
         return os.path.basename(self.path)
 
 
-class Folder(Generic[T]):
+class WatchedFolder(Generic[T]):
     """The files that `listed` gives. `inspect` reads one, or raises `DataError` if it is not whole.
 
     Attributes

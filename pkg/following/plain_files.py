@@ -17,7 +17,7 @@ from ..functors.columns.bundle import Bundle
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.sources import hdf5
-from .folder import Folder, Pace, Stamp
+from .folder import Pace, Stamp, WatchedFolder
 from .locality import files_of, leaves
 
 # The order of `tm.hdf5`, in which 9.h5 comes before 10.h5. Every update sorts all the names.
@@ -41,7 +41,9 @@ class PlainFiles:
 
     def __init__(self, where: str, pace: Pace) -> None:
         self.where = where
-        self.folder = Folder(lambda: glob.glob(where, recursive=True), lambda path: True, pace)
+        self.folder = WatchedFolder(
+            lambda: glob.glob(where, recursive=True), lambda path: True, pace
+        )
         self._pace = pace
 
     def _in_order(self) -> list[str]:

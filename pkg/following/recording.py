@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from ..functors.functor import Functor
-from .folder import Folder, Stamp
+from .folder import Stamp, WatchedFolder
 
 
 class Recording(Protocol):
@@ -16,7 +16,7 @@ class Recording(Protocol):
     """
 
     where: str
-    folder: Folder[Any]
+    folder: WatchedFolder[Any]
 
     def is_settling(self) -> bool:
         """Whether more files are expected at once, without which no update is worth making."""

@@ -26,7 +26,7 @@ from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.sources.euxfel.checks import repeated_train
 from ..functors.sources.euxfel.file_index import read_index
-from .folder import Arrival, Folder, Pace, Stamp
+from .folder import Arrival, Pace, Stamp, WatchedFolder
 from .locality import files_behind
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class RunFiles:
 
     def __init__(self, where: str, pace: Pace, skips: bool) -> None:
         self.where = where
-        self.folder = Folder(self._listed, _Trains.of, pace)
+        self.folder = WatchedFolder(self._listed, _Trains.of, pace)
         self._pace = pace
         self._skips = skips
         self._settling_time = pace.quiet

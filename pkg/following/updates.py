@@ -46,7 +46,7 @@ def _unchanged(result: Result) -> Result:
     return result
 
 
-class Job(NamedTuple):
+class FollowedWork(NamedTuple):
     """What is to be done with a part of a run. `finish` turns the totals into the result shown."""
 
     reducers: Mapping[Any, Reducer]
@@ -72,7 +72,7 @@ class Updates:
         options: Options,
         backend: Backend,
         recording: Recording,
-        make_job: Callable[[Any], Job],
+        make_job: Callable[[Any], FollowedWork],
         memory: int,
         tuning: Tuning,
     ) -> None:
@@ -84,7 +84,7 @@ class Updates:
         self._tuning = tuning
         self.progress = Progress()
         self.changing = False
-        self._job: Job | None = None
+        self._job: FollowedWork | None = None
         self._totals: dict[str, Total] = {}
         self._saved: Mapping[str, Any] = {}
         self._resumed_trains = 0
@@ -110,7 +110,7 @@ class Updates:
         self._totals, self._saved, self._resumed_trains = {}, {}, 0
         self.progress = Progress(report=Report(trains=0, processed=0, replays=replays))
 
-    def job_between(self, after: int, until: int) -> Job:
+    def job_between(self, after: int, until: int) -> FollowedWork:
         with self._recording.opened(after, until) as opened:
             try:
                 return self._make_job(opened)
@@ -172,7 +172,7 @@ class Updates:
             progress.report = dataclasses.replace(progress.report, **facts)
         return reason
 
-    def _reduce(self, job: Job, new: Functor, until: int, *, whole: bool) -> str | None:
+    def _reduce(self, job: FollowedWork, new: Functor, until: int, *, whole: bool) -> str | None:
         """Add the new trains to the totals, or say why they do not fit.
 
         `whole` says that they were taken from the source of the whole run.
@@ -226,7 +226,7 @@ class Updates:
             self._totals[name].add(collector)
         return None
 
-    def _planned(self, call: Call, job: Job, new: Functor) -> Reduction:
+    def _planned(self, call: Call, job: FollowedWork, new: Functor) -> Reduction:
         check_reducers(job.reducers)
         first_index = len(self.progress.ids)
         reducers = {}
@@ -249,7 +249,7 @@ class Updates:
             check_feed(census.feed)
         return reduction
 
-    def _note(self, job: Job, new: Functor, until: int, report: Report) -> None:
+    def _note(self, job: FollowedWork, new: Functor, until: int, report: Report) -> None:
         progress = self.progress
         ids = [progress.ids, new.train_ids] if len(progress.ids) else [new.train_ids]
         progress.ids = np.concatenate(ids)

@@ -13,7 +13,7 @@ from ..functors.columns.field import Region, whole
 from ..functors.runtime.arrays import Array
 from ..functors.steps.frame_call import FrameCall
 from .cuts import Box, cut_box, pixels
-from .plan import Pass, Stream
+from .plan import Lane, Pass
 from .work import FREE, Work, same
 
 # With more rows in a block than this, the Python between blocks no longer matters.
@@ -166,7 +166,7 @@ def _modules(work: Work) -> int:
     return max([1, *(len(call.field.modules or [0]) for call in sums)])
 
 
-def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Stream:
+def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
     """`part` is how much of a row's bytes is worked on at once."""
     tuning, counts, costs = work.tuning, work.counts, _costs(work)
     rows = 1 if counts is None else max(int(counts.sum()), 1)
@@ -174,7 +174,7 @@ def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Stream:
     block_rows = min(max(round(tuning.block_bytes / row_bytes), 1), BLOCK_ROWS)
     if block_rows > 2:
         block_rows = 4 * round(block_rows / 4)  # Sums take four rows at a time.
-    stream = Stream(
+    stream = Lane(
         feeds=tuple(work.censuses),
         counts=counts,
         costs=costs,

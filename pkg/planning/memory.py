@@ -19,7 +19,7 @@ from ..functors.runtime.machine import format_bytes
 from .blocks import laid_out
 from .groups import Census
 from .labels import Labeller
-from .plan import Pass, Plan, Room, Share, Stream
+from .plan import Lane, Pass, Plan, Room, Share
 from .tuning import Tuning
 from .work import FREE, Work
 
@@ -278,7 +278,7 @@ def _pixels(region: Region | None) -> int:
     return math.prod(len(axis) for axis in region or () if isinstance(axis, range))
 
 
-def _buffers(stream: Stream, within: Pass, work: Work) -> int:
+def _buffers(stream: Lane, within: Pass, work: Work) -> int:
     """The bytes that a worker holds to go through a stream, besides the states."""
     part = min(within.times_read / len(within.regions), 1.0)
     if stream.modules:

@@ -17,7 +17,7 @@ from ..functors.runtime.machine import format_bytes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Stream:
+class Lane:
     """Reducers, by number, that take in the same blocks of rows.
 
     Attributes
@@ -69,7 +69,7 @@ class Pass:
         Each row's group, or -1. With it, a share goes group by group through `window_trains`
         trains at a time, so that a group's constants and state stay in the cache.
     even_windows
-        Whether windows have `Stream.window_blocks` blocks even where the trains of one end.
+        Whether windows have `Lane.window_blocks` blocks even where the trains of one end.
     regions, region_bounds
         The regions of the rows, where None is the whole row, and the ends of the sets of them.
         A share takes the regions of its set in turn. Gathered reducers see no regions.
@@ -81,7 +81,7 @@ class Pass:
         Who proposed the pass, what it is cut by, and why it won.
     """
 
-    streams: tuple[Stream, ...]
+    streams: tuple[Lane, ...]
     owned: frozenset[int] = frozenset()
     train_bounds: Array
     group_bounds: Array | None = None
@@ -161,12 +161,12 @@ class Pass:
             None if region is None else tuple(range(*axis) for axis in region)
             for region in plain["regions"]
         )
-        streams = tuple(Stream(**stream) for stream in plain["streams"])
+        streams = tuple(Lane(**stream) for stream in plain["streams"])
         own = {"streams": streams, "owned": frozenset(plain["owned"]), "regions": regions}
         return cls(**{**plain, **own})
 
 
-def _fields(value: Stream | Pass) -> dict[str, Any]:
+def _fields(value: Lane | Pass) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 

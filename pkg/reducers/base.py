@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..functors.columns.field import Field, Name
+from ..functors.columns.recipe import Recorded
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.garbage import collector_paused
 from ..functors.runtime.public import suggests_options
-from .combining import Outputs
+from .combining import ExpectedOutputs
 
 if TYPE_CHECKING:
     import xarray
@@ -25,7 +25,6 @@ Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
 
 @suggests_options()
-@fingerprinted("Slot", "dtype fill kept shape")
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """One array of a reducer's state, as it is for a single group.
@@ -157,8 +156,7 @@ class About:
 
 
 @suggests_options()
-@fingerprinted("Reducer", "by field weights where")
-class Reducer:
+class Reducer(Recorded):
     """The base of all reducers. A subclass writes `state`, `update` and `merge`.
 
     Parameters
@@ -204,7 +202,7 @@ class Reducer:
     pixelwise = False
     per_row = False
     ordered = False
-    _outputs: ClassVar[Outputs | None] = None  # What a built-in `combine_outputs` expects.
+    _outputs: ClassVar[ExpectedOutputs | None] = None  # What a built-in `combine_outputs` expects.
 
     def __init__(
         self,

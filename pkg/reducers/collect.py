@@ -8,10 +8,9 @@ import numpy as np
 
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import is_masked
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import Outputs, join_rows
+from .combining import ExpectedOutputs, join_rows
 from .shaping import with_gaps
 
 if TYPE_CHECKING:
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 
 @suggests_options()
-@fingerprinted("Collect")
 class Collect(Reducer):
     """Every row, as ``value``, in the source's order along the dimension ``trainId``.
 
@@ -47,7 +45,7 @@ class Collect(Reducer):
 
     per_row = True
     wants = ("pulseId",)
-    _outputs = Outputs(("value",))
+    _outputs = ExpectedOutputs(("value",))
 
     def __init__(self, field: Name = "data", by: Any = None, *, where: Name | None = None) -> None:
         super().__init__(field, by, where=where)

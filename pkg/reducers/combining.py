@@ -16,7 +16,7 @@ _LARGEST_EXACT_FLOAT = 2**53
 
 
 @dataclasses.dataclass(frozen=True)
-class Outputs:
+class ExpectedOutputs:
     """What a built-in rule expects of a dataset. One that a user has changed is refused.
 
     Attributes

@@ -13,11 +13,10 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import Outputs, pool_means, pool_spreads
+from .combining import ExpectedOutputs, pool_means, pool_spreads
 from .numeric import flat, require_real
 from .shaping import changed, field_name, floats, joined_units
 
@@ -95,7 +94,6 @@ def _totals(state: Arrays) -> tuple[Array, Array, Array]:
 
 
 @suggests_options()
-@fingerprinted("Covariance", "_second ddof other")
 class Covariance(Reducer):
     """The ``covariance`` of each pixel of a field with each pixel of itself, or of another field.
 
@@ -126,7 +124,7 @@ class Covariance(Reducer):
            [-2.,  4.]])
     """
 
-    _outputs = Outputs(("covariance", "count", "mean", "other_mean"))
+    _outputs = ExpectedOutputs(("covariance", "count", "mean", "other_mean"))
 
     def __init__(
         self,

@@ -8,11 +8,10 @@ import numpy as np
 
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Slot
-from .combining import Outputs, in_one_type
+from .combining import ExpectedOutputs, in_one_type
 from .numeric import flat, loop_rows, require_real
 from .shaping import native, with_gaps
 from .sums import Counting
@@ -96,7 +95,6 @@ class _Extreme(Counting):
         return {cls._output: with_gaps(np.where(takes_new, new, old), count == 0), "count": count}
 
 
-@fingerprinted("Min")
 class Min(_Extreme):
     """The ``min`` of each pixel, and the ``count`` of its values. NaN is left out.
 
@@ -119,10 +117,9 @@ class Min(_Extreme):
     """
 
     _output = "min"
-    _outputs = Outputs(("min", "count"))
+    _outputs = ExpectedOutputs(("min", "count"))
 
 
-@fingerprinted("Max")
 class Max(_Extreme):
     """The ``max`` of each pixel, and the ``count`` of its values. NaN is left out.
 
@@ -146,4 +143,4 @@ class Max(_Extreme):
     """
 
     _output = "max"
-    _outputs = Outputs(("max", "count"))
+    _outputs = ExpectedOutputs(("max", "count"))

@@ -21,12 +21,11 @@ from ..functors.columns.keys import Keys, as_keys, find
 from ..functors.columns.source import Source
 from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
+from ..functors.pulses.checks import check_ids_are_listed, warn_if_places_shift
 from ..functors.runtime.arrays import Array, blank, expand
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.handles import close_files
 from ..functors.runtime.public import suggests_options
 from ..functors.steps.concat import source_numbers
-from ..functors.steps.pulse_checks import check_ids_are_listed, warn_if_places_shift
 from ..functors.steps.stack import gather
 from .scans import find_steps, in_time, tolerance_for
 from .shaping import floats
@@ -107,7 +106,6 @@ def one_value(bundle: Bundle, name: Name, option: str) -> Column:
     return column.narrow((0,) * len(column.field.shape)) if column.field.shape else column
 
 
-@fingerprinted("Bins", "edges field")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bins(Grouping):
     """Group by the bin that a field's value falls in. The labels are the bins' centres.
@@ -157,7 +155,6 @@ def _centre(edges: Array, centres: Array, values: Array) -> Array:
 
 
 @suggests_options()
-@fingerprinted("Steps", "field min_trains tolerance")
 @dataclasses.dataclass(frozen=True)
 class Steps(Grouping):
     """Group by the steps of a motor scan. The labels are the steps' median positions.
@@ -239,7 +236,6 @@ class Steps(Grouping):
 
 
 @suggests_options()
-@fingerprinted("Pattern", "name sequence", options={"pulse_ids": None})
 @dataclasses.dataclass(frozen=True)
 class Pattern(Grouping):
     """Group frames by a pattern of labels that repeats along each train. None leaves one out.

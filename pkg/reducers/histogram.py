@@ -15,11 +15,10 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import Outputs, add_exactly
+from .combining import ExpectedOutputs, add_exactly
 from .numeric import flat, loop_rows, require_real
 from .shaping import native
 
@@ -168,7 +167,6 @@ def _check_number(bins: int) -> None:
 
 
 @suggests_options()
-@fingerprinted("Histogram", "bins per_pixel range")
 class Histogram(Reducer):
     """The ``count`` of values in each bin, or the sum of their weights, as from ``np.histogram``.
 
@@ -200,7 +198,7 @@ class Histogram(Reducer):
     (array([4, 1]), array([0., 2., 4.]))
     """
 
-    _outputs = Outputs(("count",))
+    _outputs = ExpectedOutputs(("count",))
 
     def __init__(
         self,

@@ -15,12 +15,11 @@ from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from ..functors.runtime.tiles import Tile, TileLoop, all_of, piece, tile_loop
 from .base import About, Arrays, Attributes, Batch, Slot
-from .combining import Outputs, pool_means, pool_spreads
+from .combining import ExpectedOutputs, pool_means, pool_spreads
 from .numeric import buffer_rows, flat, loop_rows, require_real
 from .sums import Counting
 
@@ -150,7 +149,6 @@ def _moments_loop(state: Arrays, rows: Array, batch: Batch) -> tuple[TileLoop, t
 
 
 @suggests_options()
-@fingerprinted("MeanStd", "ddof")
 class MeanStd(Counting):
     """The ``mean``, ``std`` and ``count`` of each pixel. NaN is left out.
 
@@ -175,7 +173,7 @@ class MeanStd(Counting):
     (array([ 2., 20.]), array([ 1., 10.]))
     """
 
-    _outputs = Outputs(("mean", "std", "count"), optional=("weight",))
+    _outputs = ExpectedOutputs(("mean", "std", "count"), optional=("weight",))
 
     def __init__(
         self,

@@ -10,7 +10,6 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.buffers import scratch
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Batch, Reducer, Slot
@@ -69,7 +68,6 @@ class _Ranked(Reducer):
 
 
 @suggests_options()
-@fingerprinted("Median")
 class Median(_Ranked):
     """The exact ``median`` of each pixel, as from ``np.nanmedian``.
 
@@ -112,7 +110,6 @@ class Median(_Ranked):
 
 
 @suggests_options()
-@fingerprinted("Quantile", "q")
 class Quantile(_Ranked):
     """The exact ``quantile`` of each pixel, as from ``np.nanquantile``.
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import Outputs
+from .combining import ExpectedOutputs
 from .numeric import flat, loop_rows, require_real
 from .shaping import changed, field_name, floats, joined_units
 
@@ -103,7 +102,6 @@ def _finish(state: Arrays) -> Arrays:
 
 
 @suggests_options()
-@fingerprinted("Ratio", "_below denominator")
 class Ratio(Reducer):
     """The ``ratio`` of the sums of two fields, ``R = sum(x) / sum(y)``, for each pixel.
 
@@ -133,7 +131,7 @@ class Ratio(Reducer):
     (2.0, 0.289)
     """
 
-    _outputs = Outputs(("ratio", "error", *_STATE))
+    _outputs = ExpectedOutputs(("ratio", "error", *_STATE))
 
     def __init__(
         self,

@@ -9,11 +9,10 @@ import numpy as np
 from ..functors.columns.field import Field
 from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.tiles import Tile, TileLoop, all_of, piece, tile_loop
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import Outputs, add_exactly
+from .combining import ExpectedOutputs, add_exactly
 from .numeric import buffer_rows, flat, loop_rows, per_group, require_real
 
 if TYPE_CHECKING:
@@ -122,7 +121,6 @@ class Counting(Reducer):
         return np.subtract(per_group(state["rows"], absent), absent)
 
 
-@fingerprinted("Sum")
 class Sum(Counting):
     """The ``sum`` of the rows, and the ``count`` of values that went into each pixel.
 
@@ -148,7 +146,7 @@ class Sum(Counting):
     (array([3., 5.]), array([2, 1]))
     """
 
-    _outputs = Outputs(("sum", "count"))
+    _outputs = ExpectedOutputs(("sum", "count"))
 
     def state(self, field: Field) -> dict[str, Slot]:
         require_real(self, field)
@@ -223,7 +221,6 @@ def _carry(state: Arrays) -> None:
     state["sum"] &= 0xFFFFFFFF
 
 
-@fingerprinted("Count")
 class Count(Counting):
     """The ``count`` of values that are not masked, for each pixel, or the sum of their weights.
 
@@ -245,7 +242,7 @@ class Count(Counting):
     array([1, 1])
     """
 
-    _outputs = Outputs(("count",))
+    _outputs = ExpectedOutputs(("count",))
 
     def state(self, field: Field) -> dict[str, Slot]:
         if self.weights is None:

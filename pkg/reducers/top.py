@@ -10,12 +10,11 @@ import numpy as np
 
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import Array, occurrences
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .collect import pulse_ids
-from .combining import Outputs, join_rows
+from .combining import ExpectedOutputs, join_rows
 from .numeric import flat, loop_rows, require_real
 from .shaping import changed, floats, native, with_gaps
 
@@ -44,7 +43,6 @@ def _row_sums(rows: Array, sums: Array) -> None:
 
 
 @suggests_options()
-@fingerprinted("TopK", "_key_units k key")
 class TopK(Reducer):
     """The `k` rows with the largest keys, as ``value`` and ``key`` along the dimension ``rank``.
 
@@ -75,7 +73,7 @@ class TopK(Reducer):
     """
 
     wants = ("pulseId",)
-    _outputs = Outputs(("value", "key"), joined_along="rank", blanks={"key": np.nan})
+    _outputs = ExpectedOutputs(("value", "key"), joined_along="rank", blanks={"key": np.nan})
 
     def __init__(
         self,

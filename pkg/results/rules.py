@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from ..reducers.base import Arrays, Attributes, Reducer
 from ..reducers.collect import Collect
-from ..reducers.combining import Outputs
+from ..reducers.combining import ExpectedOutputs
 from ..reducers.covariance import Covariance
 from ..reducers.extremes import Max, Min
 from ..reducers.histogram import Histogram
@@ -57,7 +57,7 @@ class Rule:
     """
 
     combine: Callable[[Arrays, Arrays, Attributes], Mapping[str, object]]
-    outputs: Outputs | None
+    outputs: ExpectedOutputs | None
     per_row: bool = False
 
 
@@ -92,10 +92,10 @@ def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
 
 def _rule_of_analysis(name: str) -> Rule | None:
     # The analyses are a layer above, and a program that only loads results never imports them.
-    declared = importlib.import_module("trainmap.kernels.rules").RULES.get(name)
+    declared = importlib.import_module("trainmap.kernels.analyses.rules").RULES.get(name)
     if declared is None:
         return None
-    outputs = Outputs(declared.names, declared.optional, united=declared.united)
+    outputs = ExpectedOutputs(declared.names, declared.optional, united=declared.united)
     return Rule(declared.combine, outputs, declared.per_row)
 
 

@@ -35,7 +35,7 @@ from .logs import LogDelivery
 from .messages import NO_TRAIN, Dropped, Event, Failed, Logged, Lost, Outcome, Skipped, Task, Warned
 from .options import Options
 from .progress import Bar
-from .retries import Rules, Verdict, after_loss, next_attempt
+from .retries import RetryRules, Verdict, after_loss, next_attempt
 
 # `next` returns after this long without news, so that its caller can save or report meanwhile.
 _POLL_SECONDS = 0.05
@@ -103,7 +103,9 @@ class Driver:
         self._job = job
         self._backend = backend
         self._ledger = ledger
-        self._rules = Rules(skips=job.skips, replayable=job.replayable, retries=options.retries)
+        self._rules = RetryRules(
+            skips=job.skips, replayable=job.replayable, retries=options.retries
+        )
         self._workers = workers
         self._window = window
         self._widest = widest

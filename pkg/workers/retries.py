@@ -10,7 +10,7 @@ from .messages import Lost, Task
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rules:
+class RetryRules:
     """What a call allows.
 
     Attributes
@@ -35,7 +35,7 @@ class Verdict(enum.Enum):
     FAIL = "the call ends with an error"
 
 
-def after_loss(lost: Lost, task: Task, earlier: Sequence[Lost], rules: Rules) -> Verdict:
+def after_loss(lost: Lost, task: Task, earlier: Sequence[Lost], rules: RetryRules) -> Verdict:
     """Decide what becomes of `task`. `earlier` are the deaths for which it was replayed."""
     if rules.skips and lost.on_one_train:
         # A first death may have come from outside, so the train gets a second chance if it can.
@@ -56,7 +56,7 @@ def after_loss(lost: Lost, task: Task, earlier: Sequence[Lost], rules: Rules) ->
     return Verdict.FAIL
 
 
-def next_attempt(lost: Lost, task: Task, earlier: Sequence[Lost], rules: Rules) -> Task:
+def next_attempt(lost: Lost, task: Task, earlier: Sequence[Lost], rules: RetryRules) -> Task:
     """The task that takes the place of `task`, where the verdict is not to fail."""
     # Going train by train takes twice as long. It pays when the fault seems to lie in the data,
     # or when the train has to be found in order to skip it.

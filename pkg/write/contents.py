@@ -13,7 +13,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.sources.written import FORMAT, MASKS, VERSION
 from ..reducers.base import Arrays
 from .parts import ROWS, Parts
-from .table import NewFile, Table, file_dtype, joined, storable
+from .table import GrowingDatasets, NewFile, file_dtype, joined, storable
 
 if TYPE_CHECKING:
     import h5py
@@ -25,7 +25,7 @@ def copy_rows(file: NewFile, parts: Parts, receipts: Sequence[Arrays]) -> None:
     """Write datasets that hold all the rows themselves."""
     import h5py
 
-    with Table(file, parts.storage) as table:
+    with GrowingDatasets(file, parts.storage) as table:
         table.append(_no_rows(parts, receipts))
         for receipt in receipts:
             if receipt["size"]:
@@ -42,7 +42,7 @@ def link_rows(file: NewFile, parts: Parts, receipts: Sequence[Arrays]) -> None:
     no_rows = _no_rows(parts, receipts)
     small_shares = [rows for receipt in receipts if (rows := _rows_in(receipt))]
     if small_shares:
-        with Table(file, parts.storage, _SMALL) as table:
+        with GrowingDatasets(file, parts.storage, _SMALL) as table:
             blocks = [{n: rows[n] for n in rows if n in no_rows} for rows in small_shares]
             table.append(joined([no_rows, *blocks]))
     counts = [_count_rows(receipt) for receipt in receipts]

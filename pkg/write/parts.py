@@ -15,7 +15,7 @@ from ..functors.runtime.arrays import Array, is_masked
 from ..functors.sources.written import MASKS, PLACES_ASIDE
 from ..reducers.base import Arrays, Batch
 from ..reducers.collect import pulse_ids
-from .table import Storage, Table, joined, new_file, storable
+from .table import GrowingDatasets, Storage, joined, new_file, storable
 
 ROWS = "rows/"  # In a receipt, the rows of a share that is too small for a part.
 
@@ -88,7 +88,7 @@ class _Attempt:
         self._held: list[Arrays] = []
         self._bytes = 0
         self._trains: list[tuple[Array, Array]] = []
-        self._table: Table | None = None
+        self._table: GrowingDatasets | None = None
 
     def update(self, batch: Batch) -> None:
         self._batches.append(batch)
@@ -105,7 +105,7 @@ class _Attempt:
         if self._bytes > self._parts.small:
             if self._table is None:
                 file = self._stack.enter_context(new_file(self._path))
-                self._table = self._stack.enter_context(Table(file, self._parts.storage))
+                self._table = self._stack.enter_context(GrowingDatasets(file, self._parts.storage))
             while self._held:
                 self._table.append(self._held.pop(0))
 

@@ -54,7 +54,7 @@ class Destination:
     complete: Callable[[h5py.File], None]
 
 
-class Output:
+class OpenWrite:
     """The `OpenSink` of `Write`. Use it as a context, with the right to write the file in hand."""
 
     def __init__(self, destination: Destination, writers: Parts, resumable: bool) -> None:
@@ -65,7 +65,7 @@ class Output:
         self._resumable = resumable
         self._published = False
 
-    def __enter__(self) -> Output:
+    def __enter__(self) -> OpenWrite:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -96,7 +96,7 @@ def _column(block: Arrays, name: str) -> Array:
     return np.zeros(block[name.removeprefix(MASKS)].shape, bool)
 
 
-class Table:
+class GrowingDatasets:
     """Datasets in a file that grow together, row by row. Leaving the context completes them."""
 
     def __init__(self, file: NewFile, storage: Storage, prefix: str = "") -> None:
@@ -110,7 +110,7 @@ class Table:
     def names(self) -> list[str]:
         return list(self._datasets)
 
-    def __enter__(self) -> Table:
+    def __enter__(self) -> GrowingDatasets:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:

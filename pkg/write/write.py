@@ -17,11 +17,10 @@ from ..functors.columns.column import Column, walk
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
-from ..functors.runtime.declared import fingerprinted
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.written import PLACES_ASIDE
 from .parts import Parts
-from .publish import Destination, Output, parts_folder
+from .publish import Destination, OpenWrite, parts_folder
 from .table import Storage
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ _FEWEST_SHARES = 16  # So that a plan of few shares does not hand large ones bac
 
 
 @suggests_options()
-@fingerprinted("Write", options={"_single_file": False}, derived="needs _storage _overwrite")
 class Write(Sink):
     """Stream rows to an HDF5 file, in the source's order, without holding them in memory.
 
@@ -142,7 +140,7 @@ class Write(Sink):
         )
         destination = Destination(path, self._overwrite, self._single_file, self.complete)
         busy = FileExistsError(f"Another reducer or call is writing {path}. Choose another path.")
-        with exclusive(path, busy), Output(destination, parts, resumable) as output:
+        with exclusive(path, busy), OpenWrite(destination, parts, resumable) as output:
             yield output
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.geometry import Geometry
+from trainmap.kernels.geometry.matching import Geometry
 
 extra_geom = pytest.importorskip("extra_geom")
 pyFAI = pytest.importorskip("pyFAI")

@@ -23,7 +23,6 @@ SHAPE = (12, 50)
 PRIVATE_BUT_ALLOWED = (
     "functors.columns.fusion",
     "functors.runtime.tiles",
-    "functors.runtime.declared",
     "functors.runtime.public",
     "functors.files.text",
 )
@@ -265,13 +264,14 @@ def test_one_module_counts_as_it_does_within_the_detector(truth):
 
 
 def test_kernels_use_the_public_api_alone():
-    for path in Path(kernels.__file__).parent.glob("*.py"):
+    for path in Path(kernels.__file__).parent.rglob("*.py"):
+        depth = len(path.relative_to(Path(kernels.__file__).parent).parts)
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 if node.module == "trainmap":
                     assert {alias.name for alias in node.names} <= set(tm.__all__), path
                 elif node.module not in PRIVATE_BUT_ALLOWED:
-                    is_outside = node.level > 1 or (node.module or "").startswith("trainmap")
+                    is_outside = node.level > depth or (node.module or "").startswith("trainmap")
                     assert not is_outside, (path, node.module)
             elif isinstance(node, ast.Import):
                 assert not any(alias.name.startswith("trainmap.") for alias in node.names)

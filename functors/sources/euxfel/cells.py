@@ -10,25 +10,18 @@ import numpy as np
 from ...columns.column import Fill
 from ...columns.fusion import Fusion
 from ...columns.stored import Store
-from ...h5.filler import Found, fast_filler
+from ...h5.filler import LocatedRows, fast_filler
 from ...h5.fused_read import fuse_read
 from ...h5.stack import Stack
 from ...runtime import lru
 from ...runtime.arrays import Array
 from ...runtime.buffers import scratch
-from ...runtime.declared import fingerprinted
 from ...runtime.slabs import Box, Chunking, read_by_slabs
 
 # Smaller frames are read train by train and then picked, rather than with a request each.
 _LEAST_FRAME_BYTES = 1 << 15
 
 
-@fingerprinted(
-    "Cells",
-    "cells chunk_rows compressed coupled trains",
-    found={"coupled": "multi_row_chunks"},
-    derived="packed",
-)
 class Cells(Store):
     """The frames of a store whose rows are trains with an axis of `cells`.
 
@@ -72,7 +65,7 @@ class Cells(Store):
     def fuse(self, rows: Array, box: Box, out: Array, fusion: Fusion) -> None:
         fuse_read(len(rows), self._locate(rows, box), out, fusion)
 
-    def _locate(self, rows: Array, box: Box) -> Iterator[Found]:
+    def _locate(self, rows: Array, box: Box) -> Iterator[LocatedRows]:
         if self.multi_row_chunks or not isinstance(self.trains, Stack):
             return
         train, cell = np.divmod(rows, self.cells)
@@ -82,7 +75,7 @@ class Cells(Store):
                 located = found.located
                 if located.crop is not None:  # Frames have no axis of cells.
                     located = located._replace(hull=located.hull[1:], crop=located.crop[1:])
-                yield Found(own[found.places], found.reader, located)
+                yield LocatedRows(own[found.places], found.reader, located)
 
     def _read_by_chunk_of_cells(self, width: int, rows: Array, box: Box, out: Array) -> None:
         train, cell = np.divmod(rows, self.cells)

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...errors import DataError
-from ...h5.filler import Found
+from ...h5.filler import LocatedRows
 from ...h5.stack import Stack
 from ...runtime.arrays import Array
-from ...runtime.declared import fingerprinted
-from .file_index import Header
+from .file_index import KeyHeader
 
 
-@fingerprinted("ContestedStack", derived="reasons")
 class ContestedStack(Stack):
     """A stack whose contested rows raise when they are read, so that they follow ``on_error``.
 
@@ -25,7 +23,7 @@ class ContestedStack(Stack):
         self,
         parts: Sequence[tuple[str, str]],
         lengths: Array,
-        header: Header,
+        header: KeyHeader,
         reasons: Mapping[range, str],
     ) -> None:
         super().__init__(parts, lengths=lengths, shape=header.shape[1:], dtype=header.dtype)
@@ -36,7 +34,7 @@ class ContestedStack(Stack):
             raise DataError(reason)
         super().read(rows, box, out)
 
-    def locate(self, rows: Array, box: tuple[range, ...]) -> Iterator[Found]:
+    def locate(self, rows: Array, box: tuple[range, ...]) -> Iterator[LocatedRows]:
         """Every quick way of reading asks this first, and leaves what is not found to `read`."""
         if self._reason(rows) is None:
             yield from super().locate(rows, box)

@@ -18,7 +18,7 @@ from ...steps.frames import keep_rows, pulses
 from .cells import Cells
 from .extra_types import Component, ComponentKey
 from .file_index import MOST_FRAMES_IN_TRAIN
-from .frame_labels import FrameLabels, GainStage, LabelKey
+from .frame_labels import AgreedLabels, GainStage, LabelKey
 from .models import frames_key, model_of_component
 from .modules import ABSENT_BITS, Absence, MaskedOut, Modules
 from .run_index import Key
@@ -94,7 +94,7 @@ class Detector:
                 continue
             if name in ("cellId", "pulseId"):
                 about = LabelKey(self.name, extra, tuple(stored), cells=name == "cellId")
-                columns[name] = FrameLabels(modules.parts(extra), self.stages, ids, about)
+                columns[name] = AgreedLabels(modules.parts(extra), self.stages, ids, about)
             else:
                 columns[name] = modules.side_by_side(extra, ABSENT_BITS if name == "mask" else None)
         if extras and "mask" not in columns:

@@ -57,7 +57,7 @@ class FileIndex(NamedTuple):
     originals: dict[str, list[str]]
 
 
-class Header(NamedTuple):
+class KeyHeader(NamedTuple):
     """What a dataset holds. `packed` is the shape of its chunks, if they are compressed."""
 
     shape: tuple[int, ...]
@@ -212,7 +212,7 @@ def _originals(file: FileID, source: str, path: str) -> list[str]:
 
 def read_headers(
     path: str, wanted: Sequence[tuple[str, str, Sequence[str] | None]]
-) -> list[dict[str, Header]]:
+) -> list[dict[str, KeyHeader]]:
     """For each ``(source's path, index group, keys or None for all)``: the keys that exist."""
     with _inspected(path) as file:
         found = []
@@ -238,7 +238,7 @@ def _keys(file: FileID, base: str, group: str) -> list[str]:
     return [f"{group}/{name.decode()}".lstrip("/").replace("/", ".") for name in names]
 
 
-def _header(file: FileID, name: str) -> Header | None:
+def _header(file: FileID, name: str) -> KeyHeader | None:
     import h5py
 
     dataset = h5py.h5o.open(file, name.encode())
@@ -253,7 +253,7 @@ def _header(file: FileID, name: str) -> Header | None:
         units = ("μ" if prefix == "u" else prefix) + units
     creation, dtype = dataset.get_create_plist(), dataset.dtype
     packed = creation.get_chunk() if creation.get_nfilters() else None
-    return Header(dataset.shape + dtype.shape, native(dtype.base), units or None, packed)
+    return KeyHeader(dataset.shape + dtype.shape, native(dtype.base), units or None, packed)
 
 
 def _attribute(holders: Sequence[ObjectID], name: bytes) -> str | None:

@@ -13,7 +13,6 @@ from ...columns.field import Field
 from ...columns.stored import Stored
 from ...errors import DataError
 from ...runtime.arrays import Array, expand
-from ...runtime.declared import fingerprinted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +25,7 @@ class LabelKey:
     cells: bool
 
 
-@fingerprinted("FromAnyModule", "stages", derived="parts ids about")
-class FrameLabels(Column):
+class AgreedLabels(Column):
     """One ID a frame, of its cell or its pulse, on which all modules must agree.
 
     A train raises when it is read if its modules disagree, or if a cell ID is missing. With
@@ -80,11 +78,11 @@ class FrameLabels(Column):
         for part in self.parts:
             part.prepare()
 
-    def take(self, positions: Array) -> FrameLabels:
+    def take(self, positions: Array) -> AgreedLabels:
         parts = [part.take(positions) for part in self.parts]
         # Position -1 finds the appended ID, which no message names, since it has no rows.
         ids = np.append(self.ids, np.uint64(0))[positions]
-        return FrameLabels(parts, self.stages, ids, self.about)
+        return AgreedLabels(parts, self.stages, ids, self.about)
 
     def _agreed(self, selection: Selection) -> tuple[Values, Array]:
         """The IDs, and the position of each one's train."""
@@ -136,7 +134,6 @@ def _read_rows(part: Stored, index: Array, row: Array) -> Array:
     return values
 
 
-@fingerprinted("GainStage", "stages")
 class GainStage(Column):
     """The gain stage of each frame, where a train holds all its frames in each stage in turn."""
 

@@ -15,7 +15,6 @@ from ...columns.stages import Stages
 from ...columns.stored import Stored
 from ...runtime.arrays import Array, is_masked
 from ...runtime.buffers import scratch
-from ...runtime.declared import fingerprinted
 
 # The mask of a module that is absent: every bit, so that any choice of bits excludes it.
 ABSENT_BITS = -1
@@ -32,7 +31,6 @@ def _runs(changes: Array, length: int) -> Iterator[tuple[int, int]]:
     return zip(bounds[:-1], bounds[1:], strict=True)  # noqa: RUF007
 
 
-@fingerprinted("Modules", "blank complete")
 class Modules(Column):
     """One key of each module. Each is read straight into its place in the rows.
 
@@ -119,7 +117,6 @@ class Modules(Column):
         return Modules(self.field, _taken(self.counts, positions), parts, self.blank)
 
 
-@fingerprinted("Absence", "absent")
 class Absence(Column):
     """The mask of data that has none stored. `absent` has a flag for each train and module."""
 
@@ -163,7 +160,6 @@ class Absence(Column):
         return Absence(self.field, _taken(self.counts, positions), _taken(self.absent, positions))
 
 
-@fingerprinted("MaskedOut", "bits value")
 class MaskedOut(Column):
     """Data with `value` wherever the mask has any of `bits` (None for all)."""
 

@@ -20,7 +20,7 @@ from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
 from ...runtime.fork import forked_map
 from .contested import ContestedStack
-from .file_index import FileIndex, Header, dataset_name, read_headers, read_index
+from .file_index import FileIndex, KeyHeader, dataset_name, read_headers, read_index
 from .models import model_of_key
 
 _SEQUENCE = re.compile(r"-S\d+\.h5$")
@@ -30,7 +30,7 @@ _PLAUSIBLE_ROWS = 1 << 22
 _Group = tuple[str, str]  # A source, and one of its index groups.
 
 _indexes: Remembered[FileIndex] = Remembered(most=1024)
-_headers: Remembered[list[dict[str, Header]]] = Remembered(
+_headers: Remembered[list[dict[str, KeyHeader]]] = Remembered(
     most=1 << 16, size=lambda groups: 1 + sum(map(len, groups))
 )
 # Of the files that were not selected, only the framed groups are kept, so many more fit.
@@ -67,7 +67,7 @@ class Key(NamedTuple):
     """The column of a key, and what its dataset holds."""
 
     column: Stored
-    header: Header
+    header: KeyHeader
 
 
 class _Rows(NamedTuple):
@@ -303,7 +303,7 @@ def _serves(groups: Iterable[_Rows], request: Request) -> bool:
     return any(rows.request is request for rows in groups)
 
 
-def _column(rows: _Rows, key: str, header: Header) -> Stored:
+def _column(rows: _Rows, key: str, header: KeyHeader) -> Stored:
     name = dataset_name(rows.request.base, key)
     for at in (rows.lengths > _PLAUSIBLE_ROWS).nonzero()[0]:
         if (has := Stack([(rows.files[at], name)]).lengths[0]) < rows.lengths[at]:

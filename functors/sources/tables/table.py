@@ -14,19 +14,21 @@ from ...columns.bundle import Bundle
 from ...columns.column import Column
 from ...columns.field import Name
 from ...columns.ids import as_ids
+from ...columns.recipe import recorded
 from ...columns.stored import array_column
 from ...errors import DataError, near_matches
 from ...functor import Functor
 from ...runtime.arrays import Array
 from ...runtime.public import suggests_options
 from .text import loosely, read_cells, tidy
-from .values import Reader, with_gaps
+from .values import ColumnReader, with_gaps
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 @suggests_options()
+@recorded
 def table(
     path: str | os.PathLike[str] | pd.DataFrame,
     id: str = "train",
@@ -89,7 +91,7 @@ def table(
     id = _find(id, series, place)
     kept = {_find(name, series, place) for name in ([text] if isinstance(text, str) else text)}
     guides = [column for name, column in series.items() if name not in kept | {id}]
-    reader = Reader(place, guides if in_file else [], sep or ",", decimal)
+    reader = ColumnReader(place, guides if in_file else [], sep or ",", decimal)
     listed_ids = series.pop(id)
     if in_file:
         ids = reader.ids(listed_ids, id in kept)
@@ -166,7 +168,7 @@ def _matching(values: Array, wanted: object, what: str) -> Array:
     return np.array([value in choices for value in listed], bool)
 
 
-def _frame_ids(column: pd.Series, as_text: bool, reader: Reader) -> Array:
+def _frame_ids(column: pd.Series, as_text: bool, reader: ColumnReader) -> Array:
     """A DataFrame's IDs keep their kind: its strings are not read as numbers."""
     text = column.astype(object).map(str).astype(object)
     if column.isna().any():

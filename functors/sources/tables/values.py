@@ -57,7 +57,7 @@ def _given(cells: pd.Series) -> pd.Series:
     return cells[~cells.str.lower().isin(_BLANKS)].str.translate(_NARROW)
 
 
-class Reader:
+class ColumnReader:
     """Reads the columns of one table. Each has a decimal mark of its own."""
 
     def __init__(self, where: str, columns: list[pd.Series], sep: str, decimal: str | None) -> None:

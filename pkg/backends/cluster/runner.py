@@ -34,7 +34,7 @@ class ClusterBackend(Backend):
             )
 
 
-class Pace:
+class ShareTime:
     """How many `seconds` a job's shares have lately taken. It is infinite until one is done."""
 
     def __init__(self) -> None:

@@ -36,9 +36,9 @@ from ...workers.job import Job
 from ...workers.messages import NO_TRAIN, Event, Lost, Task
 from ...workers.options import Options
 from ...workers.parcel import Parcel
-from ..cluster.runner import ClusterBackend, Pace
+from ..cluster.runner import ClusterBackend, ShareTime
 from ..cluster.shipping import Shipment
-from .worker import Batch, end_job, hold, job_key
+from .worker import ShareBatch, end_job, hold, job_key
 
 _log = logging.getLogger("trainmap")
 
@@ -104,7 +104,7 @@ class _Host:
 class _Sent:
     """A batch that is on the cluster."""
 
-    batch: Batch
+    batch: ShareBatch
     host: _Host
     future: Future
     # Kept here, because the event loop holds its tasks only weakly.
@@ -129,7 +129,7 @@ class _DaskPool:
         self._most_threads = most_threads
         # A map that skips and may not repeat a train has to know where every death happened.
         self._trace_all = job.skips and not job.replayable
-        self._pace = Pace()
+        self._pace = ShareTime()
 
         self._hosts: dict[str, _Host] = {}
         self._addresses_used: set[str] = set()
@@ -207,7 +207,7 @@ class _DaskPool:
 
     def _send(self, host: _Host, tasks: list[Task], *, traced: bool) -> None:
         number = next(self._batch_numbers)
-        batch = Batch(f"trainmap-{self._token}{number:08x}", tasks, host.numbers, traced)
+        batch = ShareBatch(f"trainmap-{self._token}{number:08x}", tasks, host.numbers, traced)
         future = self._client.submit(
             batch, self._job, key=batch.key, workers=[host.address], priority=-number, retries=0
         )

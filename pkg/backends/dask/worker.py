@@ -49,7 +49,7 @@ def hold(shipment: Shipment) -> Shipment:
     return shipment
 
 
-class Batch:
+class ShareBatch:
     """Shares for one thread. It is the task's callable, as Dask would search arguments for keys.
 
     Parameters

@@ -43,7 +43,7 @@ from ...workers.job import Job, Worker
 from ...workers.messages import Event, Task
 from ...workers.options import Options
 from ...workers.parcel import Parcel
-from ..cluster.runner import ClusterBackend, Pace, Runner
+from ..cluster.runner import ClusterBackend, Runner, ShareTime
 from ..cluster.shipping import Shipment
 from .abort import ECHO, abort, abort_on_error
 from .follower import follow
@@ -234,7 +234,7 @@ class _RankPool:
 
     def __init__(self, world: _World, shipment: Shipment, workers: int) -> None:
         self._world = world
-        self._pace = Pace()
+        self._pace = ShareTime()
         self._stopped = False
         self._tasks_at = dict.fromkeys(world.peers[:workers], 0)
         # A heap of (tasks, rank). Each change adds an entry, and outdated ones go when on top.

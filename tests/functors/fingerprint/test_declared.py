@@ -15,7 +15,12 @@ from release import cpu
 import trainmap as tm
 from trainmap.functors.fingerprint.entries import differences, fingerprint, first_set
 from trainmap.functors.fingerprint.objects import declared_attributes
-from trainmap.functors.runtime.declared import OMITTED, StandIn, declaration_of, fingerprinted
+from trainmap.functors.runtime.declared import OMITTED, StandIn, declaration_of, declare
+
+
+def fingerprinted(*entries, **options):
+    return lambda owner: declare(owner, *entries, **options) or owner
+
 
 RECORDED = json.loads(fingerprint_jobs.RECORDED.read_text())
 RECORDED_PYFAI = "2026.9.0"

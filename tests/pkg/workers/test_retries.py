@@ -3,7 +3,7 @@
 import pytest
 
 from trainmap.workers.messages import Lost, Task
-from trainmap.workers.retries import Rules, Verdict, after_loss, next_attempt
+from trainmap.workers.retries import RetryRules, Verdict, after_loss, next_attempt
 
 SKIP, SEARCH, REPLAY, FAIL = (
     Verdict.SKIP_TRAIN,
@@ -12,12 +12,12 @@ SKIP, SEARCH, REPLAY, FAIL = (
     Verdict.FAIL,
 )
 
-REDUCE = Rules(skips=False, replayable=True, retries=2)
-REDUCE_SKIPPING = Rules(skips=True, replayable=True, retries=2)
-MAP = Rules(skips=False, replayable=False, retries=2)
-MAP_SKIPPING = Rules(skips=True, replayable=False, retries=2)
-NO_RETRIES = Rules(skips=False, replayable=True, retries=0)
-NO_RETRIES_SKIPPING = Rules(skips=True, replayable=True, retries=0)
+REDUCE = RetryRules(skips=False, replayable=True, retries=2)
+REDUCE_SKIPPING = RetryRules(skips=True, replayable=True, retries=2)
+MAP = RetryRules(skips=False, replayable=False, retries=2)
+MAP_SKIPPING = RetryRules(skips=True, replayable=False, retries=2)
+NO_RETRIES = RetryRules(skips=False, replayable=True, retries=0)
+NO_RETRIES_SKIPPING = RetryRules(skips=True, replayable=True, retries=0)
 
 # Position 0 is a train like any other.
 ON_TRAIN = Lost(7, "died", 0, 0, done=3)

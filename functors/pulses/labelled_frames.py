@@ -1,0 +1,103 @@
+"""Choosing frames by a pandas or xarray object that is labelled with their trains and pulses."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ..columns import labels
+from ..columns.align import beside
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Mapped, Selection
+from ..columns.field import Name
+from ..columns.frames import NUMBERS, frame_numbers, frame_pulse_ids, places_of
+from ..columns.ids import look_up
+from ..columns.keys import Keys, as_keys, find
+from ..columns.reindex import Take
+from ..runtime.arrays import Array, expand
+from ..steps.choose_trains import flagged_by_label
+from ..steps.keep_frames import keep_frames
+from .checks import check_some_id_matches, warn_if_ids_differ, warn_if_places_shift
+
+
+def labelled_frames(bundle: Bundle, name: Name, which: labels.Labelled) -> Bundle:
+    """Keep the frames that a pandas or xarray object lists, or its true ones if it is a mask."""
+    counts = bundle.column(name).most_rows()
+    given, flags = _listed_rows(which)
+    if not labels.is_per_frame(given):
+        if flags is None or not given:
+            raise ValueError(
+                "A list of frames needs the coordinates trainId and frame, as Collect's, or "
+                "trainId and pulseId or pulseIndex."
+            )
+        by_train = flagged_by_label(given["trainId"], flags, bundle.ids)
+        return keep_frames(bundle, name, counts, functools.partial(_in_train, by_train))
+    if "frame" in given:  # Results have -1 where they found no frame.
+        real = given["frame"] >= 0
+        given = {key: values[real] for key, values in given.items()}
+        flags = None if flags is None else flags[real]
+    table = labels.FrameTable.of(given)
+    look_up(table.ids, bundle.ids, "The source")  # Recurring IDs would be ambiguous.
+    to_source = Take(look_up(bundle.ids, table.ids, "The mask"))
+    identity = table.identity().changed(to_source.apply)
+    if identity.places is None:
+        assert identity.pulse_ids is not None
+        own, listed = frame_pulse_ids(bundle, name), identity.pulse_ids
+        remedy = "Label the mask by pulseIndex to go by the place in the train."
+        check_some_id_matches(bundle.ids, (own, listed), (repr(name), "the mask"), remedy)
+    else:
+        own, listed = Mapped(places_of(bundle, name), frame_numbers, NUMBERS), identity.places
+        if table.labelled_by == "frame":
+            warn_if_ids_differ(bundle, name, listed, identity.pulse_ids, "The list of frames")
+        else:
+            what = "A mask that is labelled by pulseIndex"
+            warn_if_places_shift(bundle, name, what, "Label it by the detector's pulseId.")
+    flags = np.ones(table.counts.sum(), bool) if flags is None else flags
+    inputs = (own, listed, to_source.apply(table.column(flags)))
+    test = functools.partial(_is_listed, bundle.ids, name, *inputs)
+    return keep_frames(bundle, name, counts, test, inputs)
+
+
+def _listed_rows(which: labels.Labelled) -> tuple[dict[str, Array], Array | None]:
+    """The labels of each entry of a mask or list, and its flags if it is a mask."""
+    if labels.is_xarray(which) and "value" in getattr(which, "data_vars", ()):
+        which = which["value"]
+    flags = labels.flags_of(which)
+    if not labels.is_xarray(which):
+        return labels.row_labels(which), flags
+    found = {*which.coords, *getattr(which, "data_vars", ()), *which.dims}
+    train = labels.train_name(found)
+    if train is None:
+        return {}, flags
+    pulse = {"pulse"} & found if train == "train" else set()
+    names = [train, *sorted(found & {"frame", "pulseIndex", "pulseId", "pulseTime"} | pulse)]
+    # The labels may run along several dimensions, as those of TopK or of an XGM's array do.
+    template = which[train]
+    for name in names:
+        template = template.broadcast_like(which[name])
+    if flags is not None:
+        if set(template.dims) != set(which.dims):
+            raise ValueError(f"A mask of frames needs one flag for each, not shape {which.shape}.")
+        flags = which.transpose(*template.dims).values.ravel()
+    words = {"train": "trainId", "pulse": "pulseId"}
+    spread = {name: which[name].variable.set_dims(template.sizes) for name in names}
+    return {words.get(name, name): each.values.ravel() for name, each in spread.items()}, flags
+
+
+def _is_listed(
+    ids: Array,
+    name: Name,
+    own: Column,
+    listed: Column,
+    flags: Column,
+    selection: Selection,
+    counts: Array,
+) -> Array:
+    keys = as_keys(beside(selection, counts, own, ids, (name, "pulseId")))
+    wanted = Keys(expand(counts)[0], keys)
+    return find(wanted, Keys.read(listed, selection).only(selection.get(flags).array)) >= 0
+
+
+def _in_train(flags: Array, selection: Selection, counts: Array) -> Array:
+    return flags[selection.index].repeat(counts)

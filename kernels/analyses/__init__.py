@@ -1,0 +1,1 @@
+"""Whole analyses, each a composition of steps and reducers."""

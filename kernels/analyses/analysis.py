@@ -1,0 +1,112 @@
+"""What the whole analyses share."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
+
+import trainmap as tm
+
+from ..pixels import Array, Name
+
+if TYPE_CHECKING:
+    import xarray
+
+# The names of results. Mapping is invariant in its keys, so users' dicts of str need Any here.
+Reducers = Mapping[Any, tm.Reducer]
+Arrays = dict[str, Array]
+Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """One reduction, and what turns its result into the one that users get.
+
+    `finish` reads no frames and leaves its argument alone, so it can be called on every partial
+    result of a run that is still being written.
+    """
+
+    reducers: Reducers
+    source: tm.Functor
+    finish: Callable[[tm.Result], tm.Result] = lambda result: result
+
+    def run(self, **options: Unpack[tm.ReduceOptions]) -> tm.Result:
+        result = tm.reduce(self.reducers, self.source, **options)
+        if result is None:  # On the MPI ranks other than 0.
+            return result
+        return self.finish(result)
+
+    def then(self, step: Callable[[tm.Result], tm.Result]) -> Analysis:
+        """The analysis with one more step at the end."""
+        return dataclasses.replace(self, finish=lambda result: step(self.finish(result)))
+
+
+@dataclasses.dataclass(frozen=True)
+class AnalysisRule:
+    """How `tm.combine` treats the dataset of an analysis.
+
+    Attributes
+    ----------
+    combine
+        A function like `tm.Reducer.combine_outputs`.
+    names, optional
+        The outputs that the dataset always has, and those that it may have. Any other is a
+        user's change, and is refused.
+    united
+        Dimensions besides the groups whose labels may differ. Both sides are spread over them all.
+    per_row
+        Whether the outputs run along frames, and not along groups.
+    """
+
+    combine: Callable[[Arrays, Arrays, Attributes], Arrays]
+    names: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    united: tuple[str, ...] = ()
+    per_row: bool = False
+
+
+def pooled_mean(first: Arrays, second: Arrays, mean: str, count: str) -> Array:
+    """The mean over both sides, each of which has these two arrays."""
+    old, new = (
+        {"mean": side[mean], "std": np.zeros(()), "count": side[count]} for side in (first, second)
+    )
+    return tm.MeanStd.combine_outputs(old, new, {"ddof": 0})["mean"]
+
+
+def attributes(
+    reduced: xarray.Dataset, function: str, parameters: str, groups: Sequence[Hashable]
+) -> dict[Hashable, object]:
+    """The attributes of an analysis's dataset, with which `tm.combine` finds its rule.
+
+    Parameters
+    ----------
+    reduced
+        A reducer's dataset that went into it, which tells where the data came from.
+    function, parameters
+        The analysis, and those of its arguments that must be the same in results that combine.
+    """
+    return {
+        "reducer": function,
+        "parameters": f"{function}({parameters})",
+        "combines_as": f"kernels.{function}",
+        "groups": ", ".join(map(str, groups)),
+        **{name: reduced.attrs[name] for name in ("files", "selection", "versions")},
+    }
+
+
+def with_more(own: Mapping[str, tm.Reducer], also: Reducers | None, *taken: str) -> Reducers:
+    """An analysis's reducers, and those that the caller wants in the same pass."""
+    if clash := {*own, *taken} & set(also or ()):
+        raise ValueError(f"The names {sorted(clash)} are the analysis's own. Choose others.")
+    return {**own, **(also or {})}
+
+
+def one_row_a_train(source: tm.Functor, field: Name | None = None) -> bool:
+    """Whether no train can have more than one row of a field."""
+    if not source.fields[source.resolve(field)].framed:
+        return True
+    counts = source.recorded_frames(field).counts
+    return counts is not None and bool(counts.max(initial=0) <= 1)

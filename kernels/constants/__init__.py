@@ -1,0 +1,1 @@
+"""Calibration constants, and the layouts of raw data."""

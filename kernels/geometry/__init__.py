@@ -1,0 +1,1 @@
+"""Where a detector's pixels lie, and the files that say so."""

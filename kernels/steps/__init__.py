@@ -1,0 +1,1 @@
+"""Steps on the pixels of frames, for ``apply_frames``."""

@@ -1,0 +1,388 @@
+"""From raw words to photons."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import trainmap as tm
+
+from ...functors.columns.fusion import CannotFuseError, Fusion
+from ...functors.runtime.public import suggests_options
+from ..constants.constants import Constants
+from ..constants.layout import (
+    PARALLEL_GAIN,
+    STAGES,
+    Layout,
+    layout_of_detector,
+    planes,
+    without_planes,
+)
+from ..pixels import Array, Name, Region, Stored, cleaned_field, flat, floating, loop_dtype, whole
+from . import fitting
+from .gain_loops import CellLookup, Coding, Decoding, GainRules, correct_module
+from .gain_tables import (
+    FittedConstants,
+    GainTables,
+    gain_tables,
+    is_copied_for_each_cell,
+    module_views,
+)
+from .masking import blank, blank_tile
+from .pixel_step import PixelStep
+
+# The name under which the report counts them.
+WITHOUT_CONSTANTS = "pixels without constants"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Correction:
+    """How the frames of one field are corrected.
+
+    Attributes
+    ----------
+    stage_from
+        Where a pixel's stage is: as in `Layout.gain`, or ``"frame"`` for its frame's ``gainStage``.
+    planes
+        The length of the axis of planes before the image, or 0 without one.
+    """
+
+    layout: Layout
+    stage_from: str
+    planes: int
+    constants: FittedConstants
+    rules: GainRules
+
+
+@dataclasses.dataclass(frozen=True)
+class _RegionTables:
+    """What the loops need for a region.
+
+    Attributes
+    ----------
+    shape
+        That of the corrected region.
+    module_size
+        The region's pixels in each of its modules.
+    first_stage
+        The stage of a pixel that tells no other.
+    """
+
+    shape: tuple[int, ...]
+    module_size: int
+    planes: int
+    modules: list[GainTables]
+    cells: CellLookup
+    rules: GainRules
+    first_stage: int
+
+
+@suggests_options()
+class Correct(PixelStep[_Correction, _RegionTables]):
+    """Replaces raw frames by float32 ``(value - offset) / gain`` for each pixel's stage and cell.
+
+    Bad pixels become NaN. So do pixels in a stage without constants, which the report counts as
+    ``counted["pixels without constants"]``. Constants that do not fit the data's shape, modules or
+    cells are refused when the step is added. A train without cell IDs follows ``on_error``.
+
+    Parameters
+    ----------
+    constants
+        `Constants`, which may hold more modules and cells than the data, and whole modules where
+        the data has a region of interest. If they state no layout, the detector's own applies.
+    stage
+        The stage that the detector was held in. What a pixel says of its stage is then ignored.
+    field
+        The field with the raw frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits that make a pixel bad, in the constants' mask and in a ``mask`` field beside the
+        frames: by default all, and 0 for none.
+
+    Examples
+    --------
+    >>> constants = kernels.Constants([[[100, 200, 300]]], gain=10, mask=[[[0, 0, 1]]])
+    >>> raw = tm.trains(np.array([[110, 250, 300]], np.uint16))
+    >>> next(iter(raw.apply_frames(kernels.Correct(constants))))[2]
+    array([ 1.,  5., nan], dtype=float32)
+    """
+
+    acts_on = "pixel"
+
+    def __init__(
+        self,
+        constants: Constants,
+        *,
+        stage: int | None = None,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
+        if not isinstance(constants, Constants):
+            raise TypeError("Correct takes kernels.Constants(...) or Constants.load(path).")
+        stages = len(constants.offset)
+        if stage is not None and stage not in range(stages):
+            raise ValueError(f"The constants have the stages {[*range(stages)]}, not {stage}.")
+        self.stage = stage
+        self.layout = constants.layout
+        self.stage_from = self.layout.gain if stage is None else "none"
+        _check_thresholds(constants, self.stage_from)
+        if stage is None and stages > 1 and constants.gain is None:
+            raise ValueError(
+                "The stages have different gains, which darks cannot measure. Add them with "
+                "constants.replace(gain=...), or pass stage=0 if no pixel leaves the first."
+            )
+        self.constants: Constants | None = constants
+        self.has_own_bits = constants.mask is not None
+        self.cells = constants.cells
+        self.units = "ADU" if constants.gain is None else constants.units
+        self.sweep = None if self.cells is None else "cellId"
+        self.needs = _needs(self.cells, self.stage_from)
+
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        bound = super().bind(field, stored)
+        correction = bound.binding.prepared
+        bound.constants = None  # The correction has views of all that workers need.
+        bound.layout = correction.layout
+        bound.stage_from = correction.stage_from
+        more = [key for key in _needs(self.cells, bound.stage_from) if key not in bound.needs]
+        bound.needs = (*bound.needs, *more)
+        return bound
+
+    def prepare(self, field: tm.Field, stored: Stored) -> _Correction:
+        constants = self.constants
+        if constants is None:
+            raise TypeError("This step belongs to another source. Make a new Correct.")
+        layout = _layout_for(constants, field, self.stage)
+        stage_from = layout.gain if self.stage is None else "none"
+        if field.detector == PARALLEL_GAIN:
+            stage_from = "frame"
+        _check_thresholds(constants, stage_from)
+        if stage_from == "none" and self.stage is None and len(constants.offset) > 1:
+            raise ValueError(
+                f"The constants have {len(constants.offset)} stages. Give them a layout=."
+            )
+
+        plane_count = planes(layout, field)
+        if plane_count == 1 and constants.offset.shape[2:] == field.shape:
+            plane_count = 0  # The constants have that axis too.
+        pixels = without_planes(field) if plane_count else field
+        views = fitting.fitted(constants, pixels, with_thresholds=stage_from == "plane")
+        if self.cells is not None and (cell_ids := stored("cellId")) is not None:
+            fitting.refuse_other_cells(fitting.one_for_each_frame(cell_ids, "cellId"), self.cells)
+        rules = self._rules(layout, stage_from, field.dtype, constants.offset)
+        return _Correction(layout, stage_from, plane_count, views, rules)
+
+    def _rules(
+        self, layout: Layout, stage_from: str, dtype: np.dtype[np.generic], offset: Array
+    ) -> GainRules:
+        decoding = coding = None
+        if stage_from in ("field", "bits"):
+            lowest, count = layout.gain_bits if stage_from == "bits" else (0, 32)
+            codes = [int(code) << int(lowest) for code in layout.codes]
+            codes += [-1] * (STAGES - len(codes))
+            coding = Coding(np.uint32(((1 << count) - 1) << lowest), tuple(codes))
+        if coding is not None or layout.decodes:
+            if layout.value_bits is None and dtype.itemsize > 2:
+                raise tm.DataError(f"For raw words of type {dtype}, state the value_bits.")
+            value_bits = (1 << (layout.value_bits or 32)) - 1
+            decoding = Decoding(np.uint32(value_bits), np.float32(layout.zero))
+
+        # Plain numbers may be wider than float32, and keep their precision until they are stored.
+        is_plain = decoding is None and stage_from != "plane"
+        like = np.empty(0, floating(loop_dtype(dtype)) if is_plain else np.float32)
+        has_constants = np.zeros(STAGES + 1, bool)
+        used = slice(None) if self.stage is None else slice(self.stage, self.stage + 1)
+        has_constants[: len(offset)][used] = fitting.measured_stages(offset[used])
+        return GainRules(decoding, coding, like, np.uint32(self.bad_bits), has_constants)
+
+    def pixels_of(self, field: tm.Field, prepared: _Correction) -> tm.Field:
+        return without_planes(field) if prepared.planes else field
+
+    def tables_for(self, region: Region, stored: Stored) -> _RegionTables:
+        correction, pixels = self.binding.prepared, self.pixels
+        ranges = [range(length)[part] for length, part in zip(pixels.shape, region, strict=True)]
+        # The planes of each module lie side by side, so the loops take a module at a time.
+        leading = max(len(ranges) - 2, 0 if pixels.modules is None else 1)
+        views = [
+            module_views(correction.constants, module, region[leading:])
+            for module in itertools.product(*ranges[:leading])
+        ]
+
+        cells, copied_places = self.cells, None
+        if cells is not None and views and any(map(is_copied_for_each_cell, views[0])):
+            cell_ids = stored("cellId")
+            if cell_ids is not None:
+                # One cell at least stays, as tables without any would serve every frame.
+                wanted = np.isin(cells, np.asarray(cell_ids))
+                copied_places = np.flatnonzero(wanted) if wanted.any() else np.zeros(1, int)
+                cells = cells[copied_places]
+        order = np.zeros(0, np.int64) if cells is None else cells.argsort()
+        ids = np.zeros(0) if cells is None else cells[order].astype(np.float64)
+
+        shape = tuple(map(len, ranges))
+        return _RegionTables(
+            shape,
+            module_size=math.prod(shape[leading:]),
+            planes=max(correction.planes, 1),
+            modules=[gain_tables(each, copied_places) for each in views],
+            cells=CellLookup(ids, order),
+            rules=correction.rules,
+            first_stage=self.stage or 0,
+        )
+
+    def __call__(
+        self,
+        data: Array,
+        cellId: Array | None = None,
+        gain: Array | None = None,
+        mask: Array | None = None,
+        gainStage: Array | None = None,
+    ) -> Array:
+        frames = len(data)
+        if frames or self._own_region is not None:
+            part = self._part
+        else:  # The caller compiles the loops, for which the tables of one cell will do.
+            part = self._make_part(whole(self.binding.field), lambda key: np.zeros(0))
+        tables = part.tables
+        if gain is not None:
+            data, gain = self._with_codes(data, gain)
+        rows, flags, bits = part.masking.rows_and_flags(data, mask)
+        modules = len(tables.modules)
+        raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
+        told = raw if gain is None else gain.reshape(raw.shape)
+        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
+
+        out = tm.scratch((frames, modules, 1, tables.module_size), np.float32)
+        lacking, tile = np.zeros(1, np.int64), (0, frames, 0, tables.module_size)
+        for module, constants in enumerate(tables.modules):
+            by_frame = cell_ids, stages, tables.cells
+            if correct_module(
+                raw, told, module, *by_frame, constants, tables.rules, out, lacking, tile
+            ):
+                self._refuse_cells(cellId)
+        if lacking[0]:
+            self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
+        if len(flags) or not frames:
+            corrected = out.reshape(frames, modules * tables.module_size)
+            blank(corrected, flags, bits, corrected)
+        return out.reshape(frames, *tables.shape)
+
+    def _fuse(
+        self,
+        fusion: Fusion,
+        frames: int,
+        pixels: int,
+        data: Array,
+        cellId: Array | None = None,
+        gain: Array | None = None,
+        mask: Array | None = None,
+        gainStage: Array | None = None,
+    ) -> Array:
+        tables = self._part.tables
+        rows, flags, bits = self._part.masking.buffer_and_flags(data, mask)
+        # With one module, the pixels of the words and of the photons have the same numbers.
+        if len(tables.modules) != 1 or (tables.planes > 1 and rows.shape[1] != pixels):
+            raise CannotFuseError
+        raw = told = rows.reshape(len(rows), 1, tables.planes, -1)
+        if gain is not None:
+            if gain.shape != data.shape or gain.dtype != loop_dtype(gain.dtype):
+                raise CannotFuseError
+            told = gain.reshape(raw.shape)
+        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
+        if len(tables.cells.ids) and not np.isin(cell_ids, tables.cells.ids).all():
+            raise CannotFuseError
+
+        size, lacking = tables.module_size, np.zeros(1, np.int64)
+        corrected = fusion.tile_buffer(size, np.float32)
+        out = corrected.reshape(len(corrected), 1, 1, -1)
+        constants = tables.cells, tables.modules[0], tables.rules
+        fusion.call(
+            correct_module, (raw, told, 0, cell_ids, stages, *constants, out, lacking), size
+        )
+        if len(flags):
+            fusion.call(blank_tile, (corrected, flags, bits, corrected), size)
+
+        def tally() -> None:
+            if lacking[0]:
+                self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
+
+        fusion.at_end(tally)
+        return corrected
+
+    def _with_codes(self, data: Array, gain: Array) -> tuple[Array, Array]:
+        """The data, masked also where no gain code was stored, and the codes for the loops."""
+        if gain.shape != data.shape:
+            raise tm.DataError(
+                f"The field gain has shape {gain.shape[1:]}, but the data {data.shape[1:]}."
+            )
+        if np.ma.isMaskedArray(gain):
+            data = np.ma.masked_where(np.ma.getmaskarray(gain), data)
+            gain = np.ma.filled(gain, self.layout.codes[0])
+        return data, flat(gain)
+
+    def _refuse_cells(self, cell_ids: Array | None) -> None:
+        if cell_ids is None or self.cells is None:
+            raise TypeError("These constants differ by cell, so Correct needs cellId=.")
+        cell_ids = cell_ids.reshape(len(cell_ids))
+        fitting.refuse_missing_cells(fitting.missing_cells(cell_ids, self.cells))
+        fitting.refuse_other_cells(cell_ids, self.cells)
+        raise ValueError("This step was made for the rows of other cells.")
+
+    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
+        return cleaned_field(self.pixels, field.dtype, self.units)
+
+
+def _frame_labels(
+    frames: int, cell_ids: Array | None, gain_stages: Array | None, first_stage: int
+) -> tuple[Array, Array]:
+    """Each frame's cell and stage, as the loops take them."""
+    if cell_ids is None:
+        cells = np.zeros(frames)
+    elif type(cell_ids) is np.ndarray and cell_ids.size == frames > 0:
+        cells = cell_ids.astype(np.float64).reshape(frames)
+    else:
+        labels = fitting.one_for_each_frame(cell_ids, "cellId")
+        cells = np.ma.filled(labels.astype(np.float64), np.nan)
+    if gain_stages is None:
+        return cells, np.zeros(frames, np.int64) + first_stage
+    labels = fitting.one_for_each_frame(gain_stages, "gainStage")
+    return cells, np.ma.filled(labels.astype(np.int64), STAGES)
+
+
+def _needs(cells: Array | None, stage_from: str) -> tuple[str, ...]:
+    needs: tuple[str, ...] = ()
+    if cells is not None:
+        needs += ("cellId",)
+    if stage_from == "field":  # JUNGFRAU stores each pixel's stage beside its value.
+        needs += ("gain",)
+    if stage_from == "frame":  # LPD in parallel gain records each pulse once in every stage.
+        needs += ("gainStage",)
+    return needs
+
+
+def _check_thresholds(constants: Constants, stage_from: str) -> None:
+    if stage_from == "plane" and constants.thresholds is None:
+        raise ValueError(
+            "Without thresholds the gain stage of an AGIPD pixel cannot be told. Take darks "
+            "in all three stages, or pass stage=0 if no pixel leaves the first."
+        )
+
+
+def _layout_for(constants: Constants, field: tm.Field, stage: int | None) -> Layout:
+    """The layout that the constants state, or else that of the detector's raw data."""
+    layout = None if constants.states_layout else layout_of_detector(field)
+    if layout is None:
+        return constants.layout
+    if layout.gain == "plane" and constants.offset.shape[2:] == field.shape:
+        return constants.layout  # The constants treat both planes as pixels.
+    if layout.gain == "field" and (stage is not None or field.modules is None):
+        return constants.layout  # The codes are not wanted, or a bare key has none beside it.
+    return layout

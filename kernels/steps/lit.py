@@ -1,0 +1,163 @@
+"""Counting lit pixels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import trainmap as tm
+
+from ...functors.columns.fusion import Fusion
+from ...functors.runtime.public import suggests_options
+from ...functors.runtime.tiles import Tile, piece, tile_loop
+from ..pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
+from .masking import Flags
+from .pixel_step import PixelStep
+
+
+@tile_loop
+def _count(
+    rows: Array,
+    flags: Flags,
+    bits: np.uint32,
+    threshold: float,
+    scaled: bool,
+    lit: Array,
+    good: Array,
+    tile: Tile,
+) -> int:
+    """For each row, count the good pixels above the threshold, and if `scaled` all good pixels."""
+    for i in range(tile[0], tile[1]):
+        row = piece(rows, i, tile)
+        # Counters of 32 bits put twice as many pixels in a vector.
+        above = there = np.int32(0)
+        if len(flags):
+            flag = piece(flags, i, tile)
+            for p in range(len(row)):
+                value = row[p]
+                used = np.uint32(flag[p] & bits) == 0
+                above = np.int32(above + ((value > threshold) & used))
+                there = np.int32(there + ((value == value) & used))
+        elif scaled:
+            for p in range(len(row)):
+                above = np.int32(above + (row[p] > threshold))
+                there = np.int32(there + (row[p] == row[p]))
+        else:
+            for p in range(len(row)):
+                above = np.int32(above + (row[p] > threshold))
+        lit[i] += above
+        good[i] += there
+    return 0
+
+
+class _Threshold(NamedTuple):
+    """The threshold for rows of one type."""
+
+    dtype: np.dtype[Any]
+    value: np.number[Any] | float
+
+
+@suggests_options()
+class LitPixels(PixelStep[None, _Threshold]):
+    """Adds ``lit``: the number of good pixels above a threshold in each frame.
+
+    A stored ``mask`` beside the data is read and honoured. It can cost more than the data, so
+    pass ``mask_bits=0`` where bad pixels are NaN already or `mask` covers them.
+
+    Parameters
+    ----------
+    threshold
+        In the units of the data. About 0.7 photons is usual.
+    scaled
+        Whether to scale the count by all pixels over good pixels. It is then a float, and NaN
+        for a frame without a good pixel.
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+
+    Examples
+    --------
+    >>> frames = np.array([[0.0, 1.0, 2.0], [np.nan, 0.1, 0.9]])
+    >>> lit = tm.trains(frames).apply_frames(kernels.LitPixels(0.7))
+    >>> tm.reduce({"lit": tm.Collect("lit")}, lit)["lit"]["value"].values
+    array([2, 1])
+    """
+
+    acts_on = "module"
+    adds_up = True
+
+    def __init__(
+        self,
+        threshold: float,
+        *,
+        scaled: bool = False,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+        mask_bits: int | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
+        self.threshold = finite(threshold, "The threshold")
+        self.scaled = bool(scaled)
+
+    def prepare(self, field: tm.Field, stored: Stored) -> None:
+        if field.size >= 2**31:
+            raise tm.DataError(f"LitPixels counts under 2**31 pixels a frame, not {field.size}.")
+
+    def tables_for(self, region: Region, stored: Stored) -> _Threshold:
+        return self._threshold_for(loop_dtype(self.pixels.dtype))
+
+    def _threshold_for(self, dtype: np.dtype[Any]) -> _Threshold:
+        """The threshold in the data's own type, as NumPy compares it and as is quickest."""
+        if dtype.kind == "f":
+            return _Threshold(dtype, dtype.type(self.threshold))
+        whole, limits = math.floor(self.threshold), np.iinfo(dtype)
+        if whole < limits.min:
+            return _Threshold(dtype, -np.inf)
+        return _Threshold(dtype, dtype.type(min(whole, limits.max)))
+
+    def __call__(self, data: Array, mask: Array | None = None) -> Mapping[str, Array]:
+        rows, flags, bits = self._part.masking.rows_and_flags(data, mask)
+        threshold = self._part.tables
+        if rows.dtype != threshold.dtype:  # A subclass has converted the rows.
+            threshold = self._threshold_for(rows.dtype)
+        lit, good = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
+        tile = 0, len(rows), 0, rows.shape[1]
+        _count(rows, flags, bits, threshold.value, self.scaled, lit, good, tile)
+        if not self.scaled:
+            return {"lit": lit}
+        if self._own_region is None:
+            return {"lit": _scaled(lit, good, rows.shape[1])}
+        return {"lit": lit, "good_pixels": good}
+
+    def _fuse(
+        self, fusion: Fusion, frames: int, pixels: int, data: Array, mask: Array | None = None
+    ) -> Mapping[str, Array]:
+        rows, flags, bits = self._part.masking.buffer_and_flags(data, mask)
+        lit, good = np.zeros(frames, np.int64), np.zeros(frames, np.int64)
+        threshold = self._part.tables.value
+        fusion.call(_count, (rows, flags, bits, threshold, self.scaled, lit, good), pixels)
+        return {"lit": lit, "good_pixels": good} if self.scaled else {"lit": lit}
+
+    def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "good_pixels" not in sums:
+            return sums
+        rest = {name: values for name, values in sums.items() if name != "good_pixels"}
+        return rest | {"lit": _scaled(sums["lit"], sums["good_pixels"], self.pixels.size)}
+
+    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
+        return plain(field, units="pixels")
+
+    def __repr__(self) -> str:
+        return f"LitPixels({self.threshold})"
+
+
+def _scaled(lit: Array, good: Array, pixels: int) -> Array:
+    return np.asarray(lit * pixels / np.where(good > 0, good, np.nan))

@@ -1,0 +1,67 @@
+"""Turning bad pixels into NaN."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from numpy.typing import ArrayLike
+
+import trainmap as tm
+
+from ...functors.runtime.public import suggests_options
+from ..pixels import ActsOn, Array, Name, Stored, cleaned_field, stored_dtype
+from .pixel_step import PixelStep
+
+
+@suggests_options()
+class Mask(PixelStep[None, None]):
+    """Replaces the frames by floats with NaN in the bad pixels, which reducers then leave out.
+
+    Parameters
+    ----------
+    field
+        The field with the frames.
+    mask
+        A fixed array, for a frame or one module, that is nonzero at further bad pixels.
+    mask_bits
+        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
+        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+
+    Examples
+    --------
+    >>> bits = np.array([[0, 1, kernels.BadPixel.NON_STANDARD_SIZE]], np.uint32)
+    >>> source = tm.trains({"data": np.ones((1, 3)), "mask": bits})
+    >>> masked = source.apply_frames(kernels.Mask(~kernels.BadPixel.NON_STANDARD_SIZE))
+    >>> next(iter(masked))[2]["data"]
+    array([ 1., nan,  1.])
+    """
+
+    acts_on: ActsOn = "pixel"
+
+    def __init__(
+        self,
+        mask_bits: int | None = None,
+        *,
+        field: Name | None = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        super().__init__(field=field, mask=mask, mask_bits=mask_bits)
+
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        bound = super().bind(field, stored)
+        if type(self) is Mask and bound.mask is None and "mask" in bound.wants:
+            bound.needs = ("mask",)  # Without it, this step would do nothing and not say so.
+        return bound
+
+    def __call__(self, data: Array, mask: Array | None = None) -> Array:
+        frames = self._part.masking.cleaned(data, mask).reshape(data.shape)
+        self.change(frames)
+        return frames
+
+    def change(self, frames: Array) -> None:
+        """What a subclass does to the masked copy, in place."""
+
+    def describe(self, name: str | None, field: tm.Field) -> tm.Field:
+        keeps_values = type(self) is Mask
+        stored = stored_dtype(self.pixels) if keeps_values else None
+        return cleaned_field(self.pixels, field.dtype, self.pixels.units, stored)

@@ -1,0 +1,153 @@
+"""Telling a compiled loop which pixels of a block are bad."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import trainmap as tm
+
+from ...functors.columns.fusion import CannotFuseError
+from ...functors.runtime.tiles import Tile, all_of, piece, tile_loop
+from ..pixels import ALL_BITS, Array, flat, floating
+
+Flags = NDArray[np.uint32]
+
+NO_FLAGS: Flags = np.zeros((0, 0), np.uint32)
+_ANY_BIT = np.uint32(ALL_BITS)
+_ALL, _FIRST = slice(None), slice(1)
+
+
+@tile_loop
+def blank_tile(rows: Array, flags: Flags, bits: np.uint32, out: Array, tile: Tile) -> int:
+    for i in range(tile[0], tile[1]):
+        row, to = piece(rows, i, tile), piece(out, i, tile)
+        if len(flags):
+            flag = piece(flags, i, tile)
+            for p in range(len(row)):
+                value = row[p]
+                to[p] = np.nan if flag[p] & bits else value
+        else:
+            for p in range(len(row)):
+                to[p] = row[p]
+    return 0
+
+
+def blank(rows: Array, flags: Flags, bits: np.uint32, out: Array) -> None:
+    """Copy rows to `out`, with NaN in the flagged pixels."""
+    blank_tile(rows, flags, bits, out, all_of(rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Masking:
+    """What makes a pixel bad in one region of the frames.
+
+    Attributes
+    ----------
+    fixed
+        The user's fixed mask as (1, pixel), or `NO_FLAGS`.
+    bits
+        The bits of the stored mask that count.
+    dtype
+        The type of rows that a loop can take as they are.
+    has_planes
+        Whether the rows are raw, with an axis of planes before the image. The first is the signal.
+    """
+
+    fixed: Flags
+    bits: np.uint32
+    dtype: np.dtype[Any]
+    has_planes: bool
+
+    def rows_and_flags(self, data: Array, mask: Array | None) -> tuple[Array, Flags, np.uint32]:
+        """Combine the fixed mask, the stored mask and the data's own, for a compiled loop.
+
+        This runs for every block, so the usual cases call no other Python function.
+
+        Returns
+        -------
+        rows
+            The data as contiguous (row, value).
+        flags
+            uint32 of shape (n, pixel). n is 0 if nothing is masked, 1 if one mask serves all
+            frames, and otherwise the number of frames.
+        bits
+            A pixel is bad where ``flags & bits`` is not 0.
+        """
+        is_plain = type(data) is np.ndarray
+        if is_plain and data.dtype == self.dtype and data.flags.c_contiguous:
+            rows = data.reshape(len(data), math.prod(data.shape[1:]))
+        else:
+            rows = flat(data)
+
+        # A detector without a stored mask has a broadcast one, which only flags absent modules.
+        if type(mask) is np.ndarray and mask.shape == data.shape and mask.dtype.kind in "biu":
+            if not any(mask.strides):
+                mask = mask if mask.size and mask.item(0) else None
+            elif not mask.strides[-1]:
+                each_value_once = []
+                for stride in mask.strides:
+                    each_value_once.append(_ALL if stride else _FIRST)
+                if not np.logical_or.reduce(mask[tuple(each_value_once)], axis=None):
+                    mask = None
+            elif is_plain and mask.dtype == np.uint32 and mask.flags.c_contiguous:
+                is_the_only_mask = not len(self.fixed)
+                if is_the_only_mask and not self.has_planes:
+                    return rows, mask.reshape(rows.shape), self.bits
+
+        if is_plain and mask is None:
+            if len(self.fixed) and not self.has_planes and self.fixed.size != rows.shape[1]:
+                raise ValueError(f"The step's mask does not fit rows of shape {data.shape[1:]}.")
+            return rows, self.fixed, _ANY_BIT
+        return rows, self._merged(data, mask), _ANY_BIT
+
+    def buffer_and_flags(self, data: Array, mask: Array | None) -> tuple[Array, Flags, np.uint32]:
+        """`rows_and_flags` of buffers that are yet to be filled, and so must be used in place."""
+        if type(data) is not np.ndarray or data.dtype != self.dtype or not data.flags.c_contiguous:
+            raise CannotFuseError
+        rows = data.reshape(len(data), -1)
+        if mask is None:
+            return rows, self.fixed, _ANY_BIT
+        is_usable = type(mask) is np.ndarray and mask.dtype == np.uint32 and mask.flags.c_contiguous
+        if not is_usable or mask.shape != data.shape or len(self.fixed) or self.has_planes:
+            raise CannotFuseError
+        return rows, mask.reshape(rows.shape), self.bits
+
+    def cleaned(self, data: Array, mask: Array | None) -> Array:
+        """A copy of the data as floats of (row, pixel), with NaN in the bad pixels."""
+        rows, flags, bits = self.rows_and_flags(data, mask)
+        out = tm.scratch(rows.shape, floating(rows.dtype))
+        blank(rows, flags, bits, out)
+        return out
+
+    def _merged(self, data: Array, mask: Array | None) -> Flags:
+        """Flags for each row, which are nonzero wherever any of the three masks has the pixel."""
+        if self.has_planes:
+            if mask is not None and mask.shape == data.shape:
+                mask = mask[..., 0, :, :]
+            data = data[..., 0, :, :]
+        flags = tm.scratch((len(data), math.prod(data.shape[1:])), np.uint32)
+        stored = 0 if mask is None else flat(_as_words(mask, data.shape))
+        np.bitwise_and(stored, self.bits, out=flags)
+        if len(self.fixed):
+            flags |= self.fixed
+        if np.ma.isMaskedArray(data):
+            flags |= flat(np.ma.getmaskarray(data))
+        return flags
+
+
+def _as_words(mask: Array, shape: tuple[int, ...]) -> Flags:
+    """A stored mask as plain uint32."""
+    if mask.shape != shape or mask.dtype.kind not in "biu":
+        raise tm.DataError(
+            f"The field mask has {mask.dtype} rows of shape {mask.shape[1:]}, which are no "
+            f"flags for data of shape {shape[1:]}. Pass mask_bits=0 to go without it."
+        )
+    words: Flags = mask.astype(np.uint32, copy=False)
+    if mask.dtype == bool:
+        words = words * _ANY_BIT
+    return np.ma.filled(words, ALL_BITS)  # Where no mask was stored, no pixel is safe.

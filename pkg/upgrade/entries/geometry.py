@@ -1,0 +1,22 @@
+"""What earlier releases recorded of the geometry."""
+
+from __future__ import annotations
+
+from ...functors.runtime.declared import OMITTED, declare
+from ...kernels.geometry import matching
+from ...kernels.steps import azimuthal
+from .detector_steps import once_bound
+
+declare(matching.Geometry, "Geometry", "integrator module_shape numbers places")
+declare(
+    azimuthal.Azimuthal,
+    "Azimuthal",
+    "axis axis_units dummy geometry grain mask npt polarization_factor radial ranges "
+    "solid_angle split tables unit",
+    found={
+        "dummy": once_bound(lambda step: step.binding.prepared.dummy),
+        "grain": once_bound(lambda step: getattr(step.binding.prepared.bins, "grain", OMITTED)),
+        "radial": once_bound(lambda step: step.binding.prepared.radial),
+        "tables": once_bound(lambda step: step.binding.prepared.bins.as_entry()),
+    },
+)
