@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ...functors.pulses import join, labelled_frames, paired_rows, pairing, per_pulse
+from ...functors.pulses import choose, join, labelled_frames, paired_rows, pairing, per_pulse
 from ...functors.runtime.declared import declare
 
+declare(choose.frames, "frames", "field which")
 declare(join._is_empty, "_is_empty")
 declare(labelled_frames._is_listed, "_is_listed")
 declare(labelled_frames._in_train, "_in_train")
