@@ -12,6 +12,7 @@ from .engine.reduce import Reduction
 from .functors.files.commit import PathLike
 from .functors.functor import Functor
 from .functors.runtime.public import suggests_options
+from .functors.runtime.workspace import own_loop
 from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
 from .functors.steps.choose_trains import positions
@@ -284,6 +285,7 @@ def plan(
 
 
 @suggests_options(CallOptions)
+@own_loop
 def watch(
     reducers: Mapping[Any, Reducer],
     source: Any,

@@ -16,7 +16,7 @@ from ..runtime.arrays import Array
 from ..runtime.handles import close_files
 from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
-from ..runtime.versions import one_version
+from ..runtime.workspace import Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
 from .field import Field, Name
@@ -77,10 +77,8 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         self._drops: bool = drops or any(parent._drops for parent in parents)
         self._fixed: Bundle | None = None
         if not probes and all(parent._fixed is not None for parent in parents):
-            try:
+            with Workspace():  # A step may read labels.
                 self._fixed = self._bind()
-            finally:
-                close_files()  # A step may have read labels.
             present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
         # Whether a join gives each train this source's latest value. Later steps inherit it.
@@ -119,10 +117,8 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
 
     def _bound(self) -> Bundle:
         """The bundle, for a look from the calling process, which must leave no file open."""
-        try:
+        with Workspace():
             return self._bind()
-        finally:
-            close_files()
 
     def _has_uneven_fields(self) -> bool:
         """Whether a train may have some fields but not all, so that leaving some out empties it."""
@@ -246,13 +242,15 @@ def in_blocks(
     return itertools.chain.from_iterable(map(read, blocks))
 
 
+@own_loop
 def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
     """Read trains in this process. Those without data are passed over."""
     if not len(positions):
         return
-    with one_version(), contextlib.ExitStack() as stack:
+    scope = Scope(seed)
+    with Workspace(scope), contextlib.ExitStack() as stack:
         stack.callback(close_files)
-        bundle, scope = prepared(source._bind()), Scope(seed)
+        bundle = prepared(source._bind())
         # A user's function may be slow or may fail, so it never runs ahead of the loop.
         runs_function = any(column.traits.opaque for column in bundle.used())
         most = 1 if runs_function else TRAINS_AT_ONCE
@@ -267,6 +265,7 @@ def prepared(bundle: Bundle) -> Bundle:
     """The bundle, once its columns are ready to be read."""
     for column in walk(bundle.used()):
         column.prepare()
+    workspace().release()  # The files were opened to be inspected, and most are read directly.
     return bundle
 
 

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import DataError
-from ..runtime import versions
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.slabs import Box
+from ..runtime.workspace import current, workspace
 from .chunks import ChunkTable, list_chunks
 from .direct import Direct, Filtered
 from .files import ChangedError, open_for_writing, opened, stamp_of
@@ -120,14 +120,15 @@ class NamedDataset:
 
     def _see(self, layout: DatasetLayout, rows: Array | None = None) -> None:
         """Raise if the running call has seen another version of the dataset's files."""
+        versions = (current.workspace or workspace()).versions
         if layout.stamp is not None:
-            versions.see(self, layout.path, layout.stamp)
+            versions.see(layout.path, layout.stamp)
         if (external := layout.external) is None:
             return
         paths = [one.path for one in external.segments] if rows is None else external.needed(rows)
         for path in paths:
             if os.path.isfile(path):  # An absent one fails only the reads of its own rows.
-                versions.see(self, path, stamp_of(path))
+                versions.see(path, stamp_of(path))
 
     def current(self) -> Reader:
         """The reader, made anew if the file has changed."""

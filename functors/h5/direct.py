@@ -13,12 +13,14 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
+from ..runtime.open_files import Handle
 from ..runtime.slabs import Box
+from ..runtime.workspace import workspace
 from .chunks import DOUBTFUL, ChunkTable
 from .decode import CorruptError, Decoder
 from .extents import Extent, extents
-from .files import Handle, check_descriptor, descriptor, truncated
-from .layout import DatasetLayout
+from .files import check_descriptor, descriptor, truncated
+from .layout import DatasetLayout, check_unchanged
 from .library import Reader, unreadable
 from .runs import REQUEST_BYTES, bytes_of, fetch_soon, in_memory, read_bytes, read_runs
 
@@ -76,6 +78,11 @@ class Direct(Reader):
             self.handle = handle
         return handle
 
+    def _see_version(self) -> None:
+        """Raise unless the listed version is the one on disk, and the one that this call reads."""
+        check_unchanged(self.layout)
+        workspace().versions.see(self.layout.path, self.stamp)
+
     def read_uncached(self, rows: Array, box: Box, out: Array) -> None:
         table, wanted = self.table, extents(*self.geometry, box)
         if not table.regular and (table.offsets[np.unique(rows // self.depth)] == DOUBTFUL).any():
@@ -97,6 +104,7 @@ class Direct(Reader):
 
     def locate(self, rows: Array, box: Box) -> Located | None:
         """Where the box of each row lies, if the hot path can read it."""
+        self._see_version()
         wanted = extents(*self.geometry, box)
         first = wanted[0]
         # Short rows are better read together with the gaps between them.
@@ -202,6 +210,7 @@ class Filtered(Direct):
         self.decoder = Decoder(filters, itemsize, self.depth * self.row_bytes, large)
 
     def locate(self, rows: Array, box: Box) -> Located | None:
+        self._see_version()
         wanted = extents(*self.geometry, box)
         if not self._fill_rows_whole(wanted) or len(wanted) > _MOST_RUNS_A_ROW:
             return None

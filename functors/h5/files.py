@@ -1,25 +1,22 @@
-"""Open files: shared between threads, capped in number, and opened anew after a fork."""
+"""Opening files for the current workspace, with errors that say why one does not open."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import resource
-import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..errors import DataError
 from ..files.paths import refuse_special
-from ..runtime.handles import on_close
+from ..runtime.open_files import Handle, most_files
 from ..runtime.versions import Stamp
+from ..runtime.workspace import current, workspace
 
 if TYPE_CHECKING:
     import h5py
 
-File = TypeVar("File", int, "h5py.File")
-
-_MOST_FILES = 256
+__all__ = ["most_files"]
 
 
 class ChangedError(DataError):
@@ -39,104 +36,9 @@ def stamp_of(file: str | int) -> Stamp:
     return Stamp.of(status)
 
 
-def most_files() -> int:
-    """How many files may stay open. Most of the limit is left to pipes and other libraries."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _MOST_FILES if limit < 0 else max(1, min(_MOST_FILES, limit // 8))
-
-
-class Handle(Generic[File]):
-    """A descriptor or an h5py file on loan. Leaving its ``with`` block hands it back."""
-
-    __slots__ = ("datasets", "file", "keep", "stamp", "users")
-
-    def __init__(self, file: File, stamp: Stamp) -> None:
-        self.file: File | None = file
-        self.stamp = stamp
-        self.users = 0
-        self.keep = False
-        self.datasets: dict[object, tuple[str, h5py.Dataset]] = {}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        with _pool.lock:
-            self.users -= 1
-            if not self.users and not self.keep:
-                self.close()
-
-    def close(self) -> None:
-        file, self.file = self.file, None
-        self.datasets.clear()
-        if isinstance(file, int):
-            os.close(file)
-        elif file is not None:
-            file.close()
-
-
-class _Pool:
-    """Handles in the order of their last use. One that is on loan closes when it comes back."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.handles: dict[tuple[str, object], Handle[Any]] = {}
-
-    def lend(
-        self, path: str, stamp: Stamp, open_: Callable[[str], File], keep: bool
-    ) -> Handle[File]:
-        with self.lock:
-            handle = self.handles.pop((path, open_), None)
-            if handle is None or handle.file is None or handle.stamp != stamp:
-                if handle is not None:
-                    self._retire(handle)
-                self.shrink(most_files() - 1)
-                handle = Handle(open_(path), stamp)
-            self.handles[path, open_] = handle
-            handle.users += 1
-            handle.keep |= keep
-            return handle
-
-    def shrink(self, size: int) -> None:
-        with self.lock:
-            while len(self.handles) > size:
-                self._retire(self.handles.pop(next(iter(self.handles))))
-
-    @staticmethod
-    def _retire(handle: Handle[Any]) -> None:
-        handle.keep = False
-        if not handle.users:
-            handle.close()
-
-
-_pool = _Pool()
-
-
-def _close_all() -> None:
-    _pool.shrink(0)
-
-
-on_close(_close_all)
-
-
-def forget_dataset(owner: object) -> None:
-    """Drop the dataset that is open for this owner, and its cache of chunks."""
-    with _pool.lock:
-        for handle in _pool.handles.values():
-            handle.datasets.pop(owner, None)
-
-
-def _after_fork() -> None:
-    _pool.lock = threading.RLock()
-    _close_all()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
 def descriptor(path: str, stamp: Stamp) -> Handle[int]:
     """Borrow a descriptor of the file. After reading, `check_descriptor` tells if it was sound."""
-    return _pool.lend(path, stamp, _open_descriptor, True)
+    return (current.workspace or workspace()).files.lend(path, stamp, _open_descriptor, True)
 
 
 def check_descriptor(handle: Handle[int], path: str) -> None:
@@ -148,15 +50,15 @@ def check_descriptor(handle: Handle[int], path: str) -> None:
 
 
 def library_file(path: str, keep: bool) -> Handle[h5py.File]:
-    """Borrow an h5py file. With `keep` it stays open, and locked, until `close_files`."""
-    return _pool.lend(path, stamp_of(path), _open_library, keep)
+    """Borrow an h5py file. With `keep` it stays open, until the workspace closes."""
+    return workspace().files.lend(path, stamp_of(path), _open_library, keep)
 
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[h5py.File]:
     """A read-only ``h5py.File``, or a `DataError` that says why there is none.
 
-    Blocks for one path share a file. With `keep` it stays open until `close_files`.
+    With `keep` it stays open until the workspace closes.
     """
     with library_file(os.path.abspath(path), keep) as handle:
         yield handle.file

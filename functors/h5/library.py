@@ -13,7 +13,7 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
-from .files import forget_dataset, library_file
+from .files import library_file
 from .layout import DatasetLayout, check_unchanged
 from .names import LIBRARY_ERRORS, find_dataset
 
@@ -78,7 +78,7 @@ class Reader:
         with library_file(self.path, keep=self.layout.stamp is not None) as handle:
             name, dataset = handle.datasets.get(self.owner, (None, None))
             if name != self.layout.name:
-                forget_dataset(self.owner)
+                handle.lender.forget_dataset(self.owner)
                 dataset = self._open(handle.file)
                 # A dataset that stayed open would hold the files that it links to.
                 if self.layout.path == self.path and self.layout.kind != "virtual":

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,18 @@ _MOST_GATHERED = 4 << 20
 _FEW = 16
 # The kernel cuts a longer hint down to the device's largest request.
 _HINT_BYTES = 1 << 20
+
+# ``trainmap bench`` asks to be told the file, offset and length of each request.
+# Workers that are forked meanwhile inherit the listener.
+listener: ContextVar[Callable[[int, int, int], None] | None] = ContextVar("listener", default=None)
+
+
+def request(file: int, vectors: Sequence[Any], offset: int) -> int:
+    """One system call that reads into `vectors`. It gives the number of bytes read."""
+    length = os.preadv(file, vectors, offset)
+    if (tell := listener.get()) is not None:
+        tell(file, offset, length)
+    return length
 
 
 def read_runs(file: int, offsets: Array, places: Array, length: int, target: Array) -> None:
@@ -52,12 +66,12 @@ def read_listed(
             vectors.append(memory[low:high])
             low = place
             if offset != end or len(vectors) == _MOST_VECTORS:
-                if (done := os.preadv(file, vectors, start)) != end - start:
+                if (done := request(file, vectors, start)) != end - start:
                     _finish(file, vectors, start, done)
                 vectors, start = [], offset
         end, high = offset + length, place + length
     vectors.append(memory[low:high])
-    if (done := os.preadv(file, vectors, start)) != end - start:
+    if (done := request(file, vectors, start)) != end - start:
         _finish(file, vectors, start, done)
 
 
@@ -65,7 +79,7 @@ def _finish(file: int, vectors: list[memoryview], offset: int, done: int) -> Non
     """Complete a request that the system has served only in part."""
     for vector in vectors:
         while done < len(vector):
-            more = os.preadv(file, [vector[done:]], offset + done)
+            more = request(file, [vector[done:]], offset + done)
             if not more:
                 raise EOFError
             done += more

@@ -12,8 +12,9 @@ import numpy as np
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
+from ..runtime.open_files import most_files
 from ..runtime.slabs import Box
-from .files import most_files, open_for_writing
+from .files import open_for_writing
 from .layout import DatasetLayout, check_unchanged
 from .library import Reader
 from .mappings import Mapping, mappings_of

@@ -1,4 +1,4 @@
-"""Closing what readers have left open, at the end of a call."""
+"""Closing what readers have left open, for code that opens no `Workspace` of its own yet."""
 
 from __future__ import annotations
 
@@ -13,6 +13,6 @@ def on_close(closer: Callable[[], None]) -> None:
 
 
 def close_files() -> None:
-    """Close every file that was kept open. One that is being read closes when that read ends."""
+    """Drop what is kept outside workspaces."""
     for closer in _closers:
         closer()

@@ -1,7 +1,7 @@
 """The one cache of decoded chunks, which HDF5, Zarr, the chunk store and ``.cache()`` share.
 
-Each thread has its own, so no worker waits for another. It lasts from one share to the next, and
-`close_files` empties it. A chunk leaves when room is needed and it has been unused the longest.
+Each thread of a workspace has its own, so no worker waits for another. It lasts from one share to
+the next. A chunk leaves when room is needed and it has been unused the longest.
 One that has been read to its end leaves sooner, so a pass in order holds few chunks.
 """
 
@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar, cast
 
 import numpy as np
 
 from .arrays import Array
-from .handles import on_close
+from .workspace import current
 
 T = TypeVar("T")
 Key = tuple[Hashable, Hashable]
@@ -37,12 +36,9 @@ class _Entry:
     used: float = 0.0
 
 
-class _Cache(threading.local):
+class _Cache:
     def __init__(self) -> None:
         self.limit = DEFAULT_BYTES
-        self.empty()
-
-    def empty(self) -> None:
         self.entries: dict[Key, _Entry] = {}  # In the order of their last use.
         self.nbytes = 0
         self.used_up: set[Key] = set()
@@ -62,37 +58,38 @@ class _Cache(threading.local):
             self.pushed_out.add(oldest)
 
 
-_cache = _Cache()
-
-
 @contextlib.contextmanager
 def limited(nbytes: int) -> Iterator[None]:
     """Let this thread keep at most `nbytes` of decoded chunks. One chunk always fits.
 
     What is kept stays after the block, for the next share.
     """
-    before, _cache.limit = _cache.limit, nbytes
+    cache: _Cache = current.memos[_Cache]
+    before, cache.limit = cache.limit, nbytes
     try:
-        if len(_cache.entries) > 1:
-            _cache.make_room(0)
+        if len(cache.entries) > 1:
+            cache.make_room(0)
         yield
     finally:
-        _cache.limit = before
+        cache.limit = before
 
 
 def limit() -> int:
     """The most bytes that this thread keeps."""
-    return _cache.limit
+    cache: _Cache = current.memos[_Cache]
+    return cache.limit
 
 
 def held() -> int:
     """The bytes that this thread keeps now."""
-    return _cache.nbytes
+    cache: _Cache = current.memos[_Cache]
+    return cache.nbytes
 
 
 def reloads(owner: Hashable) -> int:
     """How often a chunk of this owner was needed again after it had lost its place."""
-    return _cache.reloads.get(owner, 0)
+    cache: _Cache = current.memos[_Cache]
+    return cache.reloads.get(owner, 0)
 
 
 def fetch(key: Key, load: Callable[[], tuple[T, int]], *, nbytes: int = 0, used: float = 0.0) -> T:
@@ -109,7 +106,7 @@ def fetch(key: Key, load: Callable[[], tuple[T, int]], *, nbytes: int = 0, used:
     used
         The fraction of the chunk that the caller is about to take.
     """
-    cache = _cache
+    cache: _Cache = current.memos[_Cache]
     entry = cache.entries.pop(key, None)
     if entry is None:
         if key in cache.pushed_out:
@@ -131,16 +128,9 @@ def fetch(key: Key, load: Callable[[], tuple[T, int]], *, nbytes: int = 0, used:
 
 def forget(owner: Hashable) -> None:
     """Drop the chunks of one owner, whose data may have changed."""
-    for key in [key for key in _cache.entries if key[0] is owner]:
-        _cache.drop(key)
-
-
-def clear() -> None:
-    """Drop all the chunks of this thread."""
-    _cache.empty()
-
-
-on_close(clear)
+    cache: _Cache = current.memos[_Cache]
+    for key in [key for key in cache.entries if key[0] is owner]:
+        cache.drop(key)
 
 
 def by_chunk(first: Array, rows: Array) -> list[tuple[int, Array]]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import threading
 
 import numpy as np
+
+from .workspace import current
+
+__all__ = ["Scope", "current", "rng", "worker_id"]
 
 
 class Scope:
@@ -36,13 +39,6 @@ class Scope:
             digest = hashlib.blake2b(repr((self.seed, self.key)).encode(), digest_size=16)
             self._drawn = self.key, np.random.default_rng(int.from_bytes(digest.digest()))
         return self._drawn[1]
-
-
-class _Current(threading.local):
-    scope: Scope | None = None
-
-
-current = _Current()
 
 
 def rng() -> np.random.Generator:

@@ -8,11 +8,9 @@ for them the caller compares the files when the call ends.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import stat
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import DataError
@@ -35,16 +33,18 @@ class MixedVersionsError(DataError):
     """A file has changed during a call."""
 
 
-class Watch:
-    """The versions that one call, or one loop over trains, has seen."""
+class Versions:
+    """The version of each file that one workspace saw first."""
 
     def __init__(self) -> None:
-        self._seen: weakref.WeakKeyDictionary[object, dict[str, Stamp]]
-        self._seen = weakref.WeakKeyDictionary()
+        self._seen: dict[str, Stamp] = {}
         self._remote: dict[str, Stamp] = {}
 
-    def see(self, reader: object, path: str, stamp: Stamp) -> None:
-        check_same(path, self._seen.setdefault(reader, {}).setdefault(path, stamp), stamp)
+    def see(self, path: str, stamp: Stamp) -> None:
+        """Note the version that a reader has found, and raise if it is not the first one."""
+        first = self._seen.setdefault(path, stamp)
+        if first != stamp:
+            check_same(path, first, stamp)
 
     def read_elsewhere(self, paths: Iterable[str]) -> None:
         """Note the files that workers on other computers are about to read."""
@@ -59,27 +59,6 @@ class Watch:
             still_being_written = now.inode == first.inode and now.size > first.size
             if (change := _change(first, now)) and not still_being_written:
                 raise _mixed(path, change)
-
-
-_watches: list[Watch] = []
-
-
-@contextlib.contextmanager
-def one_version() -> Iterator[Watch]:
-    """The context of a call, or of a user's loop over trains."""
-    watch = Watch()
-    _watches.append(watch)
-    try:
-        yield watch
-        watch.check_remote()
-    finally:
-        _watches.remove(watch)
-
-
-def see(reader: object, path: str, stamp: Stamp) -> None:
-    """Note the version that a reader has found. It must be the one that this call began with."""
-    for watch in _watches[-1:]:
-        watch.see(reader, path, stamp)
 
 
 def check_same(path: str, first: Stamp, now: Stamp) -> None:

@@ -227,9 +227,6 @@ class ChunkStore(Store):
     def files(self) -> tuple[str, ...]:
         return tuple(os.path.join(self.folder, str(name)) for name in self._names)
 
-    def prepare(self, first: Array, counts: Array) -> None:
-        lru.forget(self)  # A chunk may have been updated since the last pass.
-
     def read(self, rows: Array, box: Box, out: Array) -> None:
         field = self._fields[self.key]
         row_fraction = math.prod(map(len, box)) / max(field.size, 1)

@@ -31,9 +31,9 @@ from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
 from ..h5.pixel_mask import bad_pixels
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
-from ..runtime.handles import close_files
 from ..runtime.public import suggests_options
 from ..runtime.versions import Stamp
+from ..runtime.workspace import Workspace
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
 from .written import written
@@ -102,13 +102,11 @@ def hdf5(
         names = dataset if isinstance(dataset, Mapping) else {name: name for name in dataset}
         if not names or not all(isinstance(name, str) for name in (*names, *names.values())):
             raise TypeError("dataset must be a name, or a list or dict with at least one name.")
-    try:
+    with Workspace():
         read = functools.partial(_read, paths, unpack)
         plain = train_ids is None and rows_per_train is None
         own = written(paths, names, bare, read) if plain else None
         bundle = own or read(names, train_ids, rows_per_train, bare)
-    finally:
-        close_files()
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return Functor._of(bundle, f"hdf5({os.path.basename(paths[0])}{more})")
 
@@ -150,7 +148,7 @@ def from_dataset(
     if not dataset.shape:
         raise DataError(f"{dataset.name} in {dataset.file.filename} is a single value, not rows.")
     part = LivePart(dataset)
-    try:
+    with Workspace():
         stack = Stack([part])
         if isinstance(train_ids, str):
             train_ids = find_dataset(dataset.file, train_ids)
@@ -167,8 +165,6 @@ def from_dataset(
         )
         _check_claims(dataset)
         bundle = _bundle({"data": series}, ids, rows_per_train, True, None)
-    finally:
-        close_files()
     return Functor._of(bundle, f"Dataset({part.name})")
 
 

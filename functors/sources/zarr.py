@@ -31,6 +31,7 @@ from ..runtime import lru, versions
 from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
+from ..runtime.workspace import workspace
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
 
@@ -271,7 +272,6 @@ class ZarrStore(Store):
         return self._files
 
     def prepare(self, first: Array, counts: Array) -> None:
-        lru.forget(self)  # The data may have been rewritten since the last pass.
         with contextlib.suppress(DataError):  # Reading reports it.
             self._see_version()
 
@@ -285,7 +285,7 @@ class ZarrStore(Store):
         if path is None:
             raise DataError(f"The Zarr store {place} is gone. Copy it again.")
         try:
-            versions.see(self, path, versions.Stamp.of(os.stat(path)))
+            workspace().versions.see(path, versions.Stamp.of(os.stat(path)))
         except versions.MixedVersionsError:
             if self._zipped or not self._has_grown():
                 raise

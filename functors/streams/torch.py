@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..errors import DataError
 from ..runtime.arrays import concatenate, is_masked
 from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
+from ..runtime.workspace import Workspace
 from ..steps import order
 from ..steps.arguments import count
 from ..steps.stack import stack
@@ -48,6 +49,7 @@ class Dataset:
         self._positions = source._with_data().nonzero()[0]
         # In shared memory, so that it reaches persistent workers too.
         self._epoch = _torch().zeros((), dtype=_torch().int64).share_memory_()
+        self._open: tuple[int, Workspace, Bundle] | None = None
 
     @property
     def train_ids(self) -> Any:
@@ -66,12 +68,13 @@ class Dataset:
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """A batch's items in one read. ``DataLoader`` looks for this method."""
-        bundle = self._bundle
+        workspace, bundle = self._opened()
         positions = self._positions[[int(index) for index in indices]]
         worker = _torch().utils.data.get_worker_info()
         scope = Scope(order.reseed(self._seed, int(self._epoch)), worker.id if worker else 0)
         framed = frozenset(name for name in bundle.visible if bundle.columns[name].field.framed)
-        found = bundle.items(Selection(positions, scope=scope))
+        with workspace.active():
+            found = bundle.items(Selection(positions, scope=scope))
         items = []
         for train_id, data in zip(bundle.ids[positions].tolist(), found, strict=True):
             if isinstance(data, Gap):
@@ -86,12 +89,20 @@ class Dataset:
             items.append(item)
         return items
 
-    @functools.cached_property
-    def _bundle(self) -> Bundle:
-        return prepared(self._source._bind())
+    def _opened(self) -> tuple[Workspace, Bundle]:
+        """Each epoch is one loop: it keeps its files open, and reads one version of each."""
+        epoch = int(self._epoch)
+        if self._open is None or self._open[0] != epoch:
+            if self._open is not None:
+                self._open[1].close()
+            workspace = Workspace()
+            weakref.finalize(workspace, workspace.files.close_all)  # No loop tells of its end.
+            with workspace.active():
+                self._open = epoch, workspace, prepared(self._source._bind())
+        return self._open[1:]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_bundle"}
+        return vars(self) | {"_open": None}
 
 
 def _plain(value: Any, name: object, train_id: object) -> Any:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 
 from ..functors.runtime.fork import FORK_AFTER_MPI, uninterrupted
+from ..functors.runtime.workspace import workspace
 from ..workers.backend import GRACE_SECONDS, Backend, Ending, Pool
 from ..workers.blas import one_blas_thread, one_openmp_thread
 from ..workers.job import Job, Worker, execute
@@ -130,6 +131,7 @@ class _ThreadPool:
 
     def __init__(self, job: Job, most_threads: int) -> None:
         self._job = job
+        self._workspace = workspace()
         self._most_threads = most_threads
         self._threads: list[threading.Thread] = []
         self._running = 0
@@ -157,7 +159,7 @@ class _ThreadPool:
 
     def _serve(self, number: int) -> None:
         worker = Worker(number, self._events.put, self._stop)
-        with one_openmp_thread():
+        with self._workspace.active(), one_openmp_thread():
             while (task := self._tasks.get()) is not None:
                 try:
                     self._events.put(execute(self._job, task, worker, remote=False))

@@ -16,7 +16,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.handles import close_files
 from ..functors.runtime.public import users_stacklevel
-from ..functors.runtime.versions import one_version
+from ..functors.runtime.workspace import Workspace, workspace
 from ..results.report import Report
 from ..workers.backend import Backend
 from ..workers.driver import Ledger
@@ -41,7 +41,7 @@ class Call:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            self._watch = stack.enter_context(one_version())
+            self.workspace = stack.enter_context(Workspace())
             stack.callback(close_files)
             stack.callback(release_buffers)
             if self._opens_backend:
@@ -63,7 +63,8 @@ class Call:
         if self.backend.shares_memory:
             prepare(columns)
         else:
-            self._watch.read_elsewhere(path for column in walk(columns) for path in column.files())
+            paths = (path for column in walk(columns) for path in column.files())
+            self.workspace.versions.read_elsewhere(paths)
 
     def planned(self) -> None:
         """Note that the real work starts now."""
@@ -101,6 +102,7 @@ def prepare(columns: Iterable[Column]) -> None:
     """Let the columns do what every worker would otherwise do again."""
     for column in walk(columns):
         column.prepare()
+    workspace().release()
     close_files()
 
 

@@ -14,6 +14,7 @@ from ..functors.columns.source import Items, Source, as_items, item_bytes, prepa
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
+from ..functors.runtime.workspace import own_loop
 from ..workers.driver import Driver
 from ..workers.job import Job, Worker
 from ..workers.messages import Task
@@ -34,6 +35,7 @@ _TRAINS_PER_SHARE = 256
 _OPAQUE_TRAINS_PER_SHARE = 8  # Their size is unknown until they are made.
 
 
+@own_loop
 def prefetch(source: Source, positions: Array, seed: int, workers: int | None) -> Items:
     """The trains at these positions that have data, in that order."""
     if not len(positions):

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from ..functors.runtime.scope import current
+from ..functors.runtime.workspace import current
 from .job import Worker
 from .messages import Logged, Warned
 from .overlap import Overlap

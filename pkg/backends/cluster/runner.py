@@ -8,7 +8,7 @@ import math
 import threading
 from collections.abc import Mapping
 
-from ...functors.runtime.scope import current
+from ...functors.runtime.workspace import Workspace, current
 from ...workers.backend import Backend
 from ...workers.blas import one_openmp_thread
 from ...workers.errors import Packed, stand_in, summary
@@ -59,12 +59,13 @@ class Runner:
         self._loaded: tuple[Job, Settings] | None = None
         self._classes: Mapping[int, type] = {}
         self._shares_done = 0
+        self._workspace = Workspace()
 
     def run(self, task: Task, worker: Worker) -> Outcome | Failed:
         """Run a share under the caller's settings. A job that does not load fails the share."""
         try:
             job, settings = self._load()
-            with settings.applied(), one_openmp_thread():
+            with self._workspace.active(), settings.applied(), one_openmp_thread():
                 # Not `remote`, since an exception is packed here, with the caller's classes.
                 ending = execute(job, task, worker, remote=False)
                 if isinstance(ending, Outcome):
@@ -73,6 +74,10 @@ class Runner:
         except Exception as error:
             ending = Failed(task.number, error)
         return Failed(task.number, self._pack_error(ending.exception()))
+
+    def close(self) -> None:
+        """Release the files and chunks that the job's shares have kept."""
+        self._workspace.close()
 
     def pack(self, event: Event) -> Parcel:
         """An event for the caller. An outcome that cannot travel becomes a failure."""
@@ -92,7 +97,8 @@ class Runner:
         with self._lock:
             if self._loaded is None:
                 job, settings, self._classes = self._shipment.open()
-                job.after_shipping()
+                with self._workspace.active():
+                    job.after_shipping()
                 self._loaded = job, settings
             return self._loaded
 

@@ -163,6 +163,7 @@ class _OpenJob:
         if self.stop[0] and not self.running:
             del _open_jobs[self._key]
             self.threads.shutdown(wait=False)
+            self._runner.close()
             close_files()
 
 

@@ -52,6 +52,7 @@ def _work(shipment: Shipment, link: Link, inbox: _Inbox) -> None:
         while (message := inbox.next()).kind is Kind.TASK:
             if not worker.stop[0]:
                 link.send(0, Kind.ENDED, runner.pack(runner.run(message.value, worker)))
+    runner.close()
     close_files()
     link.post(0, Kind.STOPPED)
 

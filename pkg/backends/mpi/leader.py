@@ -331,6 +331,7 @@ class _SingleRankPool:
 
     def stop(self, ending: Ending) -> list[Event]:
         self._stopped = True
+        self._runner.close()
         return []
 
 

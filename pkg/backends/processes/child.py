@@ -16,7 +16,7 @@ import numpy as np
 
 from ...functors.runtime.buffers import release_buffers
 from ...functors.runtime.fork import fork
-from ...functors.runtime.scope import current
+from ...functors.runtime.workspace import current
 from ...workers.blas import THREAD_VARIABLES, one_blas_thread, one_openmp_thread
 from ...workers.errors import Packed
 from ...workers.job import STATUS_SLOTS, Job, Status, StopFlag, Worker, execute

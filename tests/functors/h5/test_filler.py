@@ -10,7 +10,7 @@ import pytest
 
 import trainmap as tm
 from trainmap.functors.h5.stack import Stack
-from trainmap.functors.runtime.handles import close_files
+from trainmap.functors.runtime.workspace import Workspace, workspace
 from trainmap.functors.sources.euxfel.cells import Cells
 
 DATA = np.random.default_rng(0).integers(0, 4000, (32, 2, 128, 128)).astype("u2")
@@ -32,8 +32,8 @@ CASES = {
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    close_files()
+    with Workspace():
+        yield
 
 
 def two_files(**options):
@@ -104,7 +104,7 @@ def test_unwritten_rows_and_other_types_go_the_usual_way():
 def test_a_file_is_followed_when_it_is_closed_or_changed(case):
     fill, out = two_files(**CASES[case][0]).filler(np.arange(32), WHOLE), DATA * 0
     fill(slice(0, 32), out)
-    close_files()
+    workspace().release()
     with open("b.h5", "rb"):  # This takes the number that the first file had.
         fill(slice(0, 32), out)
     np.testing.assert_array_equal(out, DATA)
@@ -112,7 +112,8 @@ def test_a_file_is_followed_when_it_is_closed_or_changed(case):
     with h5py.File("new.h5", "w") as file:
         file["x"] = DATA[:16]
     os.replace("new.h5", "b.h5")
-    fill(slice(0, 32), out)
+    with Workspace():  # The next call.
+        fill(slice(0, 32), out)
     np.testing.assert_array_equal(out[16:], DATA[:16])
     os.truncate("a.h5", 100_000)
     with pytest.raises(tm.DataError, match="a.h5 is truncated"):

@@ -18,7 +18,7 @@ from trainmap.functors.h5 import btree, chunks
 from trainmap.functors.h5.layout import layout_of
 from trainmap.functors.h5.library import Reader
 from trainmap.functors.h5.stack import Stack
-from trainmap.functors.runtime.handles import close_files
+from trainmap.functors.runtime.workspace import Workspace
 
 PADDED = np.dtype(
     {"names": ["a", "b"], "formats": ["u1", "<f4"], "offsets": [0, 4], "itemsize": 12}
@@ -36,12 +36,6 @@ DECLINED = {
     "fletcher32": {"fletcher32": True, "compression": "gzip"},
     "zstd": dict(hdf5plugin.Zstd()),
 }
-
-
-@pytest.fixture(autouse=True)
-def _closed():
-    yield
-    close_files()
 
 
 def values(shape, dtype, seed=0):
@@ -97,7 +91,6 @@ def test_both_paths_equal_h5py(tmp_path, data):
         options["fillvalue"] = draw(st.sampled_from([None, 7]))
     written = draw(st.just(tuple(map(range, shape))) | boxes(shape))
     written = tuple(slice(part.start, part.stop) for part in written)
-    close_files()
     path = str(tmp_path / "data.h5")
     file_options = draw(st.sampled_from([{}, {}, {"libver": "latest"}, {"userblock_size": 512}]))
     with h5py.File(path, "w", **file_options) as file:
@@ -116,13 +109,13 @@ def test_both_paths_equal_h5py(tmp_path, data):
         np.testing.assert_array_equal(read(stack, rows, box, draw(st.integers(1, 2))), wanted)
         out = np.empty((len(rows), draw(st.integers(1, 2)), *wanted.shape[1:]), stack.dtype)[:, 0]
         fill, middle = stack.filler(np.array(rows), box), draw(st.integers(0, len(rows)))
-        for run in (slice(middle, len(rows)), slice(0, middle)):
-            fill(run, out[run])
+        with Workspace():
+            for run in (slice(middle, len(rows)), slice(0, middle)):
+                fill(run, out[run])
         np.testing.assert_array_equal(out, wanted)
         out = np.empty_like(wanted)
         library.read(np.array(rows), box, out)
         np.testing.assert_array_equal(out, wanted)
-    close_files()
 
 
 def stack_of(tmp_path, array, name="data.h5", **options):
@@ -307,7 +300,6 @@ def test_a_bad_part_fails_only_its_own_rows(tmp_path, fault, message, listed, fi
     stack = Stack(parts, lengths=[4, 4, 4], shape=(500,), dtype="f8")
     if listed:
         np.testing.assert_array_equal(read(stack, [9, 5, 0, 6, 1]), array[[9, 5, 0, 6, 1]])
-        close_files()
     fault(tmp_path / "1.h5")
     for _ in range(2):
         with pytest.raises(tm.DataError, match=f"1.h5.* {message}"):
@@ -400,9 +392,12 @@ def test_files_can_be_closed_while_threads_read(tmp_path):
     kinds = ["none", "deflate", "lzf"]
     stacks = [stack_of(tmp_path, array, f"{k}.h5", **(DIRECT | DECLINED)[k]) for k in kinds]
 
+    shared = Workspace()
+
     def work(n):
-        result = read(stacks[n % 3], [n % 30])
-        close_files()
+        with shared.active():
+            result = read(stacks[n % 3], [n % 30])
+        shared.release()
         return (result == array[n % 30]).all()
 
     with ThreadPoolExecutor(4) as pool:

@@ -9,18 +9,17 @@ from hypothesis import strategies as st
 import trainmap as tm
 from trainmap.functors.h5.stack import Stack
 from trainmap.functors.runtime import lru
-from trainmap.functors.runtime.handles import close_files
 from trainmap.functors.runtime.slabs import Chunking, read_by_slabs, strips
+from trainmap.functors.runtime.workspace import Workspace, workspace
 from trainmap.functors.sources.euxfel.cells import Cells
 
 MB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def _emptied():
-    close_files()
-    yield
-    close_files()
+def _in_a_workspace():
+    with Workspace():
+        yield
 
 
 def misses(names, **options):
@@ -35,7 +34,7 @@ def test_the_chunk_that_was_unused_longest_leaves():
         assert misses("abacab") == "abcb"
     with lru.limited(2 * MB):  # The next share.
         assert misses("ab") == ""
-    close_files()
+    workspace().release()
     assert misses("ab") == "ab"
 
 
@@ -130,7 +129,7 @@ def test_cells_are_read_one_by_one_from_chunks_that_are_read_once(tmp_path, chun
     store = Cells(Stack([(tmp_path / "a.h5", "x")]), 8, chunks)
     out, box = np.empty((2, 64, 128), "u2"), (range(64), range(128))
     store.read(np.array([0, 1]), box, out)  # This imports and compiles.
-    close_files()
+    workspace().release()
     before = bytes_read()
     for cell, pair in np.ndindex(8, 8):
         store.read(np.array([2 * pair, 2 * pair + 1]) * 8 + cell, box, out)

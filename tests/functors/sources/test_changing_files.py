@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trainmap as tm
-from trainmap.functors.runtime.versions import one_version
+from trainmap.functors.runtime.workspace import Workspace
 
 SHAPE = (40, 256, 256)  # Several blocks.
 STORAGE = {
@@ -120,8 +120,8 @@ def test_a_loop_reads_one_version_too():
 def test_files_read_on_other_computers_are_compared_at_the_end():
     write("a.h5", 1)
     write("new.h5", 2)
-    with pytest.raises(tm.DataError, match="a.h5 was replaced"), one_version() as watch:
-        watch.read_elsewhere(["a.h5"])
+    with pytest.raises(tm.DataError, match="a.h5 was replaced"), Workspace() as workspace:
+        workspace.versions.read_elsewhere(["a.h5"])
         replace()
 
 

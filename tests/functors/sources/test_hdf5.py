@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 import trainmap as tm
 from trainmap.functors.h5.stack import Stack
-from trainmap.functors.runtime.handles import close_files
 
 FRAMES = np.arange(6 * 4 * 5, dtype="u2").reshape(6, 4, 5)
 
@@ -23,8 +22,6 @@ FRAMES = np.arange(6 * 4 * 5, dtype="u2").reshape(6, 4, 5)
 @pytest.fixture(autouse=True)
 def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    close_files()
 
 
 def write(path, **datasets):
@@ -255,7 +252,6 @@ def test_an_absent_source_is_never_filled_in(fault, message, dtype):
     virtual((12, 4, 5), [(np.s_[:6], A), (np.s_[6:], B)], dtype)
     before = tm.hdf5("all.h5", "v")
     assert len(list(before)) == 12
-    close_files()
     fault()
     with h5py.File("all.h5") as file:
         for source in (before, tm.hdf5("all.h5", "v"), tm.trains(file["v"])):
@@ -270,7 +266,6 @@ def test_virtual_datasets_in_virtual_datasets(dtype):
     virtual(FRAMES.shape, [(np.s_[:], A)], path="inner.h5")
     virtual(FRAMES.shape, [(np.s_[:], h5py.VirtualSource("inner.h5", "v", FRAMES.shape))], dtype)
     np.testing.assert_array_equal(everything(tm.hdf5("all.h5", "v")), FRAMES)
-    close_files()
     os.remove("a.h5")
     with pytest.raises(tm.DataError, match="a.h5 does not exist"):
         list(tm.hdf5("all.h5", "v"))

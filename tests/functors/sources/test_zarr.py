@@ -42,9 +42,8 @@ def clips(tmp_path):
 
 
 @pytest.fixture
-def limit(request):
-    with lru.limited(request.param):
-        yield
+def limit(request, monkeypatch):
+    monkeypatch.setattr(lru, "DEFAULT_BYTES", request.param)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
