@@ -148,14 +148,20 @@ class Chunk:
             raise IndexError(f"Records {start} to {stop} lie outside a chunk of {len(self)}.")
         self._put(start, rows)
 
-    def save(self, folder: PathLike) -> Path:
-        """Commit the records as a compressed file, which replaces an earlier save of this chunk."""
+    def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
+        """Commit the records as a compressed file.
+
+        It replaces the file in that folder that this object was loaded from or last saved to. Any
+        other file of its name, such as that of a second copy of the chunk, needs `overwrite`.
+        """
         if not len(self):
             raise ValueError("An empty chunk has nothing to save.")
         if ChunkName.parse(self.filename) is None or "/" in self.filename:
             raise ValueError(f"{self.filename!r} is no chunk name. Check time, id and successor.")
         path = Path(folder).absolute() / self.filename
-        write_npz(path, {k: array[: len(self)] for k, array in self._arrays.items()}, kind="chunk")
+        arrays = {key: array[: len(self)] for key, array in self._arrays.items()}
+        is_own = self._saved.get(path.parent) == path
+        write_npz(path, arrays, kind="chunk", overwrite=overwrite or is_own)
         before = self._saved.get(path.parent, path)
         self._saved[path.parent] = path
         if before != path:

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import os
 import re
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,18 +31,29 @@ _CAUSES = {
     errno.ENOTDIR: "a file stands where a folder should be",
     errno.EEXIST: "a file stands where a folder should be",
 }
+_ACCESS_LIST = "system.posix_acl_access"
 _swept: set[Path] = set()
 
 
 @contextlib.contextmanager
-def commit_path(path: PathLike) -> Iterator[Path]:
+def commit_path(path: PathLike, *, overwrite: bool = True, durable: bool = True) -> Iterator[Path]:
     """An empty temporary file, which becomes `path` if the block ends without an error.
 
     For libraries that open the file themselves; they must close it within the block. The folder
     is made if need be. After an error or a kill, `path` is as it was before.
+
+    Parameters
+    ----------
+    overwrite
+        Whether a file of that name may be replaced. The new one then gets its mode and group.
+        Otherwise it raises `FileExistsError`, also if it appears while the block runs.
+    durable
+        Whether the file must survive a power cut.
     """
     path = Path(path).absolute()
     refuse_special(path)  # The rename would put a file in its place.
+    if not overwrite:
+        refuse_existing(path)
     tag = f"{_computer()}-{os.getpid()}-{os.urandom(4).hex()}"
     temporary = path.with_name(f".{path.name[:48]}.{tag}.tmp")
     with explained(path):
@@ -49,22 +61,64 @@ def commit_path(path: PathLike) -> Iterator[Path]:
         if path.parent not in _swept:  # Once, or a folder of n files would cost n * n.
             sweep(path.parent)
         try:
-            temporary.touch(exist_ok=False)
+            # What replaces a file is private until it has that file's permissions.
+            temporary.touch(0o600 if path.is_file() else 0o666, exist_ok=False)
             yield temporary
-            _sync(temporary)
-            os.replace(temporary, path)
+            with temporary.open("rb") as file:
+                _copy_permissions(path, temporary)
+                if durable:
+                    _sync(file.fileno())
+            if overwrite:
+                os.replace(temporary, path)
+            else:
+                _rename_to_free_name(temporary, path)
         except BaseException:
             with contextlib.suppress(OSError):
                 temporary.unlink()
             raise
-        _sync(path.parent)
+        if durable:
+            _sync_folder(path.parent)
 
 
 @contextlib.contextmanager
-def commit(path: PathLike) -> Iterator[BinaryIO]:
+def commit(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO]:
     """`commit_path`, with the temporary file open for writing."""
-    with commit_path(path) as temporary, temporary.open("wb") as file:
+    with commit_path(path, overwrite=overwrite) as temporary, temporary.open("wb") as file:
         yield file
+
+
+def refuse_existing(path: PathLike) -> None:
+    """Raise `FileExistsError` if a file or a link has this name."""
+    if os.path.lexists(path) and not os.path.isdir(path):  # No flag would replace a folder.
+        message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
+        raise FileExistsError(errno.EEXIST, message)
+
+
+def _rename_to_free_name(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)  # Unlike a rename, it fails if the name is taken.
+    except OSError:
+        refuse_existing(path)
+        os.replace(temporary, path)  # This file system has no hard links.
+    else:
+        temporary.unlink()
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the group, access list and mode of `old`, if there is such a file."""
+    if not old.is_file():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    with contextlib.suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+    with contextlib.suppress(OSError, AttributeError):  # Most files have no such list.
+        os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    if new.stat().st_gid != status.st_gid:
+        # Only its members can give a file to a group. Ours gets no more rights than everyone had.
+        mode = (mode & ~stat.S_IRWXG) | (mode & stat.S_IRWXO) << 3
+    with contextlib.suppress(PermissionError):  # Some file systems have one mode for all files.
+        new.chmod(mode)
 
 
 @contextlib.contextmanager
@@ -73,7 +127,8 @@ def explained(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in _CAUSES or str(error.strerror).startswith("Cannot write"):
+        in_words = str(error.strerror).startswith(("Cannot write", f"{path} exists"))
+        if error.errno not in _CAUSES or in_words:
             raise
         message = f"Cannot write {path}: {_CAUSES[error.errno]}. What was saved before is intact."
         raise OSError(error.errno, message) from error
@@ -84,12 +139,12 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
+        _sync_folder(folder.parent)
 
 
 def check_writable(path: PathLike) -> None:
     """Raise now, before any work is done, what a commit of `path` would raise for its folder."""
-    with contextlib.suppress(_Trial), commit_path(path):
+    with contextlib.suppress(_Trial), commit_path(path, overwrite=True):
         if Path(path).is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         raise _Trial
@@ -131,12 +186,17 @@ def _computer() -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:8]
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some cannot sync a folder.
             raise
-    finally:
-        os.close(descriptor)

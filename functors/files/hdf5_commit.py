@@ -44,9 +44,14 @@ class PatientFile(io.FileIO):
 
 
 @contextlib.contextmanager
-def commit_hdf5(path: PathLike) -> Iterator[PatientFile]:
+def commit_hdf5(
+    path: PathLike, *, overwrite: bool = True, durable: bool = True
+) -> Iterator[PatientFile]:
     """A file object for HDF5 to write to. It gets its name if no write has failed."""
-    with commit_path(path) as temporary, PatientFile(temporary, "r+") as raw:
+    with (
+        commit_path(path, overwrite=overwrite, durable=durable) as temporary,
+        PatientFile(temporary, "r+") as raw,
+    ):
         try:
             yield raw
         finally:

@@ -55,8 +55,12 @@ def write_npz(
     kind: str,
     version: int = 1,
     compress: bool = True,
+    overwrite: bool = True,
 ) -> None:
-    """Commit arrays and metadata as version `version` of the format `kind`, which is one word."""
+    """Commit arrays and metadata as version `version` of the format `kind`, which is one word.
+
+    Checkpoints and caches renew their own files, so the caller makes sure that `path` is its own.
+    """
     for name, array in arrays.items():
         if np.asarray(array).dtype.hasobject or is_masked(array):
             what = "a masked array" if is_masked(array) else "Python objects"
@@ -65,7 +69,10 @@ def write_npz(
     if len(text) > MOST_META_BYTES:
         raise ValueError(f"The metadata of {path} is over the limit of {MOST_META_BYTES} bytes.")
     method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with commit(path) as file, zipfile.ZipFile(file, "w", method, compresslevel=1) as archive:
+    with (
+        commit(path, overwrite=overwrite) as file,
+        zipfile.ZipFile(file, "w", method, compresslevel=1) as archive,
+    ):
         archive.comment = f"trainmap {kind} {version}".encode()
         if text:
             archive.writestr(_META, text)
