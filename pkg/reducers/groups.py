@@ -23,8 +23,8 @@ from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
 from ..functors.pulses.checks import check_ids_are_listed, warn_if_places_shift
 from ..functors.runtime.arrays import Array, blank, expand
-from ..functors.runtime.handles import close_files
 from ..functors.runtime.public import suggests_options
+from ..functors.runtime.workspace import Workspace
 from ..functors.steps.concat import source_numbers
 from ..functors.steps.stack import gather
 from .scans import find_steps, in_time, tolerance_for
@@ -35,12 +35,14 @@ from .shaping import floats
 class Labels:
     """A group dimension. Rows whose label is NaN or masked belong to no group.
 
-    `levels` are the labels that the result has even where no row does.
+    `levels` are the labels that the result has even where no row does. Labels of two results
+    that lie within `tolerance` are the same step of a motor.
     """
 
     name: str
     column: Column
     levels: Array | None = None
+    tolerance: float | None = None
 
 
 class Grouping:
@@ -111,7 +113,7 @@ class Bins(Grouping):
     """Group by the bin that a field's value falls in. The labels are the bins' centres.
 
     Bins include their left edge, and the last one its right edge too, as in ``np.histogram``.
-    Rows outside them are left out.
+    Rows outside them are left out. The edges of a field of times may be times in any unit.
 
     Examples
     --------
@@ -125,27 +127,62 @@ class Bins(Grouping):
     edges: Sequence[float] | Array
 
     def __post_init__(self) -> None:
-        edges = np.asarray(self.edges, float)
-        if edges.ndim != 1 or len(edges) < 2 or not (np.diff(edges) > 0).all():
+        edges = _as_edges(self.edges)
+        if edges.ndim != 1 or len(edges) < 2 or not (edges[1:] > edges[:-1]).all():
             raise ValueError("Bins needs at least two rising edges, such as np.linspace(0, 1, 11).")
         if not np.isfinite(edges).all():
             raise ValueError("The edges of Bins must be finite, as the labels are their centres.")
 
+    @property
+    def revision(self) -> int:
+        """1 for edges that are times, whose unit was once ignored."""
+        return int(_as_edges(self.edges).dtype.kind in "mM")
+
     def __repr__(self) -> str:
         """Brief, and yet different for different edges, since `combine` compares it."""
-        edges = np.asarray(self.edges, "<f8") + 0.0
-        if len(edges) <= 4:
+        edges = _as_edges(self.edges)
+        if edges.dtype.kind in "mM":
+            span = f"{len(edges)} edges from {edges[0]} to {edges[-1]}"
+        elif len(edges) <= 4:
             return f"Bins({self.field!r}, {edges.tolist()})"
-        span = f"{len(edges)} edges from {edges[0]:g} to {edges[-1]:g}"
+        else:
+            span = f"{len(edges)} edges from {edges[0]:g} to {edges[-1]:g}"
         return f"Bins({self.field!r}, <{span}, checksum {zlib.crc32(edges.tobytes()):08x}>)"
 
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         column = one_value(bundle, self.field, "by")
-        edges = np.asarray(self.edges, float)
-        centres = (edges[:-1] + edges[1:]) / 2
+        edges = _as_edges(self.edges)
+        if edges.dtype.kind == "f":
+            centres, find_centre = (edges[:-1] + edges[1:]) / 2, _centre
+        elif edges.dtype.kind == column.field.dtype.kind:
+            centres, find_centre = edges[:-1] + np.diff(edges) / 2, _centre_in_time
+        else:
+            raise TypeError(
+                f"The edges of Bins are {edges.dtype}, but {self.field!r} is {column.field.dtype}. "
+                "Give edges of the field's kind."
+            )
         field = dataclasses.replace(column.field, dtype=centres.dtype)
-        binned = Mapped(column, functools.partial(_centre, edges, centres), field)
+        binned = Mapped(column, functools.partial(find_centre, edges, centres), field)
         return Labels(_dimension(self.field), binned, centres)
+
+
+def _as_edges(given: Any) -> Array:
+    """Floats, or times in nanoseconds."""
+    edges = np.asarray(given)
+    if edges.dtype.kind == "O" and edges.ndim == 1:
+        import pandas
+
+        edges = pandas.Index(edges.tolist()).values  # It knows Python's times and its own.
+    if edges.dtype.kind in "mM":
+        return edges.astype(f"{edges.dtype.kind}8[ns]")
+    return np.asarray(edges, "<f8") + 0.0  # The sum turns -0.0 into 0.0.
+
+
+def _centre_in_time(edges: Array, centres: Array, values: Array) -> Array:
+    times = np.asarray(values).astype(edges.dtype)
+    inside = (times >= edges[0]) & (times <= edges[-1]) & ~np.ma.getmaskarray(values)
+    never = np.array("NaT", edges.dtype)
+    return np.where(inside, centres[edges[1:-1].searchsorted(times, "right")], never)
 
 
 def _centre(edges: Array, centres: Array, values: Array) -> Array:
@@ -187,9 +224,17 @@ class Steps(Grouping):
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
         column = self._motor(bundle)
         runs = source_numbers(column, len(bundle.ids))
-        labels = self.find(self.readings(bundle), bundle.ids, runs)
+        readings = self.readings(bundle)
+        labels = self.find(readings, bundle.ids, runs)
         field = dataclasses.replace(column.field, dtype=labels.dtype)
-        return Labels(_dimension(self.field), array_column(labels, field=field))
+        tolerance = self._tolerance(readings, bundle.ids, runs)
+        return Labels(_dimension(self.field), array_column(labels, field=field), None, tolerance)
+
+    def _tolerance(self, readings: Array, ids: Array, runs: Array) -> float:
+        if self.tolerance is not None:
+            return float(self.tolerance)
+        positions = in_time(readings, ids, runs)[0]
+        return tolerance_for(positions)[0] if len(positions) else 0.0
 
     def _motor(self, bundle: Bundle) -> Column:
         column = one_value(bundle, self.field, "by")
@@ -224,15 +269,10 @@ class Steps(Grouping):
 
     def reach(self, source: Source) -> float:
         """The tolerance with which it finds the steps of this source."""
-        if self.tolerance is not None:
-            return float(self.tolerance)
         bundle = source._bound()
         runs = source_numbers(self._motor(bundle), len(bundle.ids))
-        try:
-            readings = self.readings(bundle)
-        finally:
-            close_files()
-        return tolerance_for(in_time(readings, bundle.ids, runs)[0])[0]
+        with Workspace():
+            return self._tolerance(self.readings(bundle), bundle.ids, runs)
 
 
 @suggests_options()
