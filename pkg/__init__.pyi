@@ -20,7 +20,6 @@ from .functors.combine import hold as hold
 from .functors.combine import mix as mix
 from .functors.combine import zip as zip
 from .functors.errors import DataError as DataError
-from .functors.errors import PulseWarning as PulseWarning
 from .functors.functor import Functor as Functor
 from .functors.runtime.buffers import scratch as scratch
 from .functors.runtime.jit import jit as jit

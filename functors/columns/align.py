@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..errors import DataError
 from ..runtime.arrays import Array, blank, starts
 from .column import Column, Selection
+from .program import Buffer, Program
 
 
 def check_rows(counts: Array, others: Array, ids: Array, names: tuple[object, object]) -> None:
@@ -45,3 +48,18 @@ def beside(
     result = blank((len(there), *array.shape[1:]), array.dtype)
     result[there] = found
     return result
+
+
+def buffer_beside(
+    program: Program, selection: Selection, other: Column, ids: Array, names: tuple[object, object]
+) -> Buffer:
+    """`beside` in a program: a row of `other` for each single row, blank where it has none."""
+    if other.has_rows(selection):
+        return other.buffer_in(program, selection)
+
+    def lined_up(rows: Selection) -> Array:
+        return beside(rows, np.ones(len(rows), np.int64), other, ids, names)
+
+    if other.traits.slight:
+        return program.look_up(lined_up(selection))
+    return selection.read_plainly(program, lined_up)

@@ -10,10 +10,12 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, occurrences
-from .column import Column, Gap, Selection
+from ..runtime.buffers import scratch
+from .column import Column, Gap, Selection, Values
 from .field import Name
 from .identity import Identity
 from .names import FieldError, Names
+from .program import Program, blocks_of
 from .reindex import Take, flags
 from .stored import array_column
 
@@ -165,7 +167,12 @@ class Bundle:
 
     def items(self, selection: Selection) -> list[Any]:
         """What a kernel gets for each selected train, or the `Gap` that says why it gets none."""
-        lists = [self.columns[name].items(selection) for name in self.visible]
+        columns = [self.columns[name] for name in self.visible]
+        computed = compute_in_blocks(columns, selection)
+        lists = [
+            Column.items(column, selection) if column in computed else column.items(selection)
+            for column in columns
+        ]
         if not lists:
             items: list[Any] = [Gap.MISSING] * len(selection)
         elif self.form == "bare":
@@ -211,6 +218,43 @@ class Bundle:
                     targets[entry][key] = value
                     found[entry] = True
         return [item if there else missing for item, there in zip(items, found, strict=True)]
+
+
+def compute_in_blocks(columns: Sequence[Column], trains: Selection) -> list[Column]:
+    """Run the steps behind these columns as one program, so that `trains` has their values.
+
+    A train may be gigabytes. This way it passes through the steps a few frames at a time, and only
+    the outputs are ever held whole.
+
+    Returns
+    -------
+    list
+        The columns that were worked out. Others are small, or tell their rows only when read.
+    """
+    large = [each for each in columns if _can_go_in_blocks(each) and not trains.has(each)]
+    lead = next((each for each in large if each.traits.computes), None)
+    if lead is None or lead.counts is None or trains.row is not None:
+        return []
+    counts, rows = lead.counts[trains.index], trains.single_rows(lead.counts)
+    block_rows = max(BLOCK_BYTES // (2 * lead.traits.largest_row), 1)
+    if len(rows) <= block_rows:
+        return []
+
+    program, gathered = Program(), {}
+    for column in large:
+        if column.counts is not None and np.array_equal(column.counts[trains.index], counts):
+            whole = scratch((len(rows), *column.field.shape), column.field.dtype)
+            gathered[column] = program.gather(column.buffer_in(program, rows), whole)
+    for block in blocks_of(len(rows), block_rows):
+        program.run(block)
+    for column, values in gathered.items():
+        trains.put(column, Values(values.array, counts))
+    return list(gathered)
+
+
+def _can_go_in_blocks(column: Column) -> bool:
+    is_read = column.counts is not None and not column.traits.slight and bool(column.reads())
+    return is_read and column.field.dtype.kind in "biufc"
 
 
 def train_bytes(columns: Sequence[Column], trains: int) -> Array:

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, expand
-from ..runtime.buffers import scratch
 from ..runtime.scope import Scope
 from .field import Field, Region, as_index, compose, narrowed, whole
-from .fusion import CannotFuseError, Fusion
-from .stages import Stages
+from .program import Buffer, Program
 from .traits import PLAIN, SLIGHT_BYTES, Traits
 
 T = TypeVar("T")
@@ -85,29 +83,30 @@ class Selection:
         """Have `get` give these values, which were worked out in another way."""
         self._known[column] = values
 
-    def staged(self, column: Column, stages: Stages) -> int:
-        """The place of the stage that gives the column's rows. It is added only once."""
-        return stages.once((column, self), functools.partial(column.stage, self, stages))
+    def has(self, column: Column) -> bool:
+        """Whether `get` has the column's values already."""
+        return column in self._known
 
-    def fused(self, column: Column, fusion: Fusion) -> Any:
-        """What `Column.fuse` gives for the column's rows. It is added only once."""
-        return fusion.once((column, self), functools.partial(column.fuse, self, fusion))
+    def read_plainly(self, program: Program, read: Callable[[Selection], Array]) -> Buffer:
+        """Add an op that reads each block as a selection of its own, which all such ops share."""
+        program.reads_plainly = True
 
-    def pulled(self, stages: Stages, read: Callable[[Selection], Array]) -> int:
-        """Add a stage that reads each block as a selection, which all such stages share."""
-        stages.pulls = True
+        def read_block(block: slice) -> Array:
+            if self not in program.of_block:
+                program.of_block[self] = self.subset(block)
+            return read(program.of_block[self])
 
-        def pull(rows: slice, made: list[Any]) -> Array:
-            if self not in stages.of_block:
-                stages.of_block[self] = self.subset(rows)
-            return read(stages.of_block[self])
-
-        return stages.add(pull)
+        return program.compute(read_block)
 
     def inner(self, entries: Array | slice, index: Array, row: Array | None = None) -> Selection:
         """A request to an input, whose entries serve these `entries` of this one."""
         repeat = None if self.repeat is None else self.repeat[entries]
         return Selection(index, row, self.scope, self.origin[entries], repeat)
+
+    def single_rows(self, counts: Array) -> Selection:
+        """The rows of these whole trains one by one, given the rows in each train of the source."""
+        entry, row = expand(counts[self.index])
+        return self.inner(entry, self.index[entry], row)
 
     def subset(self, entries: Array | slice) -> Selection:
         """Some of the entries."""
@@ -148,41 +147,19 @@ class Column:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
         raise NotImplementedError
 
-    def reader(self, selection: Selection) -> Fill | None:
-        """Look up all the selected rows, and give what reads a run of them into a buffer.
+    def buffer_in(self, program: Program, selection: Selection) -> Buffer:
+        """The buffer that has each block of these single rows, all of which the column has."""
 
-        None if that is no quicker than a `read` for each run.
-        """
-        return None
+        def emit() -> Buffer:
+            if self.traits.slight or selection.has(self):
+                return program.look_up(selection.get(self).array)
+            return self._emit(program, selection)
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        """Add a stage that gives blocks of the selected rows. Call ``selection.staged``.
+        return program.once((self, selection), emit)
 
-        The selection is of single rows, and the column has all of them.
-        """
-        if self.traits.slight:
-            array = selection.get(self).array
-            return stages.add(lambda rows, made: array[rows])
-        read_into = self.reader(selection) if self.field.size else None
-        if read_into is None:
-            return selection.pulled(stages, lambda block: block.get(self).array)
-        shape, dtype = self.field.shape, self.field.dtype
-
-        def read(rows: slice, made: list[Any]) -> Array:
-            out = scratch((rows.stop - rows.start, *shape), dtype)
-            read_into(rows, out)
-            return out
-
-        return stages.add(read)
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
-        """As `stage`, for a compiled chain. Call ``selection.fused``.
-
-        It gives the array from which tile loops take the rows, or raises `CannotFuseError`.
-        """
-        if not self.traits.slight:
-            raise CannotFuseError
-        return selection.get(self).array
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        """Add the ops for `buffer_in`. This default serves whatever has no quicker way."""
+        return selection.read_plainly(program, lambda block: block.get(self).array)
 
     def has_rows(self, selection: Selection) -> bool:
         """Whether it is known to have each of these single rows."""
@@ -204,7 +181,17 @@ class Column:
         return Cropped(self, region)
 
     def cut_from(self) -> tuple[Field, Region] | None:
-        """The larger rows that these are a region of, with the same axes, if that is known."""
+        """Where this column's pixels lie in the frames as they were recorded, if that is known.
+
+        Constants, masks and geometry describe whole frames. A step uses this to pick its part.
+
+        Returns
+        -------
+        field
+            The description of the whole frames, with the axes that this column has.
+        region
+            A range for each of those axes.
+        """
         return None
 
     def take(self, positions: Array) -> Column | None:
@@ -282,10 +269,10 @@ class Cropped(_RowByRow):
         array, counts = selection.get(self.inputs[0])
         return Values(array[(slice(None), *as_index(self.region))], counts)
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        uncut = selection.staged(self.inputs[0], stages)
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        uncut = self.inputs[0].buffer_in(program, selection)
         index = (slice(None), *as_index(self.region))
-        return stages.add(lambda rows, made: made[uncut][index])
+        return program.compute(lambda block: uncut.rows[index])
 
     def narrow(self, region: Region) -> Column:
         return Cropped(self.inputs[0], compose(self.region, region))
@@ -306,11 +293,8 @@ class Rerouted(_RowByRow):
     def read(self, selection: Selection) -> Values:
         return selection.get(self.inputs[0])
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        return selection.staged(self.inputs[0], stages)
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
-        return selection.fused(self.inputs[0], fusion)
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        return self.inputs[0].buffer_in(program, selection)
 
     def narrow(self, region: Region) -> Column:
         return crop(self.uncut, compose(self.region, region))
@@ -330,11 +314,9 @@ class Mapped(_RowByRow):
         array, counts = selection.get(self.inputs[0])
         return Values(self.function(array), counts)
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        if self.traits.slight:
-            return super().stage(selection, stages)
-        given, function = selection.staged(self.inputs[0], stages), self.function
-        return stages.add(lambda rows, made: function(made[given]))
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        given = self.inputs[0].buffer_in(program, selection)
+        return program.compute(lambda block: self.function(given.rows))
 
 
 class _Sharing(threading.local):

@@ -41,6 +41,10 @@ class Field:
     bad_pixels
         Flags of the row's shape for the pixels that the file itself calls bad, as in an EIGER's
         ``pixel_mask``. The steps of ``kernels`` leave them out.
+    padding
+        The value in the slots of a train's array that hold no pulse, such as the 1.0 of an XGM.
+    beamlines
+        For an XGM key that may mix the pulses of two beamlines: the column of each one's own key.
 
     Examples
     --------
@@ -57,6 +61,8 @@ class Field:
     coords: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     detector: str | None = None
     bad_pixels: Array | None = dataclasses.field(default=None, repr=False)
+    padding: float | None = None
+    beamlines: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:
@@ -104,8 +110,10 @@ def narrowed(field: Field, region: Region) -> Field:
     bad_pixels = None
     if kept and field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
         bad_pixels = field.bad_pixels[index]
+    keeps_slots = 0 in kept and (kept[0].start, kept[0].step) == (0, 1)
     return dataclasses.replace(
         field,
+        beamlines=field.beamlines if keeps_slots else {},
         shape=tuple(len(part) for part in region if isinstance(part, range)),
         modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
         bad_pixels=bad_pixels,

@@ -10,7 +10,7 @@ import numpy as np
 from ..runtime.arrays import Array, occurrences, starts
 from .column import Column, Gap, Selection, Values, shared
 from .field import Field, Region
-from .stages import Stages
+from .program import Buffer, Program
 
 _MIX = np.uint64(1_000_003)
 
@@ -71,11 +71,11 @@ class Reindexed(Column):
             items[entry] = item
         return items
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
         inner, _ = self._translate(selection)
-        if self.traits.slight or len(inner) != len(selection):
-            return super().stage(selection, stages)
-        return inner.staged(self.inputs[0], stages)  # The same rows, so a block costs nothing here.
+        if len(inner) != len(selection):
+            return super()._emit(program, selection)
+        return self.inputs[0].buffer_in(program, inner)  # The same rows, so this needs no op.
 
     def narrow(self, region: Region) -> Column:
         column = self.inputs[0]

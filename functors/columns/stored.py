@@ -11,8 +11,7 @@ from ..runtime.buffers import scratch
 from ..runtime.clock import clock
 from .column import Column, Fill, Selection, Values, uncut_axes
 from .field import Field, Region, as_index, compose, narrowed, whole
-from .fusion import CannotFuseError, Fusion
-from .stages import Stages
+from .program import Buffer, Program
 from .traits import Traits
 
 
@@ -43,10 +42,6 @@ class Store:
     def filler(self, rows: Array, box: tuple[range, ...]) -> Fill:
         """`read` for runs of these rows. A store may look them all up beforehand."""
         return lambda run, out: self.read(rows[run], box, out)
-
-    def fuse(self, rows: Array, box: tuple[range, ...], out: Array, fusion: Fusion) -> None:
-        """Add a compiled loop that reads each block of these rows into the ring `out`."""
-        raise CannotFuseError
 
     def prepare(self, first: Array, counts: Array) -> None:
         """Do what workers should inherit, before these runs of rows are read."""
@@ -94,38 +89,13 @@ class Stored(Column):
             self.store.read(rows, self._box, out[self._restore])
             clock.reading += time.perf_counter() - start
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        """As for any column, with one Python call less, since nearly every block comes this way."""
-        if self.traits.slight or not self.field.size:
-            return super().stage(selection, stages)
-        read_into = self.store.filler(self._rows(selection)[0], self._box)
-        shape, dtype, all_axes = self.field.shape, self.field.dtype, self._restore
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        return emit_read(program, self.field, self.filler(self._rows(selection)[0]))
 
-        def read(rows: slice, made: list[object]) -> Array:
-            out = scratch((rows.stop - rows.start, *shape), dtype)
-            start = time.perf_counter()
-            read_into(rows, out[all_axes])
-            clock.reading += time.perf_counter() - start
-            return out
-
-        return stages.add(read)
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> Array:
-        if self.traits.slight:
-            return selection.get(self).array
-        return self.fuse_rows(self._rows(selection)[0], fusion)
-
-    def fuse_rows(self, rows: Array, fusion: Fusion) -> Array:
-        """The buffer that a chain reads these rows of the store into."""
-        out = scratch((fusion.block_rows, *self.field.shape), self.field.dtype)
-        self.store.fuse(rows, self._box, out, fusion)
-        return out
-
-    def reader(self, selection: Selection) -> Fill:
-        return self.reader_of(self._rows(selection)[0])
-
-    def reader_of(self, rows: Array) -> Fill:
+    def filler(self, rows: Array) -> Fill:
         """`fill` for runs of these rows of the store, which are all looked up now."""
+        if not self.field.size:
+            return lambda run, out: None
         read, all_axes = self.store.filler(rows, self._box), self._restore
 
         def fill(run: slice, out: Array) -> None:
@@ -166,6 +136,18 @@ class Stored(Column):
     def _rows(self, selection: Selection) -> tuple[Array, Array]:
         entry, row, counts = self.locate(selection)
         return self.first[selection.index[entry]] + row, counts
+
+
+def emit_read(program: Program, field: Field, fill: Fill) -> Buffer:
+    """Add the op that reads each block into memory of its own."""
+    buffer, shape, dtype = program.buffer(private=True), field.shape, field.dtype
+
+    def read(block: slice) -> None:
+        buffer.rows = buffer.memory(block, shape, dtype)
+        fill(block, buffer.rows)
+
+    program.add(read)
+    return buffer
 
 
 class ArrayStore(Store):

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..columns.column import Fill
-from ..columns.fusion import Fusion
 from ..columns.stored import Store
 from ..errors import DataError
 from ..runtime.arrays import Array, starts
@@ -25,7 +24,6 @@ from .dataset import NamedDataset, native
 from .direct import Direct
 from .files import open_for_writing
 from .filler import LocatedRows, fast_filler
-from .fused_read import fuse_read
 from .layout import DatasetLayout
 
 _MOST_ROWS = 1 << 56  # So that no sum of row numbers overflows.
@@ -156,9 +154,6 @@ class Stack(Store):
 
     def filler(self, rows: Array, box: Box) -> Fill:
         return fast_filler(len(rows), list(self.locate(rows, box)), super().filler(rows, box))
-
-    def fuse(self, rows: Array, box: Box, out: Array, fusion: Fusion) -> None:
-        fuse_read(len(rows), self.locate(rows, box), out, fusion)
 
     def locate(self, rows: Array, box: Box) -> Iterator[LocatedRows]:
         """Where the rows lie that the hot path can read. It is left to `read` to name faults."""

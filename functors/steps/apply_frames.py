@@ -15,7 +15,8 @@ from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .apply import with_fields
-from .frame_call import FrameCall, Output, Outputs, Results, checked
+from .frame_call import FrameCall, Output
+from .outputs import Outputs, Results, checked
 from .regions import Cutting, Function, Stored
 from .roi import field_names
 from .step import Step

@@ -18,10 +18,11 @@ from ..columns.identity import Identity
 from ..columns.keys import masked_keys
 from ..columns.names import check_unused
 from ..columns.objects import conform
+from ..columns.program import Buffer, Gathered, Program
 from ..columns.reindex import Reindexed, Take
-from ..columns.stages import Stages
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
+from ..runtime.buffers import scratch
 from .batches import ragged
 from .fields import add_field, per_train_column
 from .rearrange import narrow_shared
@@ -64,6 +65,26 @@ class _Parts:
         """A number for each train, which is 0 in the sources that have none."""
         pairs = zip(arrays, self.sizes.tolist(), strict=True)
         return np.concatenate([np.zeros(n, np.int64) if own is None else own for own, n in pairs])
+
+
+class _OneSource:
+    """A program of its own for one source, which serves some of a selection's `entries`."""
+
+    def __init__(self, column: Column, entries: Array, inner: Selection, all_entries: int) -> None:
+        self._entries = entries
+        self._before = entries.searchsorted(np.arange(all_entries + 1)).tolist()
+        self._made: list[Array] = []
+        self._program = Program()
+        buffer = column.buffer_in(self._program, inner)
+        self._program.add(lambda block: self._made.append(buffer.rows))
+
+    def rows_of(self, block: slice) -> tuple[Array, Array] | None:
+        """The entries of a block that are this source's, and their rows. None if there are none."""
+        own = slice(self._before[block.start], self._before[block.stop])
+        if own.start == own.stop:
+            return None
+        self._program.run(own)
+        return self._entries[own], self._made.pop()
 
 
 class _Chained(Combined):
@@ -131,14 +152,30 @@ class _Chained(Combined):
         alike = (own and (own[0].shape, own[1]) == (first[0].shape, first[1]) for own in others)
         return first if all(alike) else None
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        requests = self._requests(selection)
-        if len(requests) == 1 and not self.traits.slight:
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        requests, field = self._requests(selection), self.field
+        kinds = {(each.shape, each.dtype, each.framed) for each in (c.field for c in self.inputs)}
+        if kinds != {(field.shape, field.dtype, field.framed)}:
+            return super()._emit(program, selection)
+        if len(requests) == 1:
             column, _, inner = requests[0]
-            own, common = column.field, self.field
-            if (own.shape, own.dtype, own.framed) == (common.shape, common.dtype, common.framed):
-                return inner.staged(column, stages)  # One source's rows, as they are.
-        return super().stage(selection, stages)
+            return column.buffer_in(program, inner)
+        sources = [_OneSource(*request, len(selection)) for request in requests]
+        buffer = program.buffer()
+
+        def take_turns(block: slice) -> None:
+            count = block.stop - block.start
+            parts = [part for source in sources if (part := source.rows_of(block)) is not None]
+            if len(parts) == 1:
+                buffer.rows = parts[0][1]
+                return
+            mixed = Gathered(scratch((count, *field.shape), field.dtype))
+            for entries, rows in parts:
+                mixed.put(entries - block.start, rows)
+            buffer.rows = mixed.array
+
+        program.add(take_turns)
+        return buffer
 
     def with_inputs(self, inputs: list[Column]) -> Column:
         others = iter(inputs)

@@ -10,23 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.align import beside, check_pair
+from ..columns.align import beside, buffer_beside, check_pair
 from ..columns.column import Column, Rerouted, Selection, Values, crop, shared
 from ..columns.field import Field, Name, Region, compose, narrowed, whole
-from ..columns.fusion import CannotFuseError, Fusion
-from ..columns.objects import as_array, conform
-from ..columns.stages import Stages
+from ..columns.objects import conform
+from ..columns.program import Buffer, Program
 from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
 from .absent import KeepsAbsent
+from .outputs import ModuleTotals, Outputs, Results, checked
 from .regions import Cutting, Function, is_built_in
-from .step import Step
-
-# By name. None stands for a bare value, which replaces the field.
-Outputs = dict[Name | None, Field]
-Results = dict[Name | None, Array]
+from .step import Step, emit_call
 
 
 class FrameCall(Column):
@@ -134,15 +130,11 @@ class FrameCall(Column):
         if not self.adds_up:
             return self.finished(self.call(self.function_for(self.region), arrays), rows)
         regions = self.cutting.modules(self.region)
-        totals: Results = {}
+        totals, block = ModuleTotals(rows), slice(0, rows)
         for module, region in enumerate(regions):
             own = arrays if len(regions) == 1 else self._one_module(arrays, module)
-            sums = checked(self.call(self.function_for(region), own), rows)
-            # A step may fill the same array again for the next module.
-            totals = {
-                name: totals[name] + sums[name] if module else sums[name].copy() for name in sums
-            }
-        return self.finished(self.cutting.after_adding(totals.get(None, totals)), rows)
+            totals.add(module, block, self.call(self.function_for(region), own))
+        return self.finished(self.cutting.after_adding(totals.of(block)), rows)
 
     def _one_module(self, arrays: Mapping[Name, Array], module: int) -> dict[Name, Array]:
         own = dict(arrays)
@@ -170,12 +162,14 @@ class FrameCall(Column):
             return function
         return KeepsAbsent(function, self.main, self.adds_up)
 
-    def call(self, function: Function, arrays: Mapping[Name, Array]) -> object:
-        """What the function returns for these rows of the named columns."""
+    def call(
+        self, function: Function, arrays: Mapping[Name, Array], *, private: bool = False
+    ) -> object:
+        """What the function returns for these rows. If they are `private`, no one else has them."""
         data: Any = arrays[self.main]
         if self.as_dict:
             data = {name: arrays[name] for name in self.names}
-        if self.is_plain_function:  # It may change its rows.
+        if self.is_plain_function and not private:  # It may change its rows.
             data = private_copy(data)
         keywords = {key: name and arrays[name] for key, name in self.keywords.items()}
         return function(data, **keywords)
@@ -190,121 +184,54 @@ class FrameCall(Column):
             )
         return results
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        """The stage gives the `Results` of a block."""
-        if self.adds_up and stages.sums is not None:
-            sums = _ModuleSums(self, selection)
-            stages.sums.append(sums)
-            return stages.add(sums.finished)
-        if not self.adds_up:
-            return self.stage_function(selection, stages, self.outputs)
-        places = {name: self._staged(name, selection, stages) for name in self.named}
-        return stages.add(
-            lambda rows, made: self._on_whole_rows({name: made[at] for name, at in places.items()})
-        )
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        """The buffer has the `Results` of a block."""
+        if self.adds_up and program.after_modules:
+            sums = _SumsOverModules(self, selection)
+            program.awaited.append(sums)
+            return program.compute(sums.finished)
+        if self.adds_up:
+            inputs = self._inputs_in(program, selection)
+            return program.compute(lambda block: self._on_whole_rows(_rows_of(inputs)))
+        value = self.emit_function(program, selection)
+        return program.compute(lambda block: self.finished(value.rows, block.stop - block.start))
 
-    def stage_function(self, selection: Selection, stages: Stages, outputs: Outputs | None) -> int:
-        """Add the stage that calls this region's function. With `outputs` it must return those."""
-        places = {name: self._staged(name, selection, stages) for name in self.named}
+    def emit_function(self, program: Program, selection: Selection) -> Buffer:
+        """Add the op that calls this region's function. The buffer has what that returns."""
+        inputs = self._inputs_in(program, selection)
         function = self.function_for(self.region, selection)
-        finish = checked if outputs is None else self.finished
         if self.as_dict or self.is_plain_function:
-            return stages.add(
-                lambda rows, made: finish(
-                    self.call(function, {name: made[at] for name, at in places.items()}),
-                    rows.stop - rows.start,
-                )
-            )
-        # This is `call` for a step with one field, with all that it looks up done beforehand.
-        main = places[self.main]
-        absent = {key: None for key, name in self.keywords.items() if name is None}
-        given = [(key, places[name]) for key, name in self.keywords.items() if name is not None]
-        expected = None if outputs is None else outputs.keys()
-        gives_image = expected == {None} and is_built_in(type(self.cutting.function))
 
-        def run(rows: slice, made: list[Any]) -> Results:
-            keywords = absent.copy()
-            for key, at in given:
-                keywords[key] = made[at]
-            value = function(made[main], **keywords)
-            count = rows.stop - rows.start
-            # An image from a built-in step is right as it is, and this is asked for every block.
-            if gives_image and type(value) is np.ndarray and len(value) == count:
-                return {None: value}
-            results = checked(value, count)
-            if expected is not None and results.keys() != expected:
-                self.finished(value, count)
-            return results
+            def call(block: slice) -> object:
+                private = all(inputs[name].is_private for name in self.names)
+                return self.call(function, _rows_of(inputs), private=private)
 
-        return stages.add(run)
+            return program.compute(call)
+        beside = {key: inputs[name] if name else None for key, name in self.keywords.items()}
+        # A user's subclass of a built-in step may have a `__call__` of its own.
+        if isinstance(function, Step) and is_built_in(type(function)):
+            return function._emit(program, inputs[self.main], **beside)
+        return emit_call(program, function, inputs[self.main], beside)
 
-    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
-        """The buffer of the image that the step makes."""
-        if self.adds_up or self.outputs is None or self.outputs.keys() != {None}:
-            raise CannotFuseError
-        return self.fuse_function(selection, fusion)
-
-    def fuse_function(self, selection: Selection, fusion: Fusion) -> Any:
-        """Add the tile loop of this region's step. Only the project's own steps have one."""
-        kind = type(self.cutting.function)
-        if self.as_dict or not is_built_in(kind) or "_fuse" not in vars(kind):
-            raise CannotFuseError
-        if not all(column.has_rows(selection) for column in self.named.values()):
-            raise CannotFuseError
-        arrays = {name: selection.fused(column, fusion) for name, column in self.named.items()}
-        keywords = {key: name and arrays[name] for key, name in self.keywords.items()}
-        step: Any = self.function_for(self.region, selection)
-        pixels = self.field.size
-        return step._fuse(fusion, len(selection), pixels, arrays[self.main], **keywords)
-
-    def _staged(self, name: Name, selection: Selection, stages: Stages) -> int:
-        return staged_beside(selection, self.named[name], stages, self.ids, (self.main, name))
+    def _inputs_in(self, program: Program, selection: Selection) -> dict[Name, Buffer]:
+        return {
+            name: buffer_beside(program, selection, column, self.ids, (self.main, name))
+            for name, column in self.named.items()
+        }
 
 
-def staged_beside(
-    selection: Selection, column: Column, stages: Stages, ids: Array, names: tuple[object, object]
-) -> int:
-    """`beside` as a stage: a row of the column for each selected row, blank where it has none."""
-    if column.has_rows(selection):
-        return selection.staged(column, stages)
-
-    def lined_up(rows: Selection) -> Array:
-        return beside(rows, np.ones(len(rows), np.int64), column, ids, names)
-
-    if not column.traits.slight:
-        return selection.pulled(stages, lined_up)
-    with_blanks = lined_up(selection)
-    return stages.add(lambda rows, made: with_blanks[rows])
+def _rows_of(buffers: Mapping[Name, Buffer]) -> dict[Name, Array]:
+    return {name: buffer.rows for name, buffer in buffers.items()}
 
 
-def checked(value: Any, rows: int) -> Results:
-    """What a function returned, as arrays by name that each have a row for each row."""
-    # The test for a mapping is a Python call, so the two usual types are tried first.
-    if not isinstance(value, dict) and (
-        type(value) is np.ndarray or not isinstance(value, Mapping)
-    ):
-        value = {None: value}
-    results = {}
-    for name, item in value.items():
-        ready = type(item) is np.ndarray and item.dtype.kind not in "US"
-        results[name] = array = item if ready else as_array(item)
-        if array.shape[:1] != (rows,):
-            what = "None" if item is None else f"shape {array.shape}"
-            raise DataError(
-                f"apply_frames() gave its function {rows} rows, and got back {what}"
-                f"{'' if name is None else f' for {name!r}'}. It must return one row for each."
-            )
-    return results
-
-
-class _ModuleSums:
+class _SumsOverModules:
     """What a step returns for some rows, added up as the modules take their turns."""
 
     def __init__(self, call: FrameCall, selection: Selection) -> None:
         self._call = call
         self._selection = selection
         self._regions = call.cutting.modules(whole(call.named[call.names[0]].field.shape))
-        self._totals: Results = {}
+        self._totals = ModuleTotals(len(selection))
 
     @property
     def modules(self) -> int:
@@ -313,37 +240,13 @@ class _ModuleSums:
     def advise(self, module: int) -> None:
         self._call.within(self._regions[module]).advise(self._selection)
 
-    def add_module(self, module: int, stages: Stages) -> None:
-        call = self._call.within(self._regions[module])
-        place = call.stage_function(self._selection, stages, None)
-        stages.add(lambda rows, made: self._add(module, rows, made[place]))
+    def emit_module(self, program: Program, module: int) -> None:
+        sums = self._call.within(self._regions[module]).emit_function(program, self._selection)
+        program.add(lambda block: self._totals.add(module, block, sums.rows))
 
-    def fuse_module(self, module: int, fusion: Fusion) -> None:
-        results = self._call.within(self._regions[module]).fuse_function(self._selection, fusion)
-        fusion.at_end(lambda: self._add(module, slice(None), results))
-
-    def _add(self, module: int, rows: slice, results: Results) -> None:
-        totals = self._totals
-        for name, sums in results.items():
-            if module:
-                totals[name][rows] += sums
-                continue
-            if name not in totals:
-                totals[name] = np.empty((len(self._selection), *sums.shape[1:]), sums.dtype)
-            if type(sums) is not np.ndarray or sums.dtype != totals[name].dtype:
-                totals[name] = _widened(totals[name], sums)
-            totals[name][rows] = sums
-
-    def finished(self, rows: slice, made: list[Any]) -> Results:
-        totals = {name: total[rows] for name, total in self._totals.items()}
-        outputs = self._call.cutting.after_adding(totals.get(None, totals))
-        return self._call.finished(outputs, rows.stop - rows.start)
-
-
-def _widened(totals: Array, sums: Array) -> Array:
-    """The totals in a form that holds these sums too, with their mask if they have one."""
-    totals = totals.astype(np.result_type(totals, sums), copy=False)
-    return np.ma.asarray(totals) if isinstance(sums, np.ma.MaskedArray) else totals
+    def finished(self, block: slice) -> Results:
+        outputs = self._call.cutting.after_adding(self._totals.of(block))
+        return self._call.finished(outputs, block.stop - block.start)
 
 
 class Output(Column):
@@ -366,20 +269,19 @@ class Output(Column):
             rows, self.field, f"Field {self.key or self.call.main!r} from apply_frames()"
         )
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
-        place = selection.staged(self.call, stages)
-        key, shape, dtype = self.key, self.field.shape, self.field.dtype
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        call, key, field = self.call, self.key, self.field
+        if key is None and not call.adds_up and is_built_in(type(call.cutting.function)):
+            return call.emit_function(program, selection)  # Such an image needs no checks.
+        results = call.buffer_in(program, selection)
 
-        def pick(rows: slice, made: list[Any]) -> Array:
-            array: Array = made[place][key]
-            if array.dtype == dtype and array.shape[1:] == shape:
+        def pick(block: slice) -> Array:
+            array: Array = results.rows[key]
+            if array.dtype == field.dtype and array.shape[1:] == field.shape:
                 return array
             return self._conformed(array)
 
-        return stages.add(pick)
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> Any:
-        return selection.fused(self.call, fusion)
+        return program.compute(pick)
 
     def narrow(self, region: Region) -> Column:
         """Run the step on as little of its input as its declaration allows."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from ..columns.field import Field, Name
+from ..columns.program import Buffer, Program
 from ..columns.recipe import Recorded
 from ..runtime.arrays import Array
 from ..runtime.scope import current
@@ -53,6 +54,10 @@ class Step(Recorded):
     def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:
         raise NotImplementedError
 
+    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
+        """Add the op that runs the step. A built-in step may know a quicker way than this one."""
+        return emit_call(program, self, data, beside)
+
     def bind(self, field: Field, stored: Callable[[str], Array | None]) -> Step:
         """Refuse data that does not suit the step, and return the step to run on it.
 
@@ -88,3 +93,21 @@ class Step(Recorded):
     def describe(self, name: str | None, field: Field) -> Field:
         """Add units, dimension names or coordinates to an output. A bare one's name is None."""
         return field
+
+
+def emit_call(
+    program: Program, step: Callable[..., Any], data: Buffer, beside: Mapping[str, Buffer | None]
+) -> Buffer:
+    """Add an op that calls a step on each block, with the fields beside it as keywords."""
+    absent = {key: None for key, buffer in beside.items() if buffer is None}
+    given = [(key, buffer) for key, buffer in beside.items() if buffer is not None]
+    result = program.buffer()
+
+    def call(block: slice) -> None:
+        keywords = absent.copy()
+        for key, buffer in given:
+            keywords[key] = buffer.rows
+        result.rows = step(data.rows, **keywords)
+
+    program.add(call)
+    return result

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.fusion import CannotFuseError, Fusion
+from ...functors.columns.program import Buffer, Program
 from ...functors.runtime.public import suggests_options
 from ..constants.constants import Constants
 from ..constants.layout import (
@@ -25,7 +25,7 @@ from ..constants.layout import (
 )
 from ..pixels import Array, Name, Region, Stored, cleaned_field, flat, floating, loop_dtype, whole
 from . import fitting
-from .gain_loops import CellLookup, Coding, Decoding, GainRules, correct_module
+from .gain_loops import UNKNOWN_CELL, CellLookup, Coding, Decoding, GainRules, correct_module
 from .gain_tables import (
     FittedConstants,
     GainTables,
@@ -33,8 +33,8 @@ from .gain_tables import (
     is_copied_for_each_cell,
     module_views,
 )
-from .masking import blank, blank_tile
-from .pixel_step import PixelStep
+from .masking import blank
+from .pixel_step import PixelStep, RegionSetup
 
 # The name under which the report counts them.
 WITHOUT_CONSTANTS = "pixels without constants"
@@ -251,71 +251,62 @@ class Correct(PixelStep[_Correction, _RegionTables]):
             part = self._part
         else:  # The caller compiles the loops, for which the tables of one cell will do.
             part = self._make_part(whole(self.binding.field), lambda key: np.zeros(0))
-        tables = part.tables
+        out = tm.scratch((frames, *part.tables.shape), np.float32)
+        labels = _frame_labels(frames, cellId, gainStage, part.tables.first_stage)
+        if not self._correct(part, data, gain, mask, *labels, out):
+            self._refuse_cells(cellId)
+        return out
+
+    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
+        """The frames are corrected straight into their destination, if they have one."""
+        part, result = self._part, program.buffer(private=True)
+        shape, first_stage = part.tables.shape, part.tables.first_stage
+        cells, stages = beside.get("cellId"), beside.get("gainStage")
+        gain, mask = beside.get("gain"), beside.get("mask")
+
+        def correct(block: slice) -> None:
+            result.rows = out = result.memory(block, shape, np.float32)
+            cell_ids = cells and cells.rows
+            labels = _frame_labels(len(out), cell_ids, stages and stages.rows, first_stage)
+            if not self._correct(
+                part, data.rows, gain and gain.rows, mask and mask.rows, *labels, out
+            ):
+                self._refuse_cells(cell_ids)
+
+        program.add(correct)
+        return result
+
+    def _correct(
+        self,
+        part: RegionSetup[_RegionTables],
+        data: Array,
+        gain: Array | None,
+        mask: Array | None,
+        cell_ids: Array,
+        stages: Array,
+        out: Array,
+    ) -> bool:
+        """Fill `out`, and tell whether the constants had the cells of all the frames."""
+        frames, tables = len(data), part.tables
         if gain is not None:
             data, gain = self._with_codes(data, gain)
         rows, flags, bits = part.masking.rows_and_flags(data, mask)
         modules = len(tables.modules)
         raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
         told = raw if gain is None else gain.reshape(raw.shape)
-        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
-
-        out = tm.scratch((frames, modules, 1, tables.module_size), np.float32)
-        lacking, tile = np.zeros(1, np.int64), (0, frames, 0, tables.module_size)
+        photons = out.reshape(frames, modules, 1, tables.module_size)
         for module, constants in enumerate(tables.modules):
-            by_frame = cell_ids, stages, tables.cells
-            if correct_module(
-                raw, told, module, *by_frame, constants, tables.rules, out, lacking, tile
-            ):
-                self._refuse_cells(cellId)
-        if lacking[0]:
-            self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
+            lacking = correct_module(
+                raw, told, module, cell_ids, stages, tables.cells, constants, tables.rules, photons
+            )
+            if lacking == UNKNOWN_CELL:
+                return False
+            if lacking:
+                self.tally(WITHOUT_CONSTANTS, lacking)
         if len(flags) or not frames:
             corrected = out.reshape(frames, modules * tables.module_size)
             blank(corrected, flags, bits, corrected)
-        return out.reshape(frames, *tables.shape)
-
-    def _fuse(
-        self,
-        fusion: Fusion,
-        frames: int,
-        pixels: int,
-        data: Array,
-        cellId: Array | None = None,
-        gain: Array | None = None,
-        mask: Array | None = None,
-        gainStage: Array | None = None,
-    ) -> Array:
-        tables = self._part.tables
-        rows, flags, bits = self._part.masking.buffer_and_flags(data, mask)
-        # With one module, the pixels of the words and of the photons have the same numbers.
-        if len(tables.modules) != 1 or (tables.planes > 1 and rows.shape[1] != pixels):
-            raise CannotFuseError
-        raw = told = rows.reshape(len(rows), 1, tables.planes, -1)
-        if gain is not None:
-            if gain.shape != data.shape or gain.dtype != loop_dtype(gain.dtype):
-                raise CannotFuseError
-            told = gain.reshape(raw.shape)
-        cell_ids, stages = _frame_labels(frames, cellId, gainStage, tables.first_stage)
-        if len(tables.cells.ids) and not np.isin(cell_ids, tables.cells.ids).all():
-            raise CannotFuseError
-
-        size, lacking = tables.module_size, np.zeros(1, np.int64)
-        corrected = fusion.tile_buffer(size, np.float32)
-        out = corrected.reshape(len(corrected), 1, 1, -1)
-        constants = tables.cells, tables.modules[0], tables.rules
-        fusion.call(
-            correct_module, (raw, told, 0, cell_ids, stages, *constants, out, lacking), size
-        )
-        if len(flags):
-            fusion.call(blank_tile, (corrected, flags, bits, corrected), size)
-
-        def tally() -> None:
-            if lacking[0]:
-                self.tally(WITHOUT_CONSTANTS, int(lacking[0]))
-
-        fusion.at_end(tally)
-        return corrected
+        return True
 
     def _with_codes(self, data: Array, gain: Array) -> tuple[Array, Array]:
         """The data, masked also where no gain code was stored, and the codes for the loops."""

@@ -2,7 +2,7 @@
 
 They are bound by the bytes that pass through the caches, not by their arithmetic. So frames go in
 groups of up to four of one cell, which share each load of a constant, and a group takes three
-passes over a tile:
+passes:
 
 1. Correct every pixel as if it were in the first gain stage, as nearly all are.
 2. Mark the pixels that are in another stage in any frame of the group.
@@ -23,7 +23,6 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
-from ...functors.runtime.tiles import Tile, pixels_in, tile_loop
 from ..constants.layout import STAGES
 from ..pixels import Array
 from .gain_tables import ConstantTable, GainTables
@@ -112,21 +111,14 @@ def _stage_code(coding: Coding, stage: int) -> np.uint32:
 
 
 @tm.jit
-def _line(frames: Array, frame: int, module: int, plane: int, tile: Tile) -> Array:
-    """The tile's pixels in one plane of a frame."""
-    line: Array = pixels_in(frames[frame % len(frames), module, plane], tile)
-    return line
-
-
-@tm.jit
-def _four(frames: Array, module: int, plane: int, tile: Tile) -> tuple[Array, ...]:
-    """The lines of a group's frames. A short group repeats its last frame."""
-    first, last = tile[0], tile[1] - 1
+def _four(frames: Array, module: int, plane: int, first: int, stop: int) -> tuple[Array, ...]:
+    """One plane of each of a group's frames. A short group repeats its last frame."""
+    last = stop - 1
     return (
-        _line(frames, first, module, plane, tile),
-        _line(frames, min(first + 1, last), module, plane, tile),
-        _line(frames, min(first + 2, last), module, plane, tile),
-        _line(frames, last, module, plane, tile),
+        frames[first, module, plane],
+        frames[min(first + 1, last), module, plane],
+        frames[min(first + 2, last), module, plane],
+        frames[last, module, plane],
     )
 
 
@@ -367,13 +359,6 @@ def _cell_place(cell_id: float, lookup: CellLookup) -> int:
 
 
 @tm.jit
-def _from_pixel(table: ConstantTable | None, pixel: int) -> ConstantTable | None:
-    if table is None:
-        return None
-    return ConstantTable(table.values[pixel:], table.stage_step, table.cell_step)
-
-
-@tile_loop
 def correct_module(
     raw: Array,
     told: Array,
@@ -384,10 +369,8 @@ def correct_module(
     tables: GainTables,
     rules: GainRules,
     out: NDArray[np.float32],
-    without_constants: NDArray[np.int64],
-    tile: Tile,
 ) -> int:
-    """Correct a tile of one module. It gives 0, or `UNKNOWN_CELL`.
+    """Correct one module. It gives the pixels in a stage without constants, or `UNKNOWN_CELL`.
 
     Parameters
     ----------
@@ -395,15 +378,10 @@ def correct_module(
         The words, what tells their stages, and the photons, as (frame, module, plane, pixel).
     cell_ids, stages
         Each frame's cell, and the stage of those of its pixels that tell no other.
-    without_constants
-        Its one value counts the pixels in a stage without constants.
     """
-    first, last, start, end = tile
-    thresholds, coding = _from_pixel(tables.thresholds, start), rules.coding
-    offset, gain = _from_pixel(tables.offset, start), _from_pixel(tables.gain, start)
-    own = GainTables(offset, gain, _from_pixel(tables.mask, start), thresholds)
-
-    strips = -(-(end - start) // _STRIP)
+    first, last, pixels = 0, len(raw), raw.shape[-1]
+    thresholds, coding = tables.thresholds, rules.coding
+    strips = -(-pixels // _STRIP)
     marks = np.zeros(strips * _STRIP, np.uint8)
     starts = np.empty(strips, np.uint32)
     listed = np.empty(len(marks) + 1, np.uint32)
@@ -418,23 +396,23 @@ def correct_module(
             if cell_ids[stop] != cell_ids[first] or stages[stop] != stage:
                 break
             stop += 1
-        group, frames = (first, stop, start, end), stop - first
-        words, levels = _four(raw, module, 0, group), _four(told, module, -1, group)
-        to = _four(out, module, 0, group)
+        frames = stop - first
+        words, levels = _four(raw, module, 0, first, stop), _four(told, module, -1, first, stop)
+        to = _four(out, module, 0, first, stop)
         first = stop
 
         is_known = 0 <= stage < STAGES and rules.has_constants[stage]
         if frames == 1 and stage == 0 and is_known:
             _correct_and_mark(
-                words[0], levels[0], cell, own, thresholds, rules, coding, marks, to[0]
+                words[0], levels[0], cell, tables, thresholds, rules, coding, marks, to[0]
             )
         else:
             if is_known:
-                _correct_in_one_stage(words, frames, stage, cell, own, rules, to)
+                _correct_in_one_stage(words, frames, stage, cell, tables, rules, to)
             else:
                 for frame in range(frames):
                     to[frame].fill(_NAN)
-                lacking += frames * (end - start)
+                lacking += frames * pixels
             _mark(levels, cell, thresholds, coding, marks)
         if thresholds is None and coding is None:
             continue
@@ -443,10 +421,9 @@ def correct_module(
         for frame in range(frames if len(crowded) or len(marked) else 0):
             word, level, row = words[frame], levels[frame], to[frame]
             lacking += _correct_crowded(
-                word, level, cell, crowded, own, thresholds, rules, coding, row
+                word, level, cell, crowded, tables, thresholds, rules, coding, row
             )
             lacking += _correct_marked(
-                word, level, cell, marked, own, thresholds, rules, coding, row
+                word, level, cell, marked, tables, thresholds, rules, coding, row
             )
-    without_constants[0] += lacking
-    return 0
+    return lacking

@@ -11,15 +11,13 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.fusion import Fusion
 from ...functors.runtime.public import suggests_options
-from ...functors.runtime.tiles import Tile, piece, tile_loop
 from ..pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
 from .masking import Flags
 from .pixel_step import PixelStep
 
 
-@tile_loop
+@tm.jit
 def _count(
     rows: Array,
     flags: Flags,
@@ -28,15 +26,14 @@ def _count(
     scaled: bool,
     lit: Array,
     good: Array,
-    tile: Tile,
-) -> int:
+) -> None:
     """For each row, count the good pixels above the threshold, and if `scaled` all good pixels."""
-    for i in range(tile[0], tile[1]):
-        row = piece(rows, i, tile)
+    for i in range(len(rows)):
+        row = rows[i]
         # Counters of 32 bits put twice as many pixels in a vector.
         above = there = np.int32(0)
         if len(flags):
-            flag = piece(flags, i, tile)
+            flag = flags[i % len(flags)]
             for p in range(len(row)):
                 value = row[p]
                 used = np.uint32(flag[p] & bits) == 0
@@ -51,7 +48,6 @@ def _count(
                 above = np.int32(above + (row[p] > threshold))
         lit[i] += above
         good[i] += there
-    return 0
 
 
 class _Threshold(NamedTuple):
@@ -129,22 +125,12 @@ class LitPixels(PixelStep[None, _Threshold]):
         if rows.dtype != threshold.dtype:  # A subclass has converted the rows.
             threshold = self._threshold_for(rows.dtype)
         lit, good = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
-        tile = 0, len(rows), 0, rows.shape[1]
-        _count(rows, flags, bits, threshold.value, self.scaled, lit, good, tile)
+        _count(rows, flags, bits, threshold.value, self.scaled, lit, good)
         if not self.scaled:
             return {"lit": lit}
         if self._own_region is None:
             return {"lit": _scaled(lit, good, rows.shape[1])}
         return {"lit": lit, "good_pixels": good}
-
-    def _fuse(
-        self, fusion: Fusion, frames: int, pixels: int, data: Array, mask: Array | None = None
-    ) -> Mapping[str, Array]:
-        rows, flags, bits = self._part.masking.buffer_and_flags(data, mask)
-        lit, good = np.zeros(frames, np.int64), np.zeros(frames, np.int64)
-        threshold = self._part.tables.value
-        fusion.call(_count, (rows, flags, bits, threshold, self.scaled, lit, good), pixels)
-        return {"lit": lit, "good_pixels": good} if self.scaled else {"lit": lit}
 
     def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
         if "good_pixels" not in sums:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.program import Buffer, Program
 from ...functors.runtime.public import suggests_options
 from ..pixels import ActsOn, Array, Name, Stored, cleaned_field, stored_dtype
 from .pixel_step import PixelStep
@@ -57,6 +58,19 @@ class Mask(PixelStep[None, None]):
         frames = self._part.masking.cleaned(data, mask).reshape(data.shape)
         self.change(frames)
         return frames
+
+    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
+        """Frames that no other op reads are changed where they are, and so stay in the cache."""
+        result, mask = program.buffer(private=True), beside.get("mask")
+
+        def clean(block: slice) -> None:
+            rows = data.rows
+            frames = self._part.masking.cleaned(rows, mask and mask.rows, private=data.is_private)
+            result.rows = frames.reshape(rows.shape)
+            self.change(result.rows)
+
+        program.add(clean)
+        return result
 
     def change(self, frames: Array) -> None:
         """What a subclass does to the masked copy, in place."""

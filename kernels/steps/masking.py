@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
-from ...functors.columns.fusion import CannotFuseError
-from ...functors.runtime.tiles import Tile, all_of, piece, tile_loop
 from ..pixels import ALL_BITS, Array, flat, floating
 
 Flags = NDArray[np.uint32]
@@ -22,24 +20,19 @@ _ANY_BIT = np.uint32(ALL_BITS)
 _ALL, _FIRST = slice(None), slice(1)
 
 
-@tile_loop
-def blank_tile(rows: Array, flags: Flags, bits: np.uint32, out: Array, tile: Tile) -> int:
-    for i in range(tile[0], tile[1]):
-        row, to = piece(rows, i, tile), piece(out, i, tile)
+@tm.jit
+def blank(rows: Array, flags: Flags, bits: np.uint32, out: Array) -> None:
+    """Copy rows to `out`, with NaN in the flagged pixels."""
+    for i in range(len(rows)):
+        row, to = rows[i], out[i]
         if len(flags):
-            flag = piece(flags, i, tile)
+            flag = flags[i % len(flags)]
             for p in range(len(row)):
                 value = row[p]
                 to[p] = np.nan if flag[p] & bits else value
         else:
             for p in range(len(row)):
                 to[p] = row[p]
-    return 0
-
-
-def blank(rows: Array, flags: Flags, bits: np.uint32, out: Array) -> None:
-    """Copy rows to `out`, with NaN in the flagged pixels."""
-    blank_tile(rows, flags, bits, out, all_of(rows))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,21 +98,16 @@ class Masking:
             return rows, self.fixed, _ANY_BIT
         return rows, self._merged(data, mask), _ANY_BIT
 
-    def buffer_and_flags(self, data: Array, mask: Array | None) -> tuple[Array, Flags, np.uint32]:
-        """`rows_and_flags` of buffers that are yet to be filled, and so must be used in place."""
-        if type(data) is not np.ndarray or data.dtype != self.dtype or not data.flags.c_contiguous:
-            raise CannotFuseError
-        rows = data.reshape(len(data), -1)
-        if mask is None:
-            return rows, self.fixed, _ANY_BIT
-        is_usable = type(mask) is np.ndarray and mask.dtype == np.uint32 and mask.flags.c_contiguous
-        if not is_usable or mask.shape != data.shape or len(self.fixed) or self.has_planes:
-            raise CannotFuseError
-        return rows, mask.reshape(rows.shape), self.bits
+    def cleaned(self, data: Array, mask: Array | None, *, private: bool = False) -> Array:
+        """The data as floats of (row, pixel), with NaN in the bad pixels.
 
-    def cleaned(self, data: Array, mask: Array | None) -> Array:
-        """A copy of the data as floats of (row, pixel), with NaN in the bad pixels."""
+        That is a copy, unless the data is `private` and of such a type already.
+        """
         rows, flags, bits = self.rows_and_flags(data, mask)
+        if private and rows.dtype.kind == "f":
+            if len(flags):
+                blank(rows, flags, bits, rows)
+            return rows
         out = tm.scratch(rows.shape, floating(rows.dtype))
         blank(rows, flags, bits, out)
         return out

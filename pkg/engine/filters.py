@@ -1,7 +1,7 @@
-"""Running a source's filters ahead of a reduction whose state is large.
+"""Running a source's filters ahead of a reduction.
 
-After a filter, only reading a whole train tells whether it is there. Shares then cannot own groups,
-and each would need a copy of the whole state. Once the dropped trains are known, the rest is
+After a filter, only reading a whole train tells whether it is there. Shares can then neither own
+groups nor take a few frames of one module at a time. Once the dropped trains are known, the rest is
 planned like any stored source.
 """
 
@@ -54,7 +54,10 @@ def feeds_after_filters(
         censuses = [Census.of(feed, labeller) for feed in feeds]
     except DataError:  # The trains that the filters drop may be the faulty ones.
         return None
-    if not any(could_own_groups(c, tuning) or keeps_many_rows(c, tuning) for c in censuses):
+    has_large_state = any(
+        could_own_groups(c, tuning) or keeps_many_rows(c, tuning) for c in censuses
+    )
+    if not has_large_state and not _is_quicker_ahead(dropped, feeds, tuning):
         return None
     if only_plans:
         return feeds
@@ -69,6 +72,19 @@ def feeds_after_filters(
         return taken[column]
 
     return [feed.with_columns(take) for feed in feeds]
+
+
+def _is_quicker_ahead(dropped: Column, feeds: list[Feed], tuning: Tuning) -> bool:
+    """Whether the steps gain more from small blocks than it costs to read some trains twice."""
+    columns, trains = [column for feed in feeds for column in feed.columns], len(feeds[0].ids)
+    work_bytes = train_bytes(columns, trains)
+    if work_bytes.max(initial=0) <= tuning.block_bytes:
+        return False  # Whole trains fit the cache anyway.
+    filter_bytes = int(train_bytes([dropped], trains).sum())
+    if filter_bytes <= work_bytes.sum() // 4:
+        return True
+    # Frames that are read again must come from the page cache, and not from the disk.
+    return filter_bytes <= tuning.large_run and any(column.traits.computes for column in columns)
 
 
 def _raise(position: int, error: DataError) -> None:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..functors.columns.align import beside
+from ..functors.columns.align import beside, buffer_beside
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.field import Name
-from ..functors.columns.fusion import CannotFuseError, Fusion
-from ..functors.columns.stages import Stages
+from ..functors.columns.program import Buffer, Program
 from ..functors.runtime.arrays import Array, expand, is_masked, unknown
-from ..functors.steps.frame_call import staged_beside
 from ..planning.inputs import Feed, is_true
 from ..reducers.base import Batch
 from ..reducers.state import State, group_keys
@@ -35,9 +33,6 @@ class _Notes(NamedTuple):
     weights: Array | None
     position: Array
     frame: Array
-
-
-_NotesOf = Callable[[slice, list[Any]], _Notes]
 
 
 @dataclasses.dataclass(eq=False)
@@ -70,42 +65,26 @@ class Intake:
         pixels = None if feed.pixels is None else side(feed.reducer.where, feed.pixels)
         self._update(notes, values, others, pixels)
 
-    def stage(self, selection: Selection, stages: Stages) -> None:
-        """Add the stages that do `take` for each block of these single rows."""
+    def _emit(self, program: Program, selection: Selection) -> None:
+        """Add the ops that give each block of a selection to the target."""
+        if selection.row is None:  # Whole trains tell their rows only when they are read.
+            program.add(lambda block: self.take(selection))
+            return
         feed = self.feed
-        values_at = selection.staged(feed.values, stages)
-        others_at = [
-            (name, self._side(name, c, selection, stages)) for name, c in feed.others.items()
+        values = feed.values.buffer_in(program, selection)
+        others = [
+            (name, self._side(name, c, program, selection)) for name, c in feed.others.items()
         ]
-        pixels_at = None
-        if feed.pixels is not None:
-            pixels_at = self._side(feed.reducer.where, feed.pixels, selection, stages)
-        notes_of = self._stage_notes(selection, stages)
+        pixels = feed.pixels and self._side(feed.reducer.where, feed.pixels, program, selection)
+        notes_of = self._emit_notes(program, selection)
 
-        def update(rows: slice, made: list[Any]) -> None:
-            others = {}
-            for name, at in others_at:
-                others[name] = made[at]
-            pixels = None if pixels_at is None else made[pixels_at]
-            self._update(notes_of(rows, made), made[values_at], others, pixels)
+        def update(block: slice) -> None:
+            sides = {}
+            for name, buffer in others:
+                sides[name] = buffer.rows
+            self._update(notes_of(block), values.rows, sides, pixels and pixels.rows)
 
-        stages.add(update)
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> None:
-        """Add the reducer's tile loop to a chain, if it has one and takes all of these rows."""
-        feed, state = self.feed, self.target
-        is_plain = not feed.others and feed.pixels is None and self._has_stored_choosers
-        if not is_plain or not isinstance(state, State) or not state.has_tile_loop:
-            raise CannotFuseError
-        values = selection.fused(feed.values, fusion)
-        notes = selection.once(self, self._stored_notes)
-        if notes.keep is not None or type(values) is not np.ndarray:
-            raise CannotFuseError
-        state.fuse(fusion, Batch(values, None, *notes[1:], {}), feed.values.field.size)
-
-    @property
-    def _has_stored_choosers(self) -> bool:
-        return all(column.traits.slight for _, column in self.feed.choosers)
+        program.add(update)
 
     def _stored_notes(self, selection: Selection) -> _Notes:
         """This counts the unlabelled rows, so it is called only once for each selection."""
@@ -113,20 +92,19 @@ class Intake:
         choosers = [self._lined_up(*chooser, selection) for chooser in self.feed.choosers]
         return self._notes(selection.index, selection.row, choosers)
 
-    def _stage_notes(self, selection: Selection, stages: Stages) -> _NotesOf:
+    def _emit_notes(self, program: Program, selection: Selection) -> Callable[[slice], _Notes]:
         """Stored labels are looked up now for all rows. Computed ones have to wait for a block."""
         feed, index, row = self.feed, selection.index, selection.row
         assert row is not None
-        if not self._has_stored_choosers:
-            places = [self._side(*chooser, selection, stages) for chooser in feed.choosers]
-            return lambda rows, made: self._notes(
-                index[rows], row[rows], [made[at] for at in places]
-            )
+        if not all(column.traits.slight for _, column in feed.choosers):
+            labels = [self._side(*chooser, program, selection) for chooser in feed.choosers]
+            return lambda block: self._notes(index[block], row[block], [x.rows for x in labels])
+
         keep, group, weights, kept_index, frame = selection.once(self, self._stored_notes)
         kept_before = None if keep is None else np.append(0, keep.cumsum()).tolist()
         make = tuple.__new__  # Unlike the class, this is no Python call.
 
-        def notes_of(rows: slice, made: list[Any]) -> _Notes:
+        def notes_of(rows: slice) -> _Notes:
             kept, flags = rows, None
             if keep is not None and kept_before is not None:
                 kept = slice(kept_before[rows.start], kept_before[rows.stop])
@@ -137,9 +115,9 @@ class Intake:
 
         return notes_of
 
-    def _side(self, name: object, column: Column, selection: Selection, stages: Stages) -> int:
+    def _side(self, name: object, column: Column, program: Program, selection: Selection) -> Buffer:
         feed = self.feed
-        return staged_beside(selection, column, stages, feed.ids, (feed.reducer.field, name))
+        return buffer_beside(program, selection, column, feed.ids, (feed.reducer.field, name))
 
     def _lined_up(self, name: object, column: Column, selection: Selection) -> Array:
         one_each = np.ones(len(selection), np.int64)

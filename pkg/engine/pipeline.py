@@ -3,38 +3,30 @@
 ::
 
     for each window of rows:                     looked up once
-        for each region, such as a module:       its steps and reducers, set up as a flat list
-            for each block of a few frames:      read, steps, updates, all within the cache
+        for each region, such as a module:       its reads, steps and reducers, bound as a program
+            for each block of a few frames:      the program's ops, all within the cache
         the reducers of small values, such as a count for each frame, take the whole window
-
-Where all of a region's steps and reducers have tile loops, they run as one compiled chain in place
-of that list. Rows that cannot be set up ahead, such as those after a filter, are pulled block by
-block.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..functors.columns.align import buffer_beside
 from ..functors.columns.column import Column, Selection, Values, sharing_regions
-from ..functors.columns.fusion import CannotFuseError, Fusion
-from ..functors.columns.stages import ModuleSums, Stages
-from ..functors.runtime.arrays import Array, concatenate, expand
-from ..functors.steps.frame_call import staged_beside
+from ..functors.columns.program import Gathered, Program, blocks_of
+from ..functors.runtime.arrays import Array
 from ..planning.plan import Lane
-from ..planning.tuning import Tuning
 from ..workers.job import Worker
 from .intake import Intake
 from .windows import Windows
 
-_FUSED_BLOCKS_AT_ONCE = 16
-
 
 class Pipeline:
-    """The work of one stream on one share.
+    """The work of one lane on one share.
 
     Parameters
     ----------
@@ -48,141 +40,77 @@ class Pipeline:
 
     def __init__(
         self,
-        stream: Lane,
+        lane: Lane,
         windows: Windows,
         turns: Sequence[Sequence[Intake]],
         gathered: Sequence[Intake],
         regions: dict[Hashable, Any],
         worker: Worker,
-        tuning: Tuning,
     ) -> None:
-        self._stream = stream
+        self._lane = lane
         self._windows = windows
         self._turns = turns
         self._gathered = gathered
         self._regions = regions
         self._worker = worker
-        self._tuning = tuning
-        self._intakes = [*(intake for turn in turns for intake in turn), *gathered]
         self.failed_trains: Array | None = None
 
     def run(self, window: Selection) -> None:
         """Add a window of rows to the states. After an error, see `failed_trains`."""
-        if self._stream.window_blocks == 1:
-            self.pull(window)
-            return
-        blocks = self._windows.cut(window)
-        if window.row is None:
-            assert self._stream.counts is not None
-            window, blocks = _as_single_rows(window, blocks, self._stream.counts)
+        window, blocks = self._in_blocks(window)
+        by_module = bool(self._lane.modules)
         with sharing_regions(self._regions):
-            if self._stream.modules:
-                self._module_by_module(window, blocks)
-            else:
-                self._turn_by_turn(window, blocks)
+            closing = Program(after_modules=by_module)
+            small = self._gather(closing, window)
+            turns = max([len(self._turns), *(sums.modules for sums in closing.awaited)])
+            for turn in range(turns):
+                # Small values that wait for no module are made of the first turn's reads.
+                program = closing if turn == 0 and not by_module else Program()
+                self._emit_turn(program, window, turn, closing)
+                self._run_blocks(program, window, blocks)
+            if by_module:
+                # An op that reads plainly works on whole frames, so it takes them one at a time.
+                block_rows = 1 if closing.reads_plainly else len(window)
+                self._run_blocks(closing, window, blocks_of(len(window), block_rows))
+
         self._worker.focus(int(window.index.min()), int(window.index.max()))
+        for column, gathered in small.items():
+            window.put(column, Values(gathered.array, np.ones(len(window), np.int64)))
         for intake in self._gathered:
             intake.take(window)
 
-    def pull(self, rows: Selection) -> None:
-        """Add a few rows to the states in one batch, with nothing set up ahead."""
-        for intake in self._intakes:
-            intake.take(rows)
+    def _in_blocks(self, window: Selection) -> tuple[Selection, list[slice]]:
+        """The window as the programs are to take it, and its blocks."""
+        if self._lane.window_blocks == 1:
+            return window, [slice(0, len(window))]
+        if window.row is None:
+            assert self._lane.counts is not None
+            window = window.single_rows(self._lane.counts)
+        return window, blocks_of(len(window), self._lane.block_rows)
 
-    def _turn_by_turn(self, window: Selection, blocks: list[slice]) -> None:
-        for number, intakes in enumerate(self._turns):
-            stages = Stages()
-            # The small values are made of the same reads. They go with whole rows, in one turn.
-            small = self._gather(window, stages) if number == 0 else {}
-            if not small and self._run_fused(window, intakes):
-                continue
-            for intake in intakes:
-                intake.stage(window, stages)
-            self._each_block(window, blocks, stages.run)
-            _hand_over(window, small)
+    def _emit_turn(self, program: Program, window: Selection, turn: int, closing: Program) -> None:
+        for sums in closing.awaited:
+            if turn < sums.modules:
+                if self._windows.scattered and sums.modules > 1:
+                    sums.advise(turn)
+                sums.emit_module(program, turn)
+        if turn < len(self._turns):
+            for intake in self._turns[turn]:
+                intake._emit(program, window)
 
-    def _module_by_module(self, window: Selection, blocks: list[slice]) -> None:
-        """The small values come from sums over the modules, so they follow the last module."""
-        after_sums = Stages(after_sums=True)
-        small = self._gather(window, after_sums)
-        sums = after_sums.sums or []
-        turns = max([len(self._turns), *(each.modules for each in sums)])
-        for module in range(turns):
-            intakes = self._turns[module] if module < len(self._turns) else ()
-            adding = [each for each in sums if module < each.modules]
-            if self._windows.scattered and turns > 1:
-                for each in adding:
-                    each.advise(module)
-            if self._run_fused(window, intakes, adding, module):
-                continue
-            stages = Stages()
-            for each in adding:
-                each.add_module(module, stages)
-            for intake in intakes:
-                intake.stage(window, stages)
-            self._each_block(window, blocks, stages.run)
-        # A stage that pulls its rows works on whole frames, so it takes them one at a time.
-        step = 1 if after_sums.pulls else len(window)
-        rows = [slice(start, start + step) for start in range(0, len(window), step)]
-        self._each_block(window, rows, after_sums.run)
-        _hand_over(window, small)
-
-    def _run_fused(
-        self,
-        window: Selection,
-        intakes: Sequence[Intake],
-        adding: Sequence[ModuleSums] = (),
-        module: int = 0,
-    ) -> bool:
-        """Do a turn as one compiled chain, and tell whether that could be done."""
-        if not self._tuning.tile_pixels or not (intakes or adding):
-            return False
-        fusion = Fusion(self._fused_block_rows, self._tuning.tile_pixels)
-        with fusion.held:
-            try:
-                for each in adding:
-                    each.fuse_module(module, fusion)
-                for intake in intakes:
-                    intake.fuse(window, fusion)
-            except CannotFuseError:
-                return False
-            # Python has its turn now and then, to show the caller which trains are in hand.
-            step, rows = _FUSED_BLOCKS_AT_ONCE * fusion.block_rows, len(window)
-            blocks = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
-            self._each_block(window, blocks, fusion.runner())
-            fusion.end()
-        return True
-
-    @property
-    def _fused_block_rows(self) -> int:
-        """With no Python between them, blocks can be small enough for the second cache."""
-        planned = self._stream.block_rows
-        small = planned * self._tuning.fused_block_bytes // self._tuning.block_bytes
-        # Loops with a table or a sum for each pixel load it once for four rows.
-        together = 4 if any(self._turns) or self._windows.scattered else 1
-        return min(max(small // together, 1) * together, planned)
-
-    def _gather(self, window: Selection, stages: Stages) -> dict[Column, list[Array]]:
-        """Add a stage that keeps each block of the columns that the gathered reducers read."""
-        places: dict[Column, int] = {}
+    def _gather(self, program: Program, window: Selection) -> dict[Column, Gathered]:
+        """Add the ops that keep all rows of the columns that the gathered reducers read."""
+        gathered = {}
         for feed in (intake.feed for intake in self._gathered):
             for name, column in [(feed.reducer.field, feed.values), *feed.sides]:
-                if not column.traits.slight:
+                if not column.traits.slight and column not in gathered:
                     names = (feed.reducer.field, name)
-                    places[column] = staged_beside(window, column, stages, feed.ids, names)
-        kept: dict[Column, list[Array]] = {column: [] for column in places}
+                    buffer = buffer_beside(program, window, column, feed.ids, names)
+                    array = np.empty((len(window), *column.field.shape), column.field.dtype)
+                    gathered[column] = program.gather(buffer, array)
+        return gathered
 
-        def keep(rows: slice, made: list[Any]) -> None:
-            for column, at in places.items():
-                kept[column].append(made[at].copy())  # A view would hold on to a large buffer.
-
-        if places:
-            stages.add(keep)
-        return kept
-
-    def _each_block(
-        self, window: Selection, blocks: list[slice], run: Callable[[slice], None]
-    ) -> None:
+    def _run_blocks(self, program: Program, window: Selection, blocks: list[slice]) -> None:
         starts = [block.start for block in blocks]
         firsts = np.minimum.reduceat(window.index, starts).tolist()
         lasts = np.maximum.reduceat(window.index, starts).tolist()
@@ -190,24 +118,7 @@ class Pipeline:
         for block, first, last in zip(blocks, firsts, lasts, strict=True):
             focus(first, last)
             try:
-                run(block)
+                program.run(block)
             except BaseException:
                 self.failed_trains = window.index[block]
                 raise
-
-
-def _hand_over(window: Selection, gathered: Mapping[Column, list[Array]]) -> None:
-    """Let the window give these columns without reading them again."""
-    one_each = np.ones(len(window), np.int64)
-    for column, blocks in gathered.items():
-        window.put(column, Values(concatenate(blocks), one_each))
-
-
-def _as_single_rows(
-    trains: Selection, blocks: list[slice], counts: Array
-) -> tuple[Selection, list[slice]]:
-    """The rows of whole trains, and the same blocks in terms of those rows."""
-    entry, row = expand(counts[trains.index])
-    ends = np.append(0, counts[trains.index].cumsum()).tolist()
-    in_rows = [slice(ends[block.start], ends[block.stop]) for block in blocks]
-    return trains.inner(entry, trains.index[entry], row), in_rows

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ..functors.columns.bundle import Bundle
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
-from ..functors.h5.fused_read import compile_read
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
-from ..functors.runtime.tiles import compile_chains, has_tile_loops
 from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..planning.labels import Labeller
@@ -43,7 +42,13 @@ class Observer:
     """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
 
     resumable = False
-    from_version_1 = False  # Whether the work was begun by a checkpoint of version 1.
+
+    def stored_feeds(self, reducers: Mapping[Any, Reducer], bundle: Bundle) -> list[Feed] | None:
+        """The feeds of an earlier call, if they are not those that a new call would make.
+
+        With these, no filter runs ahead of the reducers.
+        """
+        return None
 
     def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
         """The passes that an earlier call has begun, which then stand in for new ones."""
@@ -114,14 +119,12 @@ class Reduction:
         self._observer = observer or Observer()
         self._first_index = first_index
         self._keeps_states = keeps_states
-        # Version 1 ran no filter ahead, and its kept rows lack the identity that steps now carry
-        # along. A job that it began has to end in the same way.
-        carried = not self._observer.from_version_1
-        feeds = [Feed.of(name, each, self.bundle, carried) for name, each in reducers.items()]
+        stored = self._observer.stored_feeds(reducers, self.bundle)
+        feeds = stored or [Feed.of(name, each, self.bundle) for name, each in reducers.items()]
         self.columns = [column for feed in feeds for column in feed.columns]
         limit = default_memory() if memory is None else parse_bytes(memory)
         self._dropped = self.bundle.dropped
-        if self._dropped is not None and not self._observer.from_version_1:
+        if self._dropped is not None and stored is None:
             known = feeds_after_filters(call, reducers, source, self._dropped, tuning, only_plans)
             if known is not None:
                 feeds, self._dropped = known, None
@@ -134,8 +137,6 @@ class Reduction:
             raise
         for census in self.censuses:
             census.check_names()
-        is_large = self.plan.bytes_to_read >= tuning.least_fused_bytes
-        self._tuning = tuning if is_large else tuning.unfused()
         self._sizes = _share_sizes(self.plan, self.censuses)
         self.collectors: dict[int, Collector] = {}
         self.tallies: list[collections.Counter[str]] = []
@@ -181,9 +182,6 @@ class Reduction:
                 each.sink.resume(each.receipts, self.finished)
             if not self.finished:
                 self.call.prepare(self.columns)
-                if self._tuning.tile_pixels and has_tile_loops():
-                    compile_read()
-                    compile_chains()
             self.call.planned()
             with self._workers:
                 self._start_workers()
@@ -240,7 +238,6 @@ class Reduction:
             skips=options.skips,
             atomic=True,
             plan=self.plan,
-            tuning=self._tuning,
             censuses=self.censuses,
             dropped=self._dropped,
             outputs=outputs,

@@ -19,7 +19,6 @@ from ..functors.runtime.arrays import Array
 from ..planning.groups import Census
 from ..planning.memory import share_sizes
 from ..planning.plan import Lane, Pass, Plan, Share
-from ..planning.tuning import Tuning
 from ..reducers.state import State
 from ..workers.job import Job, Worker
 from ..workers.messages import Dropped, Task
@@ -55,7 +54,6 @@ class ReduceJob(Job):
     """
 
     plan: Plan
-    tuning: Tuning
     censuses: Sequence[Census]
     dropped: Column | None
     outputs: Mapping[int, Outputs]
@@ -110,7 +108,7 @@ class ReduceJob(Job):
         feeds = [self.censuses[number].feed for number in stream.feeds]
         opaque = any(feed.values.traits.opaque for feed in feeds)
         windows = Windows(within, stream, share.range, opaque)
-        pipeline = Pipeline(stream, windows, turns, gathered, narrowed, worker, self.tuning)
+        pipeline = Pipeline(stream, windows, turns, gathered, narrowed, worker)
 
         def work(window: Selection) -> None:
             pipeline.run(window)
@@ -124,8 +122,7 @@ class ReduceJob(Job):
             tallies = collections.Counter(worker.tallies)
             spare = [[_spare(intake) for intake in turn] for turn in turns]
             small = [*map(_spare, gathered)]
-            unfused = self.tuning.unfused()  # Only the stages can word what is wrong.
-            Pipeline(stream, windows, spare, small, narrowed, worker, unfused).run(train)
+            Pipeline(stream, windows, spare, small, narrowed, worker).run(train)
             self._report_dropped(train, worker)
             worker.tallies = tallies
 

@@ -45,6 +45,9 @@ class OpenSink(Protocol):
     def resume(self, receipts: Sequence[Arrays], finished: bool) -> None:
         """Raise unless the work can go on from these receipts, which may be none."""
 
+    def take(self, receipts: Sequence[Arrays]) -> None:
+        """Put the shares that are done into the output, while the workers go on."""
+
     def publish(self, receipts: Sequence[Arrays], facts: Mapping[str, Any]) -> None:
         """Complete the output."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..functors.columns.bundle import BLOCK_ROWS, cut
 from ..functors.columns.column import Column, Selection
+from ..functors.columns.program import blocks_of
 from ..functors.runtime.arrays import Array, expand
 from ..functors.runtime.scope import Scope
 from ..planning.plan import Lane, Pass
@@ -66,17 +67,16 @@ class Windows:
             rows = Selection(index, row, scope)
             if skip:
                 rows = rows.subset(~np.isin(index, list(skip)))
-            for window in self.cut(rows, self._stream.window_blocks):
+            for window in self._cut(rows):
                 yield rows.subset(window)
 
-    def cut(self, selection: Selection, blocks: int = 1) -> list[slice]:
-        """Runs of entries that are each this many blocks long."""
+    def _cut(self, rows: Selection) -> list[slice]:
+        """Runs of entries that are each one window long."""
         stream = self._stream
-        if selection.row is None:
-            costs = stream.costs[selection.index]
-            return cut(costs, blocks * stream.block_bytes, self._most_trains)
-        step, rows = blocks * stream.block_rows, len(selection)
-        return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+        if rows.row is None:
+            window_bytes = stream.window_blocks * stream.block_bytes
+            return cut(stream.costs[rows.index], window_bytes, self._most_trains)
+        return blocks_of(len(rows), stream.window_blocks * stream.block_rows)
 
     def _listed(self) -> Iterator[_Rows]:
         counts, trains = self._stream.counts, self._trains
@@ -84,10 +84,6 @@ class Windows:
             yield np.arange(trains.start, trains.stop), None
         elif self._pass.code is None:
             yield from self._in_order(counts)
-        elif self._pass.even_windows:
-            index, row = self._by_group(trains, self._pass.code)
-            order = np.argsort(index // self._pass.window_trains, kind="stable")
-            yield index[order], row[order]
         else:
             windows = max(round(len(trains) / self._pass.window_trains), 1)
             ends = [part * len(trains) // windows for part in range(windows + 1)]
@@ -98,18 +94,14 @@ class Windows:
         """Whole trains if each fits in a block and is wanted whole, and else single rows."""
         stream, trains = self._stream, self._trains
         index = trains.start + counts[trains.start : trains.stop].nonzero()[0]
-        exact_blocks = stream.window_blocks > 1 and not self._pass.even_windows
+        exact_blocks = stream.window_blocks > 1
         fits = counts[index].max(initial=0) <= stream.block_rows
         if fits and stream.wanted is None and not exact_blocks:
             yield index, None
             return
-        parts = [slice(None)]
-        if not self._pass.even_windows:
-            window_rows = stream.window_blocks * stream.block_rows
-            parts = cut(
-                counts[index], window_rows if exact_blocks else max(window_rows, _FEWEST_LISTED)
-            )
-        for part in parts:
+        window_rows = stream.window_blocks * stream.block_rows
+        listed = window_rows if exact_blocks else max(window_rows, _FEWEST_LISTED)
+        for part in cut(counts[index], listed):
             train, row = expand(counts[index[part]])
             yield self._wanted(index[part][train], row)
 

@@ -81,25 +81,9 @@ def _pieces(work: Work, sets: list[Box], box: Box) -> list[Box]:
 
 
 def _sets_up_ahead(work: Work) -> bool:
-    """Whether a share's rows can be looked up a window at a time, and run as a flat list."""
+    """Whether a share's rows can be looked up many blocks at a time."""
     # Rows that are written out must not pile up, and only whole trains show which are dropped.
-    if work.counts is None or work.drops or work.ordered:
-        return False
-    # A user's plain function has an unknown cost, and is run again on its block after a fault.
-    small = _small_bytes(work)
-    return not any(_runs_unknown_code(column, small) for column in work.columns)
-
-
-def _runs_unknown_code(column: Column, small: int) -> bool:
-    """Whether a plain function gets large rows on the way to this column."""
-    if not column.traits.opaque or column.traits.largest_row <= small:
-        return False
-    opaque_inputs = [each for each in column.inputs if each.traits.opaque]
-    if not opaque_inputs or (isinstance(column, FrameCall) and column.is_plain_function):
-        largest = max([column.field.nbytes, *(each.field.nbytes for each in column.inputs)])
-        if largest > small or not isinstance(column, FrameCall):
-            return True
-    return any(_runs_unknown_code(each, small) for each in opaque_inputs)
+    return work.counts is not None and not work.drops and not work.ordered
 
 
 def _small_bytes(work: Work) -> int:

@@ -32,11 +32,6 @@ class Tuning:
     # A block, with what steps make of it, stays in the CPU's cache. So does the state of a piece.
     block_bytes: int = 4 * _MB
     piece_bytes: int = 256 * _KB
-    # A compiled chain takes smaller blocks, in tiles of this many pixels. With 0 there is none.
-    fused_block_bytes: int = 512 * _KB
-    tile_pixels: int = 4096
-    # A job that reads less is over before the chains' own loops are loaded.
-    least_fused_bytes: int = 256 * _MB
     # A group's constants and state serve this many trains before the next group has its turn.
     window_trains: int = 32
     # The small values that are gathered for one window.
@@ -67,10 +62,6 @@ class Tuning:
     # Records stay in the head up to the first size, and a segment is closed at the second.
     head_bytes: int = 4 * _MB
     segment_bytes: int = 64 * _MB
-
-    def unfused(self) -> Tuning:
-        """The same without compiled chains."""
-        return dataclasses.replace(self, tile_pixels=0)
 
 
 DEFAULT = Tuning()

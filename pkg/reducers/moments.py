@@ -11,16 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..functors.columns.field import Field, Name
-from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
-from ..functors.runtime.tiles import Tile, TileLoop, all_of, piece, tile_loop
 from .base import About, Arrays, Attributes, Batch, Slot
 from .combining import ExpectedOutputs, pool_means, pool_spreads
-from .numeric import buffer_rows, flat, loop_rows, require_real
+from .numeric import flat, loop_rows, require_real
 from .sums import Counting
 
 if TYPE_CHECKING:
@@ -29,18 +27,14 @@ if TYPE_CHECKING:
 _MOST_EXACT_ROWS = 2**31
 
 
-@tile_loop
-def _add_exact(total: Array, squares: Array, rows: Array, group: Array, tile: Tile) -> int:
-    i, stop = tile[:2]
+@jit
+def _add_exact(total: Array, squares: Array, rows: Array, group: Array) -> None:
+    i, stop = 0, len(rows)
     while i < stop:
-        s, q, r0 = (
-            piece(total, group[i], tile),
-            piece(squares, group[i], tile),
-            piece(rows, i, tile),
-        )
+        s, q, r0 = total[group[i]], squares[group[i]], rows[i]
         if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            r1, r2 = piece(rows, i + 1, tile), piece(rows, i + 2, tile)
-            r3 = piece(rows, i + 3, tile)
+            r1, r2 = rows[i + 1], rows[i + 2]
+            r3 = rows[i + 3]
             for p in range(len(s)):
                 a, b, c, d = np.int64(r0[p]), np.int64(r1[p]), np.int64(r2[p]), np.int64(r3[p])
                 s[p] += a + b + c + d
@@ -52,7 +46,6 @@ def _add_exact(total: Array, squares: Array, rows: Array, group: Array, tile: Ti
                 s[p] += a
                 q[p] += a * a
             i += 1
-    return 0
 
 
 @jit
@@ -86,16 +79,16 @@ def _follow_heavy(k: Any, s: Any, q: Any, n: Any, row: Any, w: float) -> None:
             k[p] = x
 
 
-@tile_loop
+@jit
 def _add_shifted(
-    sums: tuple[Array, ...], absent: Array, rows: Array, group: Array, weights: Array, tile: Tile
-) -> int:
+    sums: tuple[Array, ...], absent: Array, rows: Array, group: Array, weights: Array
+) -> None:
     """A pixel's first finite value becomes its shift. NaN is counted, unless `absent` is empty."""
     shift, total, squares, weight = sums
-    for i in range(tile[0], tile[1]):
-        g, row = group[i], piece(rows, i, tile)
-        k, s = piece(shift, g, tile), piece(total, g, tile)
-        q, n = piece(squares, g, tile), piece(weight, g, tile)
+    for i in range(len(rows)):
+        g, row = group[i], rows[i]
+        k, s = shift[g], total[g]
+        q, n = squares[g], weight[g]
         w, holes = 1.0, False
         if len(weights):
             w = weights[i]
@@ -111,10 +104,9 @@ def _add_shifted(
             n[p] += w if used else 0.0
             holes |= x != x
         if holes and len(absent):
-            lacking = piece(absent, g, tile)
+            lacking = absent[g]
             for p in range(len(row)):
                 lacking[p] += row[p] != row[p]
-    return 0
 
 
 @jit
@@ -135,17 +127,6 @@ def _merge_shifted(k: Any, s: Any, q: Any, n: Any, k2: Any, s2: Any, q2: Any, n2
 
 
 _SHIFTED = ("shift", "sum", "squares", "weight")
-
-
-def _moments_loop(state: Arrays, rows: Array, batch: Batch) -> tuple[TileLoop, tuple[object, ...]]:
-    if "shift" not in state:
-        return _add_exact, (flat(state["sum"]), flat(state["squares"]), rows, batch.group)
-    sums = tuple(flat(state[name]) for name in _SHIFTED)
-    absent = flat(state["absent"])
-    if batch.mask is not None:  # What is masked has been counted.
-        absent = absent[:0]
-    weights = np.empty(0) if batch.weights is None else batch.weights
-    return _add_shifted, (sums, absent, rows, batch.group, weights)
 
 
 @suggests_options()
@@ -199,18 +180,18 @@ class MeanStd(Counting):
     def update(self, state: Arrays, batch: Batch) -> None:
         super().update(state, batch)
         rows = loop_rows(batch.values)
-        if batch.mask is not None and "shift" in state:
+        if "shift" not in state:
+            _add_exact(flat(state["sum"]), flat(state["squares"]), rows, batch.group)
+            return
+        weights = np.empty(0) if batch.weights is None else batch.weights
+        if batch.weights is not None and (weights < 0).any():
+            raise DataError(f"{self!r} got a negative weight, {weights.min()}.")
+        absent = flat(state["absent"])
+        if batch.mask is not None:
             rows = np.where(flat(batch.mask), np.nan, rows)
-        if batch.weights is not None and (batch.weights < 0).any():
-            raise DataError(f"{self!r} got a negative weight, {batch.weights.min()}.")
-        loop, arguments = _moments_loop(state, rows, batch)
-        loop(*arguments, all_of(rows))
-
-    def _fuse(self, fusion: Fusion, state: Arrays, batch: Batch, pixels: int) -> None:
-        if batch.weights is not None and (batch.weights < 0).any():
-            raise CannotFuseError
-        fusion.call(*_moments_loop(state, buffer_rows(batch.values), batch), pixels)
-        fusion.at_end(lambda: Counting.update(self, state, batch))
+            absent = absent[:0]  # What is masked has been counted.
+        sums = tuple([flat(state[name]) for name in _SHIFTED])
+        _add_shifted(sums, absent, rows, batch.group, weights)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         if "shift" in state:

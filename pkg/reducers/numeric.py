@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from ..functors.columns.field import Field
-from ..functors.columns.fusion import CannotFuseError
 from ..functors.runtime.arrays import Array
 
 
@@ -35,14 +34,6 @@ def loop_rows(values: Array) -> Array:
     elif not dtype.isnative:
         values = values.astype(dtype.newbyteorder("="))
     return np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
-
-
-def buffer_rows(buffer: Array) -> Array:
-    """`loop_rows` of a buffer that is yet to be filled, for which a converted copy will not do."""
-    rows = loop_rows(buffer)
-    if not np.may_share_memory(rows, buffer):
-        raise CannotFuseError
-    return rows
 
 
 def per_group(array: Array, like: Array) -> Array:

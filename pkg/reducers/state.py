@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.columns.fusion import Fusion
 from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.machine import format_bytes
-from ..functors.steps.regions import is_built_in
 from .base import Arrays, Batch, Reducer, Slot
 
 Key = tuple[Any, ...]  # One label for each group dimension.
@@ -91,17 +89,6 @@ class State:
         if self._keeps:
             places = {"group": batch.group, "index": batch.index, "frame": batch.frame}
             self.keep({**(kept or {}), **places})
-
-    @property
-    def has_tile_loop(self) -> bool:
-        """Whether the class that says how to `update` also has a loop for that."""
-        owner = next(kind for kind in type(self._reducer).__mro__ if "update" in vars(kind))
-        return is_built_in(owner) and "_fuse" in vars(owner)
-
-    def fuse(self, fusion: Fusion, batch: Batch, pixels: int) -> None:
-        """Have a chain do `update`. The batch's values are the buffer that they pass through."""
-        reducer: Any = self._reducer
-        reducer._fuse(fusion, dict(self._arrays), batch, pixels)
 
     def snapshot(self) -> tuple[list[Key], Arrays]:
         """The state as plain data: each group's labels, and views of the arrays by name."""

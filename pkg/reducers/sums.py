@@ -7,26 +7,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..functors.columns.field import Field
-from ..functors.columns.fusion import CannotFuseError, Fusion
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.jit import jit
-from ..functors.runtime.tiles import Tile, TileLoop, all_of, piece, tile_loop
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import ExpectedOutputs, add_exactly
-from .numeric import buffer_rows, flat, loop_rows, per_group, require_real
+from .numeric import flat, loop_rows, per_group, require_real
 
 if TYPE_CHECKING:
     import xarray
 
 
-@tile_loop
-def _add_integers(total: Array, rows: Array, group: Array, tile: Tile) -> int:
+@jit
+def _add_integers(total: Array, rows: Array, group: Array) -> None:
     """Four rows at a time where they share a group, which quarters the traffic on `total`."""
-    i, stop = tile[:2]
+    i, stop = 0, len(rows)
     while i < stop:
-        out, a = piece(total, group[i], tile), piece(rows, i, tile)
+        out, a = total[group[i]], rows[i]
         if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            b, c, d = piece(rows, i + 1, tile), piece(rows, i + 2, tile), piece(rows, i + 3, tile)
+            b, c, d = rows[i + 1], rows[i + 2], rows[i + 3]
             if rows.itemsize <= 2:  # Their sum fits 32 bits, of which a vector holds twice as many.
                 for p in range(len(out)):
                     four = np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
@@ -39,19 +37,18 @@ def _add_integers(total: Array, rows: Array, group: Array, tile: Tile) -> int:
             for p in range(len(out)):
                 out[p] += np.int64(a[p])
             i += 1
-    return 0
 
 
-@tile_loop
+@jit
 def _add_floats(
-    total: Array, absent: Array, rows: Array, group: Array, weights: Array | None, tile: Tile
-) -> int:
+    total: Array, absent: Array, rows: Array, group: Array, weights: Array | None
+) -> None:
     """The rows are added in turn, so taking four at a time changes no bit."""
-    i, stop = tile[:2]
+    i, stop = 0, len(rows)
     while i < stop:
-        out, a, holes = piece(total, group[i], tile), piece(rows, i, tile), False
+        out, a, holes = total[group[i]], rows[i], False
         if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            b, c, d = piece(rows, i + 1, tile), piece(rows, i + 2, tile), piece(rows, i + 3, tile)
+            b, c, d = rows[i + 1], rows[i + 2], rows[i + 3]
             wa, wb = _weight(weights, i), _weight(weights, i + 1)
             wc, wd = _weight(weights, i + 2), _weight(weights, i + 3)
             for p in range(len(out)):
@@ -59,7 +56,7 @@ def _add_floats(
                 out[p] = out[p] + _term(w, wa) + _term(x, wb) + _term(y, wc) + _term(z, wd)
                 holes |= (w != w) | (x != x) | (y != y) | (z != z)
             if holes:
-                lacking = piece(absent, group[i], tile)
+                lacking = absent[group[i]]
                 for p in range(len(out)):
                     lacking[p] += (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
             i += 4
@@ -69,11 +66,10 @@ def _add_floats(
                 out[p] += _term(a[p], wa)
                 holes |= a[p] != a[p]
             if holes:
-                lacking = piece(absent, group[i], tile)
+                lacking = absent[group[i]]
                 for p in range(len(out)):
                     lacking[p] += a[p] != a[p]
             i += 1
-    return 0
 
 
 @jit
@@ -110,7 +106,7 @@ class Counting(Reducer):
 
     def _count_masked(self, state: Arrays, mask: Array, group: Array) -> None:
         rows = loop_rows(mask)
-        _add_integers(flat(state["absent"]), rows, group, all_of(rows))
+        _add_integers(flat(state["absent"]), rows, group)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         for name, array in state.items():
@@ -163,19 +159,15 @@ class Sum(Counting):
         super().update(state, batch)
         rows = loop_rows(batch.values)
         if rows.itemsize == 8 and "high" in state:
-            _add_integers(flat(state["high"]), rows >> 32, batch.group, all_of(rows))
+            _add_integers(flat(state["high"]), rows >> 32, batch.group)
             rows = rows & 0xFFFFFFFF
-        loop, arguments = _sum_loop(state, rows, batch)
-        loop(*arguments, all_of(rows))
-        _carry_in_time(state)
-
-    def _fuse(self, fusion: Fusion, state: Arrays, batch: Batch, pixels: int) -> None:
-        rows = buffer_rows(batch.values)
-        if rows.itemsize == 8 and "high" in state:
-            raise CannotFuseError
-        fusion.call(*_sum_loop(state, rows, batch), pixels)
-        fusion.at_end(lambda: Counting.update(self, state, batch))
-        fusion.at_end(lambda: _carry_in_time(state))
+        total = flat(state["sum"])
+        if total.dtype.kind == "f":
+            _add_floats(total, flat(state["absent"]), rows, batch.group, batch.weights)
+        else:
+            _add_integers(total, rows, batch.group)
+        if "high" in state and (state["rows"] >> 30).any():
+            _carry(state)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         super().merge(state, other)
@@ -202,18 +194,6 @@ class Sum(Counting):
     @classmethod
     def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
         return {name: add_exactly(first[name], second[name]) for name in first}
-
-
-def _sum_loop(state: Arrays, rows: Array, batch: Batch) -> tuple[TileLoop, tuple[object, ...]]:
-    total = flat(state["sum"])
-    if total.dtype.kind == "f":
-        return _add_floats, (total, flat(state["absent"]), rows, batch.group, batch.weights)
-    return _add_integers, (total, rows, batch.group)
-
-
-def _carry_in_time(state: Arrays) -> None:
-    if "high" in state and (state["rows"] >> 30).any():
-        _carry(state)
 
 
 def _carry(state: Arrays) -> None:
@@ -259,7 +239,7 @@ class Count(Counting):
             there = np.ones(batch.values.shape, bool) if mask is None else ~mask
             unused, rows = np.empty((0, 0), np.int64), loop_rows(there)
             count = flat(state["count"])
-            _add_floats(count, unused, rows, batch.group, batch.weights, all_of(rows))
+            _add_floats(count, unused, rows, batch.group, batch.weights)
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
         return state if "count" in state else {"count": self._count(state)}

@@ -21,8 +21,7 @@ SHAPE = (12, 50)
 # Two modules of decorators, the one decoder of text that all readers of files share, and two
 # modules for compiled chains, which change only the speed.
 PRIVATE_BUT_ALLOWED = (
-    "functors.columns.fusion",
-    "functors.runtime.tiles",
+    "functors.columns.program",
     "functors.runtime.public",
     "functors.files.text",
 )

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...columns.column import Fill
-from ...columns.fusion import Fusion
 from ...columns.stored import Store
 from ...h5.filler import LocatedRows, fast_filler
-from ...h5.fused_read import fuse_read
 from ...h5.stack import Stack
 from ...runtime import lru
 from ...runtime.arrays import Array
@@ -61,9 +59,6 @@ class Cells(Store):
     def filler(self, rows: Array, box: Box) -> Fill:
         usual = super().filler(rows, box)
         return fast_filler(len(rows), list(self._locate(rows, box)), usual)
-
-    def fuse(self, rows: Array, box: Box, out: Array, fusion: Fusion) -> None:
-        fuse_read(len(rows), self._locate(rows, box), out, fusion)
 
     def _locate(self, rows: Array, box: Box) -> Iterator[LocatedRows]:
         if self.multi_row_chunks or not isinstance(self.trains, Stack):

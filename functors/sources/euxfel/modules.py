@@ -8,11 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...columns.column import Column, Fill, Selection, Values
+from ...columns.column import Column, Selection, Values
 from ...columns.field import Field, Region, narrowed, whole
-from ...columns.fusion import CannotFuseError, Fusion
-from ...columns.stages import Stages
-from ...columns.stored import Stored
+from ...columns.program import Buffer, Program
+from ...columns.stored import Stored, emit_read
 from ...runtime.arrays import Array, is_masked
 from ...runtime.buffers import scratch
 
@@ -74,29 +73,19 @@ class Modules(Column):
             return Values(np.ma.MaskedArray(out, mask.reshape(out.shape)), counts)
         return Values(out, counts)
 
-    def reader(self, selection: Selection) -> Fill | None:
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
         entry, row, _ = self.locate(selection)
         index = selection.index[entry]
         if not self.complete and not all(part.counts[index].all() for part in self.inputs):
-            return None
-        fills = [part.reader_of(part.first[index] + row) for part in self.inputs]
+            return super()._emit(program, selection)
+        fills = [part.filler(part.first[index] + row) for part in self.inputs]
 
         def fill(run: slice, out: Array) -> None:
             planes = out if self.field.modules is not None else out[:, None]
             for place, each in enumerate(fills):
                 each(run, planes[:, place])
 
-        return fill
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> Array:
-        """Chains take one module at a time."""
-        if self.traits.slight:
-            return selection.get(self).array
-        entry, row, _ = self.locate(selection)
-        index, part = selection.index[entry], self.inputs[0]
-        if len(self.inputs) > 1 or not part.counts[index].all():
-            raise CannotFuseError
-        return part.fuse_rows(part.first[index] + row, fusion).reshape(-1, *self.field.shape)
+        return emit_read(program, self.field, fill)
 
     def narrow(self, region: Region) -> Modules:
         parts, within = self.inputs, region
@@ -132,16 +121,10 @@ class Absence(Column):
         bits = bits.reshape(bits.shape + (1,) * (1 + len(self.field.shape) - bits.ndim))
         return Values(np.broadcast_to(bits, (len(entry), *self.field.shape)), counts)
 
-    def stage(self, selection: Selection, stages: Stages) -> int:
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
         if self.absent[selection.index].any():
-            return super().stage(selection, stages)
-        zeros = np.broadcast_to(np.uint32(0), (len(selection), *self.field.shape))
-        return stages.add(lambda rows, made: zeros[rows])
-
-    def fuse(self, selection: Selection, fusion: Fusion) -> None:
-        """With no module absent, there is no mask."""
-        if self.absent[selection.index].any():
-            raise CannotFuseError
+            return super()._emit(program, selection)
+        return program.look_up(np.broadcast_to(np.uint32(0), (len(selection), *self.field.shape)))
 
     def items(self, selection: Selection) -> list[Any]:
         """A kernel may change its data. The pages of ``np.zeros`` cost nothing until it does."""

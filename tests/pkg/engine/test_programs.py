@@ -1,4 +1,4 @@
-"""Compiled chains give the bits of the stages, and leave every fault for the stages to name."""
+"""Programs give the same bits with blocks of any size, keep users' arrays safe, and name faults."""
 
 import contextlib
 import os
@@ -14,19 +14,16 @@ from tuned import Tuned
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.functors.columns.fusion import Fusion
+from trainmap.functors.columns.program import Program
 
 SHAPE = (66, 70)  # Large enough for direct reads, and no multiple of a tile or of a vector.
-SMALL = {"block_bytes": 256 << 10, "fused_block_bytes": 96 << 10, "least_fused_bytes": 0}
-FUSED, STAGED = Tuned(tile_pixels=1000, **SMALL), Tuned(tile_pixels=0, **SMALL)
+SMALL, LARGE = Tuned(block_bytes=96 << 10, ranges=2), Tuned(block_bytes=1 << 20, ranges=2)
 
 
 @contextlib.contextmanager
-def at_each_chain(action):
-    """Call `action` in this thread whenever a chain is about to run."""
-
+def before_each_block(action):
     def profile(frame, event, argument):
-        if event == "call" and frame.f_code is Fusion.runner.__code__:
+        if event == "call" and frame.f_code is Program.run.__code__:
             action()
 
     sys.setprofile(profile)
@@ -36,18 +33,12 @@ def at_each_chain(action):
         sys.setprofile(None)
 
 
-def same_as_stages(job, source, *, is_fused=True):
-    chains = []
-    with at_each_chain(lambda: chains.append(1)):
-        staged = STAGED.reduce(job, source, backend="serial")
-        assert not chains
-        fused = FUSED.reduce(job, source, backend="serial")
-    assert bool(chains) == is_fused
-    for result in (fused, FUSED.reduce(job, source, workers=2)):
-        assert all(result[name].identical(staged[name]) for name in job)
-        assert result.report.counted == staged.report.counted
-        assert result.report.unlabelled == staged.report.unlabelled
-    return fused
+def in_any_blocks(job, source):
+    small = SMALL.reduce(job, source, backend="serial")
+    large = LARGE.reduce(job, source, workers=2)
+    assert all(small[name].identical(large[name]) for name in job)
+    assert small.report.counted == large.report.counted
+    return small
 
 
 def stack(folder, frames, **options):
@@ -69,7 +60,7 @@ def test_sums_and_moments(tmp_path, dtype, chunks):
     frames, group = random_frames(dtype), np.arange(37) // 6 % 3
     source = tm.trains({"data": stack(tmp_path, frames, chunks=chunks), "group": group})
     job = {"sum": tm.Sum(), "noise": tm.MeanStd(by="group")}
-    result = same_as_stages(job, source, is_fused=dtype == "f4" or chunks != (5, 33, 70))
+    result = in_any_blocks(job, source)
     np.testing.assert_allclose(result["sum"]["sum"], np.nansum(frames, 0, float), rtol=1e-12)
     np.testing.assert_array_equal(result["sum"]["count"], (frames == frames).sum(0))
     std = [np.nanstd(frames[group == each].astype(float), 0) for each in range(3)]
@@ -81,7 +72,7 @@ def test_weights_and_rows_out_of_order(tmp_path):
     source = tm.trains({"data": stack(tmp_path, frames), "w": weights})[::-2]
     job = {"sum": tm.Sum(weights="w"), "mean": tm.MeanStd(weights="w")}
     expected = np.nansum((frames * weights[:, None, None])[::-2], 0)
-    np.testing.assert_allclose(same_as_stages(job, source)["sum"]["sum"], expected, rtol=1e-12)
+    np.testing.assert_allclose(in_any_blocks(job, source)["sum"]["sum"], expected, rtol=1e-12)
 
 
 class Twice(tm.Sum):
@@ -98,18 +89,16 @@ class NeverLit(kernels.LitPixels):
 def test_a_subclass_keeps_its_own_way(tmp_path):
     frames = random_frames("u2")
     source = stack(tmp_path, frames)
-    result = same_as_stages({"s": Twice()}, source, is_fused=False)
+    result = in_any_blocks({"s": Twice()}, source)
     np.testing.assert_array_equal(result["s"]["sum"], 2 * frames.sum(0))
     source = source.apply_frames(NeverLit(1))
-    assert not same_as_stages({"lit": tm.Collect("lit")}, source, is_fused=False)["lit"][
-        "value"
-    ].any()
+    assert not in_any_blocks({"lit": tm.Collect("lit")}, source)["lit"]["value"].any()
 
 
 @pytest.mark.parametrize("options", [{"dtype": ">u2"}, {"compression": "gzip"}, {"dtype": "i8"}])
-def test_what_needs_converting_runs_as_stages(tmp_path, options):
+def test_what_needs_converting(tmp_path, options):
     frames = random_frames("u2")
-    result = same_as_stages({"s": tm.Sum()}, stack(tmp_path, frames, **options), is_fused=False)
+    result = in_any_blocks({"s": tm.Sum()}, stack(tmp_path, frames, **options))
     np.testing.assert_array_equal(result["s"]["sum"], frames.sum(0))
 
 
@@ -139,7 +128,7 @@ def test_correction_lit_pixels_and_an_image(raw, case):
     if case == "region":
         source = source.roi(np.s_[1:, :])
     source = source.apply_frames(kernels.LitPixels(0.7, scaled=case == "masked"))
-    result = same_as_stages({"lit": tm.Collect("lit"), "image": tm.Sum()}, source)
+    result = in_any_blocks({"lit": tm.Collect("lit"), "image": tm.Sum()}, source)
     assert bool(result.report.counted) == lacks_a_stage
     assert result["lit"]["value"].min() > 0
 
@@ -157,25 +146,25 @@ source = source.apply_frames(kernels.Correct(constants)).apply_frames(kernels.Li
 caller = os.getpid()
 
 def note(frame, event, argument):
-    if os.getpid() != caller and frame.f_code.co_name in ("load_overload", "runner"):
+    if os.getpid() != caller and frame.f_code.co_name in ("load_overload", "_emit"):
         print(frame.f_code.co_name, flush=True)
 
 sys.setprofile(note)
-tuning = Tuning(block_bytes=256 << 10, least_fused_bytes=0)
+tuning = Tuning(block_bytes=256 << 10)
 tm.reduce({"lit": tm.Collect("lit"), "image": tm.Sum()}, source, workers=2, _tuning=tuning)
 """
 
 
 def test_workers_inherit_all_compiled_code(tmp_path):
-    """Loading a loop in each worker of each call would cost more than the chain saves."""
+    """Loading a loop in each worker of each call would cost more than a short job."""
     command = [sys.executable, "-c", LOADS_IN_WORKERS]
     called = subprocess.check_output(command, cwd=tmp_path, text=True)
-    assert "runner" in called
+    assert "_emit" in called
     assert "load_overload" not in called
 
 
 @pytest.mark.parametrize("change", ["cut short", "written to"])
-def test_a_file_that_changes_under_a_chain_is_named(tmp_path, change):
+def test_a_file_that_changes_under_a_program_is_named(tmp_path, change):
     source, path = stack(tmp_path, random_frames("u2")), tmp_path / "stack.h5"
 
     def spoil():
@@ -188,24 +177,23 @@ def test_a_file_that_changes_under_a_chain_is_named(tmp_path, change):
         os.utime(path, ns=(1, 1))
 
     with (
-        at_each_chain(spoil),
+        before_each_block(spoil),
         pytest.raises(tm.DataError, match=f"stack.h5 (was {change}|is trunc)"),
     ):
-        FUSED.reduce({"s": tm.Sum()}, source, backend="serial")
+        SMALL.reduce({"s": tm.Sum()}, source, backend="serial")
 
 
 def test_a_new_mode_is_no_change(tmp_path):
     frames = random_frames("u2")
     source = stack(tmp_path, frames)
-    with at_each_chain(lambda: (tmp_path / "stack.h5").chmod(0o400)):
-        result = FUSED.reduce({"s": tm.Sum()}, source, backend="serial")
+    with before_each_block(lambda: (tmp_path / "stack.h5").chmod(0o400)):
+        result = SMALL.reduce({"s": tm.Sum()}, source, backend="serial")
     np.testing.assert_array_equal(result["s"]["sum"], frames.sum(0))
     assert result.report.times["reading"] > 0
 
 
-@pytest.mark.parametrize("tuned", [FUSED, STAGED], ids=["fused", "staged"])
 @pytest.mark.parametrize("detector", ["agipd", "jungfrau"])
-def test_a_train_that_a_suspect_one_claims_is_not_read(tmp_path, detector, tuned):
+def test_a_train_that_a_suspect_one_claims_is_not_read(tmp_path, detector):
     truth = tm.testing.write_run(tmp_path, detector, "raw", frames=16, module_shape=SHAPE)
     run = extra_data.RunDirectory(tmp_path, parallelize=False)
     (path,) = (file.filename for file in run[truth.sources[0]].files)
@@ -216,4 +204,71 @@ def test_a_train_that_a_suspect_one_claims_is_not_read(tmp_path, detector, tuned
     run = extra_data.RunDirectory(tmp_path, parallelize=False)
     source = tm.trains((AGIPD1M if detector == "agipd" else JUNGFRAU)(run, raw=True)[truth.key])
     with pytest.raises(tm.DataError, match=f"train {truth.train_ids[8]} twice"):
-        tuned.reduce({"s": tm.Sum()}, source, backend="serial")
+        SMALL.reduce({"s": tm.Sum()}, source, backend="serial")
+
+
+class Hoards(tm.Count):
+    pixelwise = False
+    kept = []  # noqa: RUF012
+
+    def update(self, state, batch):
+        self.kept.append(batch.values)
+
+
+def test_rows_that_a_user_keeps_are_not_overwritten(tmp_path):
+    frames = random_frames("f4")
+    Tuned(block_bytes=96 << 10, ranges=1).reduce(
+        {"n": Hoards()}, stack(tmp_path, frames), backend="serial"
+    )
+    assert len(Hoards.kept) > 3
+    np.testing.assert_array_equal(np.concatenate(Hoards.kept), frames)
+
+
+def zeroed(rows):
+    rows[...] = 0
+    return {"zero": rows}
+
+
+@pytest.mark.parametrize("step", [zeroed, kernels.Photons(1e9)], ids=["function", "built-in"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_in_place_leaves_other_readers_their_rows(tmp_path, step, order):
+    frames = random_frames("f4")
+    source = stack(tmp_path, frames)
+    both = tm.trains({"changed": source.apply_frames(step), "stored": source})
+    job = [("changed", tm.Sum("changed.zero" if step is zeroed else "changed"))]
+    job.append(("stored", tm.Sum("stored.data" if "stored.data" in both.fields else "stored")))
+    result = in_any_blocks(dict(job[::order]), both)
+    assert not result["changed"]["sum"].any()
+    np.testing.assert_allclose(result["stored"]["sum"], np.nansum(frames, 0, float), rtol=1e-12)
+
+
+class Doubled(tm.Step):
+    def __init__(self):
+        self.largest = 0
+
+    def __call__(self, data):
+        self.largest = max(self.largest, len(data))
+        return data * 2
+
+
+def test_a_large_train_passes_through_the_steps_in_blocks():
+    frames = np.random.default_rng(0).random((40, 512, 128), np.float32)
+    step = Doubled()
+    source = tm.trains(frames, rows_per_train=20).apply_frames(step)
+    source = source.apply_frames(kernels.LitPixels(1.0))
+    for index, _, train in source:
+        np.testing.assert_array_equal(train["data"], 2 * frames[20 * index :][:20])
+        np.testing.assert_array_equal(train["lit"], (train["data"] > 1).sum((1, 2)))
+    assert step.largest == 8
+
+
+def test_a_filter_before_large_trains_runs_once_and_leaves_small_blocks():
+    frames, tested = random_frames("f4", 60), []
+    step = Doubled()
+    source = tm.trains(frames, rows_per_train=20)
+    source = source.filter(lambda index, *train: tested.append(index) or index != 1)
+    result = SMALL.reduce({"s": tm.Sum()}, source.apply_frames(step), backend="serial")
+    expected = 2 * np.nansum(np.r_[frames[:20], frames[40:]], 0, float)
+    np.testing.assert_allclose(result["s"]["sum"], expected, rtol=1e-12)
+    assert (tested, result.report.dropped) == ([0, 1, 2], [1])
+    assert step.largest < 20
