@@ -16,6 +16,9 @@ Name = str | tuple[str, str]
 # One entry for each axis of a row: a range with a positive step, or an integer that drops it.
 Region = tuple[int | range, ...]
 
+# The shape of rows before a cut, without any axis of modules, and the index arrays of the cut.
+Crop = tuple[tuple[int, ...], tuple[Array, ...]]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Field:
@@ -45,6 +48,9 @@ class Field:
         The value in the slots of a train's array that hold no pulse, such as the 1.0 of an XGM.
     beamlines
         For an XGM key that may mix the pulses of two beamlines: the column of each one's own key.
+    crops
+        The cuts that ``roi`` has made, by which a geometry finds the pixels in the frames as they
+        were recorded. None if the rows come from several sources that were cut differently.
 
     Examples
     --------
@@ -63,6 +69,7 @@ class Field:
     bad_pixels: Array | None = dataclasses.field(default=None, repr=False)
     padding: float | None = None
     beamlines: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    crops: tuple[Crop, ...] | None = dataclasses.field(default=(), repr=False)
 
     @property
     def size(self) -> int:
@@ -111,12 +118,16 @@ def narrowed(field: Field, region: Region) -> Field:
     if kept and field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
         bad_pixels = field.bad_pixels[index]
     keeps_slots = 0 in kept and (kept[0].start, kept[0].step) == (0, 1)
+    crops, lead = field.crops, int(field.modules is not None)
+    if region[lead:] != whole(field.shape[lead:]):
+        crops = crops_after(field, index[lead:])
     return dataclasses.replace(
         field,
         beamlines=field.beamlines if keeps_slots else {},
         shape=tuple(len(part) for part in region if isinstance(part, range)),
         modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
         bad_pixels=bad_pixels,
+        crops=crops,
         dims=None if field.dims is None else tuple(axes[axis] for axis in kept),
         coords={
             axes[axis]: field.coords[axes[axis]][part]
@@ -124,3 +135,36 @@ def narrowed(field: Field, region: Region) -> Field:
             if axes[axis] in field.coords
         },
     )
+
+
+def crops_after(field: Field, index: tuple[Any, ...]) -> tuple[Crop, ...] | None:
+    """`Field.crops` once a NumPy index has cut the rows, or each of their modules."""
+    shape = field.shape[field.modules is not None :]
+    if field.crops is None or (len(shape) < 2 and not field.crops):  # Only images have a geometry.
+        return field.crops
+    places = []
+    for grid in np.indices(shape, sparse=True):
+        picked = np.asarray(np.broadcast_to(grid, shape)[index])
+        without_repeats = tuple(slice(None) if stride else slice(1) for stride in picked.strides)
+        places.append(np.array(picked[without_repeats]))
+    return (*field.crops, (shape, tuple(places)))
+
+
+def recorded_places(field: Field) -> tuple[tuple[int, ...], Array] | None:
+    """The shape of the rows before any ``roi``, and each value's flat place in them, if known.
+
+    Both leave out an axis of modules, whose numbers tell their places.
+    """
+    if field.crops is None:
+        return None
+    shape = field.shape[field.modules is not None :]
+    stages = (*field.crops, (shape, ()))
+    recorded = stages[0][0]
+    places = np.arange(math.prod(recorded)).reshape(recorded)
+    for before, index in stages:
+        if places.ndim == len(before) + 1 >= 3:  # A correction has merged the planes of raw data.
+            places = places[..., 0, :, :]
+        if places.shape != before:
+            return None
+        places = places[index]
+    return recorded, places

@@ -17,7 +17,7 @@ from ..runtime.arrays import Array
 from .apply import with_fields
 from .frame_call import FrameCall, Output
 from .outputs import Outputs, Results, checked
-from .regions import Cutting, Function, Stored
+from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
 
@@ -51,6 +51,13 @@ def apply_frames(
         return dataclasses.replace(bundle, fields_unknown=True)
     if None in outputs and len(names) > 1:
         raise DataError("A function of several fields must return a dict that names its outputs.")
+    # Users choose the names that their own functions give, but not those of a built-in step.
+    taken = [key for key in outputs if key in bundle.visible and key not in named]
+    if taken and isinstance(function, Step) and is_built_in(type(function)):
+        raise DataError(
+            f"{type(function).__name__} would replace the fields {taken} that the source has "
+            "already. Call rename() or select() first, or give the step a name= if it takes one."
+        )
 
     sweep = frames.sweep
     if isinstance(step := cutting.function, Step) and (label := keywords.get(step.sweep or "")):

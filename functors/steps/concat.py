@@ -12,7 +12,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Mapped, Selection, Values
-from ..columns.field import Field, Name, Region
+from ..columns.field import Field, Name, Region, recorded_places
 from ..columns.frames import NUMBERS, Combined, identity_of, places_of
 from ..columns.identity import Identity
 from ..columns.keys import masked_keys
@@ -259,7 +259,17 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     }
     dtype = first.dtype if len(types) == 1 else np.result_type(*types)
     framed = any(field.framed for field in fields.values())
-    return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords)
+    crops = first.crops if all(_cut_alike(first, field) for field in fields.values()) else None
+    return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords, crops=crops)
+
+
+def _cut_alike(first: Field, second: Field) -> bool:
+    if first.crops == () and second.crops == ():
+        return True
+    one, other = recorded_places(first), recorded_places(second)
+    if one is None or other is None:
+        return False
+    return one[0] == other[0] and np.array_equal(one[1], other[1])
 
 
 def chained(*bundles: Bundle, ids: Array) -> Bundle:
