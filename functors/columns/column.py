@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..runtime.arrays import Array, expand
 from ..runtime.scope import Scope
+from ..runtime.workspace import current
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .program import Buffer, Program
 from .traits import PLAIN, SLIGHT_BYTES, Traits
@@ -319,33 +319,36 @@ class Mapped(_RowByRow):
         return program.compute(lambda block: self.function(given.rows))
 
 
-class _Sharing(threading.local):
-    made: dict[Hashable, Any] | None = None
+class _Regions:
+    """The regions of columns that a workspace has made, and whether they are being shared."""
 
-
-_sharing = _Sharing()
+    def __init__(self) -> None:
+        self.made: dict[Hashable, Any] = {}
+        self.are_shared = False
 
 
 @contextlib.contextmanager
-def sharing_regions(made: dict[Hashable, Any]) -> Iterator[None]:
+def sharing_regions() -> Iterator[None]:
     """Within this, the same region of the same column is one object, and so is read once.
 
-    Outside it each is new, because a fingerprint tells one shared object from two equal ones.
+    The plan and the workers cut columns within it. A user's `roi` makes columns of its own.
     """
-    outer, _sharing.made = _sharing.made, made
+    regions = current.memos[_Regions]
+    outer, regions.are_shared = regions.are_shared, True
     try:
         yield
     finally:
-        _sharing.made = outer
+        regions.are_shared = outer
 
 
 def shared(key: Hashable, make: Callable[[], T]) -> T:
     """``make()``, or within `sharing_regions` what it gave for this key before."""
-    if _sharing.made is None:
+    regions = current.memos[_Regions]
+    if not regions.are_shared:
         return make()
-    if key not in _sharing.made:
-        _sharing.made[key] = make()
-    result: T = _sharing.made[key]
+    if key not in regions.made:
+        regions.made[key] = make()
+    result: T = regions.made[key]
     return result
 
 

@@ -18,7 +18,9 @@ import numpy as np
 from ..columns.column import Fill
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
+from ..runtime.open_files import Handle
 from .direct import Direct, Filtered, Located
+from .runs import request
 
 Move = Callable[[Direct, int, int, int, Array], bool]
 """Reads the rows from `start` to `stop` of a reader's open file, and tells whether that worked."""
@@ -55,6 +57,8 @@ def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
     reader_of, file_ends = readers.tolist(), _ends(other_file)
     move = _decoding(offsets, sizes) if compressed else _copying(offsets, model)
 
+    handles: dict[Direct, Handle[int]] = {}
+
     def fill(run: slice, out: Array) -> None:
         first = start = run.start
         end = first + len(out)
@@ -66,9 +70,9 @@ def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
                 try:
                     # The file is not borrowed, as that takes a lock. Instead it is checked after
                     # the read that it is still open, and still the version that was listed.
-                    handle = reader.handle
+                    handle = handles.get(reader)
                     if handle is None or handle.file is None:
-                        handle = reader.open()
+                        handle = handles[reader] = reader.open()
                     file = handle.file
                     if file is not None and move(reader, file, start, stop, rows):
                         now = os.fstat(file)
@@ -116,7 +120,7 @@ def _copying(offsets: Array, model: Located) -> Move:
             upto = stretch_ends[at] if stretch_ends[at] < end else end
             stretch = runs[at - first : upto - first]
             vectors = [stretch] if packed else stretch
-            if os.preadv(file, vectors, starts[at]) != (upto - at) * length:  # type: ignore[arg-type]
+            if request(file, vectors, starts[at]) != (upto - at) * length:
                 return False
             at = upto
         if crop is not None:
@@ -145,7 +149,7 @@ def _decoding(offsets: Array, sizes: Array) -> Move:
         while at < end:
             upto = stretch_ends[at] if stretch_ends[at] < end else end
             stretch = stored[before[at] - base : before[upto] - base]
-            if os.preadv(file, [stretch.data], starts[at]) != len(stretch):
+            if request(file, [stretch.data], starts[at]) != len(stretch):
                 return False
             at = upto
 

@@ -21,7 +21,7 @@ from ..columns.source import Kernel
 from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.buffers import private_copy
-from ..runtime.scope import current
+from ..runtime.workspace import current
 from .traced_rows import traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.

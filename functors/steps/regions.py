@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from ..columns.field import Field, Region, whole
 from ..runtime.arrays import Array
-from ..runtime.handles import on_close
+from ..runtime.workspace import current
 from .step import Step
 
 Stored = Callable[[str], Array | None]
@@ -97,7 +96,7 @@ class Cutting:
         """The function for a region. It is kept, unless it is made for only some of the rows."""
         if self.step is None or type(self.step).for_region is Step.for_region:
             return self.function
-        kept = _set_up.steps.setdefault(self, {})
+        kept = current.memos[_SetUp].steps.setdefault(self, {})
         if region in kept:
             return kept[region]
         asked = []
@@ -135,12 +134,8 @@ def is_built_in(kind: type) -> bool:
     return kind.__module__.partition(".")[0] == _PACKAGE
 
 
-class _SetUp(threading.local):
+class _SetUp:
     """The steps that this thread has set up during the call."""
 
     def __init__(self) -> None:
         self.steps: dict[Cutting, dict[Region, Function]] = {}
-
-
-_set_up = _SetUp()
-on_close(lambda: _set_up.steps.clear())

@@ -9,7 +9,7 @@ from ..columns.field import Field, Name
 from ..columns.program import Buffer, Program
 from ..columns.recipe import Recorded
 from ..runtime.arrays import Array
-from ..runtime.scope import current
+from ..runtime.workspace import current
 
 
 class Step(Recorded):

@@ -101,6 +101,8 @@ class Collector:
         for each in feed.labels:
             if each.column.field.units and each.name in dataset.coords:
                 dataset[each.name].attrs.setdefault("units", each.column.field.units)
+            if each.tolerance is not None and each.name in dataset.dims:
+                dataset[each.name].attrs["tolerance"] = each.tolerance
         return dataset
 
     def _completed(self, outputs: Outputs, parts: Sequence[Part]) -> xarray.Dataset:

@@ -10,8 +10,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,8 +33,6 @@ class Pipeline:
         For each of the share's regions, the reducers that take its rows.
     gathered
         The reducers that take whole windows of small values.
-    regions
-        The narrowed columns that the turns were made with, so that all of them share their reads.
     """
 
     def __init__(
@@ -44,14 +41,12 @@ class Pipeline:
         windows: Windows,
         turns: Sequence[Sequence[Intake]],
         gathered: Sequence[Intake],
-        regions: dict[Hashable, Any],
         worker: Worker,
     ) -> None:
         self._lane = lane
         self._windows = windows
         self._turns = turns
         self._gathered = gathered
-        self._regions = regions
         self._worker = worker
         self.failed_trains: Array | None = None
 
@@ -59,7 +54,7 @@ class Pipeline:
         """Add a window of rows to the states. After an error, see `failed_trains`."""
         window, blocks = self._in_blocks(window)
         by_module = bool(self._lane.modules)
-        with sharing_regions(self._regions):
+        with sharing_regions():
             closing = Program(after_modules=by_module)
             small = self._gather(closing, window)
             turns = max([len(self._turns), *(sums.modules for sums in closing.awaited)])

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,15 +72,14 @@ class ReduceJob(Job):
                 for number in within.feeds
                 if number in self.writers
             }
-            narrowed: dict[Hashable, Any] = {}
             intakes = {
-                (number, region): self._intake(share, number, region, writers, narrowed)
+                (number, region): self._intake(share, number, region, writers)
                 for number in within.feeds
                 for region in _regions_of(within, share, number)
             }
             bad: set[int] = set()
             for stream in within.streams:
-                self._run_stream(task, worker, stream, intakes, narrowed, writers, bad)
+                self._run_stream(task, worker, stream, intakes, writers, bad)
             if bad:
                 return None
             worker.begin()
@@ -93,7 +92,6 @@ class ReduceJob(Job):
         worker: Worker,
         stream: Lane,
         intakes: Mapping[tuple[int, int], Intake],
-        narrowed: dict[Hashable, Any],
         writers: Mapping[int, ShareWriter],
         bad: set[int],
     ) -> None:
@@ -108,7 +106,7 @@ class ReduceJob(Job):
         feeds = [self.censuses[number].feed for number in stream.feeds]
         opaque = any(feed.values.traits.opaque for feed in feeds)
         windows = Windows(within, stream, share.range, opaque)
-        pipeline = Pipeline(stream, windows, turns, gathered, narrowed, worker)
+        pipeline = Pipeline(stream, windows, turns, gathered, worker)
 
         def work(window: Selection) -> None:
             pipeline.run(window)
@@ -122,7 +120,7 @@ class ReduceJob(Job):
             tallies = collections.Counter(worker.tallies)
             spare = [[_spare(intake) for intake in turn] for turn in turns]
             small = [*map(_spare, gathered)]
-            Pipeline(stream, windows, spare, small, narrowed, worker).run(train)
+            Pipeline(stream, windows, spare, small, worker).run(train)
             self._report_dropped(train, worker)
             worker.tallies = tallies
 
@@ -150,8 +148,7 @@ class ReduceJob(Job):
             return []
         hull = _hull([within.regions[at] for at in within.regions_in(share.region_set)])
         feeds = [self.censuses[number].feed for number in stream.feeds]
-        made: dict[Hashable, Any] = {}
-        return list(dict.fromkeys(feed.narrow(hull, made).values for feed in feeds))
+        return list(dict.fromkeys(feed.narrow(hull).values for feed in feeds))
 
     @functools.cached_property
     def _sizes(self) -> list[dict[int, tuple[Array, Array]]]:
@@ -166,10 +163,9 @@ class ReduceJob(Job):
         number: int,
         region: int,
         writers: Mapping[int, ShareWriter],
-        narrowed: dict[Hashable, Any],
     ) -> Intake:
         census, within = self.censuses[number], self.plan.passes[share.pass_number]
-        feed = census.feed.narrow(within.regions_for(number)[region], narrowed)
+        feed = census.feed.narrow(within.regions_for(number)[region])
         if number in writers:
             return Intake(feed, writers[number], self.first_index)
         rows, groups = (int(each[share.range]) for each in self._sizes[share.pass_number][number])

@@ -83,6 +83,11 @@ class Census:
             np.ones(len(feed.ids), np.int64) if most is None else most,
         )
 
+    def needs_other_order(self, code: Array | None) -> bool:
+        """Whether taking the rows by these groups would split trains that it needs whole."""
+        is_own = self.code is not None and code is not None and np.array_equal(self.code, code)
+        return self.feed.reducer.by_train and self.feed.values.field.framed and not is_own
+
     def check_names(self) -> None:
         """Refuse what xarray would refuse only once all the work is done."""
         feed = self.feed

@@ -69,6 +69,8 @@ class Feed:
                 others[key] = pulse_ids
             elif found is not None and _has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
+        for key, grouping in reducer._labels_beside.items():
+            others[key] = labels_for(grouping, bundle, values)[0].column
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, values))
         frames = frame_numbers_of(bundle, field) if carried else None
@@ -124,12 +126,12 @@ class Feed:
         kept = [slot for slot in self.slots.values() if slot.kept]
         return sum(slot.nbytes for slot in [*kept, *PLACE_SLOTS.values()]) if kept else 0
 
-    def narrow(self, region: Region | None, made: dict[Hashable, Any]) -> Feed:
-        """The feed of one region of the rows. Feeds that share `made` share their reads."""
+    def narrow(self, region: Region | None) -> Feed:
+        """The feed of one region of the rows. Feeds of the same region share their reads."""
         if region is None:
             return self
         shape = self.values.field.shape
-        with sharing_regions(made):
+        with sharing_regions():
             values = crop(self.values, region)
             pixels = None if self.pixels is None else crop(self.pixels, region)
             others = {

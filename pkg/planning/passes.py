@@ -62,6 +62,8 @@ def _join(census: Census, number: int, drafts: list[_Draft], censuses: Sequence[
         host = censuses[draft.members[0]].feed
         if feed.reducer.ordered or not same(feed.counts, host.counts):
             continue
+        if draft.code is not None and census.needs_other_order(draft.code):
+            continue
         if not feed.values.reads().keys() & host.values.reads().keys():
             continue
         takes_regions = (

@@ -74,6 +74,15 @@ def by_group(work: Work, labeller: Labeller) -> list[Pass]:
 
     Where a reducer's state is large, shares own its groups, and nothing is merged.
     """
+    censuses = work.censuses.values()
+    return [
+        proposal
+        for proposal in _in_order_of_groups(work, labeller)
+        if not any(census.needs_other_order(proposal.code) for census in censuses)
+    ]
+
+
+def _in_order_of_groups(work: Work, labeller: Labeller) -> list[Pass]:
     if work.counts is None or work.ordered or not work.counts.any():
         return []
     proposals = []

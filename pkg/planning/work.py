@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -137,8 +136,7 @@ class Work:
         """
         if len(regions) == 1:
             return 1.0
-        made: dict[Hashable, Any] = {}
-        columns = [c for feed in self.feeds for c in feed.narrow(regions[0], made).columns]
+        columns = [c for feed in self.feeds for c in feed.narrow(regions[0]).columns]
         part = train_bytes(columns, self.trains).sum()
         total = train_bytes(self.columns, self.trains).sum()
         by_steps = len(regions) * float(part) / max(float(total), 1)

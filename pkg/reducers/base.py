@@ -183,6 +183,9 @@ class Reducer(Recorded):
         Whether the outputs have one entry for each kept row, rather than one for each group.
     ordered
         Whether each share must be a run of whole trains, in order.
+    by_train
+        Whether each group must get its rows train after train, and all those of one train in one
+        share. Unlike `ordered`, this leaves the engine free to split the work by group or region.
 
     Examples
     --------
@@ -202,6 +205,9 @@ class Reducer(Recorded):
     pixelwise = False
     per_row = False
     ordered = False
+    by_train = False
+    # Groupings whose labels arrive in `Batch.beside`, and make no dimension.
+    _labels_beside: Mapping[str, object] = {}
     _outputs: ClassVar[ExpectedOutputs | None] = None  # What a built-in `combine_outputs` expects.
 
     def __init__(

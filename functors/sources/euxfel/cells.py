@@ -11,7 +11,6 @@ from ...columns.column import Fill
 from ...columns.stored import Store
 from ...h5.filler import LocatedRows, fast_filler
 from ...h5.stack import Stack
-from ...runtime import lru
 from ...runtime.arrays import Array
 from ...runtime.buffers import scratch
 from ...runtime.slabs import Box, Chunking, read_by_slabs
@@ -109,7 +108,6 @@ class Cells(Store):
             out[...] = frames if in_order else frames[order]
 
     def prepare(self, first: Array, counts: Array) -> None:
-        lru.forget(self)  # The files may have been rewritten since the last pass.
         self.trains.prepare(first // self.cells, counts // self.cells)
 
     def advise(self, rows: Array, box: Box) -> None:
