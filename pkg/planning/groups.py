@@ -163,7 +163,7 @@ class Census:
         """The outputs of a group without rows. Making them compiles the reducer's loops."""
         feed, shape = self.feed, self.feed.values.field.shape
         if feed.reducer.pixelwise:  # One pixel tells as much as all of them.
-            feed = feed.narrow(tuple(range(min(size, 1)) for size in shape), {})
+            feed = feed.narrow(tuple(range(min(size, 1)) for size in shape))
         _rehearse(feed)
         state = feed.new_state()
         state.places([(None,) * len(feed.labels)])
