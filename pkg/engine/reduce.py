@@ -289,8 +289,6 @@ class Reduction:
         if outcome is not None:
             self._collect(outcome)
         self._observer.stepped(self)
-        for each in self._receipts():
-            each.sink.take(each.receipts)
         return outcome is not None
 
     def _collect(self, outcome: Outcome) -> None:
