@@ -156,7 +156,7 @@ class Merged(Collector):
     def state(self, region: int) -> State:
         if region not in self.states:
             census = self.census
-            feed = census.feed.narrow(self.regions[region], {})
+            feed = census.feed.narrow(self.regions[region])
             limit = census.state_bytes + census.kept_bytes + self.spare / len(self.regions)
             rows = 0 if census.grows else int(census.rows.sum())
             self.states[region] = feed.new_state(census.groups, rows, limit)

@@ -25,7 +25,7 @@ def can_be_cut(feed: Feed) -> bool:
 def _slots_over_pixels(feed: Feed) -> set[str] | None:
     shape = feed.values.field.shape
     one_pixel = tuple(min(size, 1) for size in shape)
-    narrow = feed.narrow(whole(one_pixel), {}).slots
+    narrow = feed.narrow(whole(one_pixel)).slots
     names = set()
     for name, slot in feed.slots.items():
         if name not in narrow:

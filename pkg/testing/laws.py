@@ -160,7 +160,7 @@ class _Trial:
             tuple(range(min(n, 1)) for n in shape),
             tuple(range(n // 2, n) for n in shape),
         ):
-            state = self.state([self.index], self.feed.narrow(region, {}))
+            state = self.state([self.index], self.feed.narrow(region))
             self.compare("pixelwise", state, 0, as_index(region))
 
     def compare(self, law: str, state: State, rtol: float, region: tuple[Any, ...] = ()) -> None:
