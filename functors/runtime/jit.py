@@ -27,7 +27,9 @@ from .garbage import collector_paused
 
 _PROJECT = __name__.partition(".")[0]
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis), np.generic, np.dtype)
+# From Python 3.14, a slice such as ``[1:]`` is among the constants of the code.
+_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis), slice)
+_SCALARS = (*_CONSTANTS, np.generic, np.dtype)
 _MOST_BYTES_COPIED = 10**6  # numba reads a larger array where it lies, and cannot cache that.
 _UNSET = object()
 
@@ -139,6 +141,30 @@ def _is_built_in(value: object) -> bool:
     return callable(value) and (package in ("numpy", "numba") or package in sys.stdlib_module_names)
 
 
+class _LabelledFiles:
+    """numba's files of one function, where the code itself says what it was compiled for.
+
+    numba numbers those files, and lists their types in an index. Two processes can take the same
+    number for different types, after which the index of one points to the code of the other.
+    """
+
+    def __init__(self, files: Any, version: str) -> None:
+        self._files = files
+        self._version = version
+
+    def save(self, key: object, code: object) -> None:
+        self._files.save(key, ((self._version, key), code))
+
+    def load(self, key: object) -> object:
+        found = self._files.load(key)
+        if found is None or found[0] != (self._version, key):
+            return None
+        return found[1]
+
+    def flush(self) -> None:
+        self._files.flush()
+
+
 class _ForgivingCache:
     """numba's cache of one function, where a file that cannot be used counts as absent."""
 
@@ -176,8 +202,10 @@ def _compile(function: FunctionType, inputs: _Inputs) -> Any:
         # The error means that no folder can hold the cache, or that the function has no file.
         with contextlib.suppress(RuntimeError, OSError):
             cached = numba.njit(cache=True, **_OPTIONS)(named)
-            if hasattr(cached, "_cache"):  # Should numba rename it, loops go uncached.
-                cached._cache = _ForgivingCache(cached._cache)
+            cache: Any = getattr(cached, "_cache", None)
+            if hasattr(cache, "_cache_file"):  # Should numba rename these, loops go uncached.
+                cache._cache_file = _LabelledFiles(cache._cache_file, numba.__version__)
+                cached._cache = _ForgivingCache(cache)
                 return cached
     return numba.njit(**_OPTIONS)(function)
 

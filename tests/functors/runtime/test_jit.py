@@ -47,6 +47,25 @@ def test_the_cache_on_disk_serves_only_the_same_code(tmp_path):
     assert run("1") == ["2.0", "1"]
 
 
+def test_code_that_another_process_has_put_under_the_same_number_is_not_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+
+    def last(values):
+        return float(values[1:][0])
+
+    def run(dtype):
+        loop = tm.jit(last)  # Like a new process, it knows only the files.
+        value = loop(np.full(2, 60000).astype(dtype))
+        return value, sum(loop._compiled.stats.cache_hits.values())
+
+    assert [run("i2"), run("u2"), run("i2")] == [(-5536, 0), (60000, 0), (-5536, 1)]
+    one, other = tmp_path.rglob("*.nbc")
+    codes = one.read_bytes(), other.read_bytes()
+    one.write_bytes(codes[1])
+    other.write_bytes(codes[0])
+    assert [run("i2"), run("u2"), run("u2")] == [(-5536, 0), (60000, 0), (60000, 1)]
+
+
 @pytest.mark.parametrize(
     "change",
     [
