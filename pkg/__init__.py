@@ -5,10 +5,12 @@ They are imported on first use, which keeps ``import trainmap`` quick.
 """
 
 import os
+from typing import Any
 
 import lazy_loader
 
 from ._version import VERSION
+from .functors.streams import prefetching as _prefetching
 
 __version__ = VERSION
 
@@ -22,6 +24,15 @@ def __getattr__(name: str) -> object:
     globals()[name] = value = _load(name)
     return value
 
+
+def _prefetch(*arguments: Any, **options: Any) -> Any:
+    """The engine reads ahead for streams. Like all else, it is imported on first use."""
+    from .engine.prefetch import prefetch
+
+    return prefetch(*arguments, **options)
+
+
+_prefetching.prefetch = _prefetch
 
 # Under MPI, a rank that raised before its first call would leave the others waiting for ever.
 if "PMI_RANK" in os.environ or "PMIX_RANK" in os.environ:

@@ -10,7 +10,7 @@ from ..columns.field import Name
 from ..columns.source import MOST_STEPS, Item, Kernel, Source
 from ..runtime.public import suggests_options
 from ..steps.arguments import count, field_names, function, new_names, summary
-from . import epochs, items
+from . import epochs, items, prefetching
 from .epochs import Epoch, Opener
 from .items import Aliases
 from .peek import Speed, peek, speed
@@ -212,10 +212,8 @@ class Stream:
 
         The stream's own steps stay in this process, so put costly steps before the first of them.
         """
-        from ...engine.prefetch import prefetch
-
         workers = None if workers is None else count(workers, "workers")
-        read = functools.partial(prefetch, workers=workers)
+        read = functools.partial(prefetching.prefetch, workers=workers)
         opener = functools.partial(epochs.with_reader, self._open, read)
         return self._wrap(opener, f".prefetch({workers or ''})")
 
