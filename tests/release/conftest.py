@@ -1,4 +1,4 @@
-import json
+import functools
 import tarfile
 from pathlib import Path
 
@@ -6,14 +6,19 @@ import pytest
 
 
 @pytest.fixture(scope="session")
-def samples(tmp_path_factory):
-    """The unpacked samples. Their files have the times that the release saw."""
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(Path(__file__).with_name("samples.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+def unpacked(tmp_path_factory):
+    """Gives the folder of a release's samples. Their files have the times that it saw."""
+
+    @functools.cache
+    def unpack(release):
+        folder = tmp_path_factory.mktemp(release)
+        with tarfile.open(Path(__file__).with_name(f"samples-{release}.tar.xz")) as archive:
+            archive.extractall(folder, filter="data")
+        return folder
+
+    return unpack
 
 
-@pytest.fixture(scope="session")
-def facts(samples):
-    return json.loads((samples / "facts.json").read_text())
+@pytest.fixture
+def samples(unpacked, release):
+    return unpacked(release)

@@ -1,6 +1,6 @@
-"""The jobs whose stored work is in samples.tar.xz. They use public names alone.
+"""The jobs whose stored work is in the samples. They use public names alone.
 
-Release 0.1.0 ran this very file, and the samples hold fingerprints of its functions, classes and
+The releases ran this very file, and the samples hold fingerprints of its functions, classes and
 values. So add jobs, but never change one to make a test pass: users cannot either.
 
 The functions here avoid NumPy's names, which would tie a fingerprint to NumPy's version. The one

@@ -6,6 +6,7 @@ import enum
 import importlib.metadata
 import inspect
 import json
+import typing
 from unittest import mock
 
 import numpy as np
@@ -104,6 +105,8 @@ def _is_internal(kind, name):
 
 
 def describe(value):
+    if typing.is_typeddict(value):
+        return {"values": dict.fromkeys(value.__annotations__)}
     if not inspect.isclass(value):
         return {"parameters": parameters(value)}
     if issubclass(value, enum.Enum):

@@ -1,5 +1,6 @@
-"""What release 0.1.0 stored opens as it is. inputs.py tells how kept work is told from new work."""
+"""What the releases stored opens as it is. inputs.py tells how kept work is told from new work."""
 
+import functools
 import importlib.metadata
 import json
 import shutil
@@ -9,21 +10,50 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from release import commands, cpu, jobs, values
+from release import commands, cpu, jobs, later_jobs, values
 
 import trainmap as tm
 from trainmap import kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:1 train was skipped")
 
-CACHED = [name for name, job in jobs.JOBS.items() if job.cached]
+FIRST, LAST = "5be12cd", "452db06"
+JOBS = {FIRST: jobs.JOBS, LAST: jobs.JOBS | later_jobs.JOBS}
+ANALYSES = ["find-hits", "integrate", "scan", "xpcs"]
+ALL = list(JOBS[LAST])
+
+# The releases gave wrong numbers for these, so their checkpoints and caches must not be used.
+CORRECTED = set()
+
+
+def cases(names, releases=(FIRST, LAST), keep=lambda release, name: True):
+    """Parameters for each of these jobs in each release that has it."""
+    known = [(release, name) for release in releases for name in names if name in JOBS[release]]
+    return pytest.mark.parametrize(("release", "name"), [pair for pair in known if keep(*pair)])
+
+
+def is_right(release, name):
+    return name not in CORRECTED
+
+
+def is_cached(release, name):
+    return JOBS[release][name].cached and is_right(release, name)
+
+
+both = pytest.mark.parametrize("release", [FIRST, LAST])
+
+
+@functools.cache
+def facts_of(samples):
+    return json.loads((samples / "facts.json").read_text())
 
 
 class Sample:
     """One job's stored work, and what the release made of it."""
 
     def __init__(self, name, samples, facts):
-        self.job = jobs.JOBS.get(name)  # None for a command.
+        self.job = JOBS[LAST].get(name)  # None for a command or a follower.
+        self.is_of_the_first = not (samples / "follow-run").exists()
         self.folder = samples / name
         self.facts = facts["jobs"][name]
         self._written_with = facts
@@ -53,7 +83,7 @@ class Sample:
         result = self.job.run(checkpoint="job.ckpt", **options)
         self.check(result, "interrupted", exact=not self.job.uses_blas)
         # The release's report of three dark runs gave the part of the first run alone.
-        runs = 3 if self.folder.name == "darks" else 1
+        runs = 3 if self.folder.name == "darks" and self.is_of_the_first else 1
         assert result.report.resumed == pytest.approx(self.facts["resumed"] / runs)
         assert set(jobs.NOTED) <= set(self.facts["noted"]["interrupted"])
         return result
@@ -67,7 +97,8 @@ class Sample:
 
 
 @pytest.fixture
-def sample(name, samples, facts, tmp_path, monkeypatch):
+def sample(name, samples, tmp_path, monkeypatch):
+    facts = facts_of(samples)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "inputs").symlink_to(samples / "inputs")
     # The digest of a plan of version 1 names NumPy's version, as part of each slot's type.
@@ -80,12 +111,12 @@ def sample(name, samples, facts, tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)  # Some checkpoints are large.
 
 
-@pytest.mark.parametrize("name", jobs.JOBS)
+@cases(ALL, keep=is_right)
 def test_an_interrupted_checkpoint_resumes_with_its_work_kept(sample):
     sample.resume()
 
 
-@pytest.mark.parametrize("name", ["every-reducer", "owned-by-group", "write-parts", "chain"])
+@cases(["users-reducers", "owned-by-group", "write-parts", "chain"])
 def test_a_checkpoint_resumes_on_several_workers(sample):
     sample.resume(backend="processes", workers=2)
 
@@ -94,7 +125,7 @@ class Stop(Exception):
     pass
 
 
-@pytest.mark.parametrize("name", ["hdf5", "owned-by-region", "cell-by-cell", "write-parts"])
+@cases(["hdf5", "owned-by-region", "cell-by-cell", "write-parts"])
 def test_a_resumed_checkpoint_survives_a_second_interruption(sample):
     def stop(done, total):
         if done >= 0.7 * total:
@@ -108,7 +139,7 @@ def test_a_resumed_checkpoint_survives_a_second_interruption(sample):
     assert result.report.resumed > sample.facts["resumed"]
 
 
-@pytest.mark.parametrize("name", [*jobs.REDUCERS, *jobs.WRITES, "darks", "find-hits", "scan"])
+@cases([*jobs.REDUCERS, *jobs.WRITES, "darks", "find-hits", "scan"], keep=is_right)
 def test_a_finished_checkpoint_gives_its_result_again(sample):
     sample.restore("finished")
     result = sample.job.run(checkpoint="job.ckpt")
@@ -116,13 +147,14 @@ def test_a_finished_checkpoint_gives_its_result_again(sample):
     assert result.report.resumed == 1
 
 
-@pytest.mark.parametrize("name", commands.COMMANDS)
+@both
+@pytest.mark.parametrize("name", sorted(commands.COMMANDS.keys() - CORRECTED))
 def test_a_command_finds_its_finished_checkpoint(sample, name):
     sample.restore("finished")
     sample.check(commands.run(name), "finished")
 
 
-@pytest.mark.parametrize("name", ["hdf5"])
+@cases(["hdf5"])
 def test_a_checkpoint_is_still_refused_for_another_job(sample):
     sample.restore("interrupted")
     with pytest.raises(tm.CheckpointError, match="seed changed"):
@@ -131,26 +163,52 @@ def test_a_checkpoint_is_still_refused_for_another_job(sample):
         jobs.collect(jobs.stored("counts"), checkpoint="job.ckpt")
 
 
-@pytest.mark.parametrize("name", CACHED)
+@cases(ALL, keep=is_cached)
 def test_a_whole_cache_replays_without_running_its_steps(sample):
     sample.replay("whole")
     assert jobs.NOTED == []
 
 
-@pytest.mark.parametrize("name", CACHED)
+@cases(["agipd", "apply", "filter", "correct", "outer-join", "places"], keep=is_cached)
 def test_a_half_filled_cache_is_completed(sample):
     sample.replay("half")
 
 
-@pytest.mark.parametrize("name", CACHED)
-def test_a_cache_opens_without_its_source(sample, name, request):
-    if name in ("run-folder", "run", "run-source", "run-key", "outer-join"):
-        reason = "a reduction stores nothing for trains without data, so the cache is incomplete"
-        request.applymarker(pytest.mark.xfail(raises=tm.DataError, strict=False, reason=reason))
+@cases(ALL, keep=lambda release, name: JOBS[release][name].cached)
+def test_a_cache_opens_without_its_source(sample, release, name):
+    if release == FIRST and name in ("run", "outer-join"):
+        # It stored no block for trains that lack the reduced field. Only the source has the rest.
+        with pytest.raises(tm.DataError, match="lacks 2 of 8 trains. Complete it with a pass"):
+            tm.chunks(sample.folder / "whole" / "cache")
+        return
     sample.check(jobs.collect(tm.chunks(sample.folder / "whole" / "cache")), "whole")
 
 
-@pytest.mark.parametrize("name", [*jobs.REDUCERS, *jobs.WRITES, *jobs.KERNELS])
+@pytest.mark.parametrize("release", [LAST])
+@pytest.mark.parametrize("name", later_jobs.FOLLOWERS)
+def test_a_follower_goes_on_with_its_work_kept(sample, name):
+    sample.restore("interrupted")
+    with pytest.raises(tm.CheckpointError, match="seed changed"):
+        later_jobs.follow(name, True, checkpoint="job.ckpt", seed=1)
+    for _ in range(2):  # The second time, from a checkpoint in today's format.
+        sample.check(later_jobs.follow(name, True, checkpoint="job.ckpt"), "interrupted", False)
+
+
+@cases(["correct", "users-step", "photons", "roi", "apply"])
+def test_a_checkpoint_is_refused_after_a_change_to_a_step(sample, name):
+    changed = {
+        "correct": lambda: jobs.raw().apply_frames(kernels.Correct(jobs.constants(), stage=0)),
+        "users-step": lambda: jobs.labelled().apply_frames(jobs.Subtract(jobs.numbers(4) + 1)),
+        "photons": lambda: jobs.stored().apply_frames(kernels.Photons(0.5, mask=1 - np.eye(4))),
+        "roi": lambda: jobs.stored().roi(np.s_[0:2]).roi(np.s_[:, [0, 3]]),
+        "apply": lambda: jobs.stored().apply(jobs.above(1.6)),
+    }
+    sample.restore("interrupted")
+    with pytest.raises(tm.CheckpointError, match="another job"):
+        jobs.collect(changed[name](), checkpoint="job.ckpt")
+
+
+@cases([*jobs.REDUCERS, *jobs.WRITES, *jobs.KERNELS], [LAST], is_right)
 def test_a_fresh_run_agrees_with_the_release(sample):
     sample.check(sample.job.run(), "fresh", exact=False)
 
@@ -171,37 +229,45 @@ def another_release(monkeypatch):
     replace("99.0.0", number)
 
 
-@pytest.mark.parametrize("name", ["every-reducer", "write-small", "apply", "correct"])
+@cases(["where", "write-small", "apply", "correct"])
 def test_a_checkpoint_resumes_under_another_release_number(sample, another_release):
     for dataset in sample.resume().values():
         assert json.loads(dataset.attrs["versions"])["trainmap"] == another_release
 
 
-@pytest.mark.parametrize("name", ["agipd", "apply", "correct"])
+@cases(["agipd", "apply", "correct"])
 def test_a_cache_replays_under_another_release_number(sample, another_release):
     sample.replay("whole")
 
 
-@pytest.mark.parametrize("name", [*jobs.REDUCERS, "agipd", "table", "azimuthal", "scan", "xpcs"])
+@cases([*jobs.REDUCERS, "agipd", "table", "azimuthal", "darks", *ANALYSES])
 def test_a_saved_result_loads(sample):
     result = tm.load(sample.folder / "finished" / "result.h5")
     sample.check(result, "finished")
     assert result.report.backend == "serial" and result.report.shares > 1
 
 
-@pytest.mark.parametrize("name", ["every-reducer"])
+@cases(["every-reducer"])
 def test_a_saved_result_combines_with_a_new_one(sample):
     old, new = tm.load(sample.folder / "finished" / "result.h5"), sample.job.run()
     names = [name for name in old if name not in ("median", "quantile")]
     parts = [tm.Result({name: each[name] for name in names}, each.report) for each in (old, new)]
-    both = tm.combine(parts)
-    np.testing.assert_allclose(both["sum"]["sum"], old["sum"]["sum"] + new["sum"]["sum"])
-    np.testing.assert_allclose(both["mean"]["mean"], both["sum"]["sum"] / both["sum"]["count"])
-    np.testing.assert_array_equal(both["min"]["min"], old["min"]["min"])
-    assert both["rows"].sizes["trainId"] == 2 * old["rows"].sizes["trainId"]
+    total = tm.combine(parts)
+    np.testing.assert_allclose(total["sum"]["sum"], old["sum"]["sum"] + new["sum"]["sum"])
+    np.testing.assert_allclose(total["mean"]["mean"], total["sum"]["sum"] / total["sum"]["count"])
+    np.testing.assert_array_equal(total["min"]["min"], old["min"]["min"])
+    assert total["rows"].sizes["trainId"] == 2 * old["rows"].sizes["trainId"]
 
 
-@pytest.mark.parametrize("name", jobs.WRITES)
+@cases(ANALYSES, [LAST])
+def test_the_saved_result_of_an_analysis_combines(sample):
+    old = tm.load(sample.folder / "finished" / "result.h5")
+    together = tm.combine([old, old])
+    assert together.keys() == old.keys()
+    assert together.report.processed == 2 * old.report.processed
+
+
+@cases(jobs.WRITES)
 def test_an_output_opens_as_a_source(sample):
     source = tm.hdf5(sample.folder / "finished" / "out.h5")
     expected = values.load(sample.folder / "finished.npz")
@@ -211,7 +277,7 @@ def test_an_output_opens_as_a_source(sample):
         np.testing.assert_array_equal(rows["trainId"], expected["output: trainId"])
 
 
-@pytest.mark.parametrize("name", ["write-parts"])
+@cases(["write-parts"])
 def test_an_output_is_replaced_together_with_its_parts(sample):
     sample.restore("finished")
     old_parts = list(Path("out.h5.parts").rglob("*.h5"))
@@ -219,6 +285,7 @@ def test_an_output_is_replaced_together_with_its_parts(sample):
     assert old_parts and not any(part.exists() for part in old_parts)
 
 
+@both
 def test_constants_load(samples):
     path = samples / "inputs" / "constants.h5"
     constants = kernels.Constants.load(path)
@@ -231,6 +298,7 @@ def test_constants_load(samples):
     assert constants.layout.gain == "plane" and constants.units == "photons"
 
 
+@both
 def test_chunks_open_and_take_further_records(samples, tmp_path):
     folder = shutil.copytree(samples / "inputs" / "chunks", tmp_path / "chunks")
     with tm.ChunkWriter(folder) as writer:

@@ -1,4 +1,4 @@
-"""The names, signatures and flags of release 0.1.0 stay. More may be added."""
+"""The names, signatures and flags of the releases stay. More may be added."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from release import surface
 
-RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
+# The last release was tested to keep all of the one before.
+RELEASED = json.loads(Path(__file__).with_name("surface-452db06.json").read_text())
 
 
 def public(name):

@@ -1,4 +1,4 @@
-"""Have release 0.1.0 (commit 5be12cd) write samples.tar.xz and surface.json.
+"""Have a release write samples-COMMIT.tar.xz and surface-COMMIT.json.
 
 Run it from the folder `tests`, with the Python of an environment that has that commit installed:
 
@@ -11,7 +11,7 @@ The archive holds `inputs`, `facts.json`, and for each job:
     NAME/whole, half    a complete cache of its source, and one of the first half
     NAME/*.npz          what the release itself made of each, and of a fresh run
 
-A command has only the finished checkpoint and its result.
+A command has only the finished checkpoint and its result, and a follower the interrupted one.
 """
 
 import contextlib
@@ -27,11 +27,15 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from release import commands, inputs, jobs, surface, values
+from release import commands, inputs, jobs, later_jobs, surface, values
 
 import trainmap as tm
 
-COMMIT = "5be12cd"
+RELEASES = ("5be12cd", "452db06")
+DESCRIBE = ["git", "-C", Path(tm.__file__).parent, "describe", "--always", "--dirty", "--abbrev=7"]
+COMMIT = subprocess.run(DESCRIBE, capture_output=True, text=True).stdout.strip()
+JOBS = jobs.JOBS if COMMIT == "5be12cd" else jobs.JOBS | later_jobs.JOBS
+FOLLOWERS = {} if COMMIT == "5be12cd" else later_jobs.FOLLOWERS
 FOLDER = Path(__file__).resolve().parent
 LIBRARIES = ("numpy", "pandas", "xarray", "h5py", "zarr", "pyFAI", "numba", "extra_data")
 
@@ -63,10 +67,10 @@ def write_inputs(root):
 
 
 def store_work(root):
-    for name, job in jobs.JOBS.items():
+    for name, job in JOBS.items():
         print("storing", name, flush=True)
         with within(root, root / name / "interrupted"), contextlib.suppress(Interrupted):
-            if job.planned:
+            if job.planned and COMMIT == "5be12cd":
                 plan = repr(tm.plan(job.reducers(), job.source()))
                 assert job.planned in plan, plan
             job.run(checkpoint="job.ckpt", checkpoint_every=0, progress=stop_halfway)
@@ -88,6 +92,13 @@ def store_commands(root):
             np.savez(root / name / "finished.npz", **values.of_result(commands.run(name)))
 
 
+def store_followers(root):
+    for name in FOLLOWERS:
+        with within(root, root / name / "interrupted"):
+            later_jobs.follow(name, False, checkpoint="job.ckpt", checkpoint_every=0)
+            shutil.rmtree("growing")
+
+
 def alter_inputs(root):
     inputs.alter(root / "inputs")
 
@@ -98,15 +109,27 @@ def outcome(result):
 
 
 def record_outcomes(root):
-    facts = {name: record(root, name, job) for name, job in jobs.JOBS.items()}
+    facts = {name: record(root, name, job) for name, job in JOBS.items()}
     for name in commands.COMMANDS:
         with tempfile.TemporaryDirectory() as folder, within(root, Path(folder)):
             fresh = values.of_result(commands.run(name))
         assert values.differing(fresh, values.load(root / name / "finished.npz")), name
         facts[name] = ties(root / name / "finished")
+    for name in FOLLOWERS:
+        facts[name] = record_follower(root, name)
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     about = {"python": list(sys.version_info[:2]), "libraries": versions, "jobs": facts}
     (root / "facts.json").write_text(json.dumps(about, indent=1))
+
+
+def record_follower(root, name):
+    with tempfile.TemporaryDirectory() as copy, within(root, Path(copy)):
+        fresh = values.of_result(later_jobs.follow(name, True))
+        shutil.copy(root / name / "interrupted" / "job.ckpt", copy)
+        resumed = values.of_result(later_jobs.follow(name, True, checkpoint="job.ckpt"))
+    assert values.differing(resumed, fresh, exact=False), name
+    np.savez(root / name / "interrupted.npz", **resumed)
+    return ties(root / name / "interrupted")
 
 
 def record(root, name, job):
@@ -148,10 +171,11 @@ def ties(folder):
     entries = {}
     for path in filter(Path.is_file, folder.glob("job.ckpt*")):
         with np.load(path) as file:
-            entries |= json.loads(file["meta.json"])["header"]["identity"]
+            meta = json.loads(file["meta.json"])
+            entries |= meta.get("header", meta)["identity"]
     text = " ".join(entries.values())
     return {
-        "bytecode": any(label.startswith("the code of") for label in entries),
+        "bytecode": any(label.lstrip("+").startswith("the code of") for label in entries),
         "libraries": [n for n in LIBRARIES if f"{n} {importlib.metadata.version(n)}" in text],
     }
 
@@ -161,17 +185,15 @@ def pack(root):
         owner = {"uid": 0, "gid": 0, "uname": "", "gname": ""}
         return member.replace(**owner, mtime=int(member.mtime), deep=False)
 
-    with tarfile.open(FOLDER / "samples.tar.xz", "w:xz", preset=7) as archive:
+    with tarfile.open(FOLDER / f"samples-{COMMIT}.tar.xz", "w:xz", preset=7) as archive:
         for path in sorted(root.iterdir()):
             archive.add(path, path.name, filter=anonymous)
 
 
 def main():
-    command = ["git", "-C", Path(tm.__file__).parent, "describe", "--always", "--dirty"]
-    installed = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    if not installed.startswith(COMMIT) or installed.endswith("dirty"):
-        sys.exit(f"Only commit {COMMIT} may write the samples, and this is {installed or 'none'}.")
-    surface.write(FOLDER / "surface.json")
+    if COMMIT not in RELEASES:
+        sys.exit(f"Only {RELEASES} may write samples, and this is {COMMIT or 'no commit'}.")
+    surface.write(FOLDER / f"surface-{COMMIT}.json")
     warnings.filterwarnings("ignore", "1 train was skipped")
     with tempfile.TemporaryDirectory() as root:
         # A process for each stage, so that none remembers the files as they were before.
@@ -179,6 +201,7 @@ def main():
             write_inputs,
             store_work,
             store_commands,
+            store_followers,
             alter_inputs,
             record_outcomes,
             pack,
