@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from .columns.field import Name
 from .columns.source import Kernel, Source
-from .pulses import per_pulse
+from .pulses import choose, per_pulse
 from .pulses.recorded import RecordedFrames
-from .runtime.handles import close_files
 from .runtime.public import suggests_options
+from .runtime.workspace import Workspace
 from .steps import apply, batches, choose_trains, fields, frames, order, roi, row_windows
 from .steps.apply_frames import apply_frames
 from .steps.arguments import count, field_names, function, new_names, summary
@@ -104,7 +104,7 @@ class Functor(Source):
         >>> [data for index, train_id, data in source]
         [array([1, 2]), array([4, 5])]
         """
-        build = functools.partial(frames.frames, which=which, field=field)
+        build = functools.partial(choose.frames, which=which, field=field)
         return self._derive(build, f".frames({summary(which)})", empties=True)
 
     @suggests_options()
@@ -140,7 +140,7 @@ class Functor(Source):
         """Turn an array with a slot for each pulse, such as the XGM's, into one row a frame.
 
         By default frame ``k`` of a train gets slot ``k``. Frames keep their slots when others
-        have been left out.
+        have been left out. A slot with padding gives NaN, and vetoed frames go by their pulse IDs.
 
         Parameters
         ----------
@@ -332,10 +332,8 @@ class Functor(Source):
         >>> source.where("split", "train").train_ids, source.where("x", lambda x: x > 2).train_ids
         (array([0, 2]), array([2]))
         """
-        try:
+        with Workspace():
             positions = choose_trains.matching(self._bind(), field, test)
-        finally:
-            close_files()
         return self._take(positions, f".where({field!r}, {summary(test)})")
 
     @suggests_options()

@@ -8,13 +8,13 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values
-from ..columns.field import Field
 from ..columns.identity import Identity
 from ..columns.objects import Loose
 from ..columns.traits import Traits
 from ..runtime.arrays import Array, concatenate, expand, starts
 from ..runtime.buffers import private_copy, scratch
 from .filling import Blocks, CachedTrains
+from .manifest import field_of
 
 
 def bundle_of(blocks: Blocks) -> Bundle:
@@ -58,7 +58,7 @@ class Cached(Column):
 
     def __init__(self, blocks: Blocks, part: int) -> None:
         about = blocks.manifest["columns"][part]
-        field = Field(**about["field"] | {"dtype": about["field"]["dtype"].dtype})
+        field = field_of(about)
         own = Traits()
         if about["rows"] is None:  # Otherwise the manifest holds the rows themselves.
             own = Traits(computes=True, opaque=blocks.manifest["opaque"], stores=(_WholeBlocks(),))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import importlib
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypedDict
@@ -11,7 +13,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle, cut, train_bytes
 from ..columns.column import Column, Selection, walk
-from ..columns.field import Name
+from ..columns.field import Field, Name
 from ..columns.frames import NUMBERS, identities_for
 from ..columns.identity import Identity, Label
 from ..columns.source import Source
@@ -219,15 +221,34 @@ def _describe(column: Column) -> AboutPart:
         index, row = expand(most)
         numbers = column.numbers(index, row)
         numbers = None if np.array_equal(numbers, row) else numbers
-    field = column.field
     return {
-        "field": vars(field) | {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)},
+        "field": _to_plain(column.field),
         "counts": column.counts,
         "most": most,
         "numbers": numbers,
         "loose": _is_loose(column),
         "rows": None,
     }
+
+
+def _to_plain(field: Field) -> dict[str, Any]:
+    plain = {each.name: getattr(field, each.name) for each in dataclasses.fields(Field)}
+    plain |= {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)}
+    if hasattr(field, "stored_dtype"):
+        plain["cleaned"] = None if field.stored_dtype is None else np.empty(0, field.stored_dtype)
+    return plain
+
+
+def field_of(about: AboutPart) -> Field:
+    """The field of a part, as it was before it was cached."""
+    arguments = about["field"] | {"dtype": about["field"]["dtype"].dtype}
+    if "cleaned" not in arguments:
+        return Field(**arguments)
+    # A detector step has applied the mask, and the steps after the cache must not apply it again.
+    stored = arguments.pop("cleaned")
+    kind: type[Field] = importlib.import_module("trainmap.kernels.pixels").Cleaned
+    arguments["stored_dtype"] = None if stored is None else stored.dtype
+    return kind(**arguments)
 
 
 def _is_loose(column: Column) -> bool:
