@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--peers", nargs="*", default=CONTENDERS, choices=CONTENDERS)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cold-repeats", type=int, default=3)
+    parser.add_argument("--baseline", help="the Python of another version of trainmap, to race it")
     arguments = parser.parse_args()
     names = arguments.names or [*JOBS, *CHECKS]
     if unknown := set(names) - {*JOBS, *CHECKS}:
@@ -31,7 +32,8 @@ def main():
     def measure(name):
         if name in JOBS:
             wanted = {"trainmap", *arguments.peers}
-            races[name] = result = race(name, wanted, arguments.repeats, arguments.cold_repeats)
+            repeats = arguments.repeats, arguments.cold_repeats
+            races[name] = result = race(name, wanted, *repeats, arguments.baseline)
             times = (f"{each} {median(result, each):.3f}" for each in result["contenders"])
             print(f"{name}: {', '.join(times)}", flush=True)
         else:

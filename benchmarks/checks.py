@@ -1,8 +1,9 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine, follow, joins, loops, memory, true_size
+from . import clusters, engine, follow, joins, loops, memory, true_size, ways
 
 CHECKS = {
+    "ways": ways.checks,
     "start": engine.start,
     "faults": engine.faults,
     "scaling": engine.scaling,

@@ -24,10 +24,36 @@ RUNS = {
     "small": {"detector": None, "trains": 20_000, "trains_per_file": 500},
     "sixteen": {"kind": "dark", "trains": 80, "frames": 8, "modules": 16},
     "agipd": {"kind": "raw", "trains": 48, "frames": 16, "modules": 16},
+    "agipd-stages": {"kind": "raw", "trains": 48, "frames": 16, "modules": 16},
+    "proc": {"kind": "corrected", "trains": 32, "frames": 16, "modules": 16},
+    "counts": {"kind": "photons", "trains": 32, "frames": 16, "modules": 16, "rate": 0.01},
     "holes": {"kind": "raw", "trains": 600, "frames": 352, "modules": 16, "holes": True},
     "jungfrau": {"detector": "jungfrau", "kind": "corrected", "trains": 64, "frames": 16},
     "files": {"detector": None, "trains": 100_000, "trains_per_file": 100},
 }
+
+
+def raise_stages(image, planted, module):
+    """Put 3 % of the pixels of each frame into the second or the third gain stage."""
+    rng, frames = np.random.default_rng(module), image["data"]
+    thresholds = planted.thresholds[:, :, module].reshape(2, planted.thresholds.shape[1], -1)
+    for row in range(len(frames)):
+        levels = frames[row, 1]
+        at = rng.choice(levels.size, levels.size * 3 // 100, replace=False)
+        levels.flat[at] = thresholds[at % 2, row % thresholds.shape[1], at] + 2
+        frames[row, 1] = levels
+
+
+def vary_masks(image, planted, module):
+    """Flag 20 more pixels in each frame, as the facility flags values that are out of range."""
+    rng, masks = np.random.default_rng(module), image["mask"]
+    for row in range(len(masks)):
+        mask = masks[row]
+        mask.flat[rng.integers(mask.size, size=20)] |= 1 << 14
+        masks[row] = mask
+
+
+CHANGES = {"agipd-stages": raise_stages, "proc": vary_masks, "counts": vary_masks}
 
 
 @functools.cache
@@ -36,6 +62,11 @@ def truth(name):
     if not (folder / "truth.pickle").exists():
         shutil.rmtree(folder, ignore_errors=True)
         written = tm.testing.write_run(folder, **RUNS[name])
+        if name in CHANGES:
+            for module, source in enumerate(written.sources):
+                for path in folder.glob(f"*AGIPD{module:02d}*.h5"):
+                    with h5py.File(path, "r+") as file:
+                        CHANGES[name](file[f"INSTRUMENT/{source}/image"], written, module)
         (folder / "truth.pickle").write_bytes(pickle.dumps(written))
         os.sync()
     return pickle.loads((folder / "truth.pickle").read_bytes())

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import multiprocessing
 import statistics
+import sys
 import warnings
 
 from . import data
@@ -49,8 +50,9 @@ def serve(name, contender, pipe):
 
 
 class Runner:
-    def __init__(self, name, contender):
+    def __init__(self, name, contender, python=None):
         spawn = multiprocessing.get_context("spawn")
+        spawn.set_executable(python or sys.executable)
         self.pipe, theirs = spawn.Pipe()
         self.process = spawn.Process(target=serve, args=(name, contender, theirs))
         self.process.start()
@@ -67,8 +69,11 @@ class Runner:
         self.process.join()
 
 
-def race(name, wanted, repeats, cold_repeats):
-    """The figures of each contender, once all have given the same answer."""
+def race(name, wanted, repeats, cold_repeats, baseline=None):
+    """The figures of each contender, once all have given the same answer.
+
+    `baseline` is the Python of another version of trainmap, which then takes part.
+    """
     job = JOBS[name]()
     job.setup()
     names = [each for each in CONTENDERS if each in wanted and getattr(job, each, None)]
@@ -79,6 +84,9 @@ def race(name, wanted, repeats, cold_repeats):
         runners = {
             each: stack.enter_context(contextlib.closing(Runner(name, each))) for each in names
         }
+        if baseline is not None:
+            other = Runner(name, "trainmap", baseline)
+            runners["baseline"] = stack.enter_context(contextlib.closing(other))
         if job.bare_read:
             job.bare_read()
         figures, ours = {}, None

@@ -43,6 +43,9 @@ def render(results):
     results = list(results.values())
     others = [*PEERS, "bare_read"]
     titles = [*PEERS.values(), "bare read"]
+    if any("baseline" in each["contenders"] for each in results):
+        others.append("baseline")
+        titles.append("baseline")
     warm = table(
         [
             "job",

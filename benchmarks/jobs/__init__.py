@@ -1,9 +1,17 @@
 """The jobs that trainmap and its peers all run."""
 
-from . import formats, frames, raw, whole_detector
+from . import composed, formats, frames, raw, whole_detector
 
 JOBS = {
     "chain": whole_detector.Chain,
+    "stages": composed.OtherStages,
+    "photons": composed.Photons,
+    "histograms": composed.Histograms,
+    "function": composed.PlainFunction,
+    "step": composed.OwnStep,
+    "map": composed.MapKernel,
+    "proc": composed.CorrectedFiles,
+    "counts": composed.CountedFiles,
     "profiles": whole_detector.Profiles,
     "sixteen": whole_detector.MeanStd,
     "meanstd": raw.MeanStd,
@@ -16,7 +24,6 @@ JOBS = {
     "roi": frames.Roi,
     "small": frames.SmallTrains,
     "uneven": frames.Uneven,
-    "masked": formats.Masked,
     "jungfrau": formats.Jungfrau,
     "bitshuffle": formats.Bitshuffle,
 }

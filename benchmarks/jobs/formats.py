@@ -4,7 +4,6 @@ import h5py
 import numpy as np
 
 import trainmap as tm
-from trainmap import kernels
 
 from .. import data
 from ..data import WORKERS
@@ -37,32 +36,6 @@ class Deflate(Job):
         from libertem.udf.sum import SumUDF
 
         return [sum(part["intensity"].data for part in self.libertem_run(SumUDF()))]
-
-
-class Masked(Job):
-    title, run = "sum of photon counts under their mask", "photons"
-
-    @property
-    def nbytes(self):
-        return 3 * int(self.frames.nbytes)
-
-    def trainmap(self):
-        source = tm.trains(data.run(self.run)[self.frames.source])
-        source = source.apply_frames(kernels.Mask(field="image.data"))
-        total = tm.reduce({"s": tm.Sum("image.data")}, source, workers=WORKERS)["s"]
-        return total["sum"].values, total["count"].values
-
-    def pasha(self):
-        ctx, name = context(), self.frames.source
-        total, count = (ctx.alloc(self.shape, np.int64, per_worker=True) for _ in range(2))
-
-        def kernel(worker, index, train_id, train):
-            good = train[name]["image.mask"] == 0
-            total[worker] += (train[name]["image.data"] * good).sum(axis=0, dtype=np.int32)
-            count[worker] += good.sum(axis=0, dtype=np.int32)
-
-        ctx.map(kernel, data.run(self.run).select({name: {"image.data", "image.mask"}}))
-        return total.sum(axis=0), count.sum(axis=0)
 
 
 class Jungfrau(Job):

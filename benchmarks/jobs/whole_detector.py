@@ -16,10 +16,12 @@ from .raw import add_moments, compiled_chain, correct, moments, numpy_chain
 
 
 class Detector(Job):
+    raw = True
+
     def setup(self):
         super().setup()
         run = data.run(self.run)
-        self.detector = AGIPD1M(run, raw=True)
+        self.detector = AGIPD1M(run, raw=self.raw)
         self.keys = [run[name, "image.data"] for name in data.truth(self.run).sources]
         self.cells = self.frames.shape[0] // self.trains
 
@@ -33,7 +35,7 @@ class Detector(Job):
 
 
 class MeanStd(Detector):
-    title, run, floor, goal = "16 modules: mean and std per cell", "sixteen", 4, 8
+    title, run, floor, goal = "raw: mean and std for each cell", "sixteen", 4, 8
     tolerance = 1e-6
 
     def trainmap(self):
@@ -83,18 +85,20 @@ class Corrected(Detector):
             for module in range(len(self.keys))
         ]
 
-    def corrected(self):
+    def corrected(self, change=lambda raw: raw):
         offset, gain, thresholds = self.tables
         cells = range(self.cells)
         constants = kernels.Constants(offset, gain=gain, thresholds=thresholds, cells=cells)
-        return tm.trains(self.detector["image.data"]).apply_frames(kernels.Correct(constants))
+        return change(tm.trains(self.detector["image.data"])).apply_frames(
+            kernels.Correct(constants)
+        )
 
 
 class Chain(Corrected):
-    title, floor, goal = "16 modules: correction + lit pixels + summed image", 3.5, 6
+    title, floor, goal = "raw: correct, lit pixels, sum", 3.5, 6
 
-    def trainmap(self):
-        source = self.corrected().apply_frames(kernels.LitPixels(0.7))
+    def trainmap(self, change=lambda raw: raw):
+        source = self.corrected(change).apply_frames(kernels.LitPixels(0.7))
         result = tm.reduce({"lit": tm.Collect("lit"), "image": tm.Sum()}, source, workers=WORKERS)
         return result["lit"]["value"].values, result["image"]["sum"].values
 
@@ -135,7 +139,7 @@ def correct_numpy(frame, offset, gain, thresholds, cell, photons):
 
 
 class Profiles(Corrected):
-    title, floor, goal = "16 modules: correction + a profile of each frame (pasha + pyFAI)", 6, 12
+    title, floor, goal = "raw: correct, a profile of each frame (pasha + pyFAI)", 6, 12
     bins = 300
 
     def setup(self):
