@@ -33,7 +33,7 @@ class PatientFile(io.FileIO):
 
     def check(self) -> None:
         if self.error is not None:
-            raise self.error from None
+            raise OSError(*self.error.args) from None
 
     def truncate(self, size: int | None = None) -> int:
         try:

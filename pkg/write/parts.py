@@ -1,4 +1,4 @@
-"""A worker's side of `Write`: the rows of one share, as an HDF5 file of their own."""
+"""A worker's side of `Write`: the rows of one share, as an HDF5 file for the caller to copy."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ class Parts:
         The datasets for each row's train, and for a frame's place and pulse ID.
     small
         A share with no more bytes than this hands back its rows, and writes no part.
+    resumable
+        Whether a later call may need the parts, which must then survive a power cut.
     """
 
     folder: Path
@@ -42,16 +44,21 @@ class Parts:
     labels: tuple[str, ...]
     storage: Storage
     small: int
+    resumable: bool
 
     @contextlib.contextmanager
     def __call__(self, share: int) -> Iterator[_Attempt]:
-        with contextlib.suppress(_Discarded), contextlib.ExitStack() as stack:
+        with contextlib.suppress(Discarded), contextlib.ExitStack() as stack:
             yield _Attempt(self, share, stack)
-            raise _Discarded  # A part that is still open has no receipt.
+            raise Discarded  # A part that is still open has no receipt.
 
     def files(self) -> tuple[str, ...]:
         """What a worker on another node must be able to see."""
         return (str(self.folder),)
+
+    def path_of(self, receipt: Arrays) -> Path:
+        """Where a share's part is, which may be in the folder of an earlier call."""
+        return self.folder.parent / str(receipt["name"])
 
     def columns(self, batch: Batch) -> Arrays:
         """A batch's rows for each dataset. Masks are there only where something is masked."""
@@ -73,8 +80,8 @@ class Parts:
         return columns
 
 
-class _Discarded(Exception):
-    pass
+class Discarded(Exception):
+    """Ends the block of a new file so that the file does not get its name."""
 
 
 class _Attempt:
@@ -104,13 +111,15 @@ class _Attempt:
             self._held.append(columns)
         if self._bytes > self._parts.small:
             if self._table is None:
-                file = self._stack.enter_context(new_file(self._path))
-                self._table = self._stack.enter_context(GrowingDatasets(file, self._parts.storage))
+                part = new_file(self._path, durable=self._parts.resumable)
+                self._table = GrowingDatasets(self._stack.enter_context(part), self._parts.storage)
             while self._held:
                 self._table.append(self._held.pop(0))
 
     def receipt(self) -> Arrays:
         """The part's name and size, the rows of each train, and the names of its datasets."""
+        if self._table is not None:
+            self._table.finish()
         self._stack.close()
         none = np.empty(0, np.int64)
         index, counts = map(np.concatenate, zip((none, none), *self._trains, strict=True))

@@ -1,10 +1,13 @@
-"""The caller's side of `Write`: publishing the file, and keeping the folder of parts tidy."""
+"""The caller's side of `Write`: gathering the workers' parts into one file, and tidying up.
+
+Parts are copied in the order of their shares while the workers go on, and their chunks stay
+compressed. Each is then removed, unless a checkpoint may need it for a later call.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import shutil
@@ -13,20 +16,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..functors.errors import DataError
-from ..functors.files.commit import commit
+from ..functors.files.commit import commit, explained, refuse_existing
 from ..functors.runtime.arrays import Array
 from ..functors.sources.written import FORMAT
 from ..reducers.base import Arrays
 from . import contents
-from .parts import Parts
-from .table import new_file
+from .parts import Discarded, Parts
+from .table import GrowingDatasets, new_file
 
 if TYPE_CHECKING:
     import h5py
     import xarray
 
-# Each call writes its parts to a folder of its own. One of these files in it says that no output
-# uses them yet. A folder without is never removed on a guess: its output may have been renamed.
+# Each call has a folder of its own for its parts, with one of these files in it. A folder with
+# neither is never removed: it holds the rows of an output of release 0.1.0, or of a copy of that.
 _UNFINISHED, _RESUMABLE = "unfinished", "resumable"
 _FOLDER = re.compile(r"[0-9a-f]{12}")
 
@@ -38,37 +41,31 @@ def parts_folder(path: Path) -> Path:
 
 @dataclasses.dataclass(frozen=True)
 class Destination:
-    """The file to make.
-
-    Attributes
-    ----------
-    single_file
-        Whether the parts are copied into it and then removed.
-    complete
-        Adds to the file once it has its rows, and before it gets its name.
-    """
+    """The file to make. `complete` adds to it once it has its rows, and before it gets its name."""
 
     path: Path
     overwrite: bool
-    single_file: bool
     complete: Callable[[h5py.File], None]
 
 
 class OpenWrite:
     """The `OpenSink` of `Write`. Use it as a context, with the right to write the file in hand."""
 
-    def __init__(self, destination: Destination, writers: Parts, resumable: bool) -> None:
+    def __init__(self, destination: Destination, writers: Parts) -> None:
         self.writers = writers
         self._destination = destination
         self._path = destination.path
         self._root = writers.folder.parent
-        self._resumable = resumable
         self._published = False
+        self._draft = contextlib.ExitStack()  # Closing it gives the file its name.
+        self._table: GrowingDatasets | None = None
+        self._taken: list[Arrays] = []
 
     def __enter__(self) -> OpenWrite:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._discard_draft()
         folder = self.writers.folder
         with contextlib.suppress(OSError):
             if (folder / _UNFINISHED).exists() or os.listdir(folder) == [_RESUMABLE]:
@@ -78,54 +75,51 @@ class OpenWrite:
 
     def resume(self, receipts: Sequence[Arrays], finished: bool) -> None:
         if finished and receipts:
-            self._published = _describe(self._path)[0] == contents.output_id(receipts)
+            self._published = _id_of(self._path) == contents.output_id(receipts)
         if not self._published:
-            self._check_free()
-        if not self._destination.single_file:
-            self._check_parts(receipts, "Put it back, or delete the checkpoint to start again.")
-        elif not self._published:
-            advice = (
-                "Parts are removed once the file is complete. If that has been moved, put it back. "
-                "Otherwise delete the checkpoint to start again."
-            )
-            self._check_parts(receipts, advice)
-        for folder in self._folders():
-            if (folder / _UNFINISHED).exists():
-                _remove(folder)
+            if not self._destination.overwrite:
+                refuse_existing(self._path)
+            advice = "Put it back, or delete the checkpoint to start again."
+            if finished:
+                advice = (
+                    "Parts are removed once the file is complete. If that has been moved, put it "
+                    "back. Otherwise delete the checkpoint to start again."
+                )
+            for receipt in receipts:
+                self._check_part(receipt, advice)
+        self._remove_folders(_UNFINISHED)
         if not finished:
-            with commit(self.writers.folder / (_RESUMABLE if self._resumable else _UNFINISHED)):
+            marker = _RESUMABLE if self.writers.resumable else _UNFINISHED
+            with commit(self.writers.folder / marker, overwrite=False):
                 pass
+            if self._path.exists():  # The rows may be as private as those that they replace.
+                with contextlib.suppress(PermissionError):
+                    self.writers.folder.chmod(0o700)
+
+    def take(self, receipts: Sequence[Arrays]) -> None:
+        """Copy the shares that are done into the file, unless they are there already."""
+        if self._taken and not (receipts and receipts[0] is self._taken[0]):
+            self._discard_draft()  # All shares run again, without some skipped trains.
+        for receipt in receipts[len(self._taken) :]:
+            self._check_part(receipt, "Do the workers and the caller see the same folder?")
+            table = self._open_table(receipts)
+            with explained(self._path):
+                contents.add_share(table, self.writers, receipt)
+            self._taken.append(receipt)
+            if receipt["size"]:
+                table.file.start_syncing()
+                if not self.writers.resumable:
+                    self.writers.path_of(receipt).unlink()
 
     def publish(self, receipts: Sequence[Arrays], facts: Mapping[str, str | Array]) -> None:
-        # The parts that the output goes on using, each as "folder/file".
-        linked = [str(receipt["name"]) for receipt in receipts if receipt["size"]]
-        if self._destination.single_file:
-            linked = []
-        used = {name.partition("/")[0] for name in linked}
-        replaced = _describe(self._path)[1] & {folder.name for folder in self._folders()}
         if not self._published:
-            self._check_free()
-            self._check_parts(receipts, "Do the workers and the caller see the same folder?")
-            with new_file(self._path) as file:
-                write_rows = contents.link_rows if linked else contents.copy_rows
-                write_rows(file, self.writers, receipts)
-                contents.label(file.root, self.writers, receipts, facts)
-                self._destination.complete(file.root)
-                # With the old output's folders, in case this call is killed before it removes them.
-                file.root.attrs["folders"] = json.dumps(sorted(used | replaced))
-                file.root.flush()
-                file.check()
-                for name in used:
-                    for marker in (_UNFINISHED, _RESUMABLE):
-                        (self._root / name / marker).unlink(missing_ok=True)
-        wanted = {self._root / name for name in linked}
-        for folder in self._folders():
-            if folder.name in used:
-                with contextlib.suppress(OSError):
-                    for leftover in set(folder.iterdir()) - wanted:
-                        leftover.unlink(missing_ok=True)
-            elif folder.name in replaced or (folder / _RESUMABLE).exists():
-                _remove(folder)
+            self.take(receipts)
+            table = self._open_table(receipts)
+            with self._draft:
+                table.finish()
+                contents.label(table.file.root, self.writers, receipts, facts)
+                self._destination.complete(table.file.root)
+        self._remove_folders(_RESUMABLE)
 
     def dataset(self, receipts: Sequence[Arrays], final: bool) -> xarray.Dataset:
         import xarray
@@ -134,35 +128,40 @@ class OpenWrite:
         attrs = {"path": str(self._path)} if final else {}
         return xarray.Dataset({"rows": ("trainId", counts)}, {"trainId": ids}, attrs)
 
-    def _folders(self) -> list[Path]:
-        if not self._root.is_dir():
-            return []
-        return [folder for folder in self._root.iterdir() if _FOLDER.fullmatch(folder.name)]
+    def _open_table(self, receipts: Sequence[Arrays]) -> GrowingDatasets:
+        if self._table is None:
+            draft = new_file(self._path, overwrite=self._destination.overwrite)
+            self._table = GrowingDatasets(self._draft.enter_context(draft), self.writers.storage)
+            contents.begin(self._table, self.writers, receipts)
+        return self._table
 
-    def _check_free(self) -> None:
-        if not self._destination.overwrite and os.path.lexists(self._path):
-            raise FileExistsError(
-                f"{self._path} exists. Choose another path, or pass overwrite=True to replace it "
-                "once the new output is complete."
-            )
+    def _discard_draft(self) -> None:
+        self._table, self._taken = None, []
+        # A full disk, which the draft may tell of once more, has been reported already.
+        with contextlib.suppress(Discarded, OSError), self._draft:
+            raise Discarded
 
-    def _check_parts(self, receipts: Sequence[Arrays], advice: str) -> None:
-        for receipt in receipts:
-            part, size = self._root / str(receipt["name"]), int(receipt["size"])
-            if size and not (part.is_file() and part.stat().st_size == size):
-                what = f"no longer has {size:,} bytes" if part.exists() else "is missing"
-                raise DataError(f"{part}, a part of {self._path}, {what}. {advice}")
+    def _remove_folders(self, marker: str) -> None:
+        for found in list(self._root.glob(f"*/{marker}")):
+            if _FOLDER.fullmatch(found.parent.name):
+                _remove(found.parent)
+
+    def _check_part(self, receipt: Arrays, advice: str) -> None:
+        part, size = self.writers.path_of(receipt), int(receipt["size"])
+        if size and not (part.is_file() and part.stat().st_size == size):
+            what = f"no longer has {size:,} bytes" if part.exists() else "is missing"
+            raise DataError(f"{part}, a part of {self._path}, {what}. {advice}")
 
 
-def _describe(path: Path) -> tuple[str, set[str]]:
-    """The ``id`` and ``folders`` of an output, or nothing for any other file."""
+def _id_of(path: Path) -> str | None:
+    """The ``id`` of an output, or None for any other file."""
     import h5py
 
     foreign = contextlib.suppress(OSError, KeyError, ValueError, TypeError)
     with foreign, open(path, "rb") as raw, h5py.File(raw) as file:
         if file.attrs["format"] == FORMAT:
-            return file.attrs["id"], set(json.loads(file.attrs["folders"]))
-    return "", set()
+            return str(file.attrs["id"])
+    return None
 
 
 def _remove(folder: Path) -> None:

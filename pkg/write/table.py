@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,8 @@ from ..reducers.base import Arrays
 
 if TYPE_CHECKING:
     import h5py
+
+_PADDED = "index/padded/"  # The group with the chunks behind virtual datasets.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +56,19 @@ class NewFile:
     def check(self) -> None:
         self._raw.check()
 
+    def start_syncing(self) -> None:
+        """Have the disk begin on what is written so far, so that little is left for the end."""
+        with contextlib.suppress(OSError, AttributeError):  # It is only advice.
+            os.posix_fadvise(self._raw.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
 
 @contextlib.contextmanager
-def new_file(path: Path) -> Iterator[NewFile]:
+def new_file(path: Path, *, overwrite: bool = False, durable: bool = True) -> Iterator[NewFile]:
     """An HDF5 file that gets its name once the block has ended without an error."""
     import h5py
 
     with (
-        commit_hdf5(path) as raw,
+        commit_hdf5(path, overwrite=overwrite, durable=durable) as raw,
         h5py.File(raw, "w", libver=("v110", "v110"), track_order=True) as root,
     ):
         yield NewFile(root, raw)
@@ -97,12 +105,11 @@ def _column(block: Arrays, name: str) -> Array:
 
 
 class GrowingDatasets:
-    """Datasets in a file that grow together, row by row. Leaving the context completes them."""
+    """Datasets in a file that grow together, row by row. Call `finish` after the last."""
 
-    def __init__(self, file: NewFile, storage: Storage, prefix: str = "") -> None:
-        self._file = file
+    def __init__(self, file: NewFile, storage: Storage) -> None:
+        self.file = file
         self._storage = storage
-        self._prefix = prefix
         self._datasets: dict[str, _Dataset] = {}
         self._rows = 0
 
@@ -110,21 +117,16 @@ class GrowingDatasets:
     def names(self) -> list[str]:
         return list(self._datasets)
 
-    def __enter__(self) -> GrowingDatasets:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if kind is None:
-            for dataset in self._datasets.values():
-                dataset.finish()
+    def add_dataset(self, name: str, like: Array) -> None:
+        """Make sure that there is a dataset for such rows. A new one is zero in the rows so far."""
+        if name not in self._datasets:
+            self._datasets[name] = _Dataset(self.file, name, like, self._storage)
+            self._datasets[name].append_zeros(self._rows)
 
     def append(self, columns: Arrays) -> None:
         """Add rows. A mask may be left out where nothing is masked, and so may begin late."""
         for name, array in columns.items():
-            if name not in self._datasets:
-                dataset = _Dataset(self._file, self._prefix + name, array, self._storage)
-                dataset.append_zeros(self._rows)
-                self._datasets[name] = dataset
+            self.add_dataset(name, array)
         for name, dataset in self._datasets.items():
             dataset.append(_column(columns, name))
         self._rows += len(next(iter(columns.values())))
@@ -138,9 +140,18 @@ class GrowingDatasets:
                 dataset.append_stored(part[name])
         self._rows += rows
 
+    def finish(self) -> None:
+        for dataset in self._datasets.values():
+            dataset.finish()
+
 
 class _Dataset:
-    """Compresses whole chunks itself, which is several times as fast as HDF5's own filter."""
+    """Compresses whole chunks itself, which is several times as fast as HDF5's own filter.
+
+    Chunks from a part are copied as they are. Where small rows share a chunk, the last chunk of a
+    part is seldom full, which leaves padding between the rows. The dataset is then moved aside in
+    the end, and a virtual dataset in the same file shows its rows without the padding.
+    """
 
     def __init__(self, file: NewFile, name: str, like: Array, storage: Storage) -> None:
         shape, dtype, level = like.shape[1:], like.dtype, storage.level
@@ -149,6 +160,7 @@ class _Dataset:
         chunk_rows = max(storage.chunk // row_bytes, 1)
         self._chunk_shape = (1, 1, *shape[1:]) if self._by_module else (chunk_rows, *shape)
         self._file = file
+        self._name = name
         self._level = level
         self._shuffle = level is not None and dtype.itemsize > 1 and dtype.kind != "S"
         self._dataset = file.root.create_dataset(
@@ -165,6 +177,7 @@ class _Dataset:
         self._buffer = np.zeros((self._chunk_shape[0], *shape), dtype)
         self._waiting = 0
         self._written = 0
+        self._runs: list[slice] = []  # The rows that are no padding.
 
     def append(self, rows: Array) -> None:
         buffer = self._buffer
@@ -181,48 +194,94 @@ class _Dataset:
                 self._write(buffer)
 
     def append_zeros(self, rows: int) -> None:
-        zero = np.zeros((), self._buffer.dtype)
-        self.append(np.broadcast_to(zero, (rows, *self._buffer.shape[1:])))
+        """Add rows of zeros, whose chunks are all alike and so are compressed once."""
+        if not rows:
+            return
+        zeros = np.zeros_like(self._buffer)
+        to_fill = min(rows, -self._waiting % len(zeros))
+        whole, rest = divmod(rows - to_fill, len(zeros))
+        self.append(zeros[:to_fill])
+        self._grow(whole * len(zeros))
+        chunks = self._compressed(zeros) if whole else []
+        for _ in range(whole):
+            self._store(chunks)
+        self.append(zeros[:rest])
 
     def append_stored(self, stored: h5py.Dataset) -> None:
         """Add the rows of a dataset that was written with the same `Storage`."""
-        chunk_rows = len(self._buffer)
-        if chunk_rows > 1 or stored.chunks != self._chunk_shape:
-            # The rows fall into other chunks here, so they have to be compressed again.
-            for start in range(0, len(stored), chunk_rows):
+        rows, chunk_rows = len(stored), len(self._buffer)
+        if rows < chunk_rows or stored.chunks != self._chunk_shape:
+            for start in range(0, rows, chunk_rows):
                 self.append(stored[start : start + chunk_rows])
             return
-        self._grow(len(stored))
-        for row in range(len(stored)):
-            for module in range(self._buffer.shape[1] if self._by_module else 1):
-                _, data = stored.id.read_direct_chunk(self._corner(row, module))
-                self._store(module, data)
-            self._written += 1
+        self._pad()
+        self._grow(rows)
+        modules = range(self._buffer.shape[1] if self._by_module else 1)
+        read = stored.id.read_direct_chunk
+        for row in range(0, rows, chunk_rows):
+            self._store(read(self._corner(row, module))[1] for module in modules)
 
     def finish(self) -> None:
+        self._pad()
+        if len(self._runs) > 1:
+            self._hide_padding()
+
+    def _pad(self) -> None:
+        """Fill up the chunk that is begun."""
         if self._waiting:
             self._buffer[self._waiting :].view(np.uint8)[...] = 0
             self._write(self._buffer)
 
+    def _hide_padding(self) -> None:
+        import h5py
+
+        root, aside = self._file.root, _PADDED + self._name
+        root.require_group(aside.rpartition("/")[0])
+        root.move(self._name, aside)
+        padded = root[aside]
+        # "." is this very file, whatever its name will be. In a name, "%" would begin a pattern.
+        source = h5py.VirtualSource(".", aside.replace("%", "%%"), padded.shape)
+        rows = sum(run.stop - run.start for run in self._runs)
+        layout = h5py.VirtualLayout((rows, *padded.shape[1:]), padded.dtype)
+        start = 0
+        for run in self._runs:
+            stop = start + run.stop - run.start
+            layout[start:stop] = source[run]
+            start = stop
+        root.create_virtual_dataset(self._name, layout)
+
     def _grow(self, rows: int) -> None:
-        length = self._written + self._waiting + rows
-        self._dataset.set_extent((length, *self._buffer.shape[1:]))
+        if not rows:
+            return
+        start = self._written + self._waiting
+        stop = start + rows
+        if self._runs and self._runs[-1].stop == start:
+            start = self._runs.pop().start
+        self._runs.append(slice(start, stop))
+        self._dataset.set_extent((stop, *self._buffer.shape[1:]))
 
     def _write(self, rows: Array) -> None:
         """Compress and store as many rows as a chunk has."""
-        for module, values in enumerate(rows[0] if self._by_module else [rows]):
+        self._store(self._compressed(rows))
+        self._waiting = 0
+
+    def _compressed(self, rows: Array) -> list[bytes | Array]:
+        """The chunk of these rows, or the chunk of each module."""
+        chunks = []
+        for values in rows[0] if self._by_module else [rows]:
             data = values.reshape(-1).view(np.uint8)
             if self._shuffle:
                 data = _shuffled(data, rows.dtype.itemsize)
             if self._level is not None:
                 data = zlib_ng.compress(data, self._level)
-            self._store(module, data)
-        self._written += len(rows)
-        self._waiting = 0
+            chunks.append(data)
+        return chunks
 
-    def _store(self, module: int, data: bytes | Array) -> None:
-        self._dataset.write_direct_chunk(self._corner(self._written, module), data)
-        self._file.check()
+    def _store(self, chunks: Iterable[bytes | Array]) -> None:
+        for module, data in enumerate(chunks):
+            self._dataset.write_direct_chunk(self._corner(self._written, module), data)
+            self._file.check()
+        self._written += len(self._buffer)
 
     def _corner(self, row: int, module: int) -> tuple[int, ...]:
         """The index of a chunk's first value."""

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ..planning.inputs import Feed
 
 _GZIP_LEVEL = 2  # zlib-ng's level 1 has fixed codes, and makes noise larger.
-_OWN_GROUPS = ("index", "masks", "small")
+_OWN_GROUPS = ("index", "masks")
 _LABELS = ("trainId", "frame", "pulseId")
 _MOST_LEVELS = 32  # Of groups in the path of a dataset.
 _FEWEST_SHARES = 16  # So that a plan of few shares does not hand large ones back to the caller.
@@ -39,9 +39,9 @@ _FEWEST_SHARES = 16  # So that a plan of few shares does not hand large ones bac
 class Write(Sink):
     """Stream rows to an HDF5 file, in the source's order, without holding them in memory.
 
-    Workers write compressed parts to the folder ``<path>.parts``, and `path` presents them as one
-    dataset for each field, beside ``trainId``, ``frame`` and ``pulseId``. Move the file and that
-    folder together, or ask for a `single_file`. `path` appears only once the output is complete.
+    The output is one file, with a dataset for each field beside ``trainId``, ``frame`` and
+    ``pulseId``. It appears only once it is complete. Until then, the workers' compressed rows pass
+    through the folder ``<path>.parts``.
 
     The result holds ``rows``, the number of rows written for each train that has any, and, once
     it is complete, the attribute ``path``.
@@ -59,10 +59,10 @@ class Write(Sink):
     compression
         ``"gzip"``, a gzip level from 1 to 9, or None.
     overwrite
-        Whether to replace an existing file. It stays as it is until the new one is complete.
+        Whether to replace an existing file. It stays as it is until the new one is complete, which
+        gets its mode and group.
     single_file
-        Whether to copy the parts into `path` at the end and remove them, so that the file can be
-        moved alone. For a moment the rows then take twice their room on the disk.
+        It has no effect, as every output is a single file.
 
     Examples
     --------
@@ -137,10 +137,11 @@ class Write(Sink):
             tuple(name for name in labels if name not in fields),
             self._storage,
             self._storage.small_shares // max(shares, _FEWEST_SHARES),
+            resumable,
         )
-        destination = Destination(path, self._overwrite, self._single_file, self.complete)
+        destination = Destination(path, self._overwrite, self.complete)
         busy = FileExistsError(f"Another reducer or call is writing {path}. Choose another path.")
-        with exclusive(path, busy), OpenWrite(destination, parts, resumable) as output:
+        with exclusive(path, busy), OpenWrite(destination, parts) as output:
             yield output
 
 

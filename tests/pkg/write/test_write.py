@@ -2,9 +2,11 @@
 
 import errno
 import functools
+import io
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
@@ -16,6 +18,7 @@ import xarray  # noqa: F401  Once, and not in each forked child.
 from disk_faults import full_disk, in_child, killed_at_each_step, public_folder, read_only
 from leaks import nothing_left
 from tuned import Tuned
+from zlib_ng import zlib_ng
 
 import trainmap as tm
 
@@ -51,11 +54,7 @@ def assert_whole(path, values=FRAMES):
 
 
 def assert_tidy(path):
-    """The folder of parts holds just what the output uses."""
-    with h5py.File(path) as file:
-        sources = file["data"].virtual_sources() if file["data"].is_virtual else []
-    used = {path.parent / source.file_name for source in sources if source.file_name != "."}
-    assert set(files(f"{path}.parts")) == used
+    assert not Path(f"{path}.parts").exists() and not list(path.parent.glob(".*.tmp"))
 
 
 @pytest.fixture
@@ -85,7 +84,8 @@ def test_rows_and_labels_survive_a_move(tmp_path, any_write, backend):
     assert result["out"].attrs["path"] == str(path)
     assert result["out"]["rows"].values.tolist() == COUNTS[COUNTS > 0].tolist()
     np.testing.assert_allclose(result["total"]["sum"], FRAMES.sum(0, np.float64))
-    path = path.parent.rename(tmp_path / "there") / path.name
+    assert os.listdir(path.parent) == [path.name]
+    path = path.rename(tmp_path / "alone.h5")
     assert_whole(path)
     assert read(path)["pulseId"].tolist() == (4 * PLACES).tolist()
     again = tm.hdf5(path)
@@ -109,12 +109,18 @@ def test_threads_that_write_at_once_do_not_upset_hdf5(tmp_path):
         np.testing.assert_array_equal(read(tmp_path / f"{number}.h5")["data"], values)
 
 
-def test_small_shares_make_no_files(path):
-    tm.reduce({"out": tm.Write(path)}, frames())
-    assert os.listdir(path.parent) == ["out.h5"]
-    write = sized(path, overwrite=True, sizes={"small_shares": 16 * 2400})
-    shares = tm.reduce({"out": write}, frames()).report.shares
-    assert 0 < len(files(f"{path}.parts")) < shares
+@pytest.mark.parametrize("chunk", [100, 800, 4000])
+def test_the_caller_compresses_no_part_again(path, monkeypatch, chunk):
+    sizes = []
+    compress = zlib_ng.compress
+    monkeypatch.setattr(zlib_ng, "compress", lambda *it: sizes.append(len(it[0])) or compress(*it))
+    values = np.random.default_rng(0).random((1000, 32))
+    write = sized(path, sizes={"small_shares": 0, "chunk": chunk})
+    assert Tuned(ranges=4).reduce({"out": write}, values, workers=2).report.shares > 2
+    assert sum(sizes) < values.nbytes / 10  # Those are the train IDs.
+    with h5py.File(io.BytesIO(path.read_bytes())) as file:
+        np.testing.assert_array_equal(file["data"], values)
+        assert file["data"].is_virtual == (chunk > 2 * values[0].nbytes)
 
 
 @pytest.mark.parametrize(
@@ -126,8 +132,8 @@ def test_types(path, dtype):
     compression = None if dtype == "f8" else "gzip"
     tuned.reduce({"out": in_parts(path, compression=compression)}, frames(values), backend="serial")
     assert (read(path)["data"] == values).all()
-    with h5py.File(files(f"{path}.parts")[0]) as part:
-        assert part["data"].compression == compression
+    with h5py.File(path) as file:
+        assert file["data"].compression == compression
 
 
 def test_large_rows_are_chunked_by_module_and_compressed(path):
@@ -136,8 +142,8 @@ def test_large_rows_are_chunked_by_module_and_compressed(path):
     tm.reduce({"out": sized(path, compression=4, sizes=sizes)}, frames(values))
     assert_whole(path, values)
     assert sum(file.stat().st_size for file in files(path.parent)) < values.nbytes / 5
-    with h5py.File(files(f"{path}.parts")[0]) as part:
-        assert part["data"].chunks == (1, 1, 64, 64)
+    with h5py.File(path) as file:
+        assert file["data"].chunks == (1, 1, 64, 64)
 
 
 def test_trains_larger_than_a_block(path, any_write):
@@ -276,7 +282,7 @@ def test_the_next_call_removes_the_parts_of_a_killed_one(path):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_child(run)[0] == -signal.SIGKILL
-    assert not path.exists() and len(files(f"{path}.parts")) > 2
+    assert not path.exists() and files(f"{path}.parts")
     tm.reduce({"out": in_parts(path)}, frames())
     assert_whole(path)
     assert_tidy(path)
@@ -300,13 +306,43 @@ def test_an_existing_output_stays_until_the_new_one_is_whole(path):
         tm.reduce({"out": in_parts(path)}, frames(-FRAMES))
     with pytest.raises(ValueError, match="which it reads"):
         tm.reduce({"out": in_parts(path, overwrite=True)}, tm.hdf5(path))
+    copy = shutil.copy(path, path.with_name("copy.h5"))
     for result in tm.watch({"out": in_parts(path, overwrite=True)}, frames(-FRAMES), every=0):
         assert_whole(path, -FRAMES if result.coverage == 1 else FRAMES)
     assert_tidy(path)
-    old = path.rename(path.with_name("old.h5"))
-    tm.reduce({"out": in_parts(path)}, frames())
-    assert_whole(old, -FRAMES)
+    assert_whole(copy)
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(path):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        for result in tm.watch({"out": in_parts(path)}, frames(), every=0, backend="serial"):
+            if result.coverage > 0.5:
+                path.write_text("a colleague's")
+    assert path.read_text() == "a colleague's"
+    assert_tidy(path)
+
+
+def test_an_output_in_parts_outlives_the_writing_of_its_path(tmp_path, path):
+    shutil.copytree(KEPT, tmp_path, dirs_exist_ok=True)
+    copy = shutil.copy(path, path.with_name("copy.h5"))
+    tm.reduce({"out": in_parts(path, overwrite=True)}, frames(), backend="serial")
     assert_whole(path)
+    assert collected(tm.hdf5(copy)).equals(collected(tm.hdf5(KEPT / "out.h5")))
+    for part in files(f"{path}.parts"):
+        part.unlink()
+    with pytest.raises(tm.DataError, match="out.h5.parts"):
+        collected(tm.hdf5(copy))
+
+
+def test_a_program_may_end_in_the_middle_of_a_write(path):
+    program = f"""
+import numpy as np, trainmap as tm
+write = tm.Write({str(path)!r})._with_sizes(small_shares=0)
+results = tm.watch(dict(out=write), np.ones((99, 9)), every=0, backend="serial")
+next(results), next(results)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    assert not path.exists()
 
 
 def test_two_writers_of_one_path_are_refused(path):
@@ -329,10 +365,16 @@ def test_it_resumes_with_the_checkpoint(path, any_write):
     stamp = path.stat().st_mtime_ns
     assert tm.reduce({"out": any_write(path)}, frames(), **options).report.resumed == 1
     assert path.stat().st_mtime_ns == stamp
-    path.unlink()
-    tm.reduce({"out": any_write(path)}, frames(), **options)
     assert_whole(path)
     assert_tidy(path)
+
+
+def test_a_finished_checkpoint_asks_for_its_moved_file(path):
+    options = {"checkpoint": path.with_name("ckpt"), "backend": "serial"}
+    tm.reduce({"out": in_parts(path)}, frames(), **options)
+    path.unlink()
+    with pytest.raises(tm.DataError, match="If that has been moved, put it back"):
+        tm.reduce({"out": in_parts(path)}, frames(), **options)
 
 
 def test_workers_of_a_cluster(path, monkeypatch):
@@ -361,15 +403,9 @@ def test_a_short_or_missing_part_is_noticed(path):
     part.write_bytes(contents)
     tm.reduce({"out": in_parts(path)}, frames(), **options)
     assert_whole(path)
-    for spoil in (lambda: os.truncate(part, 99), part.unlink):
-        spoil()
-        with pytest.raises(tm.DataError, match=part.name):
-            collected(tm.hdf5(path))
-    assert np.isnan(read(path)["data"][0]).all()
 
 
-@pytest.mark.parametrize("single_file", [False, True])
-def test_sigkill_at_each_step(tmp_path, single_file):
+def test_sigkill_at_each_step(tmp_path):
     tuned = Tuned(ranges=1)
     options = {"checkpoint": tmp_path / "ckpt"}
     tuned.reduce({"out": in_parts(tmp_path / "old" / "out.h5")}, frames(-FRAMES), backend="serial")
@@ -377,7 +413,7 @@ def test_sigkill_at_each_step(tmp_path, single_file):
     shutil.copytree(tmp_path / "old", path.parent)
 
     def run():
-        write = in_parts(path, overwrite=True, single_file=single_file)
+        write = in_parts(path, overwrite=True)
         tuned.reduce({"out": write}, frames(), backend="serial", **options)
 
     seen = set()
@@ -386,7 +422,7 @@ def test_sigkill_at_each_step(tmp_path, single_file):
         assert_whole(path, sign * FRAMES)
         run()
         assert_whole(path)
-        assert not (single_file and list(Path(f"{path}.parts").rglob("*.h5")))
+        assert not list(Path(f"{path}.parts").rglob("*.h5"))
         (tmp_path / "ckpt").unlink(missing_ok=True)
         shutil.rmtree(path.parent)
         shutil.copytree(tmp_path / "old", path.parent)
@@ -408,7 +444,7 @@ def test_a_full_disk_is_no_trains_fault(path, any_write, room):
     assert_whole(path)
 
 
-@pytest.mark.parametrize("chunk", [100, 800], ids=["chunks copied", "rows compressed again"])
+@pytest.mark.parametrize("chunk", [100, 800], ids=["chunks copied", "padded chunks"])
 @pytest.mark.parametrize("small_shares", [0, 16 * 2400])
 def test_a_single_file_can_be_moved_alone(tmp_path, path, chunk, small_shares):
     mask = np.zeros(FRAMES.shape, bool)
@@ -422,7 +458,6 @@ def test_a_single_file_can_be_moved_alone(tmp_path, path, chunk, small_shares):
     assert os.listdir(tmp_path) == ["out.h5"]
     moved, kept = path.rename(tmp_path / "moved.h5"), PLACES > 0
     with h5py.File(moved) as file:
-        assert not file["entry/data"].is_virtual
         np.testing.assert_array_equal(file["entry/data"], FRAMES[kept])
         np.testing.assert_array_equal(file["entry/more/whole"], whole.filled(0)[kept])
         np.testing.assert_array_equal(file["masks/entry/more/whole"], mask[kept])
@@ -431,34 +466,12 @@ def test_a_single_file_can_be_moved_alone(tmp_path, path, chunk, small_shares):
     assert collected(tm.hdf5(moved), "whole").equals(collected(source, "whole"))
 
 
-def test_nested_paths_over_parts(path, any_write):
-    tm.reduce({"out": any_write(path, {"entry/data": "data"})}, frames())
-    with h5py.File(path) as file:
-        np.testing.assert_array_equal(file["entry/data"], FRAMES)
-    assert collected(tm.hdf5(path)).equals(collected(frames()))
-
-
-def test_a_single_file_resumes_and_is_not_written_twice(path):
-    single = functools.partial(in_parts, single_file=True)
-    options = leave_halfway(path, single)
-    with pytest.raises(tm.CheckpointError, match="single_file"):
-        tm.reduce({"out": in_parts(path)}, frames(), **options)
-    assert 0.5 < tm.reduce({"out": single(path)}, frames(), **options).report.resumed < 1
-    stamp = path.stat().st_mtime_ns
-    assert tm.reduce({"out": single(path)}, frames(), **options).report.resumed == 1
-    assert path.stat().st_mtime_ns == stamp and not Path(f"{path}.parts").exists()
-    assert_whole(path)
-    path.unlink()
-    with pytest.raises(tm.DataError, match="If that has been moved, put it back"):
-        tm.reduce({"out": single(path)}, frames(), **options)
-
-
 def test_a_disk_that_fills_while_the_parts_are_copied_loses_nothing(path):
     tm.reduce({"out": tm.Write(path)}, frames(-FRAMES))
-    job = {"out": in_parts(path, overwrite=True, single_file=True)}
+    job = {"out": in_parts(path, overwrite=True)}
     options = {"checkpoint": path.with_name("ckpt"), "backend": "serial"}
     trial = path.with_name("trial.h5")
-    tm.reduce({"out": in_parts(trial, single_file=True)}, frames(), backend="serial")
+    tm.reduce({"out": in_parts(trial)}, frames(), backend="serial")
     room = trial.stat().st_size - 1  # Enough for each part, and for the checkpoint.
 
     def run():
@@ -468,7 +481,7 @@ def test_a_disk_that_fills_while_the_parts_are_copied_loses_nothing(path):
     code, error = in_child(run)
     assert (code, error.errno) == (0, errno.EFBIG) and f"Cannot write {path}:" in str(error)
     assert_whole(path, -FRAMES)
-    assert tm.reduce(job, frames(), **options).report.resumed == 1
+    assert tm.reduce(job, frames(), **options).report.resumed > 0
     assert_whole(path)
 
 
