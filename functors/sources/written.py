@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypedDict
 import numpy as np
 
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Fill, Selection, Values
+from ..columns.column import Column, Selection, Values
 from ..columns.field import Name, Region
 from ..columns.ids import as_ids, comparable
+from ..columns.program import Buffer, Program
 from ..columns.stored import Masked, Stored
 from ..errors import DataError
 from ..h5.files import opened
@@ -72,8 +73,8 @@ class _Numbered(Column):
     def read(self, selection: Selection) -> Values:
         return selection.get(self.inputs[0])
 
-    def reader(self, selection: Selection) -> Fill | None:
-        return self.inputs[0].reader(selection)
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        return self.inputs[0].buffer_in(program, selection)
 
     def narrow(self, region: Region) -> Column:
         return _Numbered(self.inputs[0].narrow(region), self.places)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any, Unpack
 from ..api import CallOptions, checked_options
 from ..backends.choose import choose_backend
 from ..functors.files.commit import PathLike
+from ..functors.files.hdf5_locks import without_locks
 from ..functors.runtime.machine import default_memory, parse_bytes
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
@@ -153,8 +155,14 @@ def follow_jobs(
             if backend.follow():  # The MPI ranks other than 0 serve until the end.
                 return
             updates = Updates(checked, backend, recording, make_job, limit, tuning)
-            yield from Follower(
-                recording, updates, kept, idle, every, checked.skips, pace
-            ).results()
+            follower = Follower(recording, updates, kept, idle, every, checked.skips, pace)
+            with contextlib.closing(follower.results()) as coming:
+                while True:
+                    with without_locks():  # The body of the user's loop keeps HDF5's default.
+                        result = next(coming, None)
+                    if result is None:
+                        return
+                    yield result
+                    del result  # It may be large, so it goes before the next is made.
 
     return results()

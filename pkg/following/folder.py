@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ..functors.errors import DataError
+from ..functors.files.hdf5_locks import has_writer
 from ..functors.files.paths import refuse_special
 from ..functors.h5.files import open_for_writing, opened
 
@@ -159,8 +160,11 @@ class WatchedFolder(Generic[T]):
 
 
 def _check_closed(path: str, inode: int) -> None:
-    """HDF5 refuses a file that another process writes, except beside a writer that uses SWMR."""
+    """Raise `DataError` unless this is an HDF5 file that no writer has open."""
     refuse_special(path)
+    busy = DataError(f"{path} is still open for writing.")
+    if has_writer(path):
+        raise busy
     with opened(path) as file:
-        if file.swmr_mode or inode in open_for_writing():
-            raise DataError(f"{path} is still open for writing.")
+        if file.swmr_mode or inode in open_for_writing():  # Such writers may hold no lock.
+            raise busy

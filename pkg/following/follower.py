@@ -4,6 +4,7 @@
 
     folder.py        which files are finished
     run_files.py     which trains are complete  (plain_files.py for other HDF5)
+    lineage.py       whether the trains that are done are still the same
     updates.py       one reduction of those trains, in train order
     totals.py        merged into the engine's collectors
     progress.py      and kept in a checkpoint
@@ -25,7 +26,6 @@ from collections.abc import Generator, Mapping, Sized
 
 from ..engine.call import warn_of_skips
 from ..functors.errors import DataError
-from ..functors.runtime.handles import close_files
 from ..results.result import Result
 from .folder import Pace
 from .progress import FollowerCheckpoint
@@ -102,6 +102,8 @@ class Follower:
         if not (self.updates.has_totals and progress.present.any()):
             return None
         waiting = self.recording.waiting(progress.mark)
+        if self.updates.held_back:
+            waiting["the rest of their batch or window"] = self.updates.held_back
         if grown:
             self._shown = None  # It may be large, so it goes before the next is made.
             try:
@@ -149,8 +151,6 @@ class Follower:
                 raise
             self._wait_for_news(f"The next trains cannot be read yet. {error}")
             return False
-        finally:
-            close_files()
         self._uncommitted = self._grown = True
         self._next_try = 0.0
         return True
@@ -175,7 +175,7 @@ class Follower:
         if self._checked_revision == recording.folder.revision:
             return
         if recording.must_learn():
-            recording.learn(self.updates.job_between(0, recording.end()).source)
+            recording.learn(self.updates.survey())
         self._checked_revision = recording.folder.revision
         now = recording.files_until(progress.mark)
         differing = [

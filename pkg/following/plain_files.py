@@ -11,9 +11,8 @@ import os
 import time
 from collections.abc import Iterator
 
-import numpy as np
-
 from ..functors.columns.bundle import Bundle
+from ..functors.columns.ids import are_positions
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.sources import hdf5
@@ -90,9 +89,11 @@ class PlainFiles:
         if not all(given <= files_of(leaf) for leaf in leaves(source)):
             return None  # It picks among the files, and may pair old ones with new ones.
         ids = source.train_ids
-        if ids.dtype.kind not in "iu" or not np.array_equal(ids, np.arange(len(ids))):
+        if not any(are_positions(leaf.train_ids) for leaf in leaves(source)):
             return source
         # Without IDs of their own, trains are numbered through all the files.
+        if source._parents:
+            return None  # Its steps have gone by the numbers within the new files.
         ids = ids + trains
         build = functools.partial(_with_ids, ids=ids)
         return Functor(ids, build, source._label, [source], present=source._present)

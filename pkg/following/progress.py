@@ -46,6 +46,10 @@ class Progress:
         For each reducer, what its states are like.
     checked, imprints
         How many trains there were when the source of the whole run was last made, and its leaves.
+    lineage, counted_files
+        Of that source too: a digest of what its trains are made of, and the files that they count.
+    arguments
+        A digest of the arguments of the steps.
     local
         Whether the source of the new trains alone will do.
     """
@@ -58,6 +62,9 @@ class Progress:
     shapes: dict[str, str] = dataclasses.field(default_factory=dict)
     checked: int = 0
     imprints: list[Imprint] = dataclasses.field(default_factory=list)
+    lineage: str = ""
+    counted_files: list[list[str]] = dataclasses.field(default_factory=list)
+    arguments: str = ""
     local: bool = False
     report: Report = dataclasses.field(default_factory=lambda: Report(trains=0, processed=0))
 

@@ -26,6 +26,7 @@ from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.sources.euxfel.checks import repeated_train
 from ..functors.sources.euxfel.file_index import read_index
+from ..functors.sources.euxfel.passed_over import own_list_of_files
 from .folder import Arrival, Pace, Stamp, WatchedFolder
 from .locality import files_behind
 
@@ -205,7 +206,7 @@ class RunFiles:
         covered = {_place(path)[0] for path in paths}
         latest = {_place(path)[0]: path for path, _ in finished}
         paths += [path for aggregator, path in latest.items() if aggregator not in covered]
-        with self._collection(paths) as run:
+        with self._collection(paths) as run, own_list_of_files():
             if after == 0 and until >= self.end():
                 yield run
             else:

@@ -5,7 +5,7 @@ An update is merged into the totals only once it is complete, so one that fails 
 The user's ``source`` gets only the new part of the run if its steps see one train at a time.
 Otherwise it gets the whole run so far, and the new trains are taken from its end. Since ``source``
 may do anything with the run, the first way is checked against the second whenever the number of
-trains has doubled, and at the end.
+trains has doubled, and at the end. If the trains that are done have changed, all begins again.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from ..engine.call import Call
 from ..engine.reduce import Reduction
 from ..functors.columns.column import walk
 from ..functors.functor import Functor
+from ..functors.runtime.arrays import Array
 from ..planning.tuning import Tuning
 from ..reducers.base import Reducer
 from ..results.provenance import provenance
@@ -30,6 +31,7 @@ from ..results.report import Report
 from ..results.result import Result
 from ..workers.backend import Backend
 from ..workers.options import Options
+from .lineage import Arguments, Lineage, counted_files, lineage_of
 from .locality import imprints, is_local
 from .progress import Progress
 from .recording import Recording
@@ -65,6 +67,8 @@ class Updates:
     ----------
     changing
         True while the totals do not match the `progress`. It stays so if that is interrupted.
+    held_back
+        The IDs of the batches and windows that wait for later trains, and of any after them.
     """
 
     def __init__(
@@ -84,7 +88,10 @@ class Updates:
         self._tuning = tuning
         self.progress = Progress()
         self.changing = False
+        self.held_back: list[int] = []
         self._job: FollowedWork | None = None
+        self._surveyed: dict[tuple[int, int], FollowedWork] = {}
+        self._arguments = Arguments()
         self._totals: dict[str, Total] = {}
         self._saved: Mapping[str, Any] = {}
         self._resumed_trains = 0
@@ -110,7 +117,14 @@ class Updates:
         self._totals, self._saved, self._resumed_trains = {}, {}, 0
         self.progress = Progress(report=Report(trains=0, processed=0, replays=replays))
 
-    def job_between(self, after: int, until: int) -> FollowedWork:
+    def survey(self) -> Functor:
+        """The source of all finished files. An update that reaches their end uses it again."""
+        end = self._recording.end()
+        job = self._job_between(0, end)
+        self._surveyed = {(self._recording.folder.revision, end): job}
+        return job.source
+
+    def _job_between(self, after: int, until: int) -> FollowedWork:
         with self._recording.opened(after, until) as opened:
             try:
                 return self._make_job(opened)
@@ -123,45 +137,51 @@ class Updates:
         doubled = len(progress.ids) >= 2 * progress.checked
         if progress.local and self._totals and not (doubled or last) and self._by_part(until):
             return
-        while (reason := self._by_whole_run(until)) is not None:
+        while (reason := self._by_whole_run(until, last)) is not None:
             self.restart(reason)
 
     def _by_part(self, until: int) -> bool:
         """Update from the new part of the run alone, if that gives a source like the last."""
         mark, trains = self.progress.mark, len(self.progress.ids)
         try:
-            job = self.job_between(mark, until)
+            job = self._job_between(mark, until)
         except SourceError:  # These few trains may lack a whole source.
             return False
         new = self._recording.going_on(job.source, mark, until, trains)
+        if new is None:
+            self._proved_not_local = True
         if new is None or not is_local(job.source):
+            return False
+        if self._arguments.digest_of(job.source) != self.progress.arguments:
+            self._proved_not_local = True
             return False
         return self._reduce(job, new, until, whole=False) is None
 
-    def _by_whole_run(self, until: int) -> str | None:
+    def _by_whole_run(self, until: int, last: bool) -> str | None:
         """Update from the whole run so far, or say why the totals do not fit its beginning."""
-        job, progress = self.job_between(0, until), self.progress
-        source = job.source
-        reduced = progress.ids[progress.present]
-        with_data = source._present.nonzero()[0][: len(reduced)]
-        if source.train_ids[with_data].tolist() != reduced.tolist():
-            self._proved_not_local = True
-            return "with more data, the source has other trains in their place"
-        at_last_check = progress.ids[: progress.checked]
-        if (
-            progress.checked
-            and imprints(source, at_last_check, progress.imprints) != progress.imprints
-        ):
-            return "with more data, the source has other values for them"
+        surveyed, self._surveyed = self._surveyed, {}
+        job = surveyed.get((self._recording.folder.revision, until)) or self._job_between(0, until)
+        source, progress = job.source, self.progress
+        lineage, arguments = lineage_of(source), self._arguments.digest_of(source)
+        with_data = source._present.nonzero()[0]
+        done = with_data[: progress.present.sum()]
+        if (change := self._what_changed(source, done, lineage, arguments)) is not None:
+            return f"with more data, the source has {change}"
 
-        is_new = np.arange(len(source)) > with_data.max(initial=-1)
+        is_new = np.arange(len(source)) > done.max(initial=-1)
         if len(progress.ids):
             is_new &= source._present | ~np.isin(source.train_ids, progress.ids)
+        must_wait = np.logical_or.accumulate(lineage.incomplete & is_new & (not last))
+        self.held_back = source.train_ids[must_wait].tolist()
+        is_new &= ~must_wait
         new = source if is_new.all() else source[is_new]
         reason = self._reduce(job, new, until, whole=True)
         if reason is None:
             progress.checked = len(progress.ids)
             progress.imprints = imprints(source, progress.ids)
+            progress.lineage = lineage.digest(with_data[: progress.present.sum()])
+            progress.counted_files = counted_files(source)
+            progress.arguments = arguments
             progress.local = is_local(source) and not self._proved_not_local
             # Files that the source does not need may have brought trains without data since.
             absent = source.train_ids[~source._present].tolist()
@@ -171,6 +191,31 @@ class Updates:
                 facts["lost"] = dict(source._fixed.lost)
             progress.report = dataclasses.replace(progress.report, **facts)
         return reason
+
+    def _what_changed(
+        self, source: Functor, done: Array, lineage: Lineage, arguments: str
+    ) -> str | None:
+        """How the source's trains at the positions `done` differ from those in the totals."""
+        progress = self.progress
+        if source.train_ids[done].tolist() != progress.ids[progress.present].tolist():
+            self._proved_not_local = True
+            return "other trains in their place"
+        if not progress.checked:
+            return None
+        checked_ids = progress.ids[: progress.checked]
+        if imprints(source, checked_ids, progress.imprints) != progress.imprints:
+            return "other values for them"
+        if not progress.lineage:  # Earlier releases noted none, and got batches and windows wrong.
+            return "other trains in their batches or windows" if lineage.grouped else None
+        if arguments != progress.arguments:
+            return "other steps, or other arguments for them"
+        checked = done[: progress.present[: progress.checked].sum()]
+        if lineage.digest(checked) != progress.lineage:
+            return "made them of other trains"
+        for before, now in zip(progress.counted_files, counted_files(source), strict=False):
+            if now[: len(before)] != before:
+                return "other files for them"
+        return None
 
     def _reduce(self, job: FollowedWork, new: Functor, until: int, *, whole: bool) -> str | None:
         """Add the new trains to the totals, or say why they do not fit.

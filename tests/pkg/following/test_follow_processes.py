@@ -30,8 +30,9 @@ for name in names:
             source.copy(section, target)
 """
 FOLLOWER = """
-import sys, trainmap as tm
+import signal, sys, trainmap as tm
 from extra_data.components import AGIPD1M
+signal.signal(signal.SIGINT, signal.default_int_handler)  # It may be ignored, as under nohup.
 folder, checkpoint, output, idle = sys.argv[1:]
 reducers = {"sum": tm.Sum(), "noise": tm.MeanStd(by="cellId"), "cells": tm.Collect("cellId")}
 options = dict(source=AGIPD1M, every=0, idle=float(idle), checkpoint_every=0, workers=2)

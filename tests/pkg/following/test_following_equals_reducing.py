@@ -1,0 +1,141 @@
+"""Whatever steps a source has and however its files arrive, `follow` ends as `reduce` does."""
+
+import random
+
+import h5py
+import numpy as np
+import pytest
+from arriving import QUICK, assert_same
+
+import trainmap as tm
+from trainmap.following.follower import Follower
+
+REDUCERS = {"sum": tm.Sum(), "rows": tm.Collect()}
+
+
+def above(level):
+    return lambda rows: rows * (rows > level)
+
+
+def beside(other, **options):
+    def joined(source):
+        both = tm.trains({"a": source, "b": other(source)}, **options)
+        return both.apply(lambda i, t, data: data["a"] + (0 if data["b"] is None else data["b"]))
+
+    return joined
+
+
+STEPS = {
+    "batch": lambda s: s.batch(4).apply(lambda index, train_id, data: data.sum(0)),
+    "full batches": lambda s: s.batch(3, remainder=False).apply(lambda i, t, data: data.sum(0)),
+    "windows": lambda s: s.windows(2, gaps="bridge"),
+    "padded at the end": lambda s: s.windows(3, pad="end", fill=0).select("data"),
+    "padded at the start": lambda s: s.windows(3, 2, pad="start", fill=0).select("data"),
+    "every other": lambda s: s[::2],
+    "all but the last": lambda s: s[:-1],
+    "the last few": lambda s: s[-6:],
+    "backwards": lambda s: s[::-1],
+    "sample": lambda s: s.sample(0.7),
+    "shuffle": lambda s: s.shuffle(),
+    "repeat_each": lambda s: s.repeat_each(2),
+    "twice": lambda s: tm.concat([s, s]),
+    "index": lambda s: s.apply(lambda index, train_id, data: data + index),
+    "index from the end": lambda s: s[::-1].apply(lambda index, t, data: data + index)[::-1],
+    "noise": lambda s: s.apply(lambda index, train_id, data: data + tm.rng().integers(99)),
+    "filter": lambda s: s.filter(lambda index, train_id, data: train_id % 3 != 1),
+    "doubled": lambda s: s.apply_frames(lambda rows: 2 * rows),
+    "a level from the run": lambda s: s.apply_frames(above(len(s))),
+    "held": beside(lambda s: tm.hold(s[::3])),
+    "left join": beside(lambda s: s[:-2], join="left"),
+    "zip": lambda s: tm.zip({"data": s, "b": s[::-1]}).apply(lambda i, t, d: d["data"] + d["b"]),
+}
+
+
+def record(folder, number, ids):
+    with h5py.File(folder / f"data_{number}.h5", "w") as file:
+        file["ids"] = ids
+        file["x"] = np.outer(ids, [1, 3]) % 41
+        file["longer"] = number + np.arange(len(ids) + 1)
+
+
+def follow_and_reduce(folder, source, arrivals):
+    """`arrivals` are lists of (number, IDs). The next comes whenever the follower would end."""
+    pending = iter(arrivals)
+
+    def arrive():
+        for number, ids in (files := next(pending, [])):
+            record(folder, number, ids)
+        return files
+
+    is_over = Follower._is_over
+    options = {"every": 0, "idle": 0, "backend": "serial", "_pace": QUICK}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Follower, "_is_over", lambda self: is_over(self) and not arrive())
+        results = list(tm.follow(REDUCERS, folder / "data_*.h5", source=source, **options))
+    files = sorted(map(str, folder.glob("data_*.h5")))
+    assert_same(results[-1], tm.reduce(REDUCERS, source(files), backend="serial"))
+    return results
+
+
+def in_order(*sizes):
+    ids = np.split(100 + np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return [[file] for file in enumerate(ids)]
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_each_step(tmp_path, name):
+    follow_and_reduce(tmp_path, lambda files: STEPS[name](tm.hdf5(files, "x")), in_order(6, 3, 2))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_compositions_and_arrivals(tmp_path, seed):
+    chance = random.Random(seed)
+    ids = np.array(sorted(chance.sample(range(100, 128), 24)))
+    files = list(enumerate(np.split(ids, sorted(chance.sample(range(1, 24), 4)))))
+    options = chance.choice([{}, {"train_ids": "ids"}])
+
+    def source(paths):
+        made = tm.hdf5(paths, "x", **options)
+        for name in names:
+            made = STEPS[name](made)
+        return made
+
+    (tmp_path / "whole").mkdir()
+    record(tmp_path / "whole", 0, ids)
+    while True:  # Until the steps are ones that go together.
+        names = chance.choices(list(STEPS), k=chance.randint(2, 3))
+        try:
+            tm.reduce(REDUCERS, source([str(tmp_path / "whole" / "data_0.h5")]), backend="serial")
+            break
+        except (ValueError, TypeError, AttributeError, tm.DataError):
+            continue
+    print(names, options)
+    if chance.random() < 0.3:
+        chance.shuffle(files)
+    cut = chance.randint(1, 2)
+    follow_and_reduce(tmp_path, source, [files[:cut], *([file] for file in files[cut:])])
+
+
+@pytest.mark.parametrize("name", ["batch", "padded at the end"])
+def test_an_incomplete_batch_or_window_waits_and_nothing_is_read_twice(tmp_path, name):
+    def source(files):
+        return STEPS[name](tm.hdf5(files, "x", train_ids="ids"))
+
+    first, *_, last = follow_and_reduce(tmp_path, source, in_order(6, 3, 2))
+    waiting = {"batch": [104], "padded at the end": [104, 105]}[name]
+    assert first.report.waiting == {"the rest of their batch or window": waiting}
+    assert last.report.replays == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda files: tm.hdf5(files[-1:], "x"),
+        lambda files: tm.hdf5(files[::-1], "x"),
+        lambda files: tm.trains({"x": tm.hdf5(files, "x"), "data": tm.hdf5(files, "longer")}),
+        lambda files: tm.hdf5(files, "x", train_ids="ids").apply_frames(above(9 * len(files))),
+    ],
+    ids=["the newest file", "the newest first", "uneven datasets", "a level from the files"],
+)
+def test_sources_that_go_by_the_files(tmp_path, source):
+    follow_and_reduce(tmp_path, source, in_order(3, 3, 3, 3))
