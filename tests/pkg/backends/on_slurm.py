@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import dask_strangers
 import h5py
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ def test_two_hosts_give_the_same_bits(backend, script, on_one_node, hosts, run, 
             assert result[name][key].values.tobytes() == variable.values.tobytes(), (name, key)
         # The second host has done shares, since more than a cell's mean has come from it.
         assert second.bytes_sent() - sent_before > expected["mean"][0].nbytes
+
+
+def test_the_dask_script_lets_no_stranger_in(hosts, run, tmp_path):
+    """After the script's own work, a client without the credentials tries from each host."""
+    stranger = f'env -u DASK_CONFIG python {dask_strangers.__file__} "$DASK_CONFIG/address"'
+    visit = f"srun --overlap --ntasks-per-node=1 --ntasks=2 --output=admitted-%t {stranger}\n"
+    assert submit(DASK + visit, hosts[0], run, tmp_path, *BOTH_HOSTS).report.backend == "dask"
+    said = [path.read_text().splitlines()[-1] for path in tmp_path.glob("admitted-*")]
+    assert said == ["[]", "[]"]
+    assert not list(tmp_path.glob("dask-*")), "the credentials outlive the job"
 
 
 @pytest.mark.parametrize(
