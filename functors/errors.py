@@ -1,4 +1,4 @@
-"""Errors and warnings about input."""
+"""Errors about input."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ from collections.abc import Iterable
 
 class DataError(OSError, ValueError):
     """The input is missing, damaged or inconsistent. The message names the place and the cause."""
-
-
-class PulseWarning(UserWarning):
-    """Frames are taken by their places in the train, but their pulse IDs suggest other pulses."""
 
 
 def near_matches(wanted: object, known: Iterable[object]) -> str:

@@ -197,3 +197,24 @@ class Combined(Column):
 
     def with_inputs(self, inputs: list[Column]) -> Column:
         raise NotImplementedError
+
+
+class Traced(Column):
+    """Places or pulse IDs, with the `origin` that they were picked from, if it is the frames'."""
+
+    def __init__(self, labels: Column, origin: Column | None) -> None:
+        super().__init__(labels.field, labels.counts, [labels])
+        self.origin = origin
+
+    def read(self, selection: Selection) -> Values:
+        return selection.get(self.inputs[0])
+
+    def take(self, positions: Array) -> Column | None:
+        labels = self.inputs[0].take(positions)
+        return None if labels is None or self.origin else Traced(labels, None)
+
+    def numbers(self, index: Array, row: Array) -> Array:
+        return self.inputs[0].numbers(index, row)
+
+    def most_rows(self) -> Array | None:
+        return self.inputs[0].most_rows()

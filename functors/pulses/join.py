@@ -5,22 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Mapped, Selection, Values
-from ..columns.field import Name
-from ..columns.frames import (
-    NUMBERS,
-    frame_numbers,
-    identity_of,
-    places_of,
-    real_places_of,
-    same_frames,
-)
+from ..columns.column import Column, Selection, Values
+from ..columns.frames import Traced, identity_of, same_frames
 from ..columns.identity import Identity
 from ..columns.reindex import flags
 from ..errors import DataError, near_matches
@@ -30,32 +21,14 @@ from ..steps.fields import FLAG
 from ..steps.frames import framed
 from ..steps.keep_frames import Change, change_frames
 from ..steps.rearrange import WhenRead
-from .checks import check_some_id_matches, warn_if_ids_differ, warn_if_places_shift
+from .matching import On, Side, partner_of
+from .numbering import NumbersById
 from .paired_rows import PairedRows, paired_rows
-from .pairing import Pairing, Partner, Slots
-from .per_pulse import listed_slots, with_pulses_as_rows
+from .pairing import Pairing
+from .per_pulse import with_pulses_as_rows
+from .slots import Slots, as_slots
 
-On = Literal["pulseIndex", "pulseId"]
 SlotsOfSources = ArrayLike | slice | Mapping[str, ArrayLike | slice]
-
-_MOST_SLOTS = 2**62
-
-
-class _Side(NamedTuple):
-    """A source with frames, and the field whose frames these are."""
-
-    key: str
-    bundle: Bundle
-    name: Name
-    identity: Identity
-
-    @property
-    def counts(self) -> Array | None:
-        return self.bundle.column(self.name).most_rows()
-
-    @property
-    def places(self) -> Column:
-        return places_of(self.bundle, self.name)
 
 
 def join_pulses(
@@ -69,7 +42,7 @@ def join_pulses(
         bundles = _with_pulses_as_rows(bundles, on, slots)
     elif not any(each.labelled_by for b in bundles.values() for each in b.identities.values()):
         return bundles, {}
-    sides = [_side(key, bundle) for key, bundle in bundles.items() if _has_frames(bundle)]
+    sides = [side_of(key, bundle) for key, bundle in bundles.items() if has_frames(bundle)]
     # A detector's frames look for their partners in labelled data, whichever is named first.
     unlabelled = [side for side in sides if not side.identity.labelled_by]
     reference = next(iter(unlabelled or sides), None)
@@ -83,10 +56,13 @@ def join_pulses(
     first = [side.key for side in paired].index(sides[0].key)
     needed = {"inner": tuple(range(len(paired))), "left": (first,), "outer": ()}[how]
     slots_of = _slots_by_source(slots, [side.key for side in others])
-    partners = tuple(_partner(reference, side, on, slots_of.get(side.key)) for side in others)
+    partners = []
+    for side in others:
+        alone = all(other is side or other.key in slots_of for other in others)
+        partners.append(partner_of(reference, side, on, slots_of.get(side.key), alone=alone))
     ids = reference.bundle.ids
     pulse_ids = reference.identity.pulse_ids
-    pairing = Pairing(ids, reference.key, reference.places, pulse_ids, partners, needed)
+    pairing = Pairing(ids, reference.key, reference.places, pulse_ids, tuple(partners), needed)
     outcome = paired_rows(pairing)
 
     of_frames = _identity_of_frames(reference, others, outcome)
@@ -98,13 +74,14 @@ def join_pulses(
         reference, outcome.changes[0], None if is_as_stored else of_frames
     )
     for side, partner, change in zip(others, partners, outcome.changes[1:], strict=True):
-        result[side.key] = _changed(side, change, of_frames, own_ids=not partner.by_id)
+        by_place = not partner.by_id and not isinstance(partner.frame_keys, NumbersById)
+        result[side.key] = _changed(side, change, of_frames, own_ids=by_place)
     if how == "inner":
         result = _without_empty_trains(result, pairing, outcome.counts)
     return result, dict(zip((side.key for side in paired), outcome.unpaired, strict=False))
 
 
-def _identity_of_frames(reference: _Side, others: Sequence[_Side], outcome: PairedRows) -> Identity:
+def _identity_of_frames(reference: Side, others: Sequence[Side], outcome: PairedRows) -> Identity:
     """The identity of the join's frames, which is that of the reference."""
     own = dataclasses.replace(reference.identity, places=reference.places)
     identity = outcome.added or own.changed(outcome.changes[0])
@@ -117,11 +94,11 @@ def _identity_of_frames(reference: _Side, others: Sequence[_Side], outcome: Pair
     return Identity(identity.places, pulse_ids, own.labelled_by)
 
 
-def _has_frames(bundle: Bundle) -> bool:
+def has_frames(bundle: Bundle) -> bool:
     return any(bundle.columns[name].field.framed for name in bundle.visible)
 
 
-def _side(key: str, bundle: Bundle) -> _Side:
+def side_of(key: str, bundle: Bundle) -> Side:
     try:
         name = framed(bundle, None)
     except ValueError:
@@ -132,7 +109,7 @@ def _side(key: str, bundle: Bundle) -> _Side:
                 f"Choose among them with select(). {near_matches('', names)}"
             ) from None
         name = names[0]
-    return _Side(key, bundle, name, identity_of(bundle, name))
+    return Side(key, bundle, name)
 
 
 def _with_pulses_as_rows(
@@ -144,20 +121,27 @@ def _with_pulses_as_rows(
     or if there is nothing else to pair.
     """
     named = set(slots) if isinstance(slots, Mapping) else set()
-    result = {key: with_pulses_as_rows(bundle, key in named) for key, bundle in bundles.items()}
-    if sum(map(_has_frames, result.values())) > 1:
+    as_rows = functools.partial(
+        with_pulses_as_rows, as_partner=any(map(_is_detector, bundles.values()))
+    )
+    result = {key: as_rows(bundle, key in named) for key, bundle in bundles.items()}
+    if sum(map(has_frames, result.values())) > 1:
         return result
-    as_slots = {key: with_pulses_as_rows(bundle, True) for key, bundle in result.items()}
-    arrays = [key for key in result if as_slots[key] is not result[key]]
+    unnamed_too = {key: as_rows(bundle, True) for key, bundle in result.items()}
+    arrays = [key for key in result if unnamed_too[key] is not result[key]]
     if arrays and on == "pulseId":
         raise DataError(
             f"Source {arrays[0]!r} has one array for each train and no pulse IDs. Join it with "
             "on='pulseIndex', or give its IDs to per_pulse(pulse_ids=...)."
         )
-    return as_slots
+    return unnamed_too
 
 
-def _check_followers(reference: _Side, followers: Sequence[_Side], labelled: _Side) -> None:
+def _is_detector(bundle: Bundle) -> bool:
+    return has_frames(bundle) and not any(each.labelled_by for each in bundle.identities.values())
+
+
+def _check_followers(reference: Side, followers: Sequence[Side], labelled: Side) -> None:
     for side in followers:
         if not same_frames(side.bundle.column(side.name), reference.counts):
             raise ValueError(
@@ -171,67 +155,18 @@ def _slots_by_source(slots: SlotsOfSources | None, keys: Sequence[str]) -> dict[
     if slots is None:
         return {}
     if not isinstance(slots, Mapping):
-        return dict.fromkeys(keys, _slots(slots))
+        return dict.fromkeys(keys, as_slots(slots))
     for key in slots:
         if key not in keys:
             raise ValueError(
                 f"slots= names {key!r}, which is no source whose pulses are matched to the frames. "
                 f"{near_matches(key, keys)}"
             )
-    return {key: _slots(own) for key, own in slots.items()}
-
-
-def _slots(given: ArrayLike | slice) -> Slots:
-    if not isinstance(given, slice):
-        return listed_slots(given)
-    if any(end is not None and end < 0 for end in (given.start, given.stop, given.step)):
-        raise ValueError("Trains may have any number of pulses, so slots= cannot count backwards.")
-    return range(_MOST_SLOTS)[given]
-
-
-def _partner(reference: _Side, side: _Side, on: On | None, slots: Slots | None) -> Partner:
-    both = (reference, side)
-    labels = [each.identity.labelled_by for each in both]
-    if on == "pulseId" or (on is None and "pulseId" in labels):
-        frame_ids, own_ids = (_pulse_ids(each) for each in both)
-        remedy = "To pair them by their places in the train, use on='pulseIndex'"
-        remedy += ", and label the rows by pulseIndex." if "pulseId" in labels else "."
-        names = (repr(reference.key), repr(side.key))
-        check_some_id_matches(side.bundle.ids, (frame_ids, own_ids), names, remedy)
-        return Partner(side.key, side.places, own_ids, frame_ids, True, None)
-    if "pulseId" in labels:
-        raise DataError(
-            f"The rows of {both[labels.index('pulseId')].key!r} are labelled by pulseId alone, "
-            "which does not tell their places in the train. Join with on='pulseId', or label them "
-            "by pulseIndex, as EXtra does with pulse_dim='pulseIndex'."
-        )
-    what = f"The join of {reference.key!r} and {side.key!r}"
-    frame_places: Column
-    own_places: Column
-    if "frame" in labels:  # A result numbers all rows, even those that are no frames.
-        frame_places, own_places = (Mapped(each.places, frame_numbers, NUMBERS) for each in both)
-        if slots is None:
-            listed_ids = side.identity.pulse_ids
-            warn_if_ids_differ(reference.bundle, reference.name, own_places, listed_ids, what)
-    else:
-        frame_places, own_places = (real_places_of(each.bundle, each.name, what) for each in both)
-        for each in both:
-            remedy = "Join with on='pulseId', or use per_pulse(pulse_ids=...)."
-            warn_if_places_shift(each.bundle, each.name, what, remedy)
-    return Partner(side.key, side.places, own_places, frame_places, False, slots)
-
-
-def _pulse_ids(side: _Side) -> Column:
-    if side.identity.pulse_ids is None:
-        raise DataError(
-            f"Source {side.key!r} has no pulse IDs, so it cannot be joined by them. To go by the "
-            "place in the train, use on='pulseIndex' and labels of that name."
-        )
-    return side.identity.pulse_ids
+    return {key: as_slots(own) for key, own in slots.items()}
 
 
 def _changed(
-    side: _Side, change: Change, of_frames: Identity | None, own_ids: bool = False
+    side: Side, change: Change, of_frames: Identity | None, own_ids: bool = False
 ) -> Bundle:
     """A source with the rows of the join. They are now the frames that `of_frames` describes.
 
@@ -244,7 +179,9 @@ def _changed(
     for name, column in side.bundle.columns.items():
         if name == side.name or same_frames(column, side.counts):
             own = identity_of(bundle, name).pulse_ids if own_ids else None
-            identities[name] = dataclasses.replace(of_frames, pulse_ids=own or of_frames.pulse_ids)
+            # Such IDs are not the detector's, so they say nothing about its vetoes.
+            pulse_ids = Traced(own, None) if own else of_frames.pulse_ids
+            identities[name] = dataclasses.replace(of_frames, pulse_ids=pulse_ids)
     return dataclasses.replace(bundle, identities=identities)
 
 

@@ -9,16 +9,15 @@ import numpy as np
 from ..columns import labels
 from ..columns.align import beside
 from ..columns.bundle import Bundle
-from ..columns.column import Column, Mapped, Selection
+from ..columns.column import Column, Selection
 from ..columns.field import Name
-from ..columns.frames import NUMBERS, frame_numbers, frame_pulse_ids, places_of
 from ..columns.ids import look_up
 from ..columns.keys import Keys, as_keys, find
-from ..columns.reindex import Take
 from ..runtime.arrays import Array, expand
 from ..steps.choose_trains import flagged_by_label
 from ..steps.keep_frames import keep_frames
-from .checks import check_some_id_matches, warn_if_ids_differ, warn_if_places_shift
+from .matching import Side, partner_of, stored_places
+from .numbering import NumbersById, identity_of_table
 
 
 def labelled_frames(bundle: Bundle, name: Name, which: labels.Labelled) -> Bundle:
@@ -39,22 +38,18 @@ def labelled_frames(bundle: Bundle, name: Name, which: labels.Labelled) -> Bundl
         flags = None if flags is None else flags[real]
     table = labels.FrameTable.of(given)
     look_up(table.ids, bundle.ids, "The source")  # Recurring IDs would be ambiguous.
-    to_source = Take(look_up(bundle.ids, table.ids, "The mask"))
-    identity = table.identity().changed(to_source.apply)
-    if identity.places is None:
-        assert identity.pulse_ids is not None
-        own, listed = frame_pulse_ids(bundle, name), identity.pulse_ids
-        remedy = "Label the mask by pulseIndex to go by the place in the train."
-        check_some_id_matches(bundle.ids, (own, listed), (repr(name), "the mask"), remedy)
-    else:
-        own, listed = Mapped(places_of(bundle, name), frame_numbers, NUMBERS), identity.places
-        if table.labelled_by == "frame":
-            warn_if_ids_differ(bundle, name, listed, identity.pulse_ids, "The list of frames")
-        else:
-            what = "A mask that is labelled by pulseIndex"
-            warn_if_places_shift(bundle, name, what, "Label it by the detector's pulseId.")
     flags = np.ones(table.counts.sum(), bool) if flags is None else flags
-    inputs = (own, listed, to_source.apply(table.column(flags)))
+    columns: dict[Name, Column] = {"flags": table.column(flags)}
+    if "pulseIndex" in table.labels:
+        columns["pulseIndex"] = table.label_column("pulseIndex")
+    mask = Bundle(table.ids, columns, identities={"flags": identity_of_table(table)})
+    mask = mask.take(look_up(bundle.ids, table.ids, "The mask"), bundle.ids)
+    frames = Side(str(name), bundle, name)
+    partner = partner_of(frames, Side("the mask", mask, "flags"), None, None)
+    own = partner.frame_keys
+    if not (partner.by_id or isinstance(own, NumbersById)):
+        own = stored_places(frames)  # A mask may also choose among rows that are no frames.
+    inputs = (own, partner.keys, mask.columns["flags"])
     test = functools.partial(_is_listed, bundle.ids, name, *inputs)
     return keep_frames(bundle, name, counts, test, inputs)
 

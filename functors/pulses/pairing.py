@@ -17,9 +17,7 @@ from ..columns.identity import NO_PLACE
 from ..columns.keys import NO_KEY, Keys, as_keys, find, repeats
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
-
-# The slot for each place in turn, with -1 for none.
-Slots = Array | range
+from .slots import Slots, slots_at
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +40,11 @@ class Partner:
     frame_keys: Column
     by_id: bool
     slots: Slots | None
+
+    def is_pulse(self, keys: Keys) -> Array:
+        """Flags its rows, except those without a place, which are padding."""
+        flags: Array = self.by_id | (keys.values != NO_KEY)
+        return flags
 
     def numbered_as(self, other: Partner) -> bool:
         """Whether equal keys of the two mean the same pulse."""
@@ -127,7 +130,7 @@ class Pairing:
                     *(np.concatenate(pair, -1) for pair in zip(frames, extra, strict=True))
                 )
             frames = frames.only(self._order(frames))
-        unpaired = self._unpaired(frames, selection)
+        unpaired = self._unpaired(frames, listed, selection)
         frames = frames.having(list(self.needed))
         counts = np.bincount(frames.train, minlength=len(selection))
         return Pairs(counts, frames.rows, frames.places, frames.pulse_ids, unpaired)
@@ -145,29 +148,14 @@ class Pairing:
         for partner, own in zip(self.partners, listed, strict=True):
             wanted = self._keys(partner.frame_keys, self.places, selection)
             if partner.slots is not None:
-                wanted = Keys(train, self._slots(partner, wanted, selection))
+                train_ids = self.ids[selection.index[train]]
+                wanted = Keys(train, slots_at(partner.slots, wanted.values, train_ids))
             keys.append(wanted.values)
             rows.append(self._rows_of(partner, own, wanted, selection))
         pulse_ids = np.full(len(row), NO_KEY)
         if self.adds_frames and self.pulse_ids is not None:
             pulse_ids = self._keys(self.pulse_ids, self.places, selection).values
         return _Frames(train, np.stack(rows), places, pulse_ids, keys[0])
-
-    def _slots(self, partner: Partner, places: Keys, selection: Selection) -> Array:
-        slots = partner.slots
-        assert slots is not None
-        beyond = places.values >= len(slots)
-        if beyond.any():
-            row = int(beyond.argmax())
-            raise DataError(
-                f"Train {self.ids[selection.index[places.train[row]]]} of {self.key!r} has a frame "
-                f"at place {places.values[row]}, but slots= lists only {len(slots)}. Add -1 for "
-                "each frame without a pulse."
-            )
-        if isinstance(slots, range):
-            spaced: Array = slots.start + slots.step * places.values
-            return spaced
-        return np.where(slots[places.values] < 0, NO_KEY, slots[places.values])
 
     def _rows_of(self, partner: Partner, own: Keys, wanted: Keys, selection: Selection) -> Array:
         """The position in its train of the partner's row with each wanted key, or -1."""
@@ -193,6 +181,7 @@ class Pairing:
         partner = self.partners[number]
         counts = selection.get(partner.rows).counts
         unused = ~_used(frames.train, frames.rows[number + 1], counts)
+        unused &= partner.is_pulse(listed[number])
         keys = listed[number].only(unused)
         rows = np.full((len(frames.rows), len(keys.values)), -1)
         rows[number + 1] = expand(counts)[1][unused]
@@ -215,14 +204,18 @@ class Pairing:
             return np.lexsort([frames.key, frames.train])
         return np.argsort(frames.train, kind="stable")
 
-    def _unpaired(self, frames: _Frames, selection: Selection) -> Array:
+    def _unpaired(self, frames: _Frames, listed: list[Keys], selection: Selection) -> Array:
+        pulses = [selection.get(self.places).counts.sum()]
+        columns = [self.places]
+        for partner, keys in zip(self.partners, listed, strict=True):
+            pulses.append(partner.is_pulse(keys).sum())
+            columns.append(partner.rows)
         complete = frames.having(slice(None))
-        columns = [self.places, *(partner.rows for partner in self.partners)]
-        used = (
-            _used(complete.train, rows, selection.get(column).counts)
+        used = [
+            _used(complete.train, rows, selection.get(column).counts).sum()
             for column, rows in zip(columns, complete.rows, strict=True)
-        )
-        return np.array([np.count_nonzero(~flags) for flags in used])
+        ]
+        return np.subtract(pulses, used)
 
 
 def _used(train: Array, rows: Array, counts: Array) -> Array:

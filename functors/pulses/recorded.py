@@ -10,11 +10,11 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import walk
 from ..columns.field import Name
-from ..columns.frames import places_of, pulse_ids_of
+from ..columns.frames import identity_of, places_of, pulse_ids_of
 from ..columns.keys import NO_KEY, keys_ahead
 from ..runtime.arrays import Array, starts
-from ..runtime.handles import close_files
-from .checks import shifted_places
+from ..runtime.workspace import Workspace
+from .numbering import recorded_labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +56,12 @@ class RecordedFrames:
         first = starts(counts)
         place, pulse_id = np.full((2, counts.sum()), -1)
         pulse_ids = pulse_ids_of(self._bundle, self._name)
-        try:
+        with Workspace():
             for column, values in ((places, place), (pulse_ids, pulse_id)):
                 for trains, (keys,) in keys_ahead([column]) if column is not None else ():
                     row = np.arange(len(keys.train)) - keys.train.searchsorted(keys.train)
                     known = np.where(keys.values == NO_KEY, -1, keys.values)
                     values[first[trains[keys.train]] + row] = known
-        finally:
-            close_files()
         return FrameLabels(np.arange(len(counts)).repeat(counts), place, pulse_id)
 
     @functools.cached_property
@@ -79,7 +77,8 @@ class RecordedFrames:
     @functools.cached_property
     def shift(self) -> str | None:
         """In words, two trains of a run that have a pulse at different places, if any do."""
-        try:
-            return shifted_places(self._bundle, self._name)
-        finally:
-            close_files()
+        if identity_of(self._bundle, self._name).labelled_by == "pulseIndex":
+            return None
+        with Workspace():
+            runs = recorded_labels(self._bundle, self._name)
+        return next((run.fault(self._bundle.ids) for run in runs if len(run.clash())), None)

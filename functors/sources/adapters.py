@@ -17,7 +17,8 @@ from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
 from ..columns.recipe import recorded
 from ..functor import Functor
-from ..pulses.join import On, SlotsOfSources
+from ..pulses.join import SlotsOfSources
+from ..pulses.matching import On
 from ..runtime.public import suggests_options
 from ..steps.keep_modules import keep_modules
 from . import extra, labelled, memory

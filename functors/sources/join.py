@@ -18,7 +18,8 @@ from ..columns.names import joined_names
 from ..columns.reindex import flags
 from ..columns.source import Source
 from ..errors import DataError
-from ..pulses.join import On, SlotsOfSources, join_pulses
+from ..pulses.join import SlotsOfSources, join_pulses
+from ..pulses.matching import On
 from ..runtime.arrays import Array
 from ..steps import hold
 from ..steps.apply import gated

@@ -13,6 +13,7 @@ from ..columns.field import Field, Name, Region
 from ..columns.ids import trains_of_rows
 from ..columns.labels import FrameTable, Labelled, is_per_frame, row_labels, train_name
 from ..columns.stored import array_column
+from ..pulses.numbering import identity_of_table
 from ..runtime.arrays import Array, starts
 from .memory import array_bundle
 
@@ -129,7 +130,7 @@ def frames_bundle(
     labels: dict[Name, Column] = {
         name: table.label_column(name) for name in table.labels if name not in columns
     }
-    identity = table.identity()
+    identity = identity_of_table(table)
     return Bundle(
         table.ids,
         {**columns, **labels},

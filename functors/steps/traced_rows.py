@@ -11,7 +11,7 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
 from ..columns.field import Name
-from ..columns.frames import NUMBERS, places_of, pulse_ids_of
+from ..columns.frames import NUMBERS, Traced, places_of, pulse_ids_of
 from ..columns.identity import Identity
 from ..columns.keys import NO_KEY, as_keys, masked_keys
 from ..columns.objects import Rows
@@ -37,12 +37,14 @@ def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Re
     names.sort(key=lambda each: (each != name, each != given.find("data")))
     origins = [_Origin(places_of(given, each), pulse_ids_of(given, each)) for each in names]
     inputs = [call, *(origin.places for origin in origins)]
-    places = WhenRead(functools.partial(_places, given.ids, returned, origins), inputs)
+    places: Column = WhenRead(functools.partial(_places, given.ids, returned, origins), inputs)
     id_columns = [origin.pulse_ids for origin in origins if origin.pulse_ids is not None]
     pulse_ids = None
     if id_columns:
         read = functools.partial(_pulse_ids, given.ids, returned, origins)
-        pulse_ids = WhenRead(read, [*inputs, *id_columns], NUMBERS)
+        origin = next(each for each in origins if each.pulse_ids is not None)
+        places = Traced(places, origin.places)
+        pulse_ids = Traced(WhenRead(read, [*inputs, *id_columns], NUMBERS), origin.pulse_ids)
     labelled = given.identities.get(names[0]) if names else None
     return Identity(places, pulse_ids, labelled.labelled_by if labelled else None)
 

@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from ..functors.columns.bundle import Bundle, cut, train_bytes
-from ..functors.columns.column import Column, Mapped, Selection, Values, walk
+from ..functors.columns.column import Column, Mapped, Selection, walk
 from ..functors.columns.field import Field, Name
 from ..functors.columns.foreign import comes_from
-from ..functors.columns.frames import frame_pulse_ids, noted_places_of, without_drops
+from ..functors.columns.frames import Places, noted_places_of, without_drops
 from ..functors.columns.ids import as_ids, look_up
-from ..functors.columns.keys import Keys, as_keys, find
+from ..functors.columns.keys import as_keys
 from ..functors.columns.source import Source
 from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
-from ..functors.pulses.checks import check_ids_are_listed, warn_if_places_shift
-from ..functors.runtime.arrays import Array, blank, expand
+from ..functors.pulses.numbering import numbers_by_id
+from ..functors.pulses.per_pulse import slots_by_id
+from ..functors.runtime.arrays import Array, blank
 from ..functors.runtime.public import suggests_options
 from ..functors.runtime.workspace import Workspace
 from ..functors.steps.concat import source_numbers
@@ -280,7 +281,7 @@ class Steps(Grouping):
 class Pattern(Grouping):
     """Group frames by a pattern of labels that repeats along each train. None leaves one out.
 
-    The pattern follows the frames' places as they were stored, whichever are selected.
+    The pattern follows the train's pulses, whichever frames are selected or were vetoed.
 
     Parameters
     ----------
@@ -289,8 +290,8 @@ class Pattern(Grouping):
     name
         The name of the group dimension.
     pulse_ids
-        The ID of each pulse of a train in turn, for data from which frames were vetoed before it
-        was stored. A frame then takes the place at which its ID is listed, or else is left out.
+        The ID of each pulse of a train in turn, for data whose own IDs do not tell how many frames
+        were vetoed. A frame then takes the place at which its ID is listed, or else is left out.
 
     Examples
     --------
@@ -334,44 +335,19 @@ class Pattern(Grouping):
 
     def _column(self, bundle: Bundle, lead: Column, cycle: Array) -> Column:
         name = next((name for name, column in bundle.columns.items() if column is lead), None)
-        if name is None:  # No step has given a value.
-            return _Cycle(lead, cycle)
+        places: Column | None = None
+        if name is not None and self.pulse_ids is not None:
+            listed = as_keys(as_ids(self.pulse_ids))
+            lists = array_column(np.broadcast_to(listed, (len(bundle.ids), len(listed))))
+            places = slots_by_id(bundle, name, lists)
+        elif name is not None:  # Otherwise no step has given a value.
+            remedy = "Give pulse_ids=, the IDs of all pulses."
+            places = numbers_by_id(bundle, name, "tm.Pattern", remedy, restart=True)
+            places = places or noted_places_of(bundle, name, "tm.Pattern")
         field = Field((), cycle.dtype, framed=True)
-        if self.pulse_ids is not None:
-            listed, own = as_keys(as_ids(self.pulse_ids)), frame_pulse_ids(bundle, name)
-            check_ids_are_listed(bundle.ids, own, listed, name, "Leave it out to go by place.")
-            return Mapped(own, functools.partial(_by_pulse_id, cycle, listed), field)
-        warn_if_places_shift(bundle, name, "tm.Pattern", "Give pulse_ids=, the IDs of all pulses.")
-        places = noted_places_of(bundle, name, "tm.Pattern")
-        if places is None:
-            return _Cycle(lead, cycle)
-        return Mapped(places, functools.partial(_by_place, cycle), field)
+        return Mapped(places or Places(lead), functools.partial(_label_at, cycle), field)
 
 
-def _by_place(cycle: Array, places: Array) -> Array:
-    labels: Array = cycle[places % len(cycle)]
-    return labels
-
-
-def _by_pulse_id(cycle: Array, listed: Array, pulse_ids: Array) -> Array:
-    places = find(Keys.of_one_train(as_keys(pulse_ids)), Keys.of_one_train(listed))
-    return gather(cycle, np.where(places < 0, -1, places % len(cycle)), None)
-
-
-class _Cycle(Column):
-    """Reads the field only where nothing else can tell its rows."""
-
-    def __init__(self, lead: Column, cycle: Array) -> None:
-        field = Field((), cycle.dtype, framed=True)
-        super().__init__(field, lead.counts, [lead] if lead.counts is None else [])
-        self.lead = lead
-        self.cycle = cycle
-
-    def read(self, selection: Selection) -> Values:
-        if self.counts is None:
-            counts = selection.get(self.lead).counts
-            entry, row = expand(counts)
-        else:
-            entry, row, counts = self.locate(selection)
-        frame = self.lead.numbers(selection.index[entry], row)
-        return Values(_by_place(self.cycle, frame), counts)
+def _label_at(cycle: Array, places: Array) -> Array:
+    keys = as_keys(places)
+    return gather(cycle, np.where(keys < 0, -1, keys % len(cycle)), None)

@@ -1,10 +1,14 @@
-"""Which of an XGM's keys holds the pulses of the instrument's own beamline."""
+"""An XGM's keys: their padding, and which of them has the instrument's own pulses."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+import dataclasses
+from collections.abc import Container, Iterable, Mapping
 
+from ...columns.stored import Stored
 from ...errors import DataError
+from ...pulses.slots import XGM_PADDING
+from .run_index import Key
 
 ALL_PULSES = "data.intensityTD"
 
@@ -13,6 +17,28 @@ _OWN_PULSES = {1: "data.intensitySa1TD", 3: "data.intensitySa3TD"}
 # A source's name begins with its topic, which is an instrument or a tunnel.
 _INSTRUMENTS = {"FXE": 1, "SPB": 1, "HED": 2, "MID": 2, "SCS": 3, "SQS": 3, "SXP": 3}
 _TUNNELS = {"SA1": 1, "SA2": 2, "SA3": 3}
+
+
+def keys_beside(keys: Container[str] | None) -> list[str]:
+    """The further keys that `with_slots_described` needs, where a source has them."""
+    if keys is None or ALL_PULSES not in keys:
+        return []
+    return [key for key in _OWN_PULSES.values() if key not in keys]
+
+
+def with_slots_described(found: Mapping[str, Key], asked: Container[str] | None) -> dict[str, Key]:
+    """A source's keys, of which an XGM's energies know their padding and their beamlines."""
+    beamlines = {key: found[key].column for key in _OWN_PULSES.values() if key in found}
+    described = {key: one for key, one in found.items() if key not in keys_beside(asked)}
+    for key in {ALL_PULSES, *beamlines} & set(described):
+        column = found[key].column
+        is_mixed = key == ALL_PULSES and len(beamlines) > 1
+        field = dataclasses.replace(
+            column.field, padding=XGM_PADDING, beamlines=beamlines if is_mixed else {}
+        )
+        column = Stored(column.store, field, column.first, column.counts)
+        described[key] = found[key]._replace(column=column)
+    return described
 
 
 def own_pulses_key(xgm: str, keys: Container[str], sources: Iterable[str] = ()) -> str:

@@ -2,8 +2,74 @@
 
 from __future__ import annotations
 
-from ...functors.pulses import choose, join, labelled_frames, paired_rows, pairing, per_pulse
-from ...functors.runtime.declared import declare
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...functors.columns.column import Column, Selection, walk
+from ...functors.columns.frames import Places, Traced
+from ...functors.columns.keys import read_ahead
+from ...functors.pulses import (
+    choose,
+    join,
+    labelled_frames,
+    numbering,
+    paired_rows,
+    pairing,
+    per_pulse,
+    slots,
+)
+from ...functors.runtime.declared import StandIn, declare
+
+
+def pulses_were_wrong(columns: Iterable[Column]) -> bool:
+    """Whether earlier releases gave these columns padding for a pulse, or another pulse."""
+    return any(
+        isinstance(column, numbering.NumbersById) or _gave_padding(column)
+        for column in walk(columns)
+    )
+
+
+def _gave_padding(column: Column) -> bool:
+    if not isinstance(column, slots.SlotValues) or column.padding is None:
+        return False
+    if type(column.like) is Column:  # A row for each slot, of which a join has picked some.
+        return False
+    counts = column.most_rows()
+    if counts is None or column.traits.computes:
+        return True  # Only running the user's steps could tell.
+
+    def in_block(selection: Selection) -> bool:
+        return bool(np.any(column.as_stored(selection).array == column.padding))
+
+    return any(found is True for _, found in read_ahead(column.inputs, counts, in_block))
+
+
+def _as_per_pulse(column: slots.SlotValues) -> StandIn:
+    arrays, places = column.inputs
+    inputs, is_noted = [arrays], not (isinstance(places, Places) and places.frames is column.like)
+    if isinstance(places, slots.SlotWithId):
+        inputs += places.inputs[1:]
+        places, is_noted = places.inputs[0], column.like.most_rows() is None
+    if is_noted or places.counts is None:
+        inputs.append(places)
+    entries = {
+        "computes": column.traits.computes,
+        "counts": column.counts,
+        "field": column.field,
+        "ids": column.ids,
+        "inputs": tuple(inputs),
+        "like": column.like,
+        "name": column.name,
+        "opaque": column.traits.opaque,
+        "slots": column.slots,
+    }
+    if is_noted:
+        entries["noted"] = places
+    if pulses_were_wrong([column]):
+        entries["(revision)"] = 1
+    return StandIn("PerPulse", entries)
+
 
 declare(choose.frames, "frames", "field which")
 declare(join._is_empty, "_is_empty")
@@ -13,10 +79,11 @@ declare(paired_rows._part_of_pairs, "_part_of_pairs")
 declare(pairing.Partner, "Partner", "by_id frame_keys key keys rows slots")
 declare(pairing.Pairing, "Pairing", "ids key needed partners places pulse_ids")
 declare(
-    per_pulse._PerPulse,
+    slots.SlotValues,
     "PerPulse",
-    "ids like name slots",
-    options={"noted": None},
-    derived="places pulse_ids",
+    derived="ids like name padding slots wanted",
+    counts_as=_as_per_pulse,
 )
+declare(slots.PulsePlaces, "PulsePlaces", counts_as=lambda places: places.inputs[0])
+declare(Traced, "Traced", counts_as=lambda traced: traced.inputs[0])
 declare(per_pulse.per_pulse, "per_pulse", "field like pulse_ids slots")

@@ -7,7 +7,6 @@ import pytest
 import trainmap as tm
 
 TRAINS, FRAMES = 7, 6
-pytestmark = pytest.mark.filterwarnings("error::trainmap.PulseWarning")
 
 
 def planted(first_id=100, counts=(6, 6, 0, 4, 6, 5, 6)):
@@ -201,30 +200,48 @@ def test_frames_are_chosen_although_another_source_never_gives_a_value():
     assert not len(collect(nothing.select("x").frames([1]).pulses([4]), "x")["value"])
 
 
-def reduced(first_id=100):
+def reduced(first_id=100, first_pulse=0):
     """Every other train has lost its first frame before it was stored. On is 10, and off is 1."""
     pulses = np.concatenate([np.arange(train % 2, 4) for train in range(4)])
     rows = {"train_ids": np.arange(4) + first_id, "rows_per_train": [4, 3, 4, 3]}
-    fields = {"data": np.where(pulses % 2, 1, 10), "pulseId": pulses * 4}
+    fields = {"data": np.where(pulses % 2, 1, 10), "pulseId": first_pulse + pulses * 4}
     return tm.trains({key: tm.trains(each, **rows) for key, each in fields.items()})
 
 
-def test_going_by_place_in_reduced_data_draws_a_warning():
-    message = "frame 0 of train 100 is pulse 0 and frame 0 of train 101 is pulse 4"
-    i0 = np.ones((200, 4))
-    with pytest.warns(tm.PulseWarning, match=message):
-        collect(reduced(), by=tm.Pattern(["on", "off"]))
-    with pytest.warns(tm.PulseWarning, match=message):
-        tm.trains({"det": reduced(), "i0": i0}).per_pulse("i0")
-    with pytest.warns(tm.PulseWarning, match=message):
-        tm.trains({"det": reduced(), "i0": i0}, on="pulseIndex")
-    with pytest.warns(tm.PulseWarning, match="is pulse 4 and frame 0 of train 101 is pulse 4"):
-        collect(reduced().pulses([4]), by=tm.Pattern(["on", "off"]))
+def test_vetoed_frames_are_refused_if_the_first_pulse_is_unknown():
+    message = "frame 0 of train 100 is pulse 2 and frame 0 of train 101 is pulse 6"
+    frames, i0 = reduced(first_pulse=2), np.ones((200, 4))
+    for chosen in (frames, frames.pulses([6]), frames.select("data").apply_field(tm.Rows)):
+        with pytest.raises(tm.DataError, match=message):
+            collect(chosen, by=tm.Pattern(["on", "off"]))
+    for slots in (None, np.s_[:]):
+        with pytest.raises(tm.DataError, match=message):
+            tm.trains({"det": frames, "i0": i0}).per_pulse("i0", slots=slots)
+        with pytest.raises(tm.DataError, match=message):
+            tm.trains({"det": frames, "i0": i0}, on="pulseIndex", slots=slots)
 
 
-def test_runs_with_other_pulse_ids_draw_no_warning():
-    runs = tm.concat([planted().roi(0), reduced(200)[::2]]).shuffle()
-    assert len(collect(runs, by=tm.Pattern([0, 1]))["value"]) == 33 + 8
+def test_a_gap_in_the_ids_of_every_train_is_refused_unless_slots_settle_it():
+    fields = {"data": np.arange(6), "pulseId": np.tile([0, 8, 12], 2)}
+    frames = tm.trains({key: tm.trains(each, rows_per_train=3) for key, each in fields.items()})
+    source = tm.trains({"det": frames.frames([1]), "i0": np.arange(8.0).reshape(2, 4)})
+    with pytest.raises(tm.DataError, match="frame 1 of train 0 is pulse 8 and frame 2"):
+        source.per_pulse("i0")
+    assert collect(source.per_pulse("i0", slots=[0, 2, 3]), "i0")["value"].values.tolist() == [2, 6]
+
+
+def test_a_pattern_begins_again_with_each_gain_stage():
+    fields = {"data": np.arange(6), "pulseId": np.tile([2, 6, 10], 2)}
+    frames = tm.trains({key: tm.trains(each, rows_per_train=6) for key, each in fields.items()})
+    assert collect(frames, by=tm.Pattern([0, 1]))["pattern"].values.tolist() == [0, 1, 0] * 2
+
+
+def test_runs_with_other_pulse_ids_each_have_their_own():
+    runs = tm.concat([planted().roi(0), reduced(200)]).shuffle()
+    found = collect(runs, by=tm.Pattern([0, 1]))
+    expected = np.where(found["trainId"] < 200, found["frame"] % 2, found["value"] == 1)
+    np.testing.assert_equal(found["pattern"].values, expected)
+    assert len(found["value"]) == 33 + 14
 
 
 def test_a_pattern_can_go_by_pulse_id():

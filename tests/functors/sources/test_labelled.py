@@ -13,8 +13,6 @@ from extra_data.tests import make_examples
 
 import trainmap as tm
 
-pytestmark = pytest.mark.filterwarnings("error::trainmap.PulseWarning")
-
 SMALL = {"kind": "photons", "modules": 2, "module_shape": (8, 4), "rate": 3, "peaks": False}
 
 
@@ -104,8 +102,8 @@ def test_vetoed_frames_find_their_pulses_by_id(vetoed):
         result = tm.reduce({"i0": tm.Collect("i0")}, trains, backend="serial")
         np.testing.assert_equal(result["i0"]["value"].values, truth.i0[truth.kept])
         assert result.report.unpaired["i0"] == (~truth.kept).sum() > 0
-    with pytest.warns(tm.PulseWarning, match="on='pulseId'"):
-        tm.trains({"det": AGIPD1M(run), "i0": XGM(run)}, on="pulseIndex")
+    by_place = tm.trains({"det": AGIPD1M(run), "i0": XGM(run)}, on="pulseIndex")
+    assert (reduce(tm.Collect("i0"), by_place)["value"].values == truth.i0[truth.kept]).all()
 
 
 def test_components_of_extra_data_s_mock_run_are_sources(tmp_path):

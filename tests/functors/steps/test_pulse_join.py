@@ -6,8 +6,6 @@ import pytest
 
 import trainmap as tm
 
-pytestmark = pytest.mark.filterwarnings("error::trainmap.PulseWarning")
-
 IDS = np.arange(100, 106)
 
 
@@ -163,11 +161,11 @@ def test_an_outer_join_does_not_take_a_place_for_a_pulse_id():
 
 def test_a_long_run_is_paired_and_counted_across_blocks():
     ids = np.arange(100, 400)
-    i0 = series("pulseId", range(1, 353), ids)
+    i0 = series("pulseId", range(1, 352), ids)
     joined = tm.trains({"det": detector(352, ids).frames(np.s_[:-1]), "i0": i0})
     result = collect(joined, "det", "i0")
     np.testing.assert_equal(result["det"]["value"].values, -result["i0"]["value"].values)
-    assert result.report.unpaired == {"det": 300, "i0": 600}
+    assert result.report.unpaired == {"det": 300, "i0": 300}
 
 
 def test_ids_that_never_match_are_refused_and_shown():
@@ -267,12 +265,12 @@ def test_a_result_joins_back_to_its_source(form, has_ids):
     np.testing.assert_equal(both["det"]["value"].values, both["back"]["value"].values)
 
 
-def test_a_result_of_other_frames_draws_a_warning():
+def test_a_result_of_other_frames_is_refused():
     hits = collect(detector(first_pulse=4), "data")["data"]
     message = "frame 0 of train 100 is pulse 4 there and pulse 0 in"
-    with pytest.warns(tm.PulseWarning, match=message):
+    with pytest.raises(tm.DataError, match=message):
         detector().frames(hits)
-    with pytest.warns(tm.PulseWarning, match=message):
+    with pytest.raises(tm.DataError, match=message):
         tm.trains({"det": detector(), "hits": hits})
 
 
