@@ -12,7 +12,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Mapped, crop
-from ..columns.field import Field, Name, whole
+from ..columns.field import Field, Name, crops_after, whole
 from ..runtime.arrays import Array
 
 
@@ -69,9 +69,13 @@ def _index(column: Column, index: Any) -> Column:
             return column
         flips = [slice(None, None, 1 if part.step > 0 else -1) for part in ranges]
         rest = (slice(None),) * (1 + lead) + tuple(flips)
-        return Mapped(
-            column, operator.itemgetter(rest), dataclasses.replace(column.field, coords={})
-        )
+        bad_pixels = column.field.bad_pixels
+        if bad_pixels is not None and bad_pixels.shape == column.field.shape:
+            bad_pixels = bad_pixels[rest[1:]]
+        crops = crops_after(column.field, tuple(flips))
+        flipped = dataclasses.replace(column.field, coords={}, bad_pixels=bad_pixels, crops=crops)
+        return Mapped(column, operator.itemgetter(rest), flipped)
+    crops = crops_after(field, tuple(parts))
     if not shape:  # Only new axes can be added to a single value.
         longer = dataclasses.replace(field, shape=(*field.shape, 1), dims=None)
         column = Mapped(column, operator.itemgetter((..., None)), longer)
@@ -85,7 +89,11 @@ def _index(column: Column, index: Any) -> Column:
     chosen = Field(
         field.shape[:lead] + result, field.dtype, field.framed, field.modules, field.units
     )
-    return Mapped(crop(column, tuple(region)), functools.partial(_gather, tuple(places)), chosen)
+    box, gather = crop(column, tuple(region)), functools.partial(_gather, tuple(places))
+    bad_pixels = box.field.bad_pixels
+    if bad_pixels is not None:
+        bad_pixels = gather(bad_pixels)
+    return Mapped(box, gather, dataclasses.replace(chosen, bad_pixels=bad_pixels, crops=crops))
 
 
 def _is_int(part: object) -> bool:
