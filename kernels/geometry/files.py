@@ -1,8 +1,4 @@
-"""What the readers of ``.poni`` and ``.geom`` files share.
-
-pyFAI and EXtra-geom pass over a line that they do not understand, and then use a default, such as
-a distance of 1 m. So the lines are read here first, and handed on in the spelling that they know.
-"""
+"""What the readers of geometry and mask files share."""
 
 from __future__ import annotations
 
@@ -10,51 +6,72 @@ import contextlib
 import importlib
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import trainmap as tm
 
+from ...functors.files.paths import refuse_special
 from ...functors.files.text import read_text
+from ...functors.h5.library import load_filters
 
+if TYPE_CHECKING:
+    import h5py
+
+MOST_PIXELS = 1 << 26
 _MOST_BYTES = 16 << 20
-
-Settings = dict[str, str]
 
 
 def library(module: str) -> ModuleType:
-    """A module of pyFAI or EXtra-geom, or an error that says how to install them."""
+    """A module of pyFAI or fabio, or an error that says how to install them."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        message = "Geometry needs pyFAI and EXtra-geom: pip install 'trainmap[geometry]'."
+        message = "Geometry needs pyFAI and fabio: pip install 'trainmap[geometry]'."
         raise ImportError(message, name=error.name) from error
+
+
+def file_and_location(name: str, what: str) -> tuple[str, str]:
+    """Splits ``file.h5::/location``. The file must exist, and the location may be empty."""
+    path, location = name, ""
+    if not os.path.exists(name):
+        path, _, location = name.partition("::")
+    if not os.path.exists(path) or os.path.isdir(path):
+        raise tm.DataError(f"The {what} file {path} does not exist.")
+    refuse_special(path)
+    return path, location
+
+
+def is_hdf5(path: str) -> bool:
+    import h5py
+
+    return bool(h5py.is_hdf5(path))
+
+
+@contextlib.contextmanager
+def open_hdf5(path: str) -> Iterator[h5py.File]:
+    """An HDF5 file whose faults, such as a broken link, are errors that name it."""
+    import h5py
+
+    load_filters()
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except tm.DataError:
+        raise
+    except (OSError, KeyError) as error:
+        raise tm.DataError(f"{path} cannot be read: {error}") from error
 
 
 def text_of(path: str) -> str:
     """The text of a geometry file."""
-    if not os.path.exists(path) or os.path.isdir(path):
-        raise tm.DataError(f"The geometry file {path} does not exist.")
     return read_text(path, _MOST_BYTES).replace("−", "-")
-
-
-@contextlib.contextmanager
-def handed_on(text: str, path: str, reader: str) -> Iterator[str]:
-    """A temporary file for a library that only takes paths. Its errors name the user's file."""
-    with tempfile.NamedTemporaryFile("w") as file:
-        file.write(text)
-        file.flush()
-        try:
-            yield file.name
-        except Exception as error:  # The parsers raise whatever they run into.
-            cause = f"{type(error).__name__}: {error}".replace(file.name, path)
-            raise tm.DataError(f"{path} is no {reader} ({cause[:300]}).") from error
 
 
 def number(text: str) -> float | None:
     """The finite number that this text spells, if any."""
     with contextlib.suppress(ValueError):
-        if math.isfinite(value := float(text)):
+        if "_" not in text and math.isfinite(value := float(text)):
             return value
     return None

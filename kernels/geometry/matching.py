@@ -1,30 +1,35 @@
-"""Matching a pyFAI or EXtra-geom geometry to frames."""
+"""Whatever users give as a geometry, and how it lies over the pixels of their frames."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import os
-import re
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import trainmap as tm
 
-from ..pixels import Array, finite, shown
-from .crystfel import EV_METRES, read_geom
-from .files import library
+from ...functors.columns.field import recorded_places
+from ..pixels import Array, Cleaned, shown
+from . import extra
+from .crystfel import read_crystfel
+from .files import file_and_location, is_hdf5, library
+from .marks import Marks
+from .nexus import read_nexus
+from .panels import Panels
 from .poni import read_poni
+from .units import checked_distance, checked_wavelength
 
 if TYPE_CHECKING:
-    from extra_geom.base import DetectorGeometryBase
     from pyFAI.integrator.azimuthal import AzimuthalIntegrator
     from pyFAI.units import Unit
 
-# Corners come as float32, so a flat detector at a distance of metres is this rough.
-_FLAT_METRES = 1e-6
+_JUNGFRAU_MODULE = (512, 1024)
+_ANY_DISTANCE = 1.0  # It stands in for an unknown one, since x and y do not depend on it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,103 +41,102 @@ class Geometry:
     places
         For each module of the data, its place in that image, if the user has said.
     numbers
-        The module number at each place, if the geometry tells.
+        The module number at each place, if EXtra-geom tells.
     module_shape
         The shape of a module, if the geometry tells.
+    panels
+        What a ``.geom`` or NeXus file says.
+    has_distance
+        If not, only x and y are known.
     """
 
     integrator: AzimuthalIntegrator
     places: Sequence[int] | None = None
     numbers: range | None = None
     module_shape: tuple[int, ...] | None = None
+    panels: Panels | None = None
+    has_distance: bool = True
 
     @classmethod
     def of(
         cls,
-        geometry: AzimuthalIntegrator | DetectorGeometryBase | str | os.PathLike[str],
-        distance: float | None,
-        wavelength: float | None,
-        places: Sequence[int] | None,
+        geometry: Any,
+        distance: float | None = None,
+        wavelength: float | None = None,
+        places: Sequence[int] | None = None,
     ) -> Geometry:
-        """The geometry that a user has given to a step."""
-        path = os.fspath(geometry) if isinstance(geometry, str | os.PathLike) else None
-        if path is not None and path.lower().endswith(".geom"):
-            return cls._of_modules(read_geom(path), distance, wavelength, places)
+        """From the arguments of `kernels.Azimuthal`, of which ``modules`` is `places`."""
+        if distance is not None:
+            checked_distance(distance, "The distance")
+        if wavelength is not None:
+            checked_wavelength(wavelength, "The wavelength")
         if hasattr(geometry, "to_pyfai_detector"):
-            return cls._of_modules(geometry, distance, wavelength, places)
-        if distance is not None or wavelength is not None:
-            raise ValueError("distance= and wavelength= go with EXtra-geom. pyFAI has its own.")
-        if path is not None:
-            return cls(read_poni(path), places)
+            return cls._of_extra_geom(geometry, distance, wavelength, places)
+
+        name = "the geometry"
+        if isinstance(geometry, str | os.PathLike):
+            name, location = file_and_location(os.fspath(geometry), "geometry")
+            if name.lower().endswith(".geom"):
+                panels = read_crystfel(name, with_wavelength=wavelength is None)
+                return cls._of_panels(panels, name, distance, wavelength, places)
+            if is_hdf5(name):
+                panels = read_nexus(name, location, with_wavelength=wavelength is None)
+                return cls._of_panels(panels, name, distance, wavelength, places)
+            geometry = read_poni(name)
         if not hasattr(geometry, "setup_sparse_integrator"):
             raise TypeError(
-                "A geometry is a pyFAI integrator, an EXtra-geom geometry, or the path of a .poni "
-                f"or .geom file, not a {type(geometry).__name__}."
+                "A geometry is a pyFAI integrator, an EXtra-geom geometry, or the path of a .poni, "
+                f".geom or NeXus file, not a {type(geometry).__name__}."
             )
+        if distance is not None or wavelength is not None:
+            raise ValueError("pyFAI's geometry has its own distance= and wavelength=.")
+        checked_distance(geometry.dist, f"In {name}, the distance")
+        if geometry.wavelength:
+            checked_wavelength(geometry.wavelength, f"In {name}, the wavelength")
         return cls(geometry, places)
 
     @classmethod
-    def _of_modules(
+    def _of_panels(
         cls,
-        geometry: DetectorGeometryBase,
+        panels: Panels,
+        path: str,
         distance: float | None,
         wavelength: float | None,
         places: Sequence[int] | None,
     ) -> Geometry:
-        stated = getattr(geometry, "metadata", {}).get("crystfel", {})
-        detector = geometry.to_pyfai_detector()
-        # However a file divides the distance between clen and coffset, pyFAI gets all of it as
-        # the distance, and the panels keep only how they differ from each other.
-        corners = np.array(detector.get_pixel_corners())
-        offset = float(corners[..., 0].mean(dtype=float))
-        if corners[..., 0].any():
-            depth = corners[..., 0] - offset
-            corners[..., 0] = 0 if np.abs(depth).max() < _FLAT_METRES else depth
-            detector.set_pixel_corners(corners)
-        if stated.get("bad"):
-            detector.mask = _in_bad_regions(geometry).reshape(detector.shape)
+        has_distance = distance is not None or (panels.has_distance and panels.distance > 0)
+        if distance is not None or not has_distance:
+            panels = panels.moved_to(distance or _ANY_DISTANCE)
+        checked_distance(panels.distance, f"In {path}, the distance")
+        integrator = panels.integrator(wavelength or panels.wavelength)
+        module_shape = panels.shape[-2:] if len(panels.shape) > 2 else None
+        return cls(integrator, places, None, module_shape, panels, has_distance)
 
-        if distance is None:
-            distance = _stated_distance(stated.get("clen"), offset)
-        if not finite(distance, "distance") > 0:
-            raise ValueError(f"distance must be positive, in metres, not {distance}.")
-        if wavelength is None and (stated.get("photon_energy") or 0) > 0:
-            wavelength = EV_METRES / stated["photon_energy"]
-        if wavelength is not None and not 0 < wavelength < 1e-6:
-            raise ValueError(f"wavelength is in metres, such as 1.3e-10, not {wavelength}.")
+    @classmethod
+    def _of_extra_geom(
+        cls,
+        geometry: Any,
+        distance: float | None,
+        wavelength: float | None,
+        places: Sequence[int] | None,
+    ) -> Geometry:
+        detector, stated = extra.detector_and_distance(geometry)
+        if distance is None and stated is not None:
+            distance = checked_distance(stated, "The geometry's clen + coffset")
+        wavelength = wavelength or extra.stated_wavelength(geometry)
         make = library("pyFAI.integrator.azimuthal").AzimuthalIntegrator
-        integrator = make(distance, detector=detector, wavelength=wavelength)
+        integrator = make(distance or _ANY_DISTANCE, detector=detector, wavelength=wavelength)
         shape = tuple(geometry.expected_data_shape[1:])
-        return cls(integrator, places, module_numbers(geometry), shape)
-
-    def locate(self, field: tm.Field) -> tuple[tuple[int, ...], Array]:
-        """The shape of pyFAI's image, and the flat place in it of each pixel of a frame."""
-        module, count = field.shape[-2:], math.prod(field.shape[:-2])
-        known = self.integrator.detector.shape
-        if len(field.shape) in (2, 3):
-            shape = tuple(map(int, known or (count * module[0], module[1])))
-            held, rest = divmod(shape[0], module[0])
-            if not rest and shape[1] == module[1] and self.module_shape in (None, module):
-                places = self._places(field, count, held)
-                if len(set(places)) == len(places) == count and set(places) <= set(range(held)):
-                    size = math.prod(module)
-                    return shape, (np.array(places)[:, None] * size + np.arange(size)).reshape(-1)
-        own = f"an image of shape {known}"
-        if self.numbers is not None:
-            own = f"the modules {list(self.numbers)}, of shape {self.module_shape}"
-        raise tm.DataError(
-            f"The geometry has {own}, but the data has {shown(field)}. Use corrected frames "
-            "without roi(). If they are only some of the geometry's modules, say which with "
-            "modules=, counting from 0."
-        )
-
-    def _places(self, field: tm.Field, count: int, held: int) -> list[int]:
-        if self.places is not None:
-            return list(self.places)
-        return module_places(field.modules, count, held, self.numbers)
+        numbers = extra.module_numbers(geometry)
+        return cls(integrator, places, numbers, shape, has_distance=distance is not None)
 
     def unit(self, name: str | Unit) -> tuple[Unit, str, str]:
         """pyFAI's unit, the name of its axis, and its symbol."""
+        if not self.has_distance:
+            raise ValueError(
+                "The geometry does not tell how far the detector is from the sample. Give that "
+                "distance=, in metres."
+            )
         unit = library("pyFAI.units").to_unit(name)
         if unit is None:
             raise ValueError(f"{name!r} is none of pyFAI's units, such as 'q_nm^-1' or '2th_deg'.")
@@ -141,8 +145,198 @@ class Geometry:
             raise ValueError(f"The unit {unit.name} needs the geometry's wavelength.")
         return unit, axis or symbol, symbol
 
+    def locate(self, field: tm.Field) -> tuple[tuple[int, ...], Array]:
+        pixels = self.over(field)
+        return pixels.shape, pixels.places
 
-def module_numbers(geometry: DetectorGeometryBase) -> range:
+    def over(self, field: tm.Field) -> PixelMap:
+        """Where each pixel of these frames lies. It is a DataError if they do not fit."""
+        is_shapeless = self.integrator.detector.shape is None
+        # An exact fit goes first, since it may be that of a geometry made for the cut frames.
+        for fit in (self._as_modules, self._around_panels):
+            for shape, picked in _frames_behind(field, is_shapeless):
+                if (found := fit(shape, field.modules)) is None:
+                    continue
+                image_shape, places = found
+                places = places.reshape(-1)[picked]
+                if self.panels is not None and self.panels.has_shape:
+                    places = np.where(self.panels.owners.flat[places] < 0, -1, places)
+                return PixelMap(self._sized(image_shape), image_shape, places, field, self.panels)
+
+        own = f"an image of shape {self.integrator.detector.shape}"
+        if self.numbers is not None:
+            own = f"the modules {list(self.numbers)}, of shape {self.module_shape}"
+        elif self.panels is not None:
+            own = f"frames of shape {tuple(self.panels.shape[axis] for axis in self.panels.axes)}"
+        advice = "If they are only some of its modules, say which with modules=, counting from 0."
+        if field.crops is None:
+            advice = "Its sources were cut by different roi()s, so give each its own step."
+        raise tm.DataError(
+            f"The geometry has {own}, but the data has {shown(field)}. Use corrected frames of "
+            f"this detector. {advice}"
+        )
+
+    def _as_modules(
+        self, shape: tuple[int, ...], modules: Sequence[int] | None
+    ) -> tuple[tuple[int, ...], Array] | None:
+        """The image's shape and the pixels' places in it, if these frames are whole modules."""
+        if len(shape) not in (2, 3) or not math.prod(shape):
+            return None
+        if self.panels is not None and list(self.panels.axes) != sorted(self.panels.axes):
+            return None
+        module, count = shape[-2:], math.prod(shape[:-2])
+        image = tuple(map(int, self.integrator.detector.shape or (count * module[0], module[1])))
+        held, rest = divmod(image[0], module[0])
+        if rest or image[1] != module[1] or (self.module_shape not in (None, module) and held > 1):
+            return None
+        places = self._module_places(modules, count, held, module)
+        if not (len(set(places)) == len(places) == count and set(places) <= set(range(held))):
+            return None
+        size = math.prod(module)
+        return image, np.array(places)[:, None] * size + np.arange(size)
+
+    def _module_places(
+        self, modules: Sequence[int] | None, count: int, held: int, module: tuple[int, ...]
+    ) -> list[int]:
+        """Where each of the data's `count` modules is among the `held` ones, if that is known."""
+        if self.places is not None:
+            return list(self.places)
+        if modules is None or held == 1:
+            return list(range(count)) if count == held else []
+        if count == held:  # The data's modules may have been asked for in any order.
+            return [sorted(modules).index(number) for number in modules]
+        if self.numbers is not None:
+            return [number - self.numbers[0] for number in modules]
+        if self.panels is not None:
+            return [number - _first_module(module) for number in modules]
+        return []
+
+    def _around_panels(
+        self, shape: tuple[int, ...], modules: Sequence[int] | None
+    ) -> tuple[tuple[int, ...], Array] | None:
+        """The same for frames with the file's own axes, which may reach beyond the panels."""
+        panels = self.panels
+        if panels is None or not panels.has_shape or self.places is not None:
+            return None
+        places = np.arange(panels.owners.size).reshape(panels.shape).transpose(panels.axes)
+        # If half of the frame lies outside, the file is that of another detector.
+        if places.ndim != len(shape) or 2 * places.size <= math.prod(shape):
+            return None
+        first = _first_module(shape[-2:])
+        if modules is not None and list(modules) != list(range(first, first + len(modules))):
+            return None
+        beyond = [(0, length - own) for length, own in zip(shape, places.shape, strict=True)]
+        if min(beyond) < (0, 0):
+            return None
+        return panels.image_shape, np.pad(places, beyond, constant_values=-1)
+
+    def _sized(self, shape: tuple[int, ...]) -> AzimuthalIntegrator:
+        """Without a shape, pyFAI takes that of its first array, and fails to orient that one."""
+        if self.integrator.detector.shape is not None:
+            return self.integrator
+        sized = copy.deepcopy(self.integrator)
+        sized.detector.max_shape = sized.detector.shape = shape
+        sized.parallax = self.integrator.parallax  # pyFAI's copy drops it.
+        return sized
+
+
+def _first_module(module_shape: tuple[int, ...]) -> int:
+    """JUNGFRAU numbers its modules from 1."""
+    return int(module_shape == _JUNGFRAU_MODULE)
+
+
+def _frames_behind(
+    field: tm.Field, is_shapeless: bool
+) -> Iterator[tuple[tuple[int, ...], Array | slice]]:
+    """The frames that a geometry may describe, each with the flat places in them of the field."""
+    recorded = recorded_places(field) if field.crops != () else None
+    if recorded is not None:
+        shape, places = recorded
+        modules = () if field.modules is None else field.shape[:1]
+        readings = [(shape, places)]
+        # An index may have picked one of several images, such as the signal plane of raw data.
+        image_size = math.prod(shape[-2:])
+        if len(shape) > 2 and places.ndim <= 2 and len(np.unique(places // image_size)) == 1:
+            readings.insert(0 if is_shapeless else 1, (shape[-2:], places % image_size))
+        for shape, places in readings:
+            starts = np.arange(math.prod(modules))[:, None] * math.prod(shape)
+            yield modules + shape, (starts + np.ravel(places)).reshape(-1)
+    if field.crops == () or not is_shapeless:
+        yield field.shape, slice(None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PixelMap:
+    """A geometry, laid over the frames of one field.
+
+    Attributes
+    ----------
+    shape
+        That of pyFAI's image.
+    places
+        For each pixel of a flat frame, its flat place in that image, or -1 if it is on no panel.
+    """
+
+    integrator: AzimuthalIntegrator
+    shape: tuple[int, ...]
+    places: Array
+    field: tm.Field
+    panels: Panels | None
+
+    def pick(self, image: Array) -> Array:
+        """The values of pyFAI's image, in the shape of a frame. Pixels on no panel get any."""
+        values = image.reshape(-1, *image.shape[2:])[self.places]
+        return values.reshape(self.field.shape + image.shape[2:])
+
+    def _known(self, image: Array) -> Array:
+        values = self.pick(image).astype(float)
+        values[self.places.reshape(self.field.shape) < 0] = np.nan
+        return values
+
+    def bad(self) -> Array:
+        """For each pixel, whether the geometry masks it or has no place for it."""
+        outside = self.places.reshape(self.field.shape) < 0
+        mask = self.integrator.detector.mask
+        return outside if mask is None else outside | (self.pick(mask) != 0)
+
+    def marks(self, mask_bits: int | None) -> Marks | None:
+        """What else makes a pixel bad, for a step with this argument."""
+        if self.panels is None:
+            return None
+        # The mask of a run of the European XFEL is not the dataset that a geometry file names.
+        applies = mask_bits is None and self.field.detector is None
+        applies &= not isinstance(self.field, Cleaned)
+        return Marks.of(self.panels, self.places, with_stored_masks=applies)
+
+    def centres(self) -> Array:
+        """Each pixel's x, y and z in metres, along a last axis."""
+        return self._known(self.integrator.position_array(self.shape)[..., ::-1])
+
+    def radii(self) -> Array:
+        """Each pixel's distance from the beam's axis, in pixels."""
+        centres = self.centres()
+        return np.asarray(np.hypot(centres[..., 0], centres[..., 1]) / self.integrator.pixel2)
+
+    def radial(self, unit: Unit) -> Array:
+        """Each pixel's q, or whatever else `Geometry.unit` has given."""
+        return self._known(self.integrator.array_from_unit(self.shape, "center", unit, scale=True))
+
+    def solid_angles(self) -> Array:
+        """Each pixel's, over that of one that faces the sample at the detector's distance."""
+        # pyFAI gives a negative one to a panel that shows the sample its back.
+        angles = np.abs(self.pick(self.integrator.solidAngleArray(self.shape)))
+        if self.panels is not None and len(self.panels.panels) > 1:
+            owners = self.pick(self.panels.owners.reshape(self.shape))
+            angles = angles * self.panels.solid_angle_factors()[owners]
+        return np.asarray(angles)
+
+
+def pixel_centres(geometry: object, field: tm.Field) -> Array:
+    """x, y and z in metres of each pixel, for whatever `kernels.Azimuthal` takes, or NaN."""
+    return Geometry.of(geometry).over(field).centres()
+
+
+def module_numbers(geometry: Any) -> range:
     """The module number at each place of an EXtra-geom geometry. JUNGFRAU counts from 1."""
     first = 1 if "JUNGFRAU" in type(geometry).__name__ else 0
     return range(first, first + geometry.expected_data_shape[0])
@@ -161,47 +355,3 @@ def module_places(
     if count == held:  # The data's modules may have been asked for in any order.
         return [sorted(modules).index(number) for number in modules]
     return [number - numbers[0] for number in modules] if numbers else []
-
-
-def _stated_distance(clen: float | None, offset: float) -> float:
-    """CrystFEL's distance, which is ``clen + coffset``."""
-    # EXtra-geom gives NaN where a file has no clen, and -1 where that is no plain number.
-    if clen is None or clen == -1 or not clen + offset > 0:
-        raise ValueError(
-            "The geometry does not tell how far the detector is from the sample. Give that "
-            "distance=, in metres."
-        )
-    return clen + offset
-
-
-def _in_bad_regions(geometry: DetectorGeometryBase) -> Array:
-    """For each pixel, whether a bad region of the CrystFEL file has it."""
-    bad = np.zeros(geometry.expected_data_shape, bool)
-    # CrystFEL goes by a pixel's first corner, in pixels. Rounding keeps whole numbers whole.
-    corners = geometry.get_pixel_positions(centre=False)[..., :2] / geometry.pixel_size
-    x, y = np.moveaxis(corners.round(2), -1, 0)
-    rows, columns = np.indices(bad.shape[1:])
-    for region in geometry.metadata["crystfel"]["bad"].values():
-        place: tuple[int | slice, ...] = (slice(None),) * 3
-        if panel := re.fullmatch(r"p(\d+)a(\d+)", region["panel"]):
-            slow, fast = (geometry.split_tiles(axis)[int(panel[2])] for axis in (rows, columns))
-            place = (int(panel[1]), _span(slow), _span(fast))
-        if region["is_fsss"]:
-            bad[place] |= (
-                (rows[place[1:]] >= region["min_ss"])
-                & (rows[place[1:]] <= region["max_ss"])
-                & (columns[place[1:]] >= region["min_fs"])
-                & (columns[place[1:]] <= region["max_fs"])
-            )
-        else:
-            bad[place] |= (
-                (x[place] > region["min_x"])
-                & (x[place] < region["max_x"])
-                & (y[place] > region["min_y"])
-                & (y[place] < region["max_y"])
-            )
-    return bad
-
-
-def _span(positions: Array) -> slice:
-    return slice(positions.min(), positions.max() + 1)

@@ -1,20 +1,30 @@
-"""Reading pyFAI's ``.poni`` files."""
+"""Reading pyFAI's ``.poni`` files.
+
+pyFAI passes over a line that it does not understand, and then uses a default, such as a distance
+of 1 m. So the lines are read here first, and handed on in the spelling that it knows.
+"""
 
 from __future__ import annotations
 
+import difflib
 import json
-import math
 import re
+import tempfile
 from typing import TYPE_CHECKING
 
 import trainmap as tm
 
-from .files import Settings, handed_on, library, number, text_of
+from .files import library, number, text_of
+from .units import checked_pixel_size
 
 if TYPE_CHECKING:
     from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
-_PONI_NUMBERS = re.compile(r"dist|distance|wavelength|poni[12]|rot[123]|pixelsize[12]")
+_NUMBERS = {
+    *("poni_version", "dist", "distance", "wavelength", "pixelsize1", "pixelsize2"),
+    *("poni1", "poni2", "rot1", "rot2", "rot3"),
+}
+_KEYS = _NUMBERS | {"detector", "detector_config", "splinefile", "parallax", "calibrant", "image"}
 
 
 def read_poni(path: str) -> AzimuthalIntegrator:
@@ -34,19 +44,25 @@ def read_poni(path: str) -> AzimuthalIntegrator:
         if key.lower() not in given:
             raise tm.DataError(f"{path} gives no {key}. Add a line '{key}: ...', in metres.")
 
-    load = library("pyFAI").load
-    with handed_on(text, path, "geometry that pyFAI can read") as clean:
-        integrator = load(clean)
-    if not 0 < integrator.dist < math.inf:
-        raise tm.DataError(f"{path} gives the distance {integrator.dist}, which is not positive.")
-    if integrator.wavelength and not 0 < integrator.wavelength < 1e-6:
-        raise tm.DataError(
-            f"{path} gives the wavelength {integrator.wavelength}. It must be in metres, such as "
-            "1.3e-10."
-        )
-    if not (integrator.detector.pixel1 and integrator.detector.pixel2):
+    integrator = _load(text, path)
+    detector = integrator.detector
+    if not (detector.pixel1 and detector.pixel2):
         raise tm.DataError(f"{path} gives no size of a pixel, and no detector that pyFAI knows.")
+    for size in (detector.pixel1, detector.pixel2):
+        checked_pixel_size(size, f"In {path}, the size of a pixel")
     return integrator
+
+
+def _load(text: str, path: str) -> AzimuthalIntegrator:
+    load = library("pyFAI").load
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(text)
+        file.flush()
+        try:
+            return load(file.name)
+        except Exception as error:  # The parser raises whatever it runs into.
+            cause = f"{type(error).__name__}: {error}".replace(file.name, path)[:300]
+            raise tm.DataError(f"{path} is no geometry that pyFAI can read ({cause}).") from error
 
 
 def _json_keys(text: str, path: str) -> set[str]:
@@ -58,22 +74,32 @@ def _json_keys(text: str, path: str) -> set[str]:
     return {key for key, value in geometry.items() if value is not None}
 
 
-def _poni_settings(text: str, path: str) -> Settings:
+def _poni_settings(text: str, path: str) -> dict[str, str]:
     """The last value of each key counts, since pyFAI appends each calibration to the file."""
-    settings: Settings = {}
-    for row, line in enumerate(text.split("\n"), 1):
-        match = re.fullmatch(r"(\w+)\s*[:=\s]\s*(.*)", line.strip())
-        if match is None:
+    settings: dict[str, str] = {}
+    for row, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if not line or line.startswith("#"):
             continue
-        key, value = match[1].lower(), match[2]
-        if _PONI_NUMBERS.fullmatch(key):
+        name, value = re.split(r"\s*[:=]\s*|\s+|$", line, maxsplit=1)
+        key, place = name.lower(), f"{path}, line {row}"
+        if key not in _KEYS:
+            similar = difflib.get_close_matches(
+                line.partition(":")[0][:60].lower(), sorted(_KEYS), 1
+            )
+            advice = f"Did you mean {similar[0]}?" if similar else "A CrystFEL file ends in .geom."
+            raise tm.DataError(f"{place}: {line[:60]!r} is no line of a .poni file. {advice}")
+        if key in _NUMBERS or key == "parallax":
             value = value.partition("#")[0].strip()
-            if key == "wavelength" and value == "None":
-                continue
-            if number(value) is None:
-                raise tm.DataError(
-                    f"{path}, line {row}: {match[1]} is {value[:40]!r}. Write a number with a "
-                    "decimal point and no unit, in metres or radians."
-                )
-        settings[key] = value
+        if key == "wavelength" and value == "None":
+            continue
+        if key in _NUMBERS and number(value) is None:
+            raise tm.DataError(
+                f"{place}: {name} is {value[:40]!r}. Write a number with a decimal point and no "
+                "unit, in metres or radians."
+            )
+        if key == "parallax" and value.lower() not in ("true", "false"):
+            raise tm.DataError(f"{place}: {name} is {value[:40]!r}. Write True or False.")
+        if key.startswith("rot") and abs(float(value)) > 7:
+            raise tm.DataError(f"{place}: {name} is {value}, which is over a full turn in radians.")
+        settings["distance" if key == "dist" else key] = value
     return settings

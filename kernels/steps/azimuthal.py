@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Self
@@ -13,7 +14,9 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..geometry.matching import Geometry
+from ..geometry.files import library
+from ..geometry.marks import Marks
+from ..geometry.matching import Geometry, PixelMap
 from ..pixels import Array, Name, Region, Stored, floating, plain, stored_dtype
 from .bins import ModuleBins, SplitPixels, WholePixels
 from .masking import blank
@@ -36,15 +39,34 @@ class _Profile:
 
     Attributes
     ----------
-    radial
-        The centres of the bins.
+    radial, chi
+        The centres of the bins, and of a cake's sectors.
     dummy
         The value with which the detector marks a bad pixel, and how far from it that reaches.
+    marks
+        What else makes a pixel bad, by the geometry's file.
     """
 
     radial: Array
+    chi: Array | None
     bins: WholePixels | SplitPixels
     dummy: tuple[np.float32, np.float32] | None
+    marks: Marks | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Matrix:
+    """Bin b has these `parts` of these `pixels` of pyFAI's image, from ``starts[b]`` on."""
+
+    starts: Array
+    pixels: Array
+    parts: Array
+
+    def in_order(self, bins: Array) -> _Matrix:
+        counts = np.diff(self.starts)[bins]
+        starts = np.append(0, counts.cumsum())
+        entries = np.arange(starts[-1]) + np.repeat(self.starts[bins] - starts[:-1], counts)
+        return _Matrix(starts, self.pixels[entries], self.parts[entries])
 
 
 @suggests_options()
@@ -58,15 +80,21 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
     Parameters
     ----------
     integrator
-        A pyFAI integrator, the path of a ``.poni`` or ``.geom`` file, or an EXtra-geom geometry.
+        The path of a ``.poni``, ``.geom`` or NeXus file, a pyFAI integrator, or an EXtra-geom
+        geometry. It describes the frames as they were recorded, before any ``roi``.
     npt
-        The number of bins, up to 2**20.
+        The number of bins. With `sectors`, there may be up to 2**20 in all.
+    sectors
+        The number of sectors of a cake. The outputs then run along ``chi``, in degrees, and q.
+    name
+        A prefix for the outputs, for a second profile in one chain: ``"left"`` gives
+        ``left_signal``, ``left_norm`` and ``left_intensity``.
     distance, wavelength
-        In metres, for a ``.geom`` file or EXtra-geom, whose origin is the beam. The distance is
-        the whole way from the sample. By default they are the ``.geom`` file's own.
+        In metres, in place of those of a ``.geom`` file, a NeXus file or EXtra-geom. The distance
+        is the whole way from the sample.
     modules
         The place in the geometry of each of the data's modules, from 0. It is needed where the
-        data has fewer, unless the geometry is EXtra-geom's and the data has module numbers.
+        data has fewer, unless it has module numbers and the geometry is not pyFAI's.
     unit
         pyFAI's name for the radial axis and its unit, such as ``"q_A^-1"`` or ``"2th_deg"``.
     radial_range
@@ -105,6 +133,8 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         integrator: object,
         npt: int,
         *,
+        sectors: int | None = None,
+        name: str | None = None,
         distance: float | None = None,
         wavelength: float | None = None,
         modules: Sequence[int] | None = None,
@@ -121,6 +151,8 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         super().__init__(field=field, mask=mask, mask_bits=mask_bits)
         if not 0 < operator.index(npt) <= MOST_BINS:
             raise ValueError(f"npt must be from 1 to {MOST_BINS}, not {npt}.")
+        if sectors is not None and not 0 < operator.index(sectors) <= MOST_BINS // npt:
+            raise ValueError(f"sectors must be from 1 to {MOST_BINS // npt} here, not {sectors}.")
         if split not in ("no", "bbox", "full"):
             raise ValueError(f"split must be 'no', 'bbox' or 'full', not {split!r}.")
         if radial_range is not None and not radial_range[0] < radial_range[1]:
@@ -129,6 +161,8 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         _, self.axis, self.axis_units = geometry.unit(unit)
         self.geometry: Geometry | None = geometry
         self.npt = int(npt)
+        self.sectors = None if sectors is None else int(sectors)
+        self.prefix = f"{name}_" if name else ""
         self.unit = str(unit)
         self.ranges = None if radial_range is None else tuple(radial_range), azimuth_range
         self.polarization_factor = polarization_factor
@@ -146,48 +180,80 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         geometry = self.geometry
         if geometry is None:
             raise TypeError("This step belongs to another source. Make a new Azimuthal.")
-        integrator, unit = geometry.integrator, geometry.unit(self.unit)[0]
+        pixel_map = geometry.over(field)
+        integrator, places = pixel_map.integrator, pixel_map.places
         detector = integrator.detector
         if detector.darkcurrent is not None or detector.flatfield is not None:
             raise ValueError(
                 "Apply the pyFAI detector's dark and flat with kernels.Correct instead."
             )
-        shape, places = geometry.locate(field)
-        hidden = np.ones(shape, np.int8)  # Modules that the data lacks stay hidden.
-        hidden.flat[places] = self.fixed(field).reshape(-1)
-        if detector.mask is not None:
-            hidden |= detector.mask != 0
-        if hidden.all():
+        good = np.flatnonzero(~(self.fixed(field) | pixel_map.bad()))
+        if not len(good):
             raise tm.DataError("The mask of Azimuthal leaves no pixel. Nonzero means bad.")
-        radial, azimuth = self.ranges
-        azimuth = azimuth and integrator.normalize_azimuth_range(azimuth)
-        matrix = integrator.setup_sparse_integrator(
-            shape, self.npt, hidden, radial, azimuth, unit=unit, split=self.split, algo="CSR"
-        )
+        matrix, radial, chi = self._bins_of_pyfai(pixel_map, places[good])
 
-        weights = np.ones(shape)
+        weights = np.ones(field.shape)
         if self.solid_angle:
-            weights *= integrator.solidAngleArray(shape)
+            weights *= pixel_map.solid_angles()
         if self.polarization_factor is not None:
-            weights *= integrator.polarization(shape, self.polarization_factor)
-        weights = weights.reshape(-1)[places]
+            polarization = integrator.polarization(pixel_map.shape, self.polarization_factor)
+            weights *= pixel_map.pick(polarization)
+        weights = weights.reshape(-1)
 
         # pyFAI counts the pixels of its own image, and the loops those of a frame.
-        place_in_frame = np.zeros(hidden.size, np.uint32)
-        place_in_frame[places] = np.arange(len(places))
-        pixels = place_in_frame[np.asarray(matrix.indices)]
-        starts = np.array(matrix.indptr, np.int64)
+        place_in_frame = np.zeros(math.prod(pixel_map.shape), np.uint32)
+        place_in_frame[places[good]] = good
+        pixels = place_in_frame[matrix.pixels]
         bins: WholePixels | SplitPixels
         if self.split == "no":
-            bins = WholePixels.of(starts, pixels, weights)
+            bins = WholePixels.of(matrix.starts, pixels, weights)
         else:
-            bins = SplitPixels(starts, pixels, np.array(matrix.data, float), weights)
+            bins = SplitPixels(matrix.starts, pixels, matrix.parts.astype(float), weights)
 
         dummy = None
         if getattr(detector, "dummy", None) is not None and field.dtype.kind != "b":
             # An EIGER's markers are the largest values of the type in the file.
             dummy = detector.get_dummies(stored_dtype(field))
-        return _Profile(np.asarray(matrix.bin_centers, float) * unit.scale, bins, dummy)
+        return _Profile(radial, chi, bins, dummy, pixel_map.marks(self.mask_bits))
+
+    def _bins_of_pyfai(
+        self, pixel_map: PixelMap, places: Array
+    ) -> tuple[_Matrix, Array, Array | None]:
+        """The bins of the pixels at these places, and their centres along q and chi."""
+        integrator, units = pixel_map.integrator, library("pyFAI.units")
+        hidden = np.ones(pixel_map.shape, np.int8)
+        hidden.flat[places] = 0
+        unit = units.to_unit(self.unit)
+        radial, azimuth = self.ranges
+        is_cake = self.sectors is not None
+        found = integrator.setup_sparse_integrator(
+            pixel_map.shape,
+            (self.npt, self.sectors) if is_cake else self.npt,
+            hidden,
+            radial and tuple(edge / unit.scale for edge in radial),
+            azimuth and integrator.normalize_azimuth_range(azimuth),
+            unit=(unit, units.CHI_DEG) if is_cake else unit,
+            split=self.split,
+            algo="CSR",
+            scale=False,
+        )
+        starts = np.array(found.indptr, np.int64)
+        matrix = _Matrix(starts, np.asarray(found.indices), np.asarray(found.data))
+        if not is_cake:
+            return matrix, np.asarray(found.bin_centers, float) * unit.scale, None
+        by_sector = np.arange(len(starts) - 1).reshape(self.npt, -1).T.reshape(-1)
+        centres = np.asarray(found.bin_centers0, float) * unit.scale
+        return matrix.in_order(by_sector), centres, np.degrees(found.bin_centers1, dtype=float)
+
+    @property
+    def revision(self) -> int:
+        """Earlier releases integrated the pixels that a file marks by their values or bits."""
+        return int(self._binding is not None and self._binding.prepared.marks is not None)
+
+    @property
+    def bad_bits(self) -> int:
+        marks = self.binding.prepared.marks
+        return (marks and marks.bits) or super().bad_bits
 
     def tables_for(self, region: Region, stored: Stored) -> ModuleBins | SplitPixels:
         return self.binding.prepared.bins.of_module(self.flat_span(region))
@@ -195,14 +261,19 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
     def sums(
         self, part: RegionSetup[ModuleBins | SplitPixels], data: Array, mask: Array | None
     ) -> dict[str, Array]:
+        dummy, marks = self.binding.prepared.dummy, self.binding.prepared.marks
+        if marks is not None:
+            mask = marks.with_bad_bits(mask, len(data))
         rows, flags, bits = part.masking.rows_and_flags(data, mask)
-        dummy = self.binding.prepared.dummy
+        by_value = dummy is not None or (marks is not None and len(marks.flagged))
         # Corrected frames are floats with NaN already. A call on no rows compiles every loop.
-        if len(flags) or rows.dtype.kind != "f" or dummy is not None or not len(rows):
+        if len(flags) or rows.dtype.kind != "f" or by_value or not len(rows):
             given, rows = rows, tm.scratch(rows.shape, floating(rows.dtype))
             blank(given, flags, bits, rows)
         if dummy is not None:
             _blank_markers(rows, np.float32(dummy[0]), np.float32(dummy[1]))
+        if marks is not None:
+            marks.blank(rows, self.flat_span(part.region))
         signal, weight = part.tables.add_up(rows)
         return {"signal": signal, "weight": weight}
 
@@ -210,12 +281,20 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         if "weight" not in sums:
             return sums
         rest = dict(sums)
-        norm, bins = rest.pop("weight"), self.binding.prepared.bins
+        signal, norm, bins = rest.pop("signal"), rest.pop("weight"), self.binding.prepared.bins
         if isinstance(bins, WholePixels):
             norm = norm * bins.grain
+        self.tally("frames without a good pixel", len(norm) - np.count_nonzero(norm.any(axis=1)))
         with np.errstate(invalid="ignore", divide="ignore"):
-            return rest | {"norm": norm, "intensity": sums["signal"] / norm}
+            own = {"signal": signal, "norm": norm, "intensity": signal / norm}
+        shape = (len(signal), *map(len, self._coords().values()))
+        return {self.prefix + name: values.reshape(shape) for name, values in own.items()} | rest
+
+    def _coords(self) -> dict[str, Array]:
+        profile = self.binding.prepared
+        sectors = {} if profile.chi is None else {"chi": profile.chi}
+        return sectors | {self.axis: profile.radial}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        units = None if name == "norm" else self.pixels.units
-        return plain(field, self.axis, units=units, **{self.axis: self.binding.prepared.radial})
+        units = None if name == f"{self.prefix}norm" else self.pixels.units
+        return plain(field, *self._coords(), units=units, **self._coords())

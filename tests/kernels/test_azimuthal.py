@@ -69,6 +69,36 @@ def test_profiles_equal_pyfai_s_with_masks_that_change(split, options):
         assert_equals_pyfai([each[frame] for each in found], expected)
 
 
+@pytest.mark.parametrize("split", ["no", "bbox", "full"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"unit": "2th_deg", "radial_range": (5, 30), "azimuth_range": (-30, 100)}],
+    ids=str,
+)
+def test_cakes_equal_pyfai_s(split, options):
+    data, fixed = frames(2), np.random.default_rng(1).random(SHAPE) < 0.1
+    data[1, 20:30] = np.nan
+    step = kernels.Azimuthal(integrator(), 12, sectors=8, split=split, mask=fixed, **options)
+    found = profiles(data, step)
+    for frame, image in enumerate(data):
+        method = (split, "csr", "cython")
+        expected = integrator().integrate2d(image, 12, 8, mask=fixed, method=method, **options)
+        assert_equals_pyfai([each[frame] for each in found], expected)
+        np.testing.assert_allclose(found[0]["chi"], expected.azimuthal, atol=1e-4)
+
+
+def test_two_profiles_need_names_of_their_own():
+    data, halves = frames(1), [(-180, 0), (0, 180)]
+    low, high = (kernels.Azimuthal(integrator(), 9, azimuth_range=half) for half in halves)
+    first = tm.trains(data).apply_frames(low)
+    with pytest.raises(tm.DataError, match="would replace.*name="):
+        first.apply_frames(high)
+    named = kernels.Azimuthal(integrator(), 9, azimuth_range=halves[1], name="top")
+    ((_, _, both),) = first.apply_frames(named)
+    np.testing.assert_array_equal(both["intensity"], profiles(data, low)[2][0])
+    np.testing.assert_array_equal(both["top_intensity"], profiles(data, high)[2][0])
+
+
 def test_a_poni_file_and_the_detector_s_own_mask_and_dummy(tmp_path):
     data = frames(1).astype(np.int32)
     integrator().save(str(tmp_path / "beam.poni"))

@@ -1,6 +1,6 @@
-"""One set-up gives one q and one mask, however its file spells it."""
+"""pyFAI's geometry files, regions of interest, and masks."""
 
-import re
+import json
 
 import h5py
 import numpy as np
@@ -8,13 +8,11 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
+from trainmap.kernels.geometry.masks import read_mask
 from trainmap.kernels.geometry.matching import Geometry
 
-extra_geom = pytest.importorskip("extra_geom")
 pyFAI = pytest.importorskip("pyFAI")
 
-WAVELENGTH = 1.2398419843e-10  # 10 keV.
-RES = 13333.333333333334
 PONI = """PixelSize1: 0.0002
 PixelSize2: 0.0002
 Distance: 0.05
@@ -30,98 +28,10 @@ def _in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def geom(head="clen = 0.2\n", tail=""):
-    """A JUNGFRAU module whose pixel (ss, fs) has its corner at x = fs - 300, y = ss - 100."""
-    lines = [f"; 75 µm pixels\n{head}photon_energy = 10000\nres = {RES}\nadu_per_eV = 1"]
-    for number, (row, column) in enumerate(np.ndindex(2, 4)):
-        ss, fs = 256 * row, 256 * column
-        settings = {"min_ss": ss, "max_ss": ss + 255, "min_fs": fs, "max_fs": fs + 255}
-        settings |= {"corner_x": fs - 300, "corner_y": ss - 100, "fs": "+1.0x", "ss": "+1.0y"}
-        lines += [f"t{number}/{key} = {value}" for key, value in settings.items()]
-    return "\n".join(lines) + "\n" + tail
-
-
-def opened(text, name="a.geom", encoding="utf-8", distance=None):
-    with open(name, "w", encoding=encoding) as file:
+def opened(text, name):
+    with open(name, "w", encoding="utf-8") as file:
         file.write(text)
-    return Geometry.of(name, distance, None, None).integrator
-
-
-def check_q(integrator, distances):
-    y, x = (np.indices((512, 1024)) + 0.5 - np.reshape([100, 300], (2, 1, 1))) / RES
-    q = 4e-9 * np.pi / WAVELENGTH * np.sin(np.arctan2(np.hypot(x, y), distances) / 2)
-    found = integrator.array_from_unit((512, 1024), "center", "q_nm^-1", scale=True)
-    np.testing.assert_allclose(found, q, rtol=1e-4)
-
-
-SPELLINGS = {
-    "clen": geom(),
-    "coffset": geom("clen = 0.12\ncoffset = 0.08\n"),
-    "coffset alone": geom("clen = 0\ncoffset = 0.2\n"),
-    "negative clen": geom("clen = -1\ncoffset = 1.2\n"),
-    "units": geom("clen = 200 mm\n").replace("10000", "10 keV"),
-    "wavelength": geom().replace("photon_energy = 10000", "wavelength = 1.2398419843 A"),
-    "no spaces": geom("clen = 0.1\ncoffset = 0.1\n").replace(" = ", "="),
-    "for each panel": geom(tail="t3/clen = 0.15\nt3/coffset = 0.05\n"),
-}
-
-
-@pytest.mark.parametrize("spelling", SPELLINGS)
-def test_the_distance_is_clen_plus_coffset(spelling):
-    check_q(opened(SPELLINGS[spelling], encoding="cp1252"), 0.2)
-
-
-def test_a_given_distance_is_the_whole_distance_and_panels_keep_their_differences():
-    text = geom("clen = /motor\ncoffset = 0.08\n", "t0/coffset = 0.088\n")
-    distances = np.full((512, 1024), 0.299)
-    distances[:256, :256] = 0.307
-    check_q(opened(text, distance=0.3), distances)
-    with pytest.raises(ValueError, match="does not tell how far"):
-        opened(text)
-
-
-def test_a_geometry_that_the_user_has_loaded_counts_alike():
-    opened(geom("clen = 0.12\ncoffset = 0.08\n"))
-    loaded = extra_geom.JUNGFRAUGeometry.from_crystfel_geom("a.geom")
-    check_q(Geometry.of(loaded, None, None, None).integrator, 0.2)
-    check_q(Geometry.of(loaded, 0.5, None, None).integrator, 0.5)
-
-
-def region(name, **settings):
-    return "".join(f"bad_{name}/{key} = {value}\n" for key, value in settings.items())
-
-
-def test_bad_regions():
-    tail = region("a", panel="t1", min_ss=3, max_ss=5, min_fs=500, max_fs=600)
-    tail += region("b", min_ss=250, max_ss=260, min_fs=10, max_fs=10)
-    tail += region("c", min_x=-10, max_x=10, min_y=0.5, max_y=4.5)
-    tail += "t7/no_index = 1\nt6/no_index = 0\n"
-    expected = np.zeros((512, 1024), bool)
-    expected[3:6, 500:512] = expected[250:261, 10] = expected[101:105, 291:310] = True
-    expected[256:, 768:] = True
-    np.testing.assert_array_equal(opened(geom(tail=tail)).detector.mask, expected)
-
-    frames = np.where(expected, 1000.0, 1.0)[None]
-    step = kernels.Azimuthal("a.geom", 20, solid_angle=False)
-    intensity = kernels.integrate(frames, step, backend="serial")["profile"]["intensity"]
-    np.testing.assert_allclose(intensity.dropna("q"), 1)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (geom("clen = 0,2\n"), "clen = 0,2"),
-        (geom(tail="t1/coffset = 0,1\n"), "t1 in a.geom has a coffset"),
-        (geom(tail=region("a", panel="t9", min_ss=0)), "t9, which is no panel"),
-        (geom(tail=region("a", min_x=0, max_x=1)), "bad_a in a.geom needs"),
-        (re.sub("t5/.*\n", "", geom()), "a.geom is no CrystFEL geometry of JUNGFRAU"),
-        (PONI, "describes no panel"),
-    ],
-    ids=range(6),
-)
-def test_doubtful_geom_files_are_refused(text, message):
-    with pytest.raises(tm.DataError, match=message):
-        opened(text)
+    return Geometry.of(name).integrator
 
 
 @pytest.mark.parametrize(
@@ -152,12 +62,16 @@ def test_what_pyfai_saves_comes_back():
     ("old", "new", "message"),
     [
         ("Distance", "# Distance", "gives no Distance"),
-        ("Distance", "Distanz", "gives no Distance"),
+        ("Distance", "Distanz", "line 3.*Did you mean distance"),
+        ("Rot1", "Rot 1", "line 6.*Did you mean rot1"),
+        ("Rot1: 0.1", "Rot1: 30", "full turn"),
+        ("0.05", "200", "distance comes to 200 metres"),
+        ("0.0002", "75", "size of a pixel comes to 75"),
         ("Poni2", "#Poni2", "gives no Poni2"),
         ("0.05", "0,05", "line 3: Distance is '0,05'"),
         ("0.05", "50 mm", "line 3"),
-        ("0.05", "0", "not positive"),
-        ("1e-10", "1.3", "must be in metres"),
+        ("0.05", "0", "distance comes to 0"),
+        ("1e-10", "1.3", "wavelength comes to 1.3 metres"),
         ("PixelSize", "# PixelSize", "no size of a pixel"),
         (PONI, '{"poni1": 0, "poni2": 0, "dist": null}', "gives no Distance"),
     ],
@@ -182,7 +96,114 @@ def test_an_eigers_pixel_mask_applies_with_the_users(place):
 
     assert bad(source, mask=own) == [[0, 0], [0, 1], [3, 5]]
     assert bad(source.roi(np.s_[:, 1:])) == [[0, 0]]
+    assert bad(source.roi(np.s_[::-1, 1:])) == [[3, 0]]
+    assert bad(source.roi(np.s_[[2, 0], [1, 1]])) == [[1]]
     assert next(iter(source))[2].sum() == 24
 
     lit = source.apply_frames(kernels.LitPixels(0.5, mask=own))
     assert int(next(iter(lit))[2]["lit"]) == 21
+
+
+IMAGE = np.random.default_rng(0).uniform(1, 9, (30, 40))
+
+
+def save_poni(shape=None, version=2.1, tail="", **config):
+    config = {"pixel1": 1e-3, "pixel2": 1e-3, "max_shape": shape, "orientation": 3} | config
+    with open("a.poni", "w") as file:
+        file.write(f"poni_version: {version}\nDetector: Detector\n")
+        file.write(f"Detector_config: {json.dumps(config)}\nDistance: 0.05\nPoni1: 0.01\n")
+        file.write(f"Poni2: 0.015\nRot1: 0.1\nRot2: -0.2\nRot3: 0\nWavelength: 1e-10\n{tail}")
+    return pyFAI.load("a.poni")
+
+
+def intensity(source, split="no"):
+    step = kernels.Azimuthal("a.poni", 9, split=split)
+    return next(iter(source.apply_frames(step)))[2]["intensity"]
+
+
+@pytest.mark.parametrize("shape", [None, IMAGE.shape])
+@pytest.mark.parametrize("orientation", [1, 2, 3, 4])
+@pytest.mark.parametrize("split", ["no", "full"])
+def test_a_poni_gives_what_pyfai_gives_in_every_orientation(shape, orientation, split):
+    theirs = save_poni(IMAGE.shape, orientation=orientation)
+    expected = theirs.integrate1d(IMAGE, 9, method=(split, "csr", "cython")).intensity
+    save_poni(shape, orientation=orientation)
+    np.testing.assert_allclose(intensity(tm.trains(IMAGE[None]), split), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [None, IMAGE.shape])
+def test_a_poni_of_version_3_corrects_for_parallax(shape):
+    sensor = {"version": 3, "tail": "Parallax: True\n"}
+    sensor["sensor"] = {"material": "Si", "thickness": 1e-3}
+    method = ("no", "csr", "cython")
+    plain = save_poni(IMAGE.shape).integrate1d(IMAGE, 9, method=method)
+    expected = save_poni(IMAGE.shape, **sensor).integrate1d(IMAGE, 9, method=method)
+    assert not np.allclose(plain.radial, expected.radial)
+    save_poni(shape, **sensor)
+    source = tm.trains(IMAGE[None]).apply_frames(kernels.Azimuthal("a.poni", 9))
+    np.testing.assert_allclose(source.fields["intensity"].coords["q"], expected.radial, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [None, IMAGE.shape])
+@pytest.mark.parametrize(
+    "rois",
+    [
+        [np.s_[5:, 10:35]],
+        [np.s_[:15]],
+        [np.s_[::-1, ::-1]],
+        [np.s_[3:, ::2], np.s_[::-3, 4:]],
+        [np.s_[7]],
+        [IMAGE > 5],
+    ],
+    ids=["box", "half", "flip", "twice", "row", "flags"],
+)
+def test_the_geometry_follows_a_roi(shape, rois):
+    source, kept = tm.trains(IMAGE[None]), np.arange(IMAGE.size).reshape(IMAGE.shape)
+    for roi in rois:
+        source, kept = (
+            source.roi(roi).apply_frames(kernels.Mask(mask_bits=0, mask=0 * kept[roi])),
+            kept[roi],
+        )
+    hidden = ~np.isin(np.arange(IMAGE.size), kept).reshape(IMAGE.shape)
+    theirs = save_poni(IMAGE.shape, orientation=2)
+    expected = theirs.integrate1d(IMAGE, 9, mask=hidden, method=("no", "csr", "cython")).intensity
+    save_poni(shape, orientation=2)
+    np.testing.assert_allclose(intensity(source), expected, rtol=1e-5)
+
+
+def test_a_geometry_may_describe_the_cut_frames_or_one_of_several_images():
+    save_poni((20, 30))
+    alone = intensity(tm.trains(IMAGE[None, 10:, 10:]))
+    np.testing.assert_array_equal(intensity(tm.trains(IMAGE[None]).roi(np.s_[10:, 10:])), alone)
+    save_poni()
+    second = tm.trains(np.stack([0 * IMAGE, IMAGE])[None]).roi(1)
+    np.testing.assert_array_equal(intensity(second), intensity(tm.trains(IMAGE[None])))
+
+
+def test_sources_that_were_cut_differently_have_no_one_geometry():
+    save_poni()
+    source = tm.trains(IMAGE[None])
+    with pytest.raises(tm.DataError, match="different roi"):
+        intensity(tm.concat([source.roi(np.s_[1:]), source.roi(np.s_[:-1])]))
+
+
+def test_masks_are_read_as_fabio_and_h5py_read_them():
+    import fabio
+
+    bad = IMAGE > 7
+    np.save("m.npy", bad)
+    for kind, name in [("edfimage", "m.edf"), ("tifimage", "m.tif"), ("fit2dmaskimage", "m.msk")]:
+        fabio.factory(kind).__class__(data=bad.astype("u1")).write(name)
+    with h5py.File("m.h5", "w") as file:
+        file["a/frames"], file["a/pixel_mask"] = IMAGE, np.where(bad, 4, 1 << 31).astype("u4")
+    with h5py.File("two.h5", "w") as file:
+        file["one"], file["other"] = ~bad, bad
+    for name in ["m.npy", "m.edf", "m.tif", "m.msk", "m.h5", "two.h5::/other"]:
+        np.testing.assert_array_equal(read_mask(name), bad, name)
+
+    with open("text.edf", "w") as file:
+        file.write("no image")
+    faults = {"two.h5": "Name the mask", "two.h5::/third": "no dataset", "text.edf": "no array"}
+    for name, message in (faults | {"absent.npy": "does not exist"}).items():
+        with pytest.raises(tm.DataError, match=message):
+            read_mask(name)

@@ -7,7 +7,12 @@ from ...kernels.geometry import matching
 from ...kernels.steps import azimuthal
 from .detector_steps import once_bound
 
-declare(matching.Geometry, "Geometry", "integrator module_shape numbers places")
+declare(
+    matching.Geometry,
+    "Geometry",
+    "integrator module_shape numbers places",
+    options={"panels": None, "has_distance": True},
+)
 declare(
     azimuthal.Azimuthal,
     "Azimuthal",
@@ -19,4 +24,5 @@ declare(
         "radial": once_bound(lambda step: step.binding.prepared.radial),
         "tables": once_bound(lambda step: step.binding.prepared.bins.as_entry()),
     },
+    options={"sectors": None, "prefix": ""},
 )
