@@ -11,13 +11,16 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name
+from ...reducers.shaping import joined_units
+from ..pixels import Array, Name, finite
 from ..steps.mask import Mask
 from ..steps.regions import region_mask
 from .analysis import Analysis
 from .scan_curve import CurveMaker
 from .scan_inputs import ScanInputs, comes_from_extra
+from .scan_outliers import ComparedScanSums, bins_in_range
 from .scan_steps import SIGNAL, Flags, MeanOfImage, Renamed, SumOfSlots, Unpadded, sum_of_pulses
+from .scan_sums import ScanSums
 
 Slots = slice | Sequence[int] | Array
 PulseIds = Name | Sequence[int] | Array
@@ -37,6 +40,8 @@ def scan(
     bins: ArrayLike | None = None,
     tolerance: float | None = None,
     absorption: bool = False,
+    normalise: Sequence[float] | None = None,
+    outliers: float | None = None,
     veto: object = None,
     slots: Slots | None = None,
     pulse_ids: PulseIds | None = None,
@@ -57,11 +62,11 @@ def scan(
     Parameters
     ----------
     source
-        The signal of each frame. A number or a profile is used as it is. An image gives the mean of
-        its good pixels in `roi`, and is left out if a module that the ROI touches is absent.
+        The signal of each frame. A number, a profile or a cake is used as it is. An image gives the
+        mean of its good pixels in `roi`, and is left out if a module of the ROI is absent.
     i0
         The pulse energy: for each frame or train, or the XGM's array of slots for each train.
-        EXtra's ``XGM`` gives the pulses of the instrument's own beamline.
+        EXtra's ``XGM`` gives the pulses of the instrument's own beamline. With None, I0 is 1.
     delay
         The motor's position in each train, or EXtra's ``Scan``.
     pattern
@@ -74,6 +79,12 @@ def scan(
         that is about seven times its jitter unless given.
     absorption
         Whether the difference is that of ``-log(on)`` and ``-log(off)``.
+    normalise
+        A range of q, such as ``(12, 18)``. Each profile's or cake's own mean there takes the place
+        of its I0.
+    outliers
+        Leave out the frames that stand out by this many standard deviations, in any bin, from
+        those of the same delay and label.
     veto
         A source that is true for the frames, slots or trains to leave out.
     slots
@@ -107,9 +118,10 @@ def scan(
     Result
         Its dataset ``"scan"`` has ``on``, ``off``, ``difference`` and ``ratio`` along ``delay``,
         each with its standard error as ``on_error`` and so on, and the frames as ``on_count`` and
-        ``off_count``. If nothing is pumped it has ``signal`` instead, and on request its
-        ``absorption``. The other variables are sums for `tm.combine`. Under MPI, ranks other than 0
-        get None.
+        ``off_count``. The errors come from the scatter between trains. If nothing is pumped it has
+        ``signal`` instead, and on request its ``absorption``. The other variables are sums for
+        `tm.combine`. ``report.counted`` has the frames that were left out, by reason. Under MPI,
+        ranks other than 0 get None.
 
     Examples
     --------
@@ -127,6 +139,8 @@ def scan(
         bins=bins,
         tolerance=tolerance,
         absorption=absorption,
+        normalise=normalise,
+        outliers=outliers,
         veto=veto,
         slots=slots,
         pulse_ids=pulse_ids,
@@ -150,6 +164,8 @@ def scan_analysis(
     bins: ArrayLike | None = None,
     tolerance: float | None = None,
     absorption: bool = False,
+    normalise: Sequence[float] | None = None,
+    outliers: float | None = None,
     veto: object = None,
     slots: Slots | None = None,
     pulse_ids: PulseIds | None = None,
@@ -174,8 +190,15 @@ def scan_analysis(
         )
     labels = _checked_labels(pattern) if isinstance(pattern, list | tuple) else None
 
+    if outliers is not None and not finite(outliers, "outliers") > 0:
+        raise ValueError(f"outliers= is a number of deviations, such as 5, not {outliers}.")
+    if normalise is not None and labels and "dark" in labels:
+        raise ValueError("normalise= cannot subtract 'dark' frames first. Label them None.")
+
+    per_pixel = per_pixel or normalise is not None or "chi" in source.fields[field].axes
     inputs = ScanInputs(*_with_signal(source, field, per_pixel, roi, mask, mask_bits))
-    inputs.add("i0", i0)
+    if i0 is not None:
+        inputs.add("i0", i0)
     if not comes_from_extra(delay, "Scan"):
         inputs.add("delay", delay)
     if veto is not None:
@@ -207,20 +230,29 @@ def scan_analysis(
         )
 
     delays = _grouping(names.get("delay"), delay, bins, tolerance)
-    by = [delays]
-    sides: dict[str, object] = {"signal": None}
+    sides = ["on", "off"] if "pattern" in names else ["signal"]
+    side_of_frames: tm.Pattern | Name | None = names.get("pattern")
     if labels:
-        by.append(tm.Pattern(labels, pulse_ids=pattern_ids))
-        sides = {"on": "on", "off": "off"} if "off" in labels else {"signal": "on"}
-    elif "pattern" in names:
-        by.append(names["pattern"])
-        sides = {"on": 1, "off": 0}
-    reducers: dict[str, tm.Reducer] = {}
-    reducers["ratio"] = tm.Ratio(names["signal"], names["i0"], by, where=names.get("veto"))
-    if labels and "dark" in labels:
-        reducers["dark"] = tm.MeanStd(names["signal"], by, ddof=1)
-    units = inputs.field("delay").units if "delay" in inputs else None
-    return Analysis(reducers, joined, CurveMaker(sides, bool(absorption), delays, units, joined))
+        present = [label for label in ("on", "off", "dark") if label in labels]
+        sides = present if "off" in present else ["signal", *present[1:]]
+        places = [None if label is None else present.index(label) for label in labels]
+        side_of_frames = tm.Pattern(places, pulse_ids=pattern_ids)
+    arguments = names["signal"], delays, sides, side_of_frames, names.get("i0"), names.get("veto")
+    reducer = ScanSums(*arguments)
+    rows = inputs.field("signal")
+    if normalise is not None or outliers is not None:
+        flags = None if normalise is None else bins_in_range(rows, normalise)
+        reducer = ComparedScanSums(*arguments, normalise=flags, outliers=outliers)
+
+    units = rows.units if normalise is None else None
+    if "i0" in inputs and normalise is None:
+        units = joined_units(units, "/", inputs.field("i0").units)
+    by_what = "I0" if "i0" in inputs else "nothing"
+    if normalise is not None:
+        by_what = f"q from {normalise[0]:g} to {normalise[1]:g}"
+    settings = f"scan(normalised by {by_what}, outliers={outliers and float(outliers)})"
+    finish = CurveMaker(bool(absorption), delays, units, settings)
+    return Analysis({"scan": reducer}, joined, finish)
 
 
 def _checked_labels(pattern: Sequence[str | None]) -> Sequence[str | None]:

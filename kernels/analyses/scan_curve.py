@@ -1,15 +1,13 @@
 """From the sums of a scan to its curve, with standard errors.
 
 A curve keeps the sums that it was made of, so that `tm.combine` can add those and make it again.
-A *side* is the frames of one label: ``on`` and ``off``, or ``signal`` where nothing is pumped.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+import json
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,14 +15,11 @@ import trainmap as tm
 
 from ..pixels import Array
 from .analysis import AnalysisRule, Arrays, Attributes, attributes
+from .scan_sums import REASONS, pooled_scatter, scatter_places, terms_of
 
-if TYPE_CHECKING:
-    import xarray
-
-_RATIO_SUMS = ("count", "numerator", "denominator", "slope", "squares", "residual")
-_DARK_SUMS = ("count", "mean", "std")
-_SIDES = ("on", "off", "signal")
-_CURVES = (*_SIDES, "difference", "ratio", "absorption")
+_SIDES = ("on", "off", "signal", "dark")
+_SUMS = ("count", "trains", "denominator", "numerator")
+_CURVES = ("on", "off", "signal", "difference", "ratio", "absorption")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,173 +28,155 @@ class CurveMaker:
 
     Attributes
     ----------
-    sides
-        Each side's label in the reducers' second group dimension, or None if there is none.
-    delays, delay_units
-        The grouping by delay, and the units of its labels.
-    source
-        What was reduced.
+    delays
+        The grouping by delay.
+    units
+        Those of the signal over I0.
+    settings
+        What else must be the same in curves that are pooled, in words.
     """
 
-    sides: Mapping[str, object]
     absorption: bool
     delays: object
-    delay_units: str | None
-    source: tm.Functor
-
-    @functools.cached_property
-    def _delay_attrs(self) -> dict[str, object]:
-        attrs: dict[str, object] = {}
-        if self.delay_units:
-            attrs["units"] = self.delay_units
-        if isinstance(self.delays, tm.Steps):
-            # With this, tm.combine can tell that two runs have rested at the same position.
-            attrs["tolerance"] = self.delays.reach(self.source)
-        return attrs
+    units: str | None
+    settings: str
 
     def __call__(self, result: tm.Result) -> tm.Result:
         import xarray
 
-        ratios = self._named(result["ratio"])
-        sums: Arrays = {}
-        for side, label in self.sides.items():
-            own = _of_label(ratios, label)
-            sums |= {f"{side}_{name}": own[name].values for name in _RATIO_SUMS}
-            if result.coverage == 1 and not own["count"].any():
-                raise tm.DataError(_why_no_frames(side))
-        if "dark" in result:
-            dark = _of_label(self._named(result["dark"]), "dark")
-            sums |= {f"dark_{name}": dark[name].values for name in _DARK_SUMS}
+        reduced = result["scan"]
+        reduced = reduced.rename({reduced["left_out"].dims[0]: "delay"})
+        sums = {str(name): variable.values for name, variable in reduced.data_vars.items()}
+        left_out = _frames_left_out(sums.pop("left_out"))
+        for side in _sides_in(sums):
+            if side != "dark" and result.coverage == 1 and not sums[f"{side}_count"].any():
+                raise tm.DataError(_why_no_frames(side, left_out))
 
         variables = {}
-        for name, array in _curve(sums, self.absorption).items():
-            in_signal_units = name.removesuffix("_error") in _SIDES or (
-                name.startswith("difference") and not self.absorption
-            )
-            variables[name] = (
-                own["ratio"].dims,
-                array,
-                own["ratio"].attrs if in_signal_units else {},
-            )
-        coords = {**own.coords, "delay": own["delay"].assign_attrs(self._delay_attrs)}
-        delays = (
-            tm.Bins("delay", self.delays.edges) if isinstance(self.delays, tm.Bins) else "steps"
-        )
+        for name, array in curve_of(sums, self.absorption).items():
+            curve = name.removesuffix("_error")
+            has_units = curve in _SIDES or (curve == "difference" and not self.absorption)
+            units = {"units": self.units} if has_units and self.units else {}
+            variables[name] = reduced["scatter_0"].dims, array, units
+        delays: object = "steps"
+        if isinstance(self.delays, tm.Bins):
+            delays = tm.Bins("delay", self.delays.edges)
         parameters = f"{delays}, absorption={self.absorption}"
-        attrs = attributes(ratios, "scan", parameters, ["delay"])
+        attrs = attributes(reduced, "scan", parameters, ["delay"])
+        attrs["settings"] = json.dumps([*json.loads(reduced.attrs["settings"]), self.settings])
         attrs["absorption"] = int(self.absorption)
-        return tm.Result({"scan": xarray.Dataset(variables, coords, attrs)}, result.report)
-
-    def _named(self, reduced: xarray.Dataset) -> xarray.Dataset:
-        """The group dimensions are named after their fields, whatever those are called."""
-        names = ("delay",) if None in self.sides.values() else ("delay", "pattern")
-        return reduced.rename(dict(zip(reduced["count"].dims, names, strict=False)))
+        report = dataclasses.replace(result.report, counted=result.report.counted | left_out)
+        return tm.Result({"scan": xarray.Dataset(variables, reduced.coords, attrs)}, report)
 
 
-def _of_label(sums: xarray.Dataset, label: object) -> xarray.Dataset:
-    if label is None:
-        return sums
-    return sums.reindex(pattern=[label], fill_value=0).isel(pattern=0, drop=True)
+def _frames_left_out(counts: Array) -> dict[str, int]:
+    """By reason, from counts of (delay, reason, ...). A frame that gave any pixel was used."""
+    pixels = tuple(range(2, counts.ndim))
+    totals = counts.min(axis=pixels).sum(axis=0).tolist()
+    return {reason: total for reason, total in zip(REASONS, totals, strict=True) if total}
 
 
-def _why_no_frames(side: str) -> str:
+def _why_no_frames(side: str, left_out: dict[str, int]) -> str:
     what = "has" if side == "signal" else f"is {side!r} and has"
+    counts = "".join(f" There are {count:,} {reason}." for reason, count in left_out.items())
     return (
-        f"No frame {what} a signal, an I0 and a delay. Check the pattern, the slots, the bins, "
-        "and that no module of the ROI is absent or masked throughout."
+        f"No frame {what} a signal, an I0 and a delay.{counts} Check the pattern, the slots, the "
+        "bins, and that no module of the ROI is absent or masked throughout."
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    """One side's signal over I0.
+def _sides_in(sums: Arrays) -> list[str]:
+    return [side for side in _SIDES if f"{side}_count" in sums]
 
-    Attributes
-    ----------
-    variance
-        That of `value`, from the scatter of the side's own frames.
-    pull
-        How much `value` falls when the dark's mean rises by 1.
-    """
+
+@dataclasses.dataclass(frozen=True)
+class _Estimate:
+    """A value, and by how much it moves with each term of one train."""
 
     value: Array
-    variance: Array
-    pull: Array
+    slopes: Arrays
 
-    @classmethod
-    def of(cls, sums: Arrays, side: str) -> _Side:
-        own = _with_prefix(sums, side, _RATIO_SUMS)
-        count, i0 = own["count"], own["denominator"]
-        if "dark_mean" not in sums:
-            ratio = tm.Ratio("signal", "i0").finish(own, len(count))
-            return cls(ratio["ratio"], ratio["error"] ** 2, np.zeros(count.shape))
-        pull = count / i0
-        value = own["numerator"] / i0 - pull * sums["dark_mean"]
-        # The squares of signal - dark - value * I0, from those about the least-squares line.
-        squares = own["residual"] + (own["slope"] - value) ** 2 * own["squares"]
-        squares = (squares - count * sums["dark_mean"] ** 2).clip(min=0)
-        variance = np.where(count > 1, count / (count - 1), np.nan) * squares / i0**2
-        return cls(value, variance, pull)
+    def error(self, sums: Arrays) -> Array:
+        terms = terms_of(_sides_in(sums))
+        rows: dict[int, Array] = {}
+        for entry, (row, column) in enumerate(scatter_places(len(terms))):
+            if terms[column] in self.slopes:
+                part = sums[f"scatter_{entry}"] * self.slopes[terms[column]]
+                rows[row] = rows.get(row, 0) + part
+        return np.asarray(np.sqrt(sum(row**2 for row in rows.values())))
 
 
-def _curve(sums: Arrays, absorption: bool) -> Arrays:
+def _function_of(value: Array, *parts: tuple[Array | float, _Estimate]) -> _Estimate:
+    """A value that follows from other estimates, each with the derivative by it."""
+    slopes: Arrays = {}
+    for derivative, estimate in parts:
+        for term, slope in estimate.slopes.items():
+            slopes[term] = slopes.get(term, 0) + derivative * slope
+    return _Estimate(value, slopes)
+
+
+def _over_i0(sums: Arrays, side: str, dark: _Estimate | None) -> _Estimate:
+    """One side's signal, less the dark of each frame, over its I0."""
+    count, trains, i0, signal = (sums[f"{side}_{name}"] for name in _SUMS)
+    value = (signal if dark is None else signal - count * dark.value) / i0
+    # The trains scatter less about their own mean than about the truth.
+    slope = np.sqrt(trains / np.where(trains > 1, trains - 1, np.nan)) / i0
+    slopes = {f"{side}_numerator": slope, f"{side}_denominator": -value * slope}
+    if dark is None:
+        return _Estimate(value, slopes)
+    slopes[f"{side}_count"] = -dark.value * slope
+    return _function_of(value, (1, _Estimate(value, slopes)), (-count / i0, dark))
+
+
+def _compare(on: _Estimate, off: _Estimate, absorption: bool) -> dict[str, _Estimate]:
+    ratio = on.value / off.value
+    difference = _function_of(on.value - off.value, (1, on), (-1, off))
+    if absorption:
+        difference = _function_of(-np.log(ratio), (-1 / on.value, on), (1 / off.value, off))
+    return {
+        "difference": difference,
+        "ratio": _function_of(ratio, (1 / off.value, on), (-ratio / off.value, off)),
+    }
+
+
+def curve_of(sums: Arrays, absorption: bool) -> Arrays:
     """All the variables of a curve: its values and errors, the counts, and then the other sums."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        sides = {name: _Side.of(sums, name) for name in _SIDES if f"{name}_count" in sums}
-        dark_variance = sums["dark_std"] ** 2 / sums["dark_count"] if "dark_std" in sums else 0.0
-        curves = {}
-        for name, side in sides.items():
-            curves[name] = side.value, np.sqrt(side.variance + side.pull**2 * dark_variance)
-        if "signal" not in sides:
-            curves |= _compare(sides["on"], sides["off"], dark_variance, absorption)
-        elif absorption:
-            signal, error = curves["signal"]
-            curves["absorption"] = -np.log(signal), error / np.abs(signal)
+    sides = _sides_in(sums)
     variables: Arrays = {}
-    for name, (value, error) in curves.items():
-        variables |= {name: value, f"{name}_error": error}
-    counts = {f"{name}_count": sums[f"{name}_count"] for name in sides}
+    with np.errstate(invalid="ignore", divide="ignore"):
+        dark = _over_i0(sums, "dark", None) if "dark" in sides else None
+        curves = {side: _over_i0(sums, side, dark) for side in sides if side != "dark"}
+        if "signal" not in curves:
+            curves |= _compare(curves["on"], curves["off"], absorption)
+        elif absorption:
+            signal = curves["signal"]
+            curves["absorption"] = _function_of(-np.log(signal.value), (-1 / signal.value, signal))
+        for name, estimate in curves.items():
+            variables |= {name: estimate.value, f"{name}_error": estimate.error(sums)}
+    if dark is not None:
+        variables["dark_mean"] = dark.value
+    counts = {f"{side}_count": sums[f"{side}_count"] for side in sides}
     return variables | counts | sums
 
 
-def _compare(
-    on: _Side, off: _Side, dark_variance: Array | float, absorption: bool
-) -> dict[str, tuple[Array, Array]]:
-    """The difference and the ratio of the two sides, each with its error."""
-
-    def error(by_on: Array | float, by_off: Array | float) -> Array:
-        """From the derivatives. The dark is the same for both, so its error partly cancels."""
-        shared = (by_on * on.pull + by_off * off.pull) ** 2 * dark_variance
-        return np.sqrt(by_on**2 * on.variance + by_off**2 * off.variance + shared)
-
-    if absorption:
-        difference = np.log(off.value / on.value), error(-1 / on.value, 1 / off.value)
-    else:
-        difference = on.value - off.value, error(1, -1)
-    ratio = on.value / off.value, error(1 / off.value, -on.value / off.value**2)
-    return {"difference": difference, "ratio": ratio}
-
-
-def _with_prefix(arrays: Arrays, prefix: str, names: tuple[str, ...]) -> Arrays:
-    return {name: arrays[f"{prefix}_{name}"] for name in names}
+def _scatter_names(sides: Sequence[str]) -> list[str]:
+    return [f"scatter_{entry}" for entry in range(len(scatter_places(len(terms_of(sides)))))]
 
 
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    sums: Arrays = {}
-    for prefix in (*_SIDES, "dark"):
-        if f"{prefix}_count" in first:
-            reducer, names = (
-                (tm.MeanStd, _DARK_SUMS) if prefix == "dark" else (tm.Ratio, _RATIO_SUMS)
-            )
-            old, new = (_with_prefix(each, prefix, names) for each in (first, second))
-            both = reducer.combine_outputs(old, new, {"ddof": 1})
-            sums |= {f"{prefix}_{name}": both[name] for name in names}
-    return _curve(sums, bool(attrs["absorption"]))
+    sides = _sides_in(first)
+    added = [f"{side}_{name}" for side in sides for name in _SUMS]
+    sums = {name: first[name] + second[name] for name in added}
+    names = _scatter_names(sides)
+    old, new = (np.array([each[name] for name in names]) for each in (first, second))
+    sums |= dict(zip(names, pooled_scatter(old, new, len(terms_of(sides))), strict=True))
+    return curve_of(sums, bool(attrs["absorption"]))
 
 
 _VARIABLES = (
     *(f"{name}{suffix}" for name in _CURVES for suffix in ("", "_error")),
-    *(f"{side}_{name}" for side in _SIDES for name in _RATIO_SUMS),
-    *(f"dark_{name}" for name in _DARK_SUMS),
+    "dark_mean",
+    *(f"{side}_{name}" for side in _SIDES for name in _SUMS),
+    *_scatter_names(["on", "off", "dark"]),
 )
 RULE = AnalysisRule(_combine, (), optional=_VARIABLES)

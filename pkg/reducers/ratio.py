@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,7 +25,10 @@ _SUMS = ("numerator", "denominator")
 # would cancel nearly all its digits. So the state is the least-squares line through the origin,
 # from whose residual the one about any other slope follows by an addition.
 _FIT = ("slope", "squares", "residual")
-_STATE = ("count", *_SUMS, *_FIT)
+_TOTALS = ("count", "trains", *_SUMS, *_FIT)
+# The frames of a train share their drift, so the line takes one point for each train. A group
+# gathers the frames of its latest train in these slots, until its next train begins.
+_OPEN = ("open_numerator", "open_denominator", "open_count")
 
 
 @jit
@@ -61,7 +64,16 @@ def _add_to_fit(
 
 
 @jit
-def _add_ratios(
+def _for_each_pixel(denominators: Array, room: Array) -> Array:
+    """A row's denominators, or its only one repeated in `room`."""
+    if len(denominators) == len(room):
+        return denominators
+    room[:] = denominators[0]
+    return room
+
+
+@jit
+def _add_trains(
     sums: tuple[Array, ...],
     fit: tuple[Array, ...],
     count: Array,
@@ -70,14 +82,69 @@ def _add_ratios(
     group: Array,
     weights: Array,
 ) -> None:
-    for_each_pixel = np.empty(xs.shape[1])
+    room = np.empty(xs.shape[1])
     for i in range(len(xs)):
-        g, y = group[i], ys[i]
-        if len(y) != len(for_each_pixel):  # The row has one denominator.
-            for_each_pixel[:] = y[0]
-            y = for_each_pixel
+        g, y = group[i], _for_each_pixel(ys[i], room)
         _add_sums(sums[0][g], sums[1][g], count[g], xs[i], y, weights[i])
         _add_to_fit(fit[0][g], fit[1][g], fit[2][g], xs[i], y, weights[i])
+
+
+@jit
+def _close_train(
+    sums: tuple[Array, ...],
+    fit: tuple[Array, ...],
+    counts: tuple[Array, ...],
+    open_train: tuple[Array, Array, Array],
+    g: int,
+) -> None:
+    """Move the open train of group `g` into its totals."""
+    xs, ys, pairs = open_train[0][g], open_train[1][g], open_train[2][g]
+    _add_to_fit(fit[0][g], fit[1][g], fit[2][g], xs, ys, 1.0)
+    numerator, denominator, count, trains = sums[0][g], sums[1][g], counts[0][g], counts[1][g]
+    for p in range(len(xs)):
+        numerator[p] += xs[p]
+        denominator[p] += ys[p]
+        count[p] += pairs[p]
+        trains[p] += pairs[p] > 0
+        xs[p], ys[p], pairs[p] = 0.0, 0.0, 0
+
+
+@jit
+def _add_frames(
+    sums: tuple[Array, ...],
+    fit: tuple[Array, ...],
+    counts: tuple[Array, ...],
+    open_train: tuple[Array, Array, Array],
+    open_index: Array,
+    xs: Array,
+    ys: Array,
+    group: Array,
+    index: Array,
+    weights: Array,
+) -> None:
+    room = np.empty(xs.shape[1])
+    for i in range(len(xs)):
+        g, y = group[i], _for_each_pixel(ys[i], room)
+        if index[i] != open_index[g]:
+            _close_train(sums, fit, counts, open_train, g)
+            open_index[g] = index[i]
+        _add_sums(open_train[0][g], open_train[1][g], open_train[2][g], xs[i], y, weights[i])
+
+
+def _for_loops(state: Arrays, *lists: tuple[str, ...]) -> list[Any]:
+    """A tuple of flat arrays for each list of slots."""
+    return [tuple(flat(state[name]) for name in names) for names in lists]
+
+
+def _totals(state: Arrays) -> Arrays:
+    """The totals of a state, with its open trains in them. The state stays as it is."""
+    if "open_index" not in state:
+        return {**state, "trains": state["count"].copy()}
+    own = {name: np.array(state[name], order="C") for name in (*_TOTALS, *_OPEN)}
+    arrays = _for_loops(own, _SUMS, _FIT, ("count", "trains"), _OPEN)
+    for group in range(len(state["open_index"])):
+        _close_train(arrays[0], arrays[1], arrays[2], arrays[3], group)
+    return {name: own[name] for name in _TOTALS}
 
 
 def _merge(state: Arrays, other: Arrays) -> None:
@@ -88,27 +155,30 @@ def _merge(state: Arrays, other: Arrays) -> None:
     gap = other["slope"] - state["slope"]
     state["residual"] += other["residual"] + gap * gap * state["squares"] * other_part
     state["slope"][...] = state["slope"] * own_part + other["slope"] * other_part
-    for name in ("count", "squares", *_SUMS):
+    for name in state.keys() & {"count", "trains", "squares", *_SUMS}:
         state[name] += other[name]
 
 
 def _finish(state: Arrays) -> Arrays:
-    count, denominator = state["count"], state["denominator"]
+    trains, denominator = state["trains"], state["denominator"]
     ratio = state["numerator"] / denominator
     residual = state["residual"] + (ratio - state["slope"]) ** 2 * state["squares"]
-    freedom = np.where(count > 1, count - 1, np.nan)
-    error = np.sqrt(residual * count / freedom) / np.abs(denominator)
-    return {"ratio": ratio, "error": error, **state}
+    freedom = np.where(trains > 1, trains - 1, np.nan)
+    error = np.sqrt(residual * trains / freedom) / np.abs(denominator)
+    return {"ratio": ratio, "error": error, **{name: state[name] for name in _TOTALS}}
 
 
 @suggests_options()
 class Ratio(Reducer):
     """The ``ratio`` of the sums of two fields, ``R = sum(x) / sum(y)``, for each pixel.
 
-    Its standard ``error`` is ``sqrt(n / (n - 1) * sum((x - R * y)**2)) / abs(sum(y))``, where n is
-    the ``count`` of pairs. A pair is left out if either value is NaN, and a weight multiplies both.
-    The sums are ``numerator`` and ``denominator``. `combine` also needs the least-squares line
-    through the origin: its ``slope``, its squared ``residual``, and the ``squares`` of y.
+    Its standard ``error`` takes the train as the independent unit, since a train's frames drift
+    together. With X and Y the sums of x and y in each of n ``trains``, it is
+    ``sqrt(n / (n - 1) * sum((X - R * Y)**2)) / abs(sum(Y))``, and NaN for a single train.
+
+    A pair is left out if either value is NaN, and a weight multiplies both. ``count`` counts the
+    pairs, and their sums are ``numerator`` and ``denominator``. `combine` also needs the
+    least-squares line of X against Y: its ``slope``, its ``residual``, and the ``squares`` of Y.
 
     Parameters
     ----------
@@ -131,7 +201,8 @@ class Ratio(Reducer):
     (2.0, 0.289)
     """
 
-    _outputs = ExpectedOutputs(("ratio", "error", *_STATE))
+    _outputs = ExpectedOutputs(("ratio", "error", *_TOTALS))
+    by_train = True
 
     def __init__(
         self,
@@ -167,24 +238,32 @@ class Ratio(Reducer):
 
     def state(self, field: Field) -> dict[str, Slot]:
         require_real(self, field)
-        slots = dict.fromkeys(_STATE, Slot(field.shape))
-        slots["count"] = Slot(field.shape, np.int64)
+        sums, counts = Slot(field.shape), Slot(field.shape, np.int64)
+        slots = {"count": counts, **dict.fromkeys((*_SUMS, *_FIT), sums)}
+        if field.framed:
+            slots |= {"trains": counts, "open_index": Slot((), np.int64, fill=-1)}
+            slots |= dict(zip(_OPEN, (sums, sums, Slot(field.shape, np.int32)), strict=True))
         return slots
 
     def update(self, state: Arrays, batch: Batch) -> None:
         xs = loop_rows(batch.values if batch.mask is None else floats(batch.masked()))
         ys = flat(floats(batch.beside[self.denominator]))
         weights = np.ones(len(xs)) if batch.weights is None else batch.weights
-        sums = tuple(flat(state[name]) for name in _SUMS)
-        fit = tuple(flat(state[name]) for name in _FIT)
-        _add_ratios(sums, fit, flat(state["count"]), xs, ys, batch.group, weights)
+        sums, fit = _for_loops(state, _SUMS, _FIT)
+        if "open_index" not in state:
+            _add_trains(sums, fit, flat(state["count"]), xs, ys, batch.group, weights)
+            return
+        counts, open_train = _for_loops(state, ("count", "trains"), _OPEN)
+        rows = xs, ys, batch.group, batch.index, weights
+        _add_frames(sums, fit, counts, open_train, state["open_index"], *rows)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
+        # No train is in both, so the one that is open here can stay open.
         with np.errstate(invalid="ignore"):
-            _merge(state, other)
+            _merge(state, _totals(other))
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
-        return _finish(state)
+        return _finish(_totals(state))
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         top, bottom = about.field.units, self._below.units
@@ -195,6 +274,6 @@ class Ratio(Reducer):
 
     @classmethod
     def combine_outputs(cls, first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-        state = {name: np.array(first[name]) for name in _STATE}
+        state = {name: np.array(first[name]) for name in _TOTALS}
         _merge(state, second)
         return _finish(state)

@@ -63,11 +63,12 @@ def test_a_scan_with_darks_vetoes_and_padding_equals_its_twin():
         for first, label in enumerate(pattern[:2]):
             y = i0[trains, first:4:2]
             used = (y != 1) & ~veto[trains, first:4:2]
-            x, y, n = signal[trains, first::3][used] - dark.mean(), y[used], used.sum()
+            x = ((signal[trains, first::3] - dark.mean()) * used).sum(axis=1)
+            y, n, m = (y * used).sum(axis=1), used.sum(), used.any(axis=1).sum()
             means[label] = x.sum() / y.sum()
-            variance = (
-                n / (n - 1) * ((x - means[label] * y) ** 2).sum() + n**2 * dark.var(ddof=1) / 12
-            )
+            own = (x - means[label] * y) * np.sqrt(m / (m - 1))
+            by_dark = n * (dark.mean(axis=1) - dark.mean()) / 6 * np.sqrt(6 / 5)
+            variance = ((own - by_dark) ** 2).sum()
             assert curve[f"{label}_count"][at] == n
             assert float(curve[label][at]) == pytest.approx(means[label])
             assert float(curve[f"{label}_error"][at]) == pytest.approx(variance**0.5 / y.sum())

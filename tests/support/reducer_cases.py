@@ -137,9 +137,10 @@ class Case:
                     found[:, *at] = np.histogram(x[:, *at], EDGES, weights=w[:, *at])[0]
                 return {"count": found}
             case "Ratio":
-                return ratio(x, self.slow["energy"][self.train][rows].reshape(wide), w)
+                energy = self.slow["energy"][self.train][rows].reshape(wide)
+                return ratio(x, energy, w, self.train[rows])
             case "PixelRatio":
-                return ratio(x, self.fields["twin"][rows], w)
+                return ratio(x, self.fields["twin"][rows], w, self.train[rows])
             case "Covariance":
                 return covariance(x, self.fields["twin"][rows], w)
             case "TopK":
@@ -181,12 +182,19 @@ class Case:
                 np.testing.assert_array_equal(found, values, f"{name} {output}")
 
 
-def ratio(x, y, w):
+def ratio(x, y, w, train):
+    def by_train(values):
+        sums = np.zeros((train.max(initial=0) + 1, *values.shape[1:]))
+        np.add.at(sums, train, values)
+        return sums
+
     used = (w > 0) & ~np.isnan(y)
-    x, y, n = np.where(used, w * x, 0), np.where(used, w * y, 0), used.sum(0)
+    x, y = by_train(np.where(used, w * x, 0)), by_train(np.where(used, w * y, 0))
+    n = (by_train(used) > 0).sum(0)
     r = x.sum(0) / y.sum(0)
     error = np.sqrt(((x - r * y) ** 2).sum(0) * n / np.where(n > 1, n - 1, np.nan)) / abs(y.sum(0))
-    return {"ratio": r, "error": error, "count": n, "numerator": x.sum(0), "denominator": y.sum(0)}
+    sums = {"numerator": x.sum(0), "denominator": y.sum(0)}
+    return {"ratio": r, "error": error, "count": used.sum(0), "trains": n, **sums}
 
 
 def covariance(x, y, w):
