@@ -20,6 +20,8 @@ Reducers = Mapping[Any, tm.Reducer]
 Arrays = dict[str, Array]
 Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
+_PROVENANCE = ("files", "selection", "settings", "train_ids", "versions")
+
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
@@ -93,7 +95,7 @@ def attributes(
         "parameters": f"{function}({parameters})",
         "combines_as": f"kernels.{function}",
         "groups": ", ".join(map(str, groups)),
-        **{name: reduced.attrs[name] for name in ("files", "selection", "versions")},
+        **{name: reduced.attrs[name] for name in _PROVENANCE},
     }
 
 

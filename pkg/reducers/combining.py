@@ -90,28 +90,34 @@ def pool_means(weights: Sequence[Array], means: Sequence[Array]) -> tuple[Array,
     return mean, gap
 
 
-def pool_spreads(
-    weights: Sequence[Array],
-    spreads: Sequence[Array],
-    single: Sequence[Array],
-    gap_products: Array,
-    ddof: float,
+def pooled_products(
+    weights: Sequence[Array], products: Sequence[Array], gap_products: Array
 ) -> Array:
-    """The variance or covariance of two sides together.
+    """The weighted sum of the products of deviations from the means, of two sides together.
 
     Parameters
     ----------
-    weights, spreads
-        Each side's sum of weights, and its variance or covariance.
-    single
-        For each side, where it has one row only. Its spread is then 0, although `ddof` may
-        have turned that into NaN.
+    weights, products
+        Each side's sum of weights, and its own such sum.
     gap_products
         The product of the two gaps from `pool_means`, or the square of the one.
     """
     first_weight, second_weight = weights
-    total_weight = first_weight + second_weight
-    products = gap_products * first_weight * (second_weight / total_weight)
-    for weight, spread, is_single in zip(weights, spreads, single, strict=True):
-        products = products + np.where(is_single | (weight == 0), 0, spread * (weight - ddof))
-    return np.where(total_weight > ddof, products / (total_weight - ddof), np.nan)
+    total = gap_products * first_weight * (second_weight / (first_weight + second_weight))
+    for weight, own in zip(weights, products, strict=True):
+        total = total + np.where(weight == 0, 0, own)
+    return total
+
+
+def spread_from(products: Array, weight: Array, ddof: float) -> Array:
+    """The variance or covariance, from such a sum."""
+    return products / np.where(weight > ddof, weight - ddof, np.nan)
+
+
+def products_from(spread: Array, weight: Array, count: Array, ddof: float) -> Array:
+    """The reverse. A single row has no spread, although `ddof` may have turned that into NaN.
+
+    Weights that add up to `ddof` or less hide a spread for good. Reducers with both keep the sum
+    itself, as their output ``scatter``.
+    """
+    return np.where(count == 1, 0, spread * (weight - ddof))

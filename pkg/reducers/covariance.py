@@ -16,7 +16,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .combining import ExpectedOutputs, pool_means, pool_spreads
+from .combining import ExpectedOutputs, pool_means, pooled_products, products_from, spread_from
 from .numeric import flat, require_real
 from .shaping import changed, field_name, floats, joined_units
 
@@ -124,7 +124,7 @@ class Covariance(Reducer):
            [-2.,  4.]])
     """
 
-    _outputs = ExpectedOutputs(("covariance", "count", "mean", "other_mean"))
+    _outputs = ExpectedOutputs(("covariance", "count", "mean", "other_mean"), ("scatter",))
 
     def __init__(
         self,
@@ -198,13 +198,16 @@ class Covariance(Reducer):
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
         count, x, y = _totals(state)
-        freedom = np.where(count > self.ddof, count - self.ddof, np.nan)
-        return {
-            "covariance": (state["products"] - x * y / count) / freedom,
+        scatter = state["products"] - x * y / count
+        outputs = {
+            "covariance": spread_from(scatter, count, self.ddof),
             "count": count.astype(np.int64) if self.weights is None else count,
             "mean": np.nan_to_num(state["shift_x"])[:, :, None] + x / count,
             "other_mean": np.nan_to_num(state["shift_y"])[:, None, :] + y / count,
         }
+        if self.weights is not None and self.ddof:
+            outputs["scatter"] = scatter
+        return outputs
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         first, second = about.field, self._second or about.field
@@ -228,12 +231,18 @@ class Covariance(Reducer):
         counts = first["count"], second["count"]
         mean, gap = pool_means(counts, (first["mean"], second["mean"]))
         other_mean, other_gap = pool_means(counts, (first["other_mean"], second["other_mean"]))
-        # With weights the count is their sum, and a sum of 1 may stand for many rows.
-        single = [(count == 1) & (count.dtype.kind == "i") for count in counts]
-        covariances = first["covariance"], second["covariance"]
-        return {
-            "covariance": pool_spreads(counts, covariances, single, gap * other_gap, attrs["ddof"]),
-            "count": first["count"] + second["count"],
-            "mean": mean,
-            "other_mean": other_mean,
-        }
+        count, ddof = counts[0] + counts[1], attrs["ddof"]
+        if "scatter" in first:
+            own = [first["scatter"], second["scatter"]]
+        elif ddof:
+            own = [
+                products_from(x["covariance"], x["count"], x["count"], ddof)
+                for x in (first, second)
+            ]
+        else:  # With weights the count is their sum, and a sum of 1 may stand for many rows.
+            own = [x["covariance"] * x["count"] for x in (first, second)]
+        scatter = pooled_products(counts, own, gap * other_gap)
+        outputs = {"covariance": spread_from(scatter, count, ddof), "count": count}
+        if "scatter" in first:
+            outputs["scatter"] = scatter
+        return outputs | {"mean": mean, "other_mean": other_mean}

@@ -17,7 +17,7 @@ from ..functors.runtime.buffers import scratch
 from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Slot
-from .combining import ExpectedOutputs, pool_means, pool_spreads
+from .combining import ExpectedOutputs, pool_means, pooled_products, products_from, spread_from
 from .numeric import flat, loop_rows, require_real
 from .sums import Counting
 
@@ -154,7 +154,7 @@ class MeanStd(Counting):
     (array([ 2., 20.]), array([ 1., 10.]))
     """
 
-    _outputs = ExpectedOutputs(("mean", "std", "count"), optional=("weight",))
+    _outputs = ExpectedOutputs(("mean", "std", "count"), optional=("weight", "scatter"))
 
     def __init__(
         self,
@@ -208,10 +208,14 @@ class MeanStd(Counting):
         spread = np.maximum(state["squares"] - state["sum"] * offset, 0)
         outputs = {
             "mean": state["shift"] + offset,
-            "std": np.sqrt(spread / np.where(weight > self.ddof, weight - self.ddof, np.nan)),
+            "std": np.sqrt(spread_from(spread, weight, self.ddof)),
             "count": self._count(state),
         }
-        return outputs if self.weights is None else {**outputs, "weight": weight}
+        if self.weights is not None:
+            outputs["weight"] = weight
+            if self.ddof:
+                outputs["scatter"] = spread
+        return outputs
 
     def _finish_exact(self, state: Arrays) -> Arrays:
         if (state["rows"] >= _MOST_EXACT_ROWS).any():
@@ -234,8 +238,16 @@ class MeanStd(Counting):
         weight = "weight" if "weight" in first else "count"
         weights = first[weight], second[weight]
         mean, gap = pool_means(weights, (first["mean"], second["mean"]))
-        variances = first["std"] ** 2, second["std"] ** 2
-        single = first["count"] == 1, second["count"] == 1
-        variance = pool_spreads(weights, variances, single, gap * gap, attrs["ddof"])
         totals = {name: first[name] + second[name] for name in ("count", weight)}
-        return {"mean": mean, "std": np.sqrt(variance), **totals}
+        ddof = attrs["ddof"]
+        if "scatter" in first:
+            own = [first["scatter"], second["scatter"]]
+        else:
+            own = [
+                products_from(x["std"] ** 2, x[weight], x["count"], ddof) for x in (first, second)
+            ]
+        scatter = pooled_products(weights, own, gap * gap)
+        outputs = {"mean": mean, "std": np.sqrt(spread_from(scatter, totals[weight], ddof))}
+        if "scatter" in first:
+            outputs["scatter"] = scatter
+        return outputs | totals

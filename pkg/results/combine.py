@@ -1,291 +1,222 @@
-"""Putting together the results of the same reducers over different data.
-
-This file checks that two datasets are alike and lines up their groups. The arithmetic is each
-reducer's own, in its `Reducer.combine_outputs`.
-"""
+"""Putting together the results of the same reducers over different data."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import importlib
+import itertools
 import json
-from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING
+import numbers
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..functors.runtime.arrays import Array
-from ..reducers.base import Arrays, Attributes
-from ..reducers.combining import in_one_type
-from .report import join_words
+from ..functors.runtime.public import suggests_options
+from ..reducers.base import Attributes
+from .datasets import Grouped, difference, pooled, side_by_side, why_no_rule
+from .overlap import find_shared, trains_in
+from .report import Report, join_words, total_of
 from .result import Result
-from .rules import Rule, find_rule
 
 if TYPE_CHECKING:
     import xarray
 
 _NEEDS_RESULTS = "tm.combine takes a list of results, from tm.reduce or tm.load."
+_NEEDS_ONE = "tm.combine needs at least one result."
 
 
-def combine(results: Iterable[Result]) -> Result:
-    """The result over the data of several results together, such as those of several runs.
+@suggests_options()
+def combine(
+    results: Iterable[Result] | Mapping[Any, Result], *, label: str | None = None
+) -> Result:
+    """The results of several runs, pooled into one or laid side by side.
 
-    They must come from the same reducers with the same parameters. Groups are united by equal
-    labels. `Median` and `Quantile` are refused, as their outputs do not merge, and so is a reducer
-    of your own that has no `Reducer.combine_outputs`.
+    Pooling gives the result over all their data. They must come from the same reducers, regions and
+    settings, and share no train. Groups are united by equal labels, and the steps of a motor within
+    its jitter. `Median` and `Quantile` cannot be pooled, nor can a reducer of your own that has no
+    `Reducer.combine_outputs`.
 
     Parameters
     ----------
     results
-        From `reduce`, `load` or an analysis such as ``kernels.scan``. Only two are needed at a
-        time, so a generator saves memory.
+        From `reduce`, `load` or an analysis such as ``kernels.scan``. Pooling takes one at a time,
+        so a generator saves memory. With `label`, it may be a dict from numbers or strings.
+    label
+        Lay the results side by side, along a new dimension of this name. It holds their keys in the
+        dict, or their positions in the list. Rows, such as `Collect`'s, get it as a coordinate.
 
     Examples
     --------
-    >>> runs = [np.array([1, 3]), np.array([8])]
-    >>> both = tm.combine(tm.reduce({"x": tm.MeanStd()}, run) for run in runs)
-    >>> float(both["x"]["mean"]), int(both["x"]["count"])
+    >>> a, b = (tm.reduce({"x": tm.MeanStd()}, run) for run in (np.array([1, 3]), np.array([8])))
+    >>> both = tm.combine([a, b])["x"]
+    >>> float(both["mean"]), int(both["count"])
     (4.0, 3)
+    >>> tm.combine({42: a, 43: b}, label="run")["x"]["mean"].to_series().to_dict()
+    {42: 2.0, 43: 8.0}
     """
     if isinstance(results, Result):
         raise TypeError(_NEEDS_RESULTS)
-    combined: Result | None = None
-    for number, result in enumerate(results):
+    if label is None:
+        if isinstance(results, Mapping):
+            raise TypeError(
+                "To lay a dict of results side by side, pass label='run'. To pool them, pass its "
+                "values()."
+            )
+        return _pool(results)
+    if not isinstance(label, str):
+        raise TypeError(f"label= is the name of a dimension, such as 'run', not {label!r}.")
+    return _lay_out(results if isinstance(results, Mapping) else dict(enumerate(results)), label)
+
+
+def _checked(results: Iterable[Result], titles: Iterable[str]) -> Iterator[tuple[str, Result]]:
+    """The results in today's form, each with what a message calls it."""
+    names = None
+    for title, result in zip(titles, results, strict=False):
         if not isinstance(result, Result):
             raise TypeError(_NEEDS_RESULTS)
-        sides = {name: _Side.of(name, dataset) for name, dataset in result.items()}
-        if combined is None:
-            combined = result
-            continue
-        if set(result) != set(combined):
-            raise ValueError(
-                f"Result {number} has the names {list(result)}, but result 0 has {list(combined)}."
-            )
-        datasets = {}
-        for name, dataset in combined.items():
-            earlier = _Side.of(name, dataset)
-            if difference := _difference(earlier, sides[name]):
-                raise ValueError(f"{name!r} of result {number} cannot be combined: {difference}.")
-            datasets[name] = _combine(earlier, sides[name])
-        combined = Result(datasets, combined.report + result.report)
-    if combined is None:
-        raise ValueError("tm.combine needs at least one result.")
-    return combined
+        names = list(result) if names is None else names
+        if set(result) != set(names):
+            raise ValueError(f"The names of {title} are {list(result)}, but the first has {names}.")
+        if any("train_ids" not in dataset.attrs for dataset in result.values()):
+            result = importlib.import_module("trainmap.upgrade.results").upgraded(result)
+        yield title, result
+    if names is None:
+        raise ValueError(_NEEDS_ONE)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Side:
-    """A dataset that can be combined.
+class _Pile:
+    """The datasets of one name so far.
 
-    Attributes
-    ----------
-    groups
-        The group dimensions, with which every output begins.
-    joined
-        The dimension along which rows are joined, if there is one.
+    Where they grow as they are pooled, pooling each into one total would copy that again and again.
+    So a dataset waits until the one on top of it is about as large.
     """
 
-    dataset: xarray.Dataset
-    rule: Rule
-    groups: tuple[Hashable, ...]
-    joined: Hashable | None
+    def __init__(self, name: Hashable) -> None:
+        self.name = name
+        self.attributes: list[Attributes] = []
+        self._waiting: list[Grouped] = []
 
-    @classmethod
-    def of(cls, name: Hashable, dataset: xarray.Dataset) -> _Side:
-        rule = find_rule(dataset.attrs)
-        if rule is None:
-            raise ValueError(_why_no_rule(name, dataset))
-        _check_outputs(name, dataset, rule)
-        dims = next(iter(dataset.data_vars.values())).dims
-        if rule.per_row:
-            return cls(dataset, rule, (), dims[0])
-        joined = None if rule.outputs is None else rule.outputs.joined_along
-        return cls(dataset, rule, _group_dims(dims, dataset.attrs["groups"]), joined)
+    def add(self, dataset: xarray.Dataset, title: str) -> None:
+        new = Grouped.of(self.name, dataset)
+        if new.rule is None:
+            raise ValueError(why_no_rule(self.name, dataset))
+        if self._waiting and (why := difference(self._waiting[0], new, pooling=True)):
+            raise ValueError(f"{self.name!r} of {title} cannot be combined: {why}.")
+        self.attributes.append(dataset.attrs)
+        while self._waiting and self._waiting[-1].dataset.nbytes < 2 * new.dataset.nbytes:
+            new = pooled(self._waiting.pop(), new)
+        self._waiting.append(new)
 
-    @property
-    def united(self) -> tuple[Hashable, ...]:
-        """The dimensions whose labels are united."""
-        return self.groups + (() if self.rule.outputs is None else self.rule.outputs.united)
-
-    @property
-    def free_dims(self) -> set[Hashable]:
-        """The dimensions whose lengths may differ between results."""
-        return {*self.united, self.joined}
-
-    def traits(self) -> dict[str, object]:
-        """What must be the same in all results, by its name in a message."""
-        dataset = self.dataset
-        variables = dataset.variables.items()
-        return {
-            "reducer": dataset.attrs["parameters"],
-            "rule": self.rule.combine.__qualname__,
-            "shape": {dim: n for dim, n in dataset.sizes.items() if dim not in self.free_dims},
-            "layout": {name: variable.dims for name, variable in variables},
-            "units": {name: v.attrs["units"] for name, v in variables if "units" in v.attrs},
-            "kind of labels": [_kind_of(dataset[dim].values) for dim in self.groups],
-        }
-
-    def spread(self, labels: Mapping[Hashable, Array]) -> Arrays:
-        """Copies of its outputs, and of the coordinates of its rows, over all these labels."""
-        dataset = self.dataset
-        names = list(dataset.data_vars)
-        for name, coordinate in dataset.coords.items():
-            if name not in labels and self.free_dims & set(coordinate.dims):
-                names.append(name)
-        blanks = {} if self.rule.outputs is None else self.rule.outputs.blanks
-        arrays = {}
-        for name in map(str, names):
-            variable = dataset.variables[name]
-            array = np.array(variable.values)
-            for axis, dim in enumerate(variable.dims):
-                if dim in labels:
-                    places = labels[dim].searchsorted(dataset[dim].values)
-                    array = _placed(array, axis, places, len(labels[dim]), blanks.get(name))
-            arrays[name] = array
-        return arrays
-
-    def has_groups(self, labels: Mapping[Hashable, Array]) -> Array:
-        """For each combination of these labels, whether it is a group of its own."""
-        has = np.ones((), bool)
-        for dim in self.groups:
-            has = np.logical_and.outer(has, np.isin(labels[dim], self.dataset[dim].values))
-        return has
+    def total(self) -> xarray.Dataset:
+        total = functools.reduce(lambda new, old: pooled(old, new), reversed(self._waiting))
+        return total.dataset
 
 
-def _placed(array: Array, axis: int, places: Array, length: int, blank: float | None) -> Array:
-    """The array at these places of a longer axis, with `blank` or zeros in between."""
-    if np.array_equal(places, np.arange(length)):
-        return array
-    longer = np.zeros((*array.shape[:axis], length, *array.shape[axis + 1 :]), array.dtype)
-    if blank is not None:
-        longer[...] = blank
-    np.moveaxis(longer, axis, 0)[places] = np.moveaxis(array, axis, 0)
-    return longer
+def _pool(results: Iterable[Result]) -> Result:
+    piles: dict[Hashable, _Pile] = {}
+    reports = []
+    for title, result in _checked(results, (f"result {n}" for n in itertools.count())):
+        reports.append(result.report)
+        for name, dataset in result.items():
+            piles.setdefault(name, _Pile(name)).add(dataset, title)
+    datasets = {}
+    for name, pile in piles.items():
+        _check_settings(name, pile.attributes)
+        _check_trains(name, pile.attributes, reports)
+        datasets[name] = pile.total().assign_attrs(_provenance(pile.attributes, reports))
+    return Result(datasets, total_of(reports))
 
 
-def _why_no_rule(name: Hashable, dataset: xarray.Dataset) -> str:
-    reducer = dataset.attrs.get("reducer", "no reducer")
-    if dataset.attrs.get("combines_as"):
-        return (
-            f"{name!r} comes from {reducer}, whose rule for combining is not loaded. Import or "
-            f"define {dataset.attrs['combines_as']} first."
-        )
-    return (
-        f"{name!r} comes from {reducer}, whose outputs cannot be combined. Reduce tm.concat([...]) "
-        "of the sources instead. A reducer of your own needs the method combine_outputs, and must "
-        "be defined in this program."
-    )
-
-
-def _check_outputs(name: Hashable, dataset: xarray.Dataset, rule: Rule) -> None:
-    if rule.outputs is None:
-        return
-    expected = [*rule.outputs.names, *(each for each in rule.outputs.optional if each in dataset)]
-    if set(dataset.data_vars) != set(expected):
-        raise ValueError(
-            f"{name!r} has the outputs {list(dataset.data_vars)}, but those of "
-            f"{dataset.attrs['reducer']} are {expected}. Combine results before you change them."
-        )
-
-
-def _group_dims(dims: tuple[Hashable, ...], listed: str) -> tuple[Hashable, ...]:
-    """The first `dims` that make up the attribute ``groups``. A name may have a comma itself."""
-    for length in range(len(dims) + 1):
-        if ", ".join(map(str, dims[:length])) == listed:
-            return dims[:length]
-    return ()
-
-
-def _kind_of(labels: Array) -> str:
-    return "text" if labels.dtype.kind in "UO" else "numbers"
-
-
-def _difference(old: _Side, new: _Side) -> str | None:
-    """What keeps two datasets from being combined, in words."""
-    new_traits = new.traits()
-    for trait, before in old.traits().items():
-        if new_traits[trait] != before:
-            return f"it has the {trait} {new_traits[trait]}, but the earlier ones have {before}"
-    for name, coordinate in old.dataset.coords.items():
-        fixed = not old.free_dims & set(coordinate.dims)
-        if fixed and not coordinate.variable.equals(new.dataset[name].variable):
-            return f"its {name!r} differs from that of the earlier ones"
-    return None
-
-
-def _combine(old: _Side, new: _Side) -> xarray.Dataset:
-    import xarray
-
-    labels = {}
-    for dim in old.united:
-        new = _with_near_labels(old, new, dim)
-        both = in_one_type(old.dataset[dim].values, new.dataset[dim].values)
-        labels[dim] = np.unique(np.concatenate(both))
-    arrays: dict[Hashable, Array] = {**labels}
-    arrays.update(_apply_rule(old, new, labels))
-    variables = {
-        name: (variable.dims, arrays.get(name, variable.values), dict(variable.attrs))
-        for name, variable in old.dataset.variables.items()
+def _check_settings(name: Hashable, attributes: Sequence[Attributes]) -> None:
+    """Results of earlier releases do not tell their settings, and are taken on trust."""
+    known = {
+        n: json.loads(own["settings"]) for n, own in enumerate(attributes) if "settings" in own
     }
-    return xarray.Dataset(
-        {name: variables[name] for name in old.dataset.data_vars},
-        {name: variables[name] for name in old.dataset.coords},
-        old.dataset.attrs | _add_provenance(old.dataset.attrs, new.dataset.attrs),
-    )
+    for (before, expected), (number, found) in itertools.pairwise(known.items()):
+        if found != expected:
+            own = [each for each in found if each not in expected] or found
+            theirs = [each for each in expected if each not in found] or expected
+            raise ValueError(
+                f"{name!r} of result {number} cannot be combined: it comes from another region or "
+                f"other settings. It has {own}, but result {before} has {theirs}. Lay them side by "
+                "side with label=, or reduce tm.concat([...]) of the sources to pool them anyway."
+            )
 
 
-def _with_near_labels(old: _Side, new: _Side, dim: Hashable) -> _Side:
-    """`new`, with the labels of `old` where it has the same step of a motor.
-
-    A step's label is its median reading, which differs between runs. Such a coordinate has the
-    attribute ``tolerance``.
-    """
-    theirs, own = old.dataset[dim], new.dataset[dim]
-    if "tolerance" not in theirs.attrs or not (theirs.size and own.size):
-        return new
-    tolerance = max(theirs.attrs["tolerance"], own.attrs.get("tolerance", 0))
-    nearest = _nearest(theirs.values, own.values)
-    # Two steps that one run tells apart stay apart.
-    mutual = _nearest(own.values, nearest) == own.values
-    same = mutual & (np.abs(nearest - own.values) <= tolerance)
-    labels = dim, np.where(same, nearest, own.values), own.attrs
-    return dataclasses.replace(new, dataset=new.dataset.assign_coords({dim: labels}))
-
-
-def _nearest(candidates: Array, values: Array) -> Array:
-    candidates = np.sort(candidates)
-    halfway = (candidates[:-1] + candidates[1:]) / 2
-    return np.asarray(candidates[halfway.searchsorted(values)])
-
-
-def _apply_rule(old: _Side, new: _Side, labels: Mapping[Hashable, Array]) -> Arrays:
-    first, second = old.spread(labels), new.spread(labels)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        returned = old.rule.combine(first, second, old.dataset.attrs)
-    if not isinstance(returned, Mapping) or set(returned) != set(first):
+def _check_trains(
+    name: Hashable, attributes: Sequence[Attributes], reports: Sequence[Report]
+) -> None:
+    if shared := find_shared(_trains(attributes, reports)):
+        first, second, train_id = shared
         raise ValueError(
-            f"combine_outputs of {old.dataset.attrs['reducer']} must return a dict with the keys "
-            f"{list(first)}."
+            f"{name!r} cannot be combined: results {first} and {second} both hold train "
+            f"{train_id}, which would count twice. Pool results of different trains, or lay them "
+            "side by side with label=. If their IDs only happen to be equal, reduce "
+            "tm.concat([...]) of the sources."
         )
-    combined = {name: np.asarray(array) for name, array in returned.items()}
-    if old.rule.outputs is None:
-        # A user's rule may take the zeros of an absent group for values, so it is overruled there.
-        in_first, in_second = old.has_groups(labels), new.has_groups(labels)
-        for side, alone in ((old, in_first & ~in_second), (new, in_second & ~in_first)):
-            if alone.any():
-                for name, own in side.spread(labels).items():  # The rule may work in place.
-                    flags = alone.reshape(alone.shape + (1,) * (own.ndim - alone.ndim))
-                    combined[name] = np.where(flags, own, combined[name])
-    return combined
 
 
-def _add_provenance(old: Attributes, new: Attributes) -> dict[Hashable, str]:
-    """The attributes that tell where both datasets came from."""
-    files = {*json.loads(old["files"]), *json.loads(new["files"])}
-    versions = json.loads(old["versions"])
-    for library, version in json.loads(new["versions"]).items():
-        versions[library] = join_words(versions.get(library, version), version)
-    return {
-        "files": json.dumps(sorted(files)),
-        "selection": f"{old['selection']} + {new['selection']}",
+def _trains(attributes: Sequence[Attributes], reports: Sequence[Report]) -> list[list[Any]]:
+    pairs = zip(attributes, reports, strict=True)
+    return [trains_in(own["train_ids"], report) for own, report in pairs]
+
+
+def _provenance(attributes: Sequence[Attributes], reports: Sequence[Report]) -> dict[str, str]:
+    """The attributes that tell where all these datasets came from."""
+    versions: dict[str, str] = {}
+    for own in attributes:
+        for library, version in json.loads(own["versions"]).items():
+            versions[library] = join_words(versions.get(library, version), version)
+    merged = {
+        "files": json.dumps(sorted({f for own in attributes for f in json.loads(own["files"])})),
+        "selection": " + ".join(own["selection"] for own in attributes),
+        "train_ids": json.dumps(list(itertools.chain(*_trains(attributes, reports)))),
         "versions": json.dumps(versions),
     }
+    if settings := dict.fromkeys(own["settings"] for own in attributes if "settings" in own):
+        merged["settings"] = json.dumps([each for own in settings for each in json.loads(own)])
+    return merged
+
+
+def _lay_out(results: Mapping[Any, Result], label: str) -> Result:
+    keys = _as_labels(list(results))
+    checked = dict(_checked(results.values(), [f"{label} {key}" for key in results]))
+    reports = [result.report for result in checked.values()]
+    laid_out = {}
+    for name in next(iter(checked.values())):
+        datasets = {title: result[name] for title, result in checked.items()}
+        attributes = [dataset.attrs for dataset in datasets.values()]
+        dataset = _along(name, datasets, label, keys)
+        parameters = " + ".join(dict.fromkeys(own["parameters"] for own in attributes))
+        laid_out[name] = dataset.assign_attrs(
+            _provenance(attributes, reports), parameters=parameters
+        )
+    return Result(laid_out, total_of(reports))
+
+
+def _as_labels(keys: Sequence[object]) -> Array:
+    """NumPy would turn a mixture into text."""
+    if not any(all(isinstance(key, kind) for key in keys) for kind in (str, numbers.Real)):
+        raise TypeError(f"The keys must be all numbers or all strings, not {keys}.")
+    return np.array(keys)
+
+
+def _along(
+    name: Hashable, datasets: Mapping[str, xarray.Dataset], label: str, keys: Array
+) -> xarray.Dataset:
+    parts = {title: Grouped.of(name, dataset) for title, dataset in datasets.items()}
+    first = next(iter(parts.values()))
+    if label in first.dataset.variables or label in first.dataset.dims:
+        raise ValueError(f"{name!r} has {label!r} already. Give label= another name.")
+    if first.rule is not None and first.rule.per_row:
+        pile, rows = _Pile(name), first.joined
+        for key, (title, dataset) in zip(keys, datasets.items(), strict=True):
+            labels = rows, np.full(dataset.sizes[rows], key)
+            pile.add(dataset.assign_coords({label: labels}), title)
+        return pile.total()
+    for title, part in parts.items():
+        if why := difference(first, part, pooling=False):
+            raise ValueError(f"{name!r} of {title} cannot be combined: {why}.")
+    return side_by_side(list(parts.values()), label, keys)

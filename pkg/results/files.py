@@ -7,12 +7,12 @@ in the root attribute ``contents``, from which `read` restores the datasets as t
 from __future__ import annotations
 
 import dataclasses
-import errno
 import json
 import math
 import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from ..functors.files.values import decode, encode
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, format_bytes
 from .report import Report
+from .table import SEPARATORS, write_table
 
 if TYPE_CHECKING:
     import h5netcdf
@@ -35,6 +36,8 @@ VERSION = 1
 
 Json = dict[str, Any]  # The description of a dataset in ``contents``.
 
+_OTHER_FORMATS = (".txt", ".xy", ".xye", ".xls", ".xlsx", ".ods", ".json", ".npy", ".npz", ".png")
+
 _UNFIT_TEXT = re.compile("[\0\ud800-\udfff]")
 _UNFIT_IN_GROUP = re.compile("[%/\0-\x1f\ud800-\udfff]|^[.]$")
 _UNFIT_IN_VARIABLE = re.compile(r"\s|" + _UNFIT_IN_GROUP.pattern)  # Lists of them split at spaces.
@@ -44,18 +47,27 @@ _FREE_ATTRIBUTE = re.compile(
 )
 
 
+def check_name(path: PathLike) -> None:
+    """Refuse a name that promises a format which `write` does not write."""
+    if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        raise ValueError(
+            f"A result cannot be saved as {suffix}. End the name in .h5, or in .csv or .tsv for a "
+            "table."
+        )
+
+
 def write(
     datasets: Mapping[Hashable, xarray.Dataset], report: Report, path: PathLike, overwrite: bool
 ) -> None:
     """Write the parts of a result to a file, which appears whole or not at all."""
     import h5netcdf
 
-    refuse_special(path)
-    if not overwrite and os.path.isfile(path):
-        message = f"{os.fspath(path)} exists. Choose another name, or pass overwrite=True."
-        raise FileExistsError(errno.EEXIST, message)
+    check_name(path)
+    if Path(path).suffix.lower() in SEPARATORS:
+        write_table(datasets, path, overwrite)
+        return
     groups = _stored_names(datasets, _UNFIT_IN_GROUP)
-    with commit_hdf5(path) as raw, h5netcdf.File(raw, "w") as file:
+    with commit_hdf5(path, overwrite=overwrite) as raw, h5netcdf.File(raw, "w") as file:
         contents = {
             name: {"group": groups[name], **_write(file.create_group(groups[name]), data)}
             for name, data in datasets.items()
@@ -185,6 +197,11 @@ def read(path: PathLike) -> tuple[dict[Hashable, xarray.Dataset], Report]:
         except DataError:
             raise
         except (OSError, KeyError, ValueError, TypeError, IndexError, RuntimeError) as error:
+            if Path(path).suffix.lower() in SEPARATORS:
+                raise DataError(
+                    f"{path} is a table, which lacks what tm.load needs. Open it with pandas, or "
+                    "save the result as .h5."
+                ) from error
             raise DataError(
                 f"{path} is damaged, or is no HDF5 file ({error}). Copy or save it again."
             ) from error

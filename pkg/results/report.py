@@ -31,7 +31,8 @@ class Report:
     unlabelled
         For each reducer, the rows left out for lack of a label, weight or ``where`` value.
     counted
-        What steps have counted with `Step.tally`, such as pixels without constants.
+        What steps have counted with `Step.tally`, such as pixels without constants, and the
+        frames that an analysis has left out, by reason.
     waiting
         In `follow`: for each file that is awaited, the IDs of the trains that it holds up.
     replays
@@ -132,6 +133,12 @@ class Report:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
+
+
+def total_of(reports: Sequence[Report]) -> Report:
+    """The sum of reports. Adding them by halves copies their lists of trains less often."""
+    half = len(reports) // 2
+    return total_of(reports[:half]) + total_of(reports[half:]) if half else reports[0]
 
 
 def _add(first: Any, second: Any) -> Any:

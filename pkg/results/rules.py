@@ -12,28 +12,8 @@ import importlib
 from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from ..reducers.base import Arrays, Attributes, Reducer
-from ..reducers.collect import Collect
 from ..reducers.combining import ExpectedOutputs
-from ..reducers.covariance import Covariance
-from ..reducers.extremes import Max, Min
-from ..reducers.histogram import Histogram
-from ..reducers.moments import MeanStd
-from ..reducers.ratio import Ratio
-from ..reducers.sums import Count, Sum
-from ..reducers.top import TopK
 
-_BUILT_IN: dict[str, type[Reducer]] = {
-    "Collect": Collect,
-    "Count": Count,
-    "Covariance": Covariance,
-    "Histogram": Histogram,
-    "Max": Max,
-    "MeanStd": MeanStd,
-    "Min": Min,
-    "Ratio": Ratio,
-    "Sum": Sum,
-    "TopK": TopK,
-}
 # A subclass that overrides one of these gives its outputs another meaning than its base does.
 _DEFINE_THE_OUTPUTS = {"merge", "finish", "present"}
 
@@ -67,9 +47,9 @@ def attributes_of(reducer: Reducer) -> dict[str, str]:
     attributes = {"reducer": kind.__name__, "parameters": repr(reducer)}
     owner = _owner_of_rule(kind)
     if owner is None:
-        if kind.__name__ in _BUILT_IN:  # A namesake must not be taken for the built-in reducer.
+        if _built_in(kind.__name__):  # A namesake must not be taken for the built-in reducer.
             attributes["combines_as"] = ""
-    elif owner not in _BUILT_IN.values():
+    elif not _is_built_in(owner):
         attributes["combines_as"] = _full_name(owner)
         _used[_full_name(owner)] = owner
     elif owner is not kind:
@@ -82,12 +62,26 @@ def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
     name = str(attributes.get("combines_as", attributes.get("reducer", "")))
     if name.startswith("kernels."):
         return _rule_of_analysis(name)
-    kind = _BUILT_IN.get(name) or _used.get(name) or _loaded_class(name)
+    kind = _built_in(name) or _used.get(name) or _loaded_class(name)
     owner = None if kind is None else _owner_of_rule(kind)
     if owner is None:
         return None
-    outputs = owner._outputs if owner in _BUILT_IN.values() else None
+    outputs = owner._outputs if _is_built_in(owner) else None
     return Rule(owner.combine_outputs, outputs, owner.per_row)
+
+
+def _is_built_in(kind: type) -> bool:
+    """Whether it is one of trainmap's own reducers that combine. Each declares its outputs."""
+    return vars(kind).get("_outputs") is not None and kind.__module__.startswith("trainmap.")
+
+
+def _built_in(name: str) -> type[Reducer] | None:
+    """The built-in reducer of this public name. The package imports it if need be."""
+    package = importlib.import_module("trainmap")
+    found = getattr(package, name) if name in package.__all__ else None
+    if isinstance(found, type) and issubclass(found, Reducer) and _is_built_in(found):
+        return found
+    return None
 
 
 def _rule_of_analysis(name: str) -> Rule | None:
@@ -102,7 +96,7 @@ def _rule_of_analysis(name: str) -> Rule | None:
 def _owner_of_rule(kind: type[Reducer]) -> type[Reducer] | None:
     """The built-in base whose rule holds for a class, the class if it has its own, or None."""
     for base in kind.__mro__:
-        if base in _BUILT_IN.values():
+        if _is_built_in(base):
             return base
         if base is not Reducer and "combine_outputs" in vars(base):
             return kind
@@ -122,7 +116,7 @@ def _loaded_class(name: str) -> type[Reducer] | None:
     if exact:
         return exact[-1]
     namesakes = [kind for kind in classes if kind.__name__ == name.rpartition(".")[2]]
-    namesakes = [kind for kind in namesakes if kind not in _BUILT_IN.values()]
+    namesakes = [kind for kind in namesakes if not _is_built_in(kind)]
     if len({_full_name(kind) for kind in namesakes}) == 1:
         return namesakes[-1]
     return None
