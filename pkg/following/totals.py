@@ -168,6 +168,11 @@ class Total:
         dataset = shown.dataset(final=False)
         if feed.reducer.per_row:  # Its rows are views of the state, which users must not reach.
             dataset = dataset.copy(deep=True)
+        for name, grouping in stand_ins(feed.reducer.by).items():
+            if name in dataset.dims:  # By this, `tm.combine` tells the same step in two results.
+                readings = np.concatenate(self._readings[name])
+                one_run = np.zeros(len(ids), np.int64)
+                dataset[name].attrs["tolerance"] = grouping.steps._tolerance(readings, ids, one_run)
         described = copy.copy(feed.reducer)
         described.by = reducer.by
         own = {**attributes_of(described), "groups": ", ".join(each.name for each in feed.labels)}

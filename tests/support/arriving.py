@@ -58,6 +58,7 @@ def assert_same(followed, reduced):
         xarray.testing.assert_allclose(followed[name], dataset, rtol=1e-6, atol=1e-9)
         for key, variable in dataset.variables.items():
             assert followed[name][key].dtype == variable.dtype
+            assert followed[name][key].attrs.get("tolerance") == variable.attrs.get("tolerance")
             if variable.dtype.kind != "f":
                 np.testing.assert_array_equal(followed[name][key], variable)
         for key in ("reducer", "parameters", "groups"):

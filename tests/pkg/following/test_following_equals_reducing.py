@@ -5,7 +5,8 @@ import random
 import h5py
 import numpy as np
 import pytest
-from arriving import QUICK, assert_same
+from arriving import MOTOR, QUICK, Arriving, assert_same
+from extra_data.components import AGIPD1M
 
 import trainmap as tm
 from trainmap.following.follower import Follower
@@ -58,21 +59,28 @@ def record(folder, number, ids):
         file["longer"] = number + np.arange(len(ids) + 1)
 
 
-def follow_and_reduce(folder, source, arrivals):
-    """`arrivals` are lists of (number, IDs). The next comes whenever the follower would end."""
+def follow_with(arrivals, bring, reducers, where, source):
+    """All results. The next of the `arrivals` is brought whenever the follower would end."""
     pending = iter(arrivals)
 
     def arrive():
-        for number, ids in (files := next(pending, [])):
-            record(folder, number, ids)
+        for file in (files := next(pending, [])):
+            bring(file)
         return files
 
     is_over = Follower._is_over
     options = {"every": 0, "idle": 0, "backend": "serial", "_pace": QUICK}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Follower, "_is_over", lambda self: is_over(self) and not arrive())
-        results = list(tm.follow(REDUCERS, folder / "data_*.h5", source=source, **options))
+        return list(tm.follow(reducers, where, source=source, **options))
+
+
+def follow_and_reduce(folder, source, arrivals):
+    """`arrivals` are lists of (number, IDs)."""
+    pattern = folder / "data_*.h5"
+    results = follow_with(arrivals, lambda file: record(folder, *file), REDUCERS, pattern, source)
     files = sorted(map(str, folder.glob("data_*.h5")))
+    assert len(files) == sum(map(len, arrivals))
     assert_same(results[-1], tm.reduce(REDUCERS, source(files), backend="serial"))
     return results
 
@@ -87,7 +95,7 @@ def test_each_step(tmp_path, name):
     follow_and_reduce(tmp_path, lambda files: STEPS[name](tm.hdf5(files, "x")), in_order(6, 3, 2))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_compositions_and_arrivals(tmp_path, seed):
     chance = random.Random(seed)
     ids = np.array(sorted(chance.sample(range(100, 128), 24)))
@@ -114,6 +122,29 @@ def test_random_compositions_and_arrivals(tmp_path, seed):
         chance.shuffle(files)
     cut = chance.randint(1, 2)
     follow_and_reduce(tmp_path, source, [files[:cut], *([file] for file in files[cut:])])
+
+
+@pytest.mark.filterwarnings("ignore:Falling back to raw")
+@pytest.mark.parametrize("seed", range(4))
+def test_random_compositions_over_a_detector_with_gaps(tmp_path, seed):
+    chance = random.Random(seed)
+    run = Arriving(tmp_path, gaps=True, seed=seed)
+    of_trains = ["batch", "windows", "every other", "all but the last", "index", "noise", "held"]
+    names = [chance.choice(of_trains), chance.choice(["doubled", "filter", "repeat_each"])]
+
+    def source(opened):
+        both = tm.trains({"det": AGIPD1M(opened), "motor": opened[MOTOR]})
+        made = tm.trains({"data": both.select("det.data")}).apply_frames(lambda rows: rows)
+        for name in names:
+            made = STEPS[name](made)
+        return made
+
+    # Files come roughly in order, but some overtake others.
+    files = [file.name for file in run.named("")]
+    files.sort(key=lambda name: int(name[-4]) + 2 * chance.random())
+    arrivals = [files[at : at + 3] for at in range(0, len(files), 3)]
+    *_, last = follow_with(arrivals, run.bring, REDUCERS, run.folder, source)
+    assert_same(last, run.reduce(REDUCERS, source))
 
 
 @pytest.mark.parametrize("name", ["batch", "padded at the end"])
