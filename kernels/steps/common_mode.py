@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,82 +11,33 @@ import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
 from ..pixels import ActsOn, Array, Name, Stored, shown
+from .block_median import Room, key_of, median, room_for
 from .mask import Mask
 
 
 @tm.jit
-def _count_at_most(keys: Array, limit: np.integer[Any]) -> np.int32:
-    count = np.int32(0)
-    for p in range(len(keys)):
-        count = np.int32(count + (keys[p] <= limit))
-    return count
-
-
-@tm.jit
-def _median(values: Array, keys: Array, top: np.integer[Any]) -> float:
-    """The median of the values that are not NaN. They are overwritten.
-
-    `keys` is the same memory seen as integers, and `top` the largest such integer. Bisecting the
-    keys has no branch that depends on a pixel, so it runs on whole vectors.
-    """
-    # Flipping the bits of negative floats makes the keys rise with the values. NaN goes last.
-    count = 0
-    for p in range(len(keys)):
-        value, key = values[p], keys[p]
-        count += value == value
-        keys[p] = (key ^ top if key < 0 else key) if value == value else top
-    if not count:
-        return np.nan
-
-    narrow = np.empty(1, keys.dtype)  # Passing a number through it gives it the keys' type.
-    low, high = -np.int64(top) - 1, np.int64(top)
-    while low < high:
-        middle = (low >> 1) + (high >> 1) + (low & high & 1)  # Their sum could overflow.
-        narrow[0] = middle
-        if _count_at_most(keys, narrow[0]) > (count - 1) // 2:
-            high = middle
-        else:
-            low = middle + 1
-    narrow[0] = low
-    lower = upper = narrow[0]
-
-    if _count_at_most(keys, lower) <= count // 2:  # The median lies between two different values.
-        upper = top
-        for p in range(len(keys)):
-            upper = min(upper, keys[p] if keys[p] > lower else top)
-
-    # Turn the two keys back into values.
-    keys[0] = lower ^ top if lower < 0 else lower
-    first = np.float64(values[0])
-    keys[0] = upper ^ top if upper < 0 else upper
-    return float((first + values[0]) / 2)
-
-
-@tm.jit
 def _subtract_medians(
-    images: Array,
-    height: int,
-    width: int,
-    limit: float,
-    values: Array,
-    keys: Array,
-    top: np.integer[Any],
+    images: Array, bits: Array, height: int, width: int, limit: float, room: Room
 ) -> None:
-    """`values` has room for one block. `_median` describes `keys` and `top`."""
-    for image in images:
+    """`bits` is the memory of the images, seen as integers."""
+    keys, top = room.keys, room.top
+    for number in range(len(images)):
+        image, words = images[number], bits[number]
         for y in range(0, image.shape[0], height):
             for x in range(0, image.shape[1], width):
+                # Unsigned places spare the test for a negative index.
+                left, count = np.uint64(x), np.uint64(width)
                 for line in range(height):
-                    own, to = image[y + line, x : x + width], values[line * width :]
-                    for p in range(width):
-                        to[p] = own[p]
-                values[0] = _median(values, keys, top)
-                shift = values[0]  # It is rounded to the images' type.
+                    row, first = np.uint64(y + line), np.uint64(line * width)
+                    for p in range(count):
+                        keys[first + p] = key_of(image[row, left + p], words[row, left + p], top)
+                room.number[0] = median(room)
+                shift = room.number[0]  # It is rounded to the images' type.
                 if abs(shift) <= limit:
                     for line in range(height):
-                        own = image[y + line, x : x + width]
-                        for p in range(width):
-                            own[p] -= shift
+                        row = np.uint64(y + line)
+                        for p in range(count):
+                            image[row, left + p] -= shift
 
 
 @suggests_options()
@@ -144,8 +95,6 @@ class CommonMode(Mask):
         return bound
 
     def change(self, frames: Array) -> None:
-        values = np.empty(self.block[0] * self.block[1], frames.dtype)
-        keys = values.view(f"i{values.itemsize}")
-        top = keys.dtype.type(np.iinfo(keys.dtype).max)
+        room = room_for(self.block[0] * self.block[1], frames.dtype)
         images = frames.reshape(-1, *self.pixels.shape[-2:])
-        _subtract_medians(images, *self.block, self.limit, values, keys, top)
+        _subtract_medians(images, images.view(room.keys.dtype), *self.block, self.limit, room)

@@ -26,21 +26,55 @@ if TYPE_CHECKING:
     import xarray
 
 MOST_BINS = 1 << 24
-_STRIP = 1024
+_STRIP = 512
 
 
 @jit
-def _place_even(values: Array, edges: Array, scale: float, places: Array) -> None:
-    """Arithmetic finds the nearest edge, and comparing with that edge makes the place exact."""
-    first, last = edges[0], np.float64(len(edges) - 1)
+def _place_even(values: Array, edges: Array, grid: Array, places: Array) -> None:
+    """Arithmetic finds the places. A strip with a value too near an edge is checked against them.
+
+    `grid` has numbers in the type of the arithmetic; see `_even_grid`.
+    """
+    first, scale, doubt, half, one, highest = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
     for start in range(0, len(values), _STRIP):
         part, out = values[start : start + _STRIP], places[start : start + _STRIP]
+        doubtful = np.int32(0)
         for p in range(len(part)):
-            near = (np.float64(part[p]) - first) * scale + 0.5
-            near = near if near > 0 else 0.0
-            out[p] = np.int32(near if near < last else last)
-        for p in range(len(part)):
-            out[p] += np.float64(part[p]) >= edges[out[p]]
+            place = (grid.dtype.type(part[p]) - first) * scale + one
+            place = place if place > half else half
+            place = place if place < highest else highest
+            whole = np.int32(place)
+            out[p] = whole
+            from_centre = abs(place - grid.dtype.type(whole) - half)
+            doubtful = np.int32(doubtful + (from_centre >= doubt))
+        if doubtful:
+            _place_by_edges(part, edges, out)
+
+
+@jit
+def _place_by_edges(values: Array, edges: Array, places: Array) -> None:
+    """Arithmetic finds the nearest edge, and comparing with that edge makes the place exact."""
+    first, last = edges[0], np.float64(len(edges) - 1)
+    scale = last / (edges[-1] - first)
+    for p in range(len(values)):
+        near = (np.float64(values[p]) - first) * scale + 0.5
+        near = near if near > 0 else 0.0
+        places[p] = np.int32(near if near < last else last)
+    for p in range(len(values)):
+        places[p] += np.float64(values[p]) >= edges[places[p]]
+
+
+def _even_grid(edges: Array, dtype: np.dtype[Any]) -> Array:
+    """The numbers for `_place_even`, in the narrowest floats that hold the values.
+
+    The third is how far from its bin's centre a value must be for rounding to matter.
+    """
+    real, bins = np.promote_types(dtype, np.float32), len(edges) - 1
+    with np.errstate(all="ignore"):
+        first, scale = np.array([edges[0], bins / (edges[-1] - edges[0])]).astype(real)
+        off = np.abs((edges - first) * scale - np.arange(bins + 1)).max()
+    doubt = 0.5 - off - 4 * (bins + 2) * float(np.finfo(real).eps)
+    return np.array([first, scale, doubt if doubt > 0 else -1, 0.5, 1, bins + 1.5], real)
 
 
 @jit
@@ -56,8 +90,15 @@ def _place_any(values: Array, edges: Array, places: Array) -> None:
 
 
 @jit
-def _tally(counts: Array, codes: Array, table: Array, group: Array, weights: Array) -> None:
-    """``table[code]`` is a value's place."""
+def _place_of(code: int, table: Array | None) -> int:
+    """Without a table, the codes are the places."""
+    if table is None:
+        return code
+    return table[code]  # type: ignore[no-any-return]
+
+
+@jit
+def _tally(counts: Array, codes: Array, table: Array | None, group: Array, weights: Array) -> None:
     bins, pixels = counts.shape[1], codes.shape[1]
     # Neighbours tend to fall in one bin, so they count in separate copies and need not wait.
     copies = np.empty((4, bins + 2 if pixels >= 4 * bins else 0), np.int64)
@@ -67,28 +108,30 @@ def _tally(counts: Array, codes: Array, table: Array, group: Array, weights: Arr
         if len(a):
             copies[:] = 0
             for p in range(pixels // 4):
-                a[table[row[4 * p]]] += 1
-                b[table[row[4 * p + 1]]] += 1
-                c[table[row[4 * p + 2]]] += 1
-                d[table[row[4 * p + 3]]] += 1
+                a[_place_of(row[4 * p], table)] += 1
+                b[_place_of(row[4 * p + 1], table)] += 1
+                c[_place_of(row[4 * p + 2], table)] += 1
+                d[_place_of(row[4 * p + 3], table)] += 1
             for j in range(bins):
                 out[j] += weight * (a[j + 1] + b[j + 1] + c[j + 1] + d[j + 1])
             row = row[pixels // 4 * 4 :]
         for p in range(len(row)):
-            at = np.int64(table[row[p]]) - 1
+            at = np.int64(_place_of(row[p], table)) - 1
             if 0 <= at < bins:
                 out[at] += weight
 
 
 @jit
-def _tally_pixels(counts: Array, codes: Array, table: Array, group: Array, weights: Array) -> None:
+def _tally_pixels(
+    counts: Array, codes: Array, table: Array | None, group: Array, weights: Array
+) -> None:
     """A strip at a time, so that the rows of a batch find its counters in the cache."""
     bins = counts.shape[1]
     for start in range(0, codes.shape[1], _STRIP):
         for i in range(len(codes)):
             out, row, weight = counts[group[i]], codes[i, start : start + _STRIP], weights[i]
             for p in range(len(row)):
-                j = np.int64(table[row[p]]) - 1
+                j = np.int64(_place_of(row[p], table)) - 1
                 if 0 <= j < bins:
                     out[j, start + p] += weight
 
@@ -100,14 +143,14 @@ class _Placer:
         common = np.result_type(edges, dtype)
         exact = common.kind != "f" and dtype.itemsize == 8  # Floats would round these.
         self._edges = edges = edges.astype(common if exact else np.float64)
-        self._same = np.arange(len(edges) + 1, dtype=np.uint32)
         with np.errstate(all="ignore"):
-            self._scale = float((len(edges) - 1) / (edges[-1] - edges[0]))
-            off = np.abs((edges - edges[0]) * self._scale - np.arange(len(edges)))
+            scale = (len(edges) - 1) / (edges[-1] - edges[0])
+            off = np.abs((edges - edges[0]) * scale - np.arange(len(edges)))
         # Edges within a quarter of a bin of an even grid can be found by arithmetic.
         self._even = not exact and bool((off < 0.25).all())
         if self._even:
             edges[-1] = np.nextafter(edges[-1], np.inf)  # The last bin includes its right edge.
+            self._grid = _even_grid(edges, dtype)
         # Integers of 16 bits or fewer look their places up, in a table of all their values.
         self._table = None
         if dtype.kind != "f" and dtype.itemsize <= 2:
@@ -117,8 +160,8 @@ class _Placer:
                 places[every == edges[-1]] -= 1
             self._table = places.astype(np.uint32)
 
-    def codes(self, rows: Array, mask: Array | None) -> tuple[Array, Array]:
-        """Unsigned codes for flat rows, and the table from a code to its place."""
+    def codes(self, rows: Array, mask: Array | None) -> tuple[Array, Array | None]:
+        """Unsigned codes for flat rows, and the table for `_place_of`."""
         if self._table is not None:
             codes = rows.view(f"u{rows.itemsize}")
             if mask is None:
@@ -127,12 +170,12 @@ class _Placer:
         else:
             places = scratch(rows.shape, np.uint32)
             if self._even:
-                _place_even(rows.reshape(-1), self._edges, self._scale, places.reshape(-1))
+                _place_even(rows.reshape(-1), self._edges, self._grid, places.reshape(-1))
             else:
                 _place_any(rows.reshape(-1), self._edges, places.reshape(-1))
         if mask is not None:
             places *= ~flat(mask)
-        return places, self._same
+        return places, None
 
 
 def _checked_bins(
