@@ -1,4 +1,4 @@
-"""Random compositions of steps, filters, joins and reducers equal NumPy, with blocks of any size."""
+"""Random compositions of steps, filters, joins and reducers equal NumPy, in blocks of any size."""
 
 import dataclasses
 import warnings
