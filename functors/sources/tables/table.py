@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +22,7 @@ from ...errors import DataError, near_matches
 from ...functor import Functor
 from ...runtime.arrays import Array
 from ...runtime.public import suggests_options
-from .text import loosely, read_cells, tidy
+from .text import id_among, loosely, read_sheet, tidy
 from .values import ColumnReader, with_gaps
 
 if TYPE_CHECKING:
@@ -48,8 +50,9 @@ def table(
     path
         The file, or a ``pandas.DataFrame``.
     id
-        The column of IDs, in any letter case; for a DataFrame also the name of its index. IDs are
-        exact integers, or strings if they have letters or leading zeros.
+        The column of IDs, in any letter case; for a DataFrame also the name of its index.
+        ``"train"`` also finds ``trainId`` or ``Train ID``. A logbook with ``id="run"`` joins other
+        sources by their run. IDs are exact integers, or strings with letters or leading zeros.
     where
         Keep only the rows whose columns have these values. A list allows several.
     text
@@ -78,18 +81,23 @@ def table(
     in_file = isinstance(path, str | os.PathLike)
     if isinstance(path, str | os.PathLike):
         place = os.fspath(path)
-        header, cells, sep = read_cells(Path(path), id, sep, encoding)
+        sheet = read_sheet(Path(path), id, sep, encoding)
+        header, cells, sep, units = sheet.header, sheet.cells, sheet.sep, sheet.units
     elif hasattr(path, "columns") and hasattr(path, "iloc"):
         place, cells = "The DataFrame", path
-        listed = {loosely(name) for name in cells.columns}
-        cells = cells.reset_index(drop=loosely(id) in listed or not any(cells.index.names))
-        header = list(cells.columns)
+        has_ids = id_among(cells.columns, id) is not None
+        cells = cells.reset_index(drop=has_ids or not any(cells.index.names))
+        header, units = list(cells.columns), []
     else:
         raise TypeError(f"table() takes a file name or a DataFrame, not a {type(path).__name__}.")
 
     series, aliases = _named(header, cells, place)
+    asked_id, id_column = id, id_among(header, id)
+    if id_column is not None and loosely(header[id_column]) != loosely(id):
+        id = str(header[id_column])
     id = _find(id, series, place)
-    kept = {_find(name, series, place) for name in ([text] if isinstance(text, str) else text)}
+    as_text = [text] if isinstance(text, str) else text
+    kept = {id if name == asked_id else _find(name, series, place) for name in as_text}
     guides = [column for name, column in series.items() if name not in kept | {id}]
     reader = ColumnReader(place, guides if in_file else [], sep or ",", decimal)
     listed_ids = series.pop(id)
@@ -111,6 +119,10 @@ def table(
     columns: dict[Name, Column] = {
         name: array_column(array[rows]) for name, array in (arrays or {id: ids}).items()
     }
+    for written, unit in zip(header, units, strict=False):
+        if unit and (name := str(aliases.get(written))) in arrays:
+            field = dataclasses.replace(columns[name].field, units=unit)
+            columns[name] = array_column(arrays[name][rows], field=field)
     return Functor._of(Bundle(ids[rows], columns, "dict", aliases=aliases), "table")
 
 
@@ -157,15 +169,18 @@ def _in_order(ids: Array, numbers: pd.Index, place: str) -> Array:
 def _matching(values: Array, wanted: object, what: str) -> Array:
     listed = values.tolist()
     known = dict.fromkeys(listed)
-    choices = dict.fromkeys(
-        wanted
-        if isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray)
-        else [wanted]
-    )
+    if not isinstance(wanted, list | tuple | set | frozenset | range | np.ndarray):
+        wanted = [wanted]
+    choices = dict.fromkeys(map(_composed, wanted))
     for choice in choices:
         if listed and choice not in known:
             raise DataError(f"{what} has no value {choice!r}. {near_matches(choice, known)}")
     return np.array([value in choices for value in listed], bool)
+
+
+def _composed(value: object) -> object:
+    """Text with each accent in one character, as `read_text` gives it. Other values stay."""
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
 def _frame_ids(column: pd.Series, as_text: bool, reader: ColumnReader) -> Array:
@@ -196,5 +211,7 @@ def _frame_values(column: pd.Series, as_text: bool) -> Array:
     if as_text or values.dtype.kind == "O":
         result = np.full(len(there), "", object)
         result[there] = [str(item) for item in values] if as_text else values
+        for at, item in enumerate(result):
+            result[at] = _composed(item)
         return result
     return with_gaps(values, there)

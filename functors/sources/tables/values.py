@@ -79,7 +79,9 @@ class ColumnReader:
         there = cells.index.isin(given.index)
         text: Array = cells.to_numpy(object)
         if not len(given):
-            return np.full(len(cells), np.nan)
+            # With no number beside them, these are labels: an empty sample, and sodium.
+            is_text = cells.isin(["None", "none", "NONE", "Na"]).any()
+            return text if is_text else np.full(len(cells), np.nan)
         if given.str.lower().isin(list(_TRUTHS)).all():
             return with_gaps(given.str.lower().map(_TRUTHS).to_numpy(bool), there)
         if given.str.fullmatch("[0-9]+").all() and given.str.match("0[0-9]").any():
@@ -110,12 +112,16 @@ class ColumnReader:
                 return ","
             cause = "may be a number or a list. Pass decimal=',', or name the column in text=."
             self.refuse(cells, commas | points, cause)
-        if commas.any() != points.any() and (mark := self._settle("," if commas.any() else ".")):
-            return mark
+        # A format with three decimals would have given them to 950 too.
+        beside_integers = (~commas & ~points & (given != "0")).any()
+        if commas.any() != points.any():
+            used = "," if commas.any() else "."
+            if mark := self._settle(used, beside_integers):
+                return mark
         cause = "may have decimals or thousands. Pass decimal='.' or decimal=','."
         self.refuse(cells, commas | points, cause)
 
-    def _settle(self, used: str) -> str | None:
+    def _settle(self, used: str, beside_integers: bool) -> str | None:
         """The decimal mark of a column such as 1.250, which has `used` before three digits.
 
         Another column may hold versions such as 2.1, or lists such as 3,4. So it raises doubts,
@@ -132,9 +138,9 @@ class ColumnReader:
             return other if groups_alike and not shown[used] else None
         customary = "," if self.sep == ";" else "."
         only_a_number = rf"^[-+−].*[{used}]|[{used}][0-9]{{3}}|[{used}][0-9]*[eE]"
-        if used == customary or any(
-            given.str.contains(only_a_number).any() for given in shown[used]
-        ):
+        if used == customary and (shown[used] or not beside_integers):
+            return used
+        if any(given.str.contains(only_a_number).any() for given in shown[used]):
             return used
         return None
 

@@ -51,6 +51,13 @@ SAVED = {
     "two files in one": (
         HEADER + ROWS[0] + "# second shift\n" + HEADER + "".join(ROWS[1:])
     ).encode(),
+    "ids called Train ID": CLEAN.replace("train,", "Train ID,", 1).encode(),
+    "decomposed accents": CLEAN.replace("ü", "u\u0308").encode(),
+    "units": (HEADER + ",ps,[photons],,\n" + "".join(ROWS)).encode(),
+    "comments with commas": CLEAN.replace("\n", "\n# lost, a, b, c, d, e\n#back, 3\n").encode(),
+    "aligned": "\n".join(
+        "".join(f"{cell:>14}" for cell in line.split("\t")) for line in TABS.splitlines()
+    ).encode(),
     "typeset": CLEAN.replace("-0.5", "−０．５").replace("5 µm", "5\u00a0µm").encode(),
 }
 
@@ -110,11 +117,18 @@ def test_ids_stay_exact(read, ids, expected):
         ("train,x\n1,2\n2,1,5\n", "row 3.*more cells"),
         ('train,x\n1,a\n2,"b\n3,c\n', "row 3.*never closed"),
         ("train,x,x\n1,2,3\n", "two columns called 'x'"),
-        ("trainId,x\n1,2\n", "no column 'train'.*Did you mean 'trainId'"),
+        ("trian,x\n1,2\n", "no column 'train'.*Did you mean 'trian'"),
+        ("1001,0.5\n1002,1.5\n", "no column 'train'"),
+        ("7\n8\n7\n", "row 3: duplicate ID 7, which row 1"),
+        ("train   a   b\n1   2   3\n2       4\n", "row 3.*3 cells"),
+        ("train,x\n1,950\n2,1.200\n", "row 3.*decimal="),
+        ("train;x\n1;950\n2;1,200\n", "row 3.*decimal="),
+        ("train,x\n,water\n2,ice\n", "row 2.*no ID"),
+        ("train,x\n1,2\n#REF!,3\n", "row 3.*#REF!"),
         ("clip,split\n1,train\n2,test\n", "no column 'train'"),
         ("", "is empty"),
-        (b"PK\x03\x04rest", "workbook"),
-        (b"train,x\n1,\x81\xd8\n\xd8\xd8\xd8", "is not UTF-8"),
+        (b"PK\x03\x04\x14\0\0\0\x08\0rest", "workbook"),
+        (b"train,x\n1,\x81\xd8\n\xd8\xd8\xd8", "Save it as UTF-8"),
         ('train,x\n1,a\n2,"\n3,"\n4,b\n', "row 3.*takes in the next rows"),
         ('train,x,y\n1,"weak,1\n2,ok\n3,"strong,1\n', "row 2.*takes in the next rows"),
         ('x,train\na,1\n",2\n",3\n', "row 3.*takes in the next rows"),
@@ -139,6 +153,33 @@ def test_what_savetxt_writes(tmp_path, delimiter):
     rows = [[0, 0.5], [7, -1.25], [2001234561, 1e-7]]
     np.savetxt(tmp_path / "a", rows, delimiter=delimiter, header=f"Run 42\ntrain{delimiter}x")
     assert [[train_id, data["x"]] for _, train_id, data in tm.table(tmp_path / "a")] == rows
+
+
+def test_a_bare_list_of_ids(read):
+    assert read("# good trains\n1002\n\n1001\n").train_ids.tolist() == [1001, 1002]
+
+
+def test_a_row_of_units_gives_the_fields_theirs(read):
+    fields = read("train,delay,x\n,[ps],-\n1,0.5,2\n").fields
+    assert [field.units for field in fields.values()] == ["ps", None]
+
+
+def test_a_hash_may_begin_data(read):
+    assert columns(read("sample,train\n#3,1\n# 4,2\n")) == {"sample": ["#3", "# 4"]}
+    assert read("id,x\n#1,2\n# new day, new room\n#2,3\n", id="id").train_ids.tolist() == [
+        "#1",
+        "#2",
+    ]
+
+
+def test_none_and_sodium_are_labels_unless_they_stand_among_numbers(read):
+    found = columns(read("train,a,b,c\n1,None,None,NA\n2,Na,2,\n"))
+    np.testing.assert_equal(found, {"a": ["None", "Na"], "b": [np.nan, 2], "c": [np.nan] * 2})
+
+
+def test_an_accent_has_one_spelling():
+    frame = pd.DataFrame({"train_id": [1, 2], "sample": ["\u00e9", "e\u0301"]})
+    assert columns(tm.table(frame, where={"sample": "e\u0301"})) == {"sample": ["\u00e9"] * 2}
 
 
 def test_each_column_has_its_own_decimal_mark(read):
