@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..columns import labels
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
@@ -22,7 +21,6 @@ from ..columns.ids import as_ids
 from ..columns.keys import NO_KEY, as_keys, read_ahead
 from ..columns.reindex import Drop
 from ..errors import DataError
-from ..pulses.labelled_frames import labelled_frames
 from ..runtime.arrays import Array, expand, starts
 from .fields import FLAG, add_field
 from .keep_frames import Test, keep_frames
@@ -79,8 +77,6 @@ def frames(bundle: Bundle, which: ArrayLike | slice, field: Name | None) -> Bund
     if frames_unknown(bundle, field):
         return bundle
     name = framed(bundle, field)
-    if labels.is_xarray(which) or labels.row_labels(which):
-        return labelled_frames(bundle, name, which)
     own = bundle.column(name).most_rows()
     counts = None if own is None else _with_further_trains(bundle, own)
     if isinstance(which, slice):

@@ -12,7 +12,6 @@ from ...functors.columns.keys import read_ahead
 from ...functors.pulses import (
     choose,
     join,
-    labelled_frames,
     numbering,
     paired_rows,
     pairing,
@@ -73,8 +72,8 @@ def _as_per_pulse(column: slots.SlotValues) -> StandIn:
 
 declare(choose.frames, "frames", "field which")
 declare(join._is_empty, "_is_empty")
-declare(labelled_frames._is_listed, "_is_listed")
-declare(labelled_frames._in_train, "_in_train")
+declare(choose._is_listed, "_is_listed")
+declare(choose._in_train, "_in_train")
 declare(paired_rows._part_of_pairs, "_part_of_pairs")
 declare(pairing.Partner, "Partner", "by_id frame_keys key keys rows slots")
 declare(pairing.Pairing, "Pairing", "ids key needed partners places pulse_ids")
