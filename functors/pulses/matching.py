@@ -212,15 +212,33 @@ def _with_laser_only(
         return None
     needed = _pulses_needed(frames, frame_keys, slots)
     beyond = has_laser_only & (needed > x_rays)
-    if not beyond.any():
+    # The IDs tell which of the two counts the frames follow, if they fit one of them alone.
+    fits_x_rays = fits_all = True
+    if slots is None:
+        fits_x_rays, fits_all = (
+            _in_step(frames, side, frame_keys, n) for n in (side.places, labels)
+        )
+    if not beyond.any() and (fits_x_rays or not fits_all):
         return None
-    if alone and (needed == np.asarray(side.counts))[beyond].all():
+    has_a_frame_each = (needed == np.asarray(side.counts))[beyond].all()
+    if alone and fits_all and has_a_frame_each:
         return labels
-    train = int(beyond.argmax())
+    train = int((beyond if beyond.any() else has_laser_only).argmax())
     raise DataError(
         f"In train {side.bundle.ids[train]}, {side.key!r} has {x_rays[train]} X-ray pulses with "
         f"laser-only pulses among them, and {frames.key!r} has {needed[train]} frames. Say which "
         "X-ray pulse each frame has seen with slots=, and -1 for none."
+    )
+
+
+def _in_step(frames: Side, side: Side, frame_keys: Column, own_keys: Column) -> bool:
+    """Whether the IDs of paired rows, if they have any, differ by one offset in each train."""
+    frame_ids, own_ids = frames.identity.pulse_ids, side.identity.pulse_ids
+    if frame_ids is None or own_ids is None:
+        return True
+    blocks = ids_at_equal_places(frame_keys, frame_ids, own_keys, own_ids)
+    return not any(
+        np.diff(own - other)[np.diff(train) == 0].any() for train, _, own, other in blocks
     )
 
 

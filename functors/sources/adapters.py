@@ -19,9 +19,11 @@ from ..columns.recipe import recorded
 from ..functor import Functor
 from ..pulses.join import SlotsOfSources
 from ..pulses.matching import On
+from ..runtime.arrays import Array
 from ..runtime.public import suggests_options
 from ..steps.keep_modules import keep_modules
 from . import extra, labelled, memory
+from .by_run import mark_by_run, names_runs
 from .join import join as join_sources
 from .pasha import foreign_bundle, is_foreign, unwrap
 
@@ -38,6 +40,7 @@ def trains(
     train_ids: ArrayLike | None = None,
     rows_per_train: ArrayLike | Literal["auto"] | None = None,
     modules: Sequence[int] | None = None,
+    shift: int = 0,
 ) -> Functor:
     """Wrap a collection in a functor. `map` and `reduce` do this for you.
 
@@ -52,9 +55,10 @@ def trains(
         first, and ``"outer"`` all. Kernels get None for what is absent. Frames that are paired
         follow the same rule, and a row without a partner is NaN or masked.
     on
-        For a dict: ``"pulseIndex"`` also pairs the frames of each train by their places as
-        recorded, and ``"pulseId"`` by their pulse IDs. With ``"trainId"``, only rows that are
-        labelled by pulse, such as those of a pandas Series, are paired, by their labels.
+        For a dict: ``"pulseIndex"`` also pairs frame ``k`` of each train with pulse ``k``,
+        and ``"pulseId"`` by their pulse IDs. With ``"trainId"``, only rows that are
+        labelled by pulse, such as those of a pandas Series, are paired, by their labels. If a
+        source is the run's LITFRM, frames get the pulses that it has matched with them.
     slots
         With ``on="pulseIndex"``: the other sources' place for each of the detector's frames in
         turn, as a slice or a list with -1 for a frame without a pulse. A dict gives them by source.
@@ -68,6 +72,8 @@ def trains(
         equal IDs.
     modules
         For detectors, and for functors of their frames: the module numbers to read.
+    shift
+        What to add to the train IDs: -1 for a device that files its data one train late.
 
     Examples
     --------
@@ -95,9 +101,35 @@ def trains(
         if name not in adapter.options:
             raise TypeError(f"{name}= does not apply to a {type(collection).__name__}.")
     opened = adapter.open(value, **given)
-    if isinstance(opened, Functor):
-        return opened
-    return Functor._of(opened, adapter.label or type(value).__name__)
+    if not isinstance(opened, Functor):
+        opened = Functor._of(opened, adapter.label or type(value).__name__)
+        if train_ids is None and names_runs(labelled.name_of_ids(value, axis)):
+            mark_by_run(opened)
+    return _shifted(opened, shift) if shift else opened
+
+
+def _shifted(source: Functor, shift: int) -> Functor:
+    ids = source.train_ids
+    if not isinstance(shift, int | np.integer) or ids.dtype.kind not in "iu":
+        raise TypeError(f"shift= adds whole trains to integer IDs, not {shift!r} to {ids.dtype}.")
+    if len(ids):
+        ends, limits = (
+            (int(ids.min()) + int(shift), int(ids.max()) + int(shift)),
+            np.iinfo(ids.dtype),
+        )
+        if ends[0] < limits.min or ends[1] > limits.max:
+            raise ValueError(
+                f"shift={shift} gives the IDs {ends[0]} to {ends[1]}, beyond {ids.dtype}."
+            )
+    size = ids.dtype.type(abs(int(shift)))
+    moved = ids + size if shift > 0 else ids - size
+    build = functools.partial(_with_ids, ids=moved)
+    label = f"{source._label}[shift {shift}]"
+    return Functor(moved, build, label, [source], present=source._present)
+
+
+def _with_ids(bundle: Bundle, ids: Array) -> Bundle:
+    return dataclasses.replace(bundle, ids=ids)
 
 
 @dataclasses.dataclass(frozen=True)

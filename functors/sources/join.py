@@ -24,6 +24,8 @@ from ..runtime.arrays import Array
 from ..steps import hold
 from ..steps.apply import gated
 from ..steps.fields import FLAG
+from .by_run import with_logbooks_by_train
+from .euxfel.lit_frames import by_detector_ids, is_lit_frames
 
 S = TypeVar("S", bound=Source)
 
@@ -37,6 +39,7 @@ def join(
 ) -> S:
     """The sources side by side, as a functor of the class `kind`."""
     _check_arguments(sources, how, on, slots)
+    sources = with_logbooks_by_train(kind, sources)
     keys, parents = list(sources), list(sources.values())
     ids = dict(zip(keys, comparable([parent.train_ids for parent in parents]), strict=True))
     held = _held_keys(sources, how)
@@ -170,6 +173,10 @@ def _joined(
         for key, bundle, at in zip(keys, bundles, positions, strict=True)
     }
     how = {0: "outer", 1: "left"}.get(required, "inner")
+    if on is not None and any(map(is_lit_frames, taken.values())):
+        if slots is not None:
+            raise ValueError("LITFRM tells the pulse of each frame. Leave out slots=.")
+        taken, on = by_detector_ids(taken), "pulseId"
     paired, unpaired = join_pulses(taken, how, on, slots)
     return side_by_side(paired, required, lost, unpaired)
 

@@ -11,10 +11,19 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Field, Name, Region
 from ..columns.ids import trains_of_rows
-from ..columns.labels import FrameTable, Labelled, is_per_frame, row_labels, train_name
+from ..columns.labels import (
+    FrameTable,
+    Labelled,
+    is_pandas,
+    is_per_frame,
+    is_xarray,
+    row_labels,
+    train_name,
+)
 from ..columns.stored import array_column
 from ..pulses.numbering import identity_of_table
 from ..runtime.arrays import Array, starts
+from .by_run import names_runs
 from .memory import array_bundle
 
 # What EXtra-data calls the axes of a detector's frames within a train. LPD may have two of them.
@@ -84,8 +93,21 @@ def xarray_bundle(
         raise ValueError(f"There is no dimension {dim!r}, only {dims}.")
     if train_ids is None and along == (dim,):
         train_ids = value[train].values
+    elif train_ids is None and train is None and names_runs(dim) and dim in value.coords:
+        train_ids = value[dim].values
     ids, counts = trains_of_rows(value.sizes[dim], train_ids, rows_per_train, "The xarray object")
     return Bundle(ids, _variables(value, dim, counts), _form(value))
+
+
+def name_of_ids(value: object, axis: int | str | None) -> object:
+    """What a pandas or xarray object calls its IDs, unless they are marked as train IDs."""
+    given: Labelled = value
+    if is_pandas(given):
+        return given.index.name
+    if not is_xarray(given) or train_name(given.coords):
+        return None
+    dim = axis if isinstance(axis, str) else list(given.dims)[axis or 0]
+    return dim if dim in given.coords else None
 
 
 def _variables(value: Labelled, dim: object, counts: Array | None) -> dict[Name, Column]:
@@ -144,6 +166,8 @@ def pandas_bundle(value: Labelled) -> Bundle:
     """A Series goes by its index, and so does a DataFrame whose index has a level ``trainId``."""
     labels = row_labels(value)
     is_table = value.ndim == 2
+    if names_runs(value.index.name):
+        labels = {"trainId": value.index.to_numpy()}
     if not labels and is_table:
         raise TypeError(
             "Use tm.table(frame, id=...) for a DataFrame, to say where its IDs are, or "

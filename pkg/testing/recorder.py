@@ -20,6 +20,8 @@ TABLE_LENGTH = 2700
 _TO_SASE_1_AND_3 = 4 << 18
 _KICKED_TO_SASE_3 = 1 << 27
 
+_LASER_ONLY_ID = 2
+_FINDER_FRAMES = 352
 _OTHER_PULSES = 2
 _OTHER_ENERGY = 30.0
 _WAVELENGTH_NM = 0.13
@@ -42,6 +44,10 @@ class Beamline:
     @property
     def time_server(self) -> str:
         return f"{self.instrument}_RR_SYS/TSYS/TIMESERVER:outputBunchPattern"
+
+    @property
+    def finder(self) -> str:
+        return f"{self.instrument}_IRU_AGIPD1M1/REDU/LITFRM:output"
 
     @property
     def own_key(self) -> str:
@@ -74,6 +80,7 @@ class Recorder:
     pulse_patterns: bool
     shared_tunnel: bool
     holes: bool
+    laser_only: bool
 
     @property
     def raw(self) -> bool:
@@ -92,6 +99,8 @@ class Recorder:
             if self.pulse_patterns:
                 self._slow_xgm(file, index)
                 self._bunch_pattern(file, index)
+            if self.truth.lit_frames:
+                self._lit_frames(file, index)
         for place, camera in enumerate(self.truth._cameras):
             aggregator = camera.model.aggregator.format(camera.number)
             for file, index in self._files(aggregator, indexed[:, place], trains_per_file):
@@ -127,7 +136,7 @@ class Recorder:
 
     def _slow_xgm(self, file: SequenceFile, index: Array) -> None:
         xgm = self.beamline.xgm
-        own = self.truth.frames[index].astype(np.float32)
+        own = (self.truth.i0[index] > 0).sum(axis=1).astype(np.float32)
         other = np.full_like(own, _OTHER_PULSES if self.shared_tunnel else 0)
         file.control(xgm, "pulseEnergy/wavelengthUsed", np.full_like(own, _WAVELENGTH_NM), "nm")
         file.control(xgm, "pulseEnergy/numberOfBunchesActual", own + other)
@@ -145,8 +154,29 @@ class Recorder:
         # The table counts a laser's pulses from 0, wherever the X-rays begin.
         laser = np.where(truth.pumped[index], self.beamline.laser_bit, 0)
         table[:, truth.pulse_ids] |= laser.astype(np.uint32)
+        if self.laser_only:
+            table[:, _LASER_ONLY_ID] |= self.beamline.laser_bit
         path = file.instrument(self.beamline.time_server, "data", np.ones(len(index), np.int64))
         file.put(f"{path}/bunchPatternTable", table)
+
+    def _lit_frames(self, file: SequenceFile, index: Array) -> None:
+        truth = self.truth
+        path = file.instrument(self.beamline.finder, "data", np.ones(len(index), np.int64))
+        file.put(f"{path}/nFrame", truth.frames[index].astype(np.uint16))
+        places = np.arange(len(truth.pulse_ids))
+        there, lit = places < truth.frames[index, None], truth.i0[index] > 0
+        energies = np.where(truth.xgm_present[index, None], truth.i0[index], 10_000)
+        frames = max(_FINDER_FRAMES, len(places))
+        for key, values, length, dtype in [
+            ("detectorPulseId", truth.pulse_ids * there, frames, "u2"),
+            ("nPulsePerFrame", lit, frames, "u2"),
+            ("energyPerFrame", energies * lit, frames, "f4"),
+            ("masterPulseId", truth.machine_pulse_ids * lit, TABLE_LENGTH, "u2"),
+            ("xgmPulseId", (places + _OTHER_PULSES * self.shared_tunnel) * lit, TABLE_LENGTH, "u2"),
+        ]:
+            slots = np.zeros((len(index), length), dtype)
+            slots[:, : len(places)] = values
+            file.put(f"{path}/{key}", slots)
 
     def _frames(self, train: int, camera: Module) -> Iterator[tuple[Array, Array]]:
         """The stored values and the gain stages of each recorded frame of a train."""

@@ -49,6 +49,9 @@ def write_run(
     first_pulse: int = 0,
     shared_tunnel: bool = False,
     holes: bool = False,
+    dark_frames: int = 0,
+    laser_only: bool = False,
+    lit_frames: bool = False,
 ) -> Truth:
     """Write a run in the European XFEL format with a detector, an XGM and a delay motor.
 
@@ -107,6 +110,13 @@ def write_run(
     holes
         Give uncompressed frames their place in the files, but write none, so that they read as
         zeros. A run of true size then takes seconds, and little room on most file systems.
+    dark_frames
+        So many frames at the end of each train see no pulse, and the XGM has padding for them.
+    laser_only
+        The laser also fires between the first two X-ray pulses, where there is no frame. This
+        turns on `pulse_patterns`.
+    lit_frames
+        Also write the facility's match of frames to pulses, as the source ``truth.lit_frames``.
 
     Examples
     --------
@@ -142,9 +152,11 @@ def write_run(
     if holes and compress:
         raise ValueError("Compressed frames cannot be holes. Pass compress=False.")
     counts = _counts(frames, trains, detector)
+    if not 0 <= dark_frames < counts.max():
+        raise ValueError(f"dark_frames must be from 0 to {counts.max() - 1}, not {dark_frames}.")
     places = np.arange(counts.max())
     pulse_ids = places * _PULSE_SPACING
-    if vetoes or pumped is not None or first_pulse or shared_tunnel:
+    if vetoes or pumped is not None or first_pulse or shared_tunnel or laser_only:
         pulse_patterns = True
     if pulse_patterns and not 0 <= first_pulse < TABLE_LENGTH - pulse_ids[-1]:
         raise ValueError(
@@ -164,8 +176,9 @@ def write_run(
     step, position, ratio = _motor_path(rng, trains, delays, curve, moving)
     if kind == "dark":
         rate = hit_rate = 0.0
-    i0 = rng.uniform(0.5, 1.5, there.shape).astype(np.float32) * there
-    hits = (rng.random(there.shape) < hit_rate) & there
+    lit = places < counts[:, None] - dark_frames
+    i0 = rng.uniform(0.5, 1.5, there.shape).astype(np.float32) * lit
+    hits = (rng.random(there.shape) < hit_rate) & lit
     is_pumped = np.broadcast_to(places % 2 == 0, there.shape)
     if pumped is not None:
         is_pumped = np.random.default_rng([seed, 2, run, 2]).random(there.shape) < pumped
@@ -183,12 +196,13 @@ def write_run(
         key="data.adc" if jungfrau else "image.data",
         xgm=(f"{beamline.xgm}:output", beamline.own_key if shared_tunnel else "data.intensityTD"),
         motor=(beamline.motor, "actualPosition"),
+        lit_frames=beamline.finder if lit_frames else None,
         frames=counts,
         cell_ids=np.roll(places, 1) if jungfrau else places,
         pulse_ids=pulse_ids,
         machine_pulse_ids=first_pulse + pulse_ids,
         on=np.asarray(is_pumped.all(axis=0)),
-        pumped=is_pumped & there,
+        pumped=is_pumped & lit,
         kept=kept,
         i0=i0,
         hits=hits,
@@ -217,6 +231,7 @@ def write_run(
         pulse_patterns=pulse_patterns,
         shared_tunnel=shared_tunnel,
         holes=holes,
+        laser_only=laser_only,
     )
     recorder.write(indexed, trains_per_file)
     return truth

@@ -32,6 +32,8 @@ class Truth:
         The module numbers, the source name of each, and the key of their frames.
     xgm, motor
         ``(source, key)`` of the pulse energies and of the motor's position.
+    lit_frames
+        The name of the LITFRM source, if one was written.
     frames
         The number of pulses in each train. Each has a frame, unless it is vetoed.
     cell_ids, pulse_ids, on
@@ -83,6 +85,7 @@ class Truth:
     pumped: Array = dataclasses.field(kw_only=True)
     kept: Array = dataclasses.field(kw_only=True)
     machine_pulse_ids: Array = dataclasses.field(kw_only=True)
+    lit_frames: str | None = dataclasses.field(kw_only=True, default=None)
 
     def __repr__(self) -> str:
         return f"<Truth of {self.folder}: {len(self.train_ids)} trains, modules {self.modules}>"
