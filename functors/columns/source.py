@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import html
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 import pasha.functor
 
+from ..errors import DataError
 from ..runtime.arrays import Array
-from ..runtime.handles import close_files
 from ..runtime.public import suggests_options
 from ..runtime.scope import Scope
+from ..runtime.versions import Learnt
 from ..runtime.workspace import Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
@@ -26,6 +26,8 @@ TRAINS_AT_ONCE = 256
 _FIELDS_SHOWN = 20
 
 T = TypeVar("T")
+S = TypeVar("S", bound="Source")
+P = ParamSpec("P")
 TrainId = int | str
 # A train as users get it: (index, train_id, data). What the last two are is the source's matter.
 Item = tuple[int, Any, Any]
@@ -75,10 +77,18 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         self._parents = tuple(parents)
         self._probes = probes
         self._drops: bool = drops or any(parent._drops for parent in parents)
+        # The files whose values have shaped this source, as when they choose its trains.
+        self._learnt: dict[str, Learnt] = {}
+        # The reason for each damaged file whose trains are lost.
+        self._damaged: dict[str, str] = {}
+        for parent in parents:
+            self._learnt = parent._learnt | self._learnt
+            self._damaged = self._damaged | parent._damaged
         self._fixed: Bundle | None = None
         if not probes and all(parent._fixed is not None for parent in parents):
-            with Workspace():  # A step may read labels.
+            with Workspace() as look:  # A step may read labels.
                 self._fixed = self._bind()
+            self._learn_from(look)
             present = self._fixed.present() & (True if present is None else present)
         self._present: Array = np.ones(len(ids), bool) if present is None else present
         # Whether a join gives each train this source's latest value. Later steps inherit it.
@@ -105,6 +115,10 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
 
     def _bind(self, probe: Prober = probe_here, done: dict[int, Bundle] | None = None) -> Bundle:
         """The bundle. It is made anew for each call, as a user's function may have changed."""
+        if done is None:
+            for path, learnt in self._learnt.items():
+                learnt.check()
+                workspace().versions.see(path, learnt.stamp)
         if self._fixed is not None:
             return self._fixed
         if done is None:
@@ -114,6 +128,19 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
             options = {"probe": probe} if self._probes else {}
             done[id(self)] = self._build(*bundles, **options)
         return done[id(self)]
+
+    def _learn_from(self, look: Workspace) -> None:
+        """Note that this source holds only while the files that were read in `look` do."""
+        for path, stamp in look.versions.read.items():
+            what = "values by which trains or frames were chosen or checked"
+            self._learnt.setdefault(path, Learnt(what, path, stamp))
+
+    def _refuse_damaged(self) -> None:
+        for reason in self._damaged.values():
+            raise DataError(
+                f"{reason} EXtra-data has passed over this file, so its trains would be left out. "
+                'With on_error="skip", map and reduce go on without it, and list it.'
+            )
 
     def _bound(self) -> Bundle:
         """The bundle, for a look from the calling process, which must leave no file open."""
@@ -230,6 +257,19 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         return f"<pre>{html.escape(repr(self))}</pre>"
 
 
+def reads_ahead(step: Callable[P, S]) -> Callable[P, S]:
+    """Decorate a function that reads values to make a source, which then holds while they do."""
+
+    @functools.wraps(step)
+    def make(*arguments: P.args, **options: P.kwargs) -> S:
+        with Workspace() as look:
+            source = step(*arguments, **options)
+        source._learn_from(look)
+        return source
+
+    return make
+
+
 def in_blocks(
     positions: Array, costs: Array, most: int, read: Callable[[Array], Iterable[T]]
 ) -> Iterator[T]:
@@ -247,9 +287,9 @@ def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
     """Read trains in this process. Those without data are passed over."""
     if not len(positions):
         return
+    source._refuse_damaged()
     scope = Scope(seed)
-    with Workspace(scope), contextlib.ExitStack() as stack:
-        stack.callback(close_files)
+    with Workspace(scope):
         bundle = prepared(source._bind())
         # A user's function may be slow or may fail, so it never runs ahead of the loop.
         runs_function = any(column.traits.opaque for column in bundle.used())

@@ -16,6 +16,7 @@ from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.slabs import Box
+from ..runtime.versions import ABSENT, Learnt, stamp_of_file
 from ..runtime.workspace import current, workspace
 from .chunks import ChunkTable, list_chunks
 from .direct import Direct, Filtered
@@ -46,6 +47,8 @@ class NamedDataset:
         Shared by the parts that are read one after another, which need one cached chunk in all.
     checks
         Called with the layout at each inspection, to refuse what is unexpected.
+    learnt
+        What the source knows of the files, which is checked at each inspection too.
     depth
         How many virtual datasets lead to this one.
     """
@@ -57,7 +60,9 @@ class NamedDataset:
         self.name = name
         self.owner: object = None
         self.checks: list[Callable[[DatasetLayout], None]] = []
+        self.learnt: list[Learnt] = []
         self.depth = 0
+        self._link_stamp = ABSENT  # That of the file at `path`, if it links to another.
         self._reader: Reader | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -70,7 +75,8 @@ class NamedDataset:
         return f"{self.name} in {self.path}"
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
+    def open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
+        """The file at `path`, and the dataset."""
         with opened(self.path) as file:
             yield file, find_dataset(file, self.name)
 
@@ -78,15 +84,20 @@ class NamedDataset:
     def inspect(self) -> Iterator[tuple[h5py.Dataset, DatasetLayout]]:
         """The open dataset and its checked layout."""
         try:
-            with self._open() as (_, dataset):
+            with self.open() as (_, dataset):
                 layout = layout_of(dataset, self.name)
-                for check in self.checks:
-                    check(layout)
+                self._check(layout)
                 yield dataset, layout
         except DataError:
             raise
         except LIBRARY_ERRORS as error:
             raise DataError(f"{self} is damaged, or of an unknown type: {error}") from error
+
+    def _check(self, layout: DatasetLayout) -> None:
+        for check in self.checks:
+            check(layout)
+        for learnt in self.learnt:
+            learnt.check()
 
     def reader(self) -> Reader:
         """What reads the dataset. Making it lists the chunks."""
@@ -104,12 +115,12 @@ class NamedDataset:
         if (listing := _listings.get(key)) is None:
             return None
         layout, table = listing
-        for check in self.checks:
-            check(layout)
+        self._check(layout)
         self._see(layout)
         return self._direct(layout, table)
 
     def _listed(self, key: Key | None) -> Reader:
+        self._link_stamp = stamp_of_file(self.path)
         with self.inspect() as (dataset, layout):
             self._see(layout)
             reader = self._make_reader(dataset, layout)
@@ -122,13 +133,13 @@ class NamedDataset:
         """Raise if the running call has seen another version of the dataset's files."""
         versions = (current.workspace or workspace()).versions
         if layout.stamp is not None:
-            versions.see(layout.path, layout.stamp)
+            versions.see(layout.path, layout.stamp, rows is not None)
         if (external := layout.external) is None:
             return
         paths = [one.path for one in external.segments] if rows is None else external.needed(rows)
         for path in paths:
             if os.path.isfile(path):  # An absent one fails only the reads of its own rows.
-                versions.see(path, stamp_of(path))
+                versions.see(path, stamp_of(path), rows is not None)
 
     def current(self) -> Reader:
         """The reader, made anew if the file has changed."""
@@ -163,6 +174,10 @@ class NamedDataset:
         part.owner, part.depth = (self.owner, lane), self.depth + 1
         return part
 
+    def anew(self) -> NamedDataset:
+        """The same dataset, of which nothing is known or expected yet."""
+        return self._neighbour(self.path, self.name)
+
     def _neighbour(self, path: str, name: str) -> NamedDataset:
         return NamedDataset(path, name)
 
@@ -195,13 +210,20 @@ class NamedDataset:
         """List the chunks, unless that is done and still holds. Reading reports any damage."""
         if (reader := self._reader) is not None:
             stamp = reader.layout.stamp
-            if stamp is None or stamp.inode in writing():
+            if stamp is None or stamp.inode in writing() or self._others_changed(reader.layout):
                 self._reader = None
         with contextlib.suppress(DataError), contextlib.ExitStack() as held:
             self._reader = self._reader or self._recalled(self._key(writing))
             if self.on_disk and self._reader is None:  # Other keys are in the same file.
                 held.enter_context(opened(self.path, keep=True))
             self.current().prepare(first, stop)
+
+    def _others_changed(self, layout: DatasetLayout) -> bool:
+        """Whether a file has changed that holds no rows, but a link to them, or their IDs."""
+        stamps = {learnt.path: learnt.stamp for learnt in self.learnt}
+        stamps[self.path] = self._link_stamp
+        stamps.pop(layout.path, None)
+        return any(stamp_of_file(path) != stamp for path, stamp in stamps.items())
 
     def advise(self, rows: Array, box: Box, last: int) -> None:
         with contextlib.suppress(OSError):

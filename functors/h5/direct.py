@@ -70,18 +70,16 @@ class Direct(Reader):
         self.depth = self.table.shape[0]
         self.geometry = (layout.shape[1:], self.table.shape[1:], layout.dtype.itemsize)
         self.row_bytes = math.prod(self.table.shape[1:]) * layout.dtype.itemsize
-        self.handle: Handle[int] | None = None
 
     def open(self) -> Handle[int]:
         """Open the file for the hot path. It may be closed again at any moment."""
         with descriptor(self.layout.path, self.stamp) as handle:
-            self.handle = handle
-        return handle
+            return handle
 
     def _see_version(self) -> None:
         """Raise unless the listed version is the one on disk, and the one that this call reads."""
         check_unchanged(self.layout)
-        workspace().versions.see(self.layout.path, self.stamp)
+        workspace().versions.see(self.layout.path, self.stamp, read=True)
 
     def read_uncached(self, rows: Array, box: Box, out: Array) -> None:
         table, wanted = self.table, extents(*self.geometry, box)

@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING
 
 from ..errors import DataError
 from ..files.paths import refuse_special
-from ..runtime.open_files import Handle, most_files
+from ..runtime.open_files import Handle
 from ..runtime.versions import Stamp
 from ..runtime.workspace import current, workspace
 
 if TYPE_CHECKING:
     import h5py
-
-__all__ = ["most_files"]
 
 
 class ChangedError(DataError):

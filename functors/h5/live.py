@@ -57,12 +57,12 @@ class LivePart(NamedDataset):
             raise DataError(f"The file of {self.name} was closed. Keep it open while it is read.")
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
+    def open(self) -> Iterator[tuple[h5py.File, h5py.Dataset]]:
         self._check_open()
         if self.dataset:
             yield self.dataset.file, self.dataset
         else:
-            with super()._open() as found:
+            with super().open() as found:
                 yield found
 
     def _make_reader(self, dataset: h5py.Dataset, layout: DatasetLayout) -> Reader:

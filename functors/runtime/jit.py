@@ -283,11 +283,6 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     return _Loop(function)
 
 
-def is_compiled(loop: Callable[..., Any]) -> bool:
-    """Whether one of the project's loops has been called in this process."""
-    return isinstance(loop, _Loop) and loop._compiled is not None
-
-
 def dispatcher(loop: Callable[..., Any]) -> Callable[..., Any]:
     """numba's own form of one of the project's loops. Calling it runs no Python."""
     assert isinstance(loop, _Loop)

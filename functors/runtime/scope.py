@@ -9,8 +9,6 @@ import numpy as np
 
 from .workspace import current
 
-__all__ = ["Scope", "current", "rng", "worker_id"]
-
 
 class Scope:
     """The surroundings of the kernels and steps in one worker.

@@ -1,19 +1,24 @@
-"""Making sure that one call reads one version of each file.
+"""Making sure that a result comes from one version of each file.
 
-Between calls a file may change, and is then read as it now is. Within a call, rows from two
-versions would make one wrong result. So the first version that a call sees is noted, and any other
-is an error. Forked workers and threads share these notes. Workers on other computers do not, so
-for them the caller compares the files when the call ends.
+Within a call, rows from two versions would make one wrong result. So the first version that a
+workspace sees is noted, and any other is an error. Forked workers and threads share these notes.
+Workers on other computers do not, so for them the caller compares the files when the call ends.
+
+Between calls a file may change, and is then read as it now is. What a source has kept of it, such
+as an index, is a `Learnt`, which is checked before it is used again.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..errors import DataError
+from .arrays import Array
 
 
 class Stamp(NamedTuple):
@@ -29,36 +34,93 @@ class Stamp(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
+ABSENT = Stamp(0, 0, 0, 0)
+"""The stamp of a file that is not there."""
+
+
 class MixedVersionsError(DataError):
     """A file has changed during a call."""
 
 
 class Versions:
-    """The version of each file that one workspace saw first."""
+    """The version of each file that one workspace saw first.
+
+    Attributes
+    ----------
+    read
+        Those of the files from which values were read, and not only headers.
+    """
 
     def __init__(self) -> None:
+        self.read: dict[str, Stamp] = {}
         self._seen: dict[str, Stamp] = {}
         self._remote: dict[str, Stamp] = {}
 
-    def see(self, path: str, stamp: Stamp) -> None:
+    def see(self, path: str, stamp: Stamp, read: bool = False) -> None:
         """Note the version that a reader has found, and raise if it is not the first one."""
         first = self._seen.setdefault(path, stamp)
         if first != stamp:
             check_same(path, first, stamp)
+        if read:
+            self.read[path] = first
 
     def read_elsewhere(self, paths: Iterable[str]) -> None:
         """Note the files that workers on other computers are about to read."""
         for path in paths:
-            if (stamp := _stamp_of_file(path)) is not None:
+            if (stamp := stamp_of_file(path)) != ABSENT:
                 self._remote.setdefault(path, stamp)
 
     def check_remote(self) -> None:
         """Raise if one of those has changed. One that is gone has failed its reads already."""
         for path, first in self._remote.items():
-            now = _stamp_of_file(path) or first
+            if (now := stamp_of_file(path)) == ABSENT:
+                continue
             still_being_written = now.inode == first.inode and now.size > first.size
             if (change := _change(first, now)) and not still_being_written:
                 raise _mixed(path, change)
+
+
+@dataclasses.dataclass(slots=True)
+class Learnt:
+    """Something that a source has learnt from a file when it was made, with that file's stamp.
+
+    Attributes
+    ----------
+    what
+        Its name in a message, such as "train IDs".
+    stamp
+        That of the file just before, or `ABSENT` if no stamp would show a change.
+    ask, answer
+        ``ask()`` gave `answer`. Without `ask`, any change of the file makes it stale.
+    """
+
+    what: str
+    path: str
+    stamp: Stamp
+    ask: Callable[[], object] | None = None
+    answer: object = None
+
+    def check(self) -> None:
+        """Raise if it is no longer true. The file is asked again only if it has changed."""
+        now = stamp_of_file(self.path)
+        if self.ask is None:
+            holds = _change(self.stamp, now) is None
+        else:
+            holds = now == self.stamp != ABSENT or self.ask() == self.answer
+        if not holds:
+            raise DataError(
+                f"The {self.what} in {self.path} have changed since it was opened. Open it again."
+            )
+        if self.stamp != ABSENT:
+            self.stamp = now
+
+
+def digest(*arrays: Array) -> bytes:
+    """A short answer for a `Learnt`, in place of these arrays."""
+    hashed = hashlib.sha256()
+    for array in arrays:
+        hashed.update(array.tobytes())
+    return hashed.digest()
 
 
 def check_same(path: str, first: Stamp, now: Stamp) -> None:
@@ -67,16 +129,19 @@ def check_same(path: str, first: Stamp, now: Stamp) -> None:
         raise _mixed(path, change)
 
 
-def _stamp_of_file(path: str) -> Stamp | None:
+def stamp_of_file(path: str) -> Stamp:
+    """The stamp of a regular file, or else `ABSENT`."""
     try:
         status = os.stat(path)
     except OSError:
-        return None
-    return Stamp.of(status) if stat.S_ISREG(status.st_mode) else None
+        return ABSENT
+    return Stamp.of(status) if stat.S_ISREG(status.st_mode) else ABSENT
 
 
 def _change(first: Stamp, now: Stamp) -> str | None:
     """What was done to the contents. A new owner, mode or hard link changes none."""
+    if ABSENT in (first, now) and first != now:
+        return "made" if first == ABSENT else "deleted"
     if now.inode != first.inode:
         return "replaced"
     if now.size < first.size:

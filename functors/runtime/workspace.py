@@ -78,6 +78,7 @@ class Workspace:
         self.files = OpenFiles()
         self.versions = Versions()
         self._scope = scope
+        self._shared: dict[object, Any] = {}
         self._thread = _PerThread()
 
     def __enter__(self) -> Self:
@@ -88,6 +89,8 @@ class Workspace:
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         self._activation.__exit__(None, None, None)
         self.close()
+        if current.workspace is not None:  # What was read within a look belongs to that look.
+            current.workspace.versions.read.update(self.versions.read)
         if kind is None:
             self.versions.check_remote()
 
@@ -112,6 +115,13 @@ class Workspace:
         memo: T = self._thread.memos[kind]
         return memo
 
+    def shared(self, owner: object, make: Callable[[], T]) -> T:
+        """What ``make()`` gave when `owner` first asked. All threads and later forks get it."""
+        if owner not in self._shared:
+            self._shared.setdefault(owner, make())
+        value: T = self._shared[owner]
+        return value
+
     def release(self) -> None:
         """Close the files and drop this thread's memos, as before a fork. Versions still count."""
         self.files.close_all()
@@ -121,6 +131,7 @@ class Workspace:
         """Release everything. A file that is being read closes when that read ends."""
         self.files.keeps = False
         self.release()
+        self._shared.clear()
         self._thread = _PerThread()  # This drops the memos of the other threads.
 
 

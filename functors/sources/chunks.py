@@ -18,6 +18,7 @@ from ..chunks.chunk import NO_SUCCESSOR, ChunkName, open_chunk
 from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name, as_index
+from ..columns.ids import MOST_TRAINS
 from ..columns.recipe import recorded
 from ..columns.stored import Store, Stored
 from ..errors import DataError
@@ -30,7 +31,6 @@ from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options, users_stacklevel
 from ..runtime.slabs import Box
 
-MOST_RECORDS = 1_000_000_000
 _TRUSTED_RECORDS = 1 << 16  # A chunk that claims no more is opened only when it is read.
 
 
@@ -121,8 +121,10 @@ def _lengths(folder: Path, names: list[ChunkName], on_error: str) -> Array:
             if on_error == "raise":
                 raise
             lengths[at] = 1
-    if sum(lengths) > MOST_RECORDS:
-        raise DataError(f"{folder} has {sum(lengths)} records, over the limit of {MOST_RECORDS}.")
+    if sum(lengths) > MOST_TRAINS:
+        raise DataError(
+            f"{folder} has {sum(lengths):,} records, over the limit of {MOST_TRAINS:,}."
+        )
     return np.array(lengths, np.int64)
 
 

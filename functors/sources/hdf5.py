@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,7 +23,6 @@ from ..errors import DataError
 from ..functor import Functor
 from ..h5.dataset import NamedDataset
 from ..h5.files import opened, stamp_of
-from ..h5.layout import DatasetLayout
 from ..h5.linked import not_repeated
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
@@ -32,11 +30,11 @@ from ..h5.pixel_mask import bad_pixels
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options
-from ..runtime.versions import Stamp
+from ..runtime.versions import ABSENT, Learnt, Stamp, digest
 from ..runtime.workspace import Workspace
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
-from .written import written
+from .written import _look, written
 
 if TYPE_CHECKING:
     import h5py
@@ -103,10 +101,10 @@ def hdf5(
         if not names or not all(isinstance(name, str) for name in (*names, *names.values())):
             raise TypeError("dataset must be a name, or a list or dict with at least one name.")
     with Workspace():
-        read = functools.partial(_read, paths, unpack)
+        read = functools.partial(_read, paths, unpack, is_output=True)
         plain = train_ids is None and rows_per_train is None
         own = written(paths, names, bare, read) if plain else None
-        bundle = own or read(names, train_ids, rows_per_train, bare)
+        bundle = own or _read(paths, unpack, names, train_ids, rows_per_train, bare)
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return Functor._of(bundle, f"hdf5({os.path.basename(paths[0])}{more})")
 
@@ -118,6 +116,7 @@ def _read(
     train_ids: ArrayLike | None,
     per_train: ArrayLike | None,
     bare: bool,
+    is_output: bool = False,
 ) -> Bundle:
     fields = {key: _Series.of(paths, name) for key, name in names.items()}
     longest = max(fields.values(), key=lambda series: int(series.ends[-1]))
@@ -127,10 +126,13 @@ def _read(
         if remaining != paths:
             paths = remaining
             fields = {key: _Series.of(paths, name) for key, name in names.items()}
+    if is_output:
+        for path, *groups in zip(paths, *(series.parts for series in fields.values()), strict=True):
+            _learn_output(path, groups)
     ids: ArrayLike | _Ids | None = train_ids
     if isinstance(train_ids, str):
         by_file = zip(paths, *(series.parts for series in fields.values()), strict=True)
-        ids = _Ids([_ids_in(path, train_ids, groups) for path, *groups in by_file])
+        ids = _Ids([_ids_in(NamedDataset(path, train_ids), groups) for path, *groups in by_file])
     return _bundle(fields, ids, per_train, bare, unpack)
 
 
@@ -154,7 +156,8 @@ def from_dataset(
             train_ids = find_dataset(dataset.file, train_ids)
         ids: ArrayLike | _Ids | None = train_ids
         if isinstance(train_ids, h5py.Dataset):
-            ids = _Ids([_read_ids(LivePart(train_ids))])
+            ids = _Ids([_ids_in(LivePart(train_ids), [stack.parts])])
+        _check_claims(dataset)
         series = _Series(
             stack,
             [stack.parts],
@@ -163,7 +166,9 @@ def from_dataset(
             False,
             bad_pixels(dataset.file, dataset),
         )
-        _check_claims(dataset)
+        if part.on_disk:
+            _learn_meaning(part, dataset.file, dataset)
+            _learn_mask([part], dataset.file, series.bad_pixels)
         bundle = _bundle({"data": series}, ids, rows_per_train, True, None)
     return Functor._of(bundle, f"Dataset({part.name})")
 
@@ -233,8 +238,11 @@ class _Series:
                         _check_claims(dataset)
                         units[_units(dataset)] = part
                         packings.append(_packing(dataset))
+                        _learn_meaning(part, file, dataset)
                         indirect |= dataset.is_virtual or dataset.file.filename != file.filename
-                    if (own := bad_pixels(file, dataset)) is not None:
+                    own = bad_pixels(file, dataset)
+                    _learn_mask(parts[-1], file, own)
+                    if own is not None:
                         bad = own if bad is None or bad.shape != own.shape else bad | own
                 except DataError:
                     raise
@@ -274,27 +282,63 @@ class _Ids:
     lists: list[Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class _SameIds:
-    """Refuses a file that was rewritten with other trains, whose rows would get the old IDs."""
-
-    path: str
-    name: str
-    stamp: Stamp
-    count: int
-    digest: bytes
-
-    def __call__(self, layout: DatasetLayout) -> None:
-        if stamp_of(self.path) == self.stamp:
-            return
-        if _digest(_read_ids(NamedDataset(self.path, self.name))[: self.count]) != self.digest:
-            raise DataError(
-                f"The train IDs in {self.path} have changed since it was opened. Open it again."
-            )
+def _meaning(part: NamedDataset) -> tuple[str | None, str]:
+    """What a dataset's attributes now say of its values."""
+    with part.anew().inspect() as (dataset, _):
+        return _units(dataset), repr(_packing(dataset))
 
 
-def _digest(ids: Array) -> bytes:
-    return hashlib.sha256(ids.tobytes()).digest()
+def _mask(part: NamedDataset) -> bytes | None:
+    with part.anew().open() as (file, dataset):
+        return _mask_digest(bad_pixels(file, dataset))
+
+
+def _mask_digest(bad: Array | None) -> bytes | None:
+    return None if bad is None else digest(bad)
+
+
+def _first_ids(part: NamedDataset, count: int) -> bytes:
+    """Only so many count, since the file may grow."""
+    return digest(_read_ids(part.anew())[:count])
+
+
+def _stamp(file: h5py.File) -> Stamp:
+    """The stamp of the version that is open. No stamp shows what this process has not flushed."""
+    if file.driver != "sec2" or file.id.get_intent():
+        return ABSENT
+    return stamp_of(file.id.get_vfd_handle())
+
+
+def _learn_meaning(part: NamedDataset, file: h5py.File, dataset: h5py.Dataset) -> None:
+    """Have a part insist on the units and the scale that it has now."""
+    ask = functools.partial(_meaning, part.anew())
+    answer = _units(dataset), repr(_packing(dataset))
+    what = f"units or scale of {part.name}"
+    for holder in {file, dataset.file}:  # The latter may lie behind a link.
+        path = os.path.abspath(holder.filename)
+        part.learnt.append(Learnt(what, path, _stamp(holder), ask, answer))
+
+
+def _learn_mask(parts: Sequence[NamedDataset], file: h5py.File, bad: Array | None) -> None:
+    """Have the parts of one file insist on its bad pixels."""
+    ask = functools.partial(_mask, parts[-1].anew())
+    learnt = Learnt("bad pixels", parts[-1].path, _stamp(file), ask, _mask_digest(bad))
+    for part in parts:
+        part.learnt.append(learnt)
+
+
+def _output(path: str) -> object:
+    output = _look(path)
+    return output and (output.contents, digest(output.ids, output.counts))
+
+
+def _learn_output(path: str, groups: Iterable[list[NamedDataset]]) -> None:
+    """Have the parts of an output of `Write` insist on its fields, masks and index."""
+    ask = functools.partial(_output, path)
+    learnt = Learnt("train IDs, counts or fields", path, stamp_of(path), ask, ask())
+    for group in groups:
+        for part in group:
+            part.learnt.append(learnt)
 
 
 def _read_ids(part: NamedDataset) -> Array:
@@ -309,14 +353,19 @@ def _read_ids(part: NamedDataset) -> Array:
     return as_ids(values, f"The train IDs {part}")
 
 
-def _ids_in(path: str, name: str, groups: Iterable[list[NamedDataset]]) -> Array:
-    """The IDs in a file. Its parts are told to insist on them."""
-    stamp = stamp_of(path)
-    ids = _read_ids(NamedDataset(path, name))
-    check = _SameIds(path, name, stamp, len(ids), _digest(ids))
+def _ids_in(holder: NamedDataset, groups: Iterable[list[NamedDataset]]) -> Array:
+    """The IDs in a dataset. The parts that they belong to are told to insist on them."""
+    if not holder.on_disk:
+        return _read_ids(holder)
+    with Workspace() as look:
+        ids = _read_ids(holder.anew())
+    # No stamp is noted of a file that is open for writing.
+    stamps = look.versions.read or {holder.path: ABSENT}
+    ask, answer = functools.partial(_first_ids, holder, len(ids)), digest(ids)
+    learnt = [Learnt("train IDs", path, stamp, ask, answer) for path, stamp in stamps.items()]
     for group in groups:
         for part in group:
-            part.checks.append(check)
+            part.learnt += learnt
     return ids
 
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 
+from ..columns.ids import MOST_TRAINS
 from ..errors import DataError
-
-MOST_ROWS = 100_000_000
-"""In one train, or in a dataset of IDs. Each takes some tens of bytes to look up."""
 
 MOST_ROW_BYTES = 4 << 30
 MOST_CHUNK_BYTES = 4 << 30
 
 
 def check_rows(count: int, what: str) -> None:
-    """Refuse more rows than can be listed. `what` names them."""
-    if count > MOST_ROWS:
-        raise DataError(f"{what} has {count:,} rows, over the limit of {MOST_ROWS:,}.")
+    """Refuse more rows in a train, or more IDs, than can be listed. `what` names them."""
+    if count > MOST_TRAINS:
+        raise DataError(f"{what} has {count:,} rows, over the limit of {MOST_TRAINS:,}.")
 
 
 def check_shapes(row: tuple[int, ...], chunk: tuple[int, ...], itemsize: int, what: str) -> None:

@@ -14,7 +14,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,10 +27,11 @@ from ..columns.stored import Store, Stored
 from ..errors import DataError, near_matches
 from ..files.paths import refuse_special
 from ..functor import Functor
-from ..runtime import lru, versions
-from ..runtime.arrays import Array, starts
+from ..runtime import lru
+from ..runtime.arrays import Array, expand, starts
 from ..runtime.public import suggests_options
 from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
+from ..runtime.versions import ABSENT, Learnt, MixedVersionsError, Stamp, digest, stamp_of_file
 from ..runtime.workspace import workspace
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
@@ -88,6 +89,7 @@ def zarr(
     root = _open(store)
     node = _member(root, path)
     where = _address(node)
+    id_array = None
     if isinstance(node, library.Group):
         if train_ids is not None or rows_per_train is not None:
             raise TypeError(
@@ -103,14 +105,19 @@ def zarr(
         arrays = {"": node}
         _check_alike(arrays, where)
         if isinstance(train_ids, str):
-            train_ids = _read_ids(_member(root, train_ids))
-        elif isinstance(train_ids, library.Array):
-            train_ids = _read_ids(train_ids)
+            train_ids = _member(root, train_ids)
+        if isinstance(train_ids, library.Array):
+            id_array, train_ids = train_ids, _read_ids(train_ids)
         ids, counts = trains_of_rows(node.shape[0], train_ids, rows_per_train, where)
     field = _describe(next(iter(arrays.values())), framed=counts is not None)
     counts = np.ones(len(ids), np.int64) if counts is None else counts
     check_rows(int(counts.max(initial=0)), f"A train of {where}")
-    rows: Store = ZarrStore(node, list(arrays.values()))
+    stored = ZarrStore(node, list(arrays.values()))
+    if id_array is not None:
+        listed = np.asarray(train_ids)
+        ask = functools.partial(_first_ids, ZarrStore(id_array, [id_array]), len(listed))
+        stored.learnt.append(Learnt("train IDs", _address(id_array), ABSENT, ask, _digest(listed)))
+    rows: Store = stored
     packings = {_address(array): _packing(array) for array in arrays.values()}
     if wants_unpacking(packings, unpack, "tm.zarr"):
         lengths = np.array([array.shape[0] for array in arrays.values()], np.int64)
@@ -202,6 +209,20 @@ def _read_ids(array: ZarrArray) -> Array:
     return ids
 
 
+def _digest(ids: Array) -> bytes:
+    return digest(ids if ids.dtype.kind in "biuf" else np.array(ids.tolist()))
+
+
+def _first_ids(store: ZarrStore, count: int) -> bytes:
+    """Only so many count, since the array may grow."""
+    return _digest(_read_ids(store.array(0))[:count])
+
+
+def _meaning(array: ZarrArray) -> tuple[object, ...]:
+    """All that a source has learnt from an array's metadata, but for its length."""
+    return array.shape[1:], _native(array), repr(_packing(array)), repr(array.attrs.get("units"))
+
+
 def _packing(array: ZarrArray) -> Packing:
     attributes = dict(array.attrs)
     fill = attributes.get("_FillValue")
@@ -235,8 +256,22 @@ def _describe(array: ZarrArray, framed: bool) -> Field:
     )
 
 
+class _Opened:
+    """The Zarr stores and arrays that a thread has opened during a call."""
+
+    def __init__(self) -> None:
+        self.stores: dict[tuple[ZarrStore, int], Any] = {}
+        self.arrays: dict[tuple[ZarrStore, int, int], ZarrArray] = {}
+
+
 class ZarrStore(Store):
-    """The rows of some arrays, end to end."""
+    """The rows of some arrays, end to end. Each call opens them anew.
+
+    Attributes
+    ----------
+    learnt
+        What is checked before each call.
+    """
 
     compressed = True
 
@@ -258,11 +293,14 @@ class ZarrStore(Store):
             self._files = (os.path.abspath(store.root / node.path),)
         # Other stores hold a file position or a connection, which a fork must not share.
         self._forkable = isinstance(store, storage.LocalStore | storage.MemoryStore)
-        self._opened = os.getpid(), store, dict(enumerate(arrays))
+        self._given = os.getpid(), store, self._zip_stamp()
+        self._meanings = [_meaning(array) for array in arrays]
+        self._may_grow = not isinstance(node, _library().Group)  # In a group, an array is a train.
+        self.learnt: list[Learnt] = []
         self._chunks = tuple(map(int, arrays[0].chunks))
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_opened": (None, None, {})}
+        return vars(self) | {"_given": (None, None, ABSENT)}
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -272,10 +310,57 @@ class ZarrStore(Store):
         return self._files
 
     def prepare(self, first: Array, counts: Array) -> None:
+        for learnt in self.learnt:
+            learnt.check()
         with contextlib.suppress(DataError):  # Reading reports it.
             self._see_version()
+            self._see_all_chunks(first[counts > 0], (first + counts)[counts > 0])
 
-    def _see_version(self) -> None:
+    def _see_all_chunks(self, first: Array, stop: Array) -> None:
+        """Note the version of the chunks with these runs of rows, before any of them is read."""
+        if self._zipped or not self._files:
+            return
+        for number, entries in lru.by_chunk(self._first, first):
+            with _reading(self.address):
+                array = self.array(number)
+            depth = (array.shards or array.chunks)[0]
+            lows = (first[entries] - self._first[number]) // depth
+            highs = (stop[entries] - self._first[number] - 1) // depth
+            run, within = expand(highs + 1 - lows)
+            rows = (lows[run] + within) * depth
+            self._see_chunks(array, rows, tuple(map(range, array.shape[1:])), read=False)
+
+    def _see_chunks(self, array: ZarrArray, rows: Array, box: Box, read: bool) -> None:
+        """Raise if a file with part of these rows is not the version that this call saw first."""
+        if self._zipped or not self._files:
+            return
+        depth, *sizes = array.shards or array.chunks
+        across = [
+            range(part.start // size, (part.stop - 1) // size + 1)
+            for part, size in zip(box, sizes, strict=True)
+        ]
+        folder, versions = os.path.abspath(self._store.root / array.path), workspace().versions
+        for place in itertools.product(np.unique(rows // depth).tolist(), *across):
+            path = os.path.join(folder, array.metadata.encode_chunk_key(place))
+            try:
+                versions.see(path, stamp_of_file(path), read)
+            except MixedVersionsError:
+                # Appending rewrites the last chunk, if that has room.
+                had_room = self._may_grow and (place[0] + 1) * depth > self.shapes[0][0]
+                if not (had_room and self._has_grown()):
+                    raise
+
+    def _decode(self, array: ZarrArray, rows: Array, box: Box, out: Array) -> None:
+        try:
+            _decode(array, rows, box, out)
+        finally:  # A chunk that changes meanwhile may look damaged, too.
+            self._see_version(read=True)
+            self._see_chunks(array, rows, box, read=True)
+
+    def _zip_stamp(self) -> Stamp:
+        return stamp_of_file(self._files[0]) if self._zipped else ABSENT
+
+    def _see_version(self, read: bool = False) -> None:
         """Raise if the store was replaced during this call. Zarr would give fill values."""
         if not self._files:
             return
@@ -285,13 +370,13 @@ class ZarrStore(Store):
         if path is None:
             raise DataError(f"The Zarr store {place} is gone. Copy it again.")
         try:
-            workspace().versions.see(path, versions.Stamp.of(os.stat(path)))
-        except versions.MixedVersionsError:
+            workspace().versions.see(path, stamp_of_file(path), read and self._zipped)
+        except MixedVersionsError:
             if self._zipped or not self._has_grown():
                 raise
 
     def _has_grown(self) -> bool:
-        """Whether rows were appended, which rewrites the metadata but no row that is read."""
+        """Whether rows were appended, which rewrites the metadata but changes no earlier row."""
         array = _library().open_array(self._store, path=self.paths[0], mode="r")
         return bool(array.shape[0] > self.shapes[0][0])
 
@@ -302,31 +387,44 @@ class ZarrStore(Store):
             target = out[entries[0] : entries[-1] + 1] if in_a_row else out[entries]
             name = f"{self.address}, array {self.paths[number] or '/'!r}"
             with _reading(f"rows {own.min()} to {own.max()} of {name}"):
-                array = self._array(number)
+                array = self.array(number)
                 chunking = Chunking(self.shapes[number], array.chunks)
-                decode = functools.partial(_decode, array)
+                decode = functools.partial(self._decode, array)
                 read_by_slabs(self, chunking, decode, own, box, target, name=number)
-                self._see_version()
             if not in_a_row:
                 out[entries] = target
 
-    def _array(self, number: int) -> ZarrArray:
+    def array(self, number: int) -> ZarrArray:
         """An open array. zarr itself starts its event loop anew after a fork."""
-        library = _library()
-        pid, store, arrays = self._opened
-        if pid is None or (pid != os.getpid() and not self._forkable):
-            if self._zipped:
-                store = library.storage.ZipStore(self._files[0], mode="r")
-            else:
-                store = self._store if self._forkable else copy.deepcopy(self._store)
-            arrays = {}
-            self._opened = os.getpid(), store, arrays
-        if number not in arrays:
-            array = library.open_array(store, path=self.paths[number], mode="r")
-            if array.shape[1:] != self.shapes[number][1:] or array.shape < self.shapes[number]:
+        arrays, key = workspace().memo(_Opened).arrays, (self, os.getpid(), number)
+        if key not in arrays:
+            self._see_version()
+            store = self._open_store()
+            mode = "r" if store.read_only else "r+"  # Not every store can be made read-only.
+            array = _library().open_array(store, path=self.paths[number], mode=mode)
+            added = array.shape[0] - self.shapes[number][0] if array.shape else -1
+            if added < 0 or (added and not self._may_grow):
                 raise DataError(f"{_address(array)} has changed its shape. Open it again.")
-            arrays[number] = array
-        return arrays[number]
+            if _meaning(array) != self._meanings[number]:
+                raise DataError(
+                    f"{_address(array)} has changed its shape, type, units or scale. Open it again."
+                )
+            arrays[key] = array
+        return arrays[key]
+
+    def _open_store(self) -> Any:
+        """The store that was given, or another where that one cannot serve."""
+        pid, store, zip_stamp = self._given
+        if self._forkable:
+            return self._store
+        if pid == os.getpid() and zip_stamp == self._zip_stamp():
+            return store
+        stores, key = workspace().memo(_Opened).stores, (self, os.getpid())
+        if key not in stores and self._zipped:
+            stores[key] = _library().storage.ZipStore(self._files[0], mode="r")
+        elif key not in stores:
+            stores[key] = copy.deepcopy(self._store)
+        return stores[key]
 
 
 def _decode(array: ZarrArray, rows: Array, box: Box, out: Array) -> None:

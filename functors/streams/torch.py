@@ -44,6 +44,7 @@ class Dataset:
     """The trains of a functor that have data, by position. Make one with `Functor.torch`."""
 
     def __init__(self, source: Source, seed: int) -> None:
+        source._refuse_damaged()
         self._source = source
         self._seed = seed
         self._positions = source._with_data().nonzero()[0]

@@ -14,7 +14,6 @@ from ..functors.columns.column import Column, walk
 from ..functors.columns.source import Source
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
-from ..functors.runtime.handles import close_files
 from ..functors.runtime.public import users_stacklevel
 from ..functors.runtime.workspace import Workspace, workspace
 from ..results.report import Report
@@ -36,13 +35,13 @@ class Call:
         self.options = options
         self.backend = backend or choose_backend(options)
         self.ledger = Ledger()
+        self._damaged: dict[str, str] = {}
         self._opens_backend = backend is None
         self._start = time.perf_counter()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self.workspace = stack.enter_context(Workspace())
-            stack.callback(close_files)
             stack.callback(release_buffers)
             if self._opens_backend:
                 stack.enter_context(self.backend)
@@ -54,6 +53,9 @@ class Call:
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
+        if not self.options.skips:
+            source._refuse_damaged()
+        self._damaged |= source._damaged
         return source._bind(
             WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
         )
@@ -82,12 +84,13 @@ class Call:
         dropped = sorted(ledger.dropped.difference(skipped))
         done = present.copy()
         done[skipped + dropped] = False
+        reasons = {ids[position].item(): ledger.skipped[position] for position in skipped}
         return Report(
             trains=len(ids),
             processed=round(int(done.sum()) * coverage),
             missing=ids[~present].tolist(),
             dropped=ids[dropped].tolist(),
-            skipped={ids[position].item(): ledger.skipped[position] for position in skipped},
+            skipped=reasons | self._damaged,
             replays=list(ledger.replays),
             coverage=coverage,
             backend=self.backend.name,
@@ -103,16 +106,16 @@ def prepare(columns: Iterable[Column]) -> None:
     for column in walk(columns):
         column.prepare()
     workspace().release()
-    close_files()
 
 
 def warn_of_skips(report: Report) -> None:
-    if report.skipped:
-        train_id, reason = next(iter(report.skipped.items()))
-        count = len(report.skipped)
-        warnings.warn(
-            f"{count} train{' was' if count == 1 else 's were'} skipped; report.skipped tells "
-            f"why. Train {train_id}: {reason}",
-            RuntimeWarning,
-            stacklevel=users_stacklevel(),
-        )
+    files = [key for key in report.skipped if isinstance(key, str) and key.endswith(".h5")]
+    trains = [key for key in report.skipped if key not in files]
+    for noun, keys in (("train", trains), ("file", files)):
+        if keys:
+            warnings.warn(
+                f"{len(keys)} {noun}{' was' if len(keys) == 1 else 's were'} skipped; "
+                f"report.skipped tells why. {noun.title()} {keys[0]}: {report.skipped[keys[0]]}",
+                RuntimeWarning,
+                stacklevel=users_stacklevel(),
+            )

@@ -19,6 +19,7 @@ from ...h5.dataset import native
 from ...h5.files import opened
 from ...h5.names import LIBRARY_ERRORS
 from ...runtime.arrays import Array
+from ...runtime.versions import Stamp, stamp_of_file
 
 if TYPE_CHECKING:
     from h5py.h5f import FileID
@@ -48,6 +49,8 @@ class FileIndex(NamedTuple):
         The section of each source, where the file's own list was read.
     originals
         In an overview file: the files behind each source, whose index is then not read.
+    stamp
+        That of the file, just before it was read.
     """
 
     ids: Array
@@ -55,6 +58,7 @@ class FileIndex(NamedTuple):
     groups: dict[str, dict[str, tuple[Array, Array]]]
     sections: dict[str, str]
     originals: dict[str, list[str]]
+    stamp: Stamp
 
 
 class KeyHeader(NamedTuple):
@@ -79,6 +83,7 @@ def _inspected(path: str) -> Iterator[FileID]:
 
 def read_index(path: str, wanted: Wanted | None) -> FileIndex:
     """The index of some sources, or of all that the file lists."""
+    stamp = stamp_of_file(path)
     with _inspected(path) as file:
         if not _has(file, "INDEX/trainId"):
             raise DataError(
@@ -102,7 +107,7 @@ def read_index(path: str, wanted: Wanted | None) -> FileIndex:
         if wanted is None:
             sections = _sections(file, version, path)
             wanted = {name: ("",) if at == "CONTROL" else None for name, at in sections.items()}
-        index = FileIndex(listed[places], trusted, {}, sections, {})
+        index = FileIndex(listed[places], trusted, {}, sections, {}, stamp)
         overview = _has(file, ".source_files")
         for source, groups in wanted.items():
             if overview and (originals := _originals(file, source, path)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from ...columns.field import Field
 from ...columns.stored import Stored
 from ...errors import DataError
 from ...runtime.arrays import Array, expand
+from ...runtime.workspace import workspace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +88,11 @@ class AgreedLabels(Column):
         """The IDs, and the position of each one's train."""
         entry, row, counts = self.locate(selection)
         index = selection.index[entry]
-        self._compare_modules(np.unique(index[~self._compared[index]]))
+        # The trains that this call knows to be sound. Its workers then read one module's IDs.
+        compared = workspace().shared(self, self._in_one_module)
+        unknown = np.unique(index[~compared[index]])
+        self._compare_modules(unknown)
+        compared[unknown] = True
         if self.stages > 1:
             row = row % (self.counts[index] // self.stages)
         return Values(self._first_of(index, row), counts), index
@@ -101,9 +105,7 @@ class AgreedLabels(Column):
             out[has] = _read_rows(part, index[has], row[has])
         return out
 
-    @functools.cached_property
-    def _compared(self) -> Array:
-        """The trains known to be sound. Workers inherit this, and then read one module's IDs."""
+    def _in_one_module(self) -> Array:
         modules_with_train = sum((part.counts > 0).astype(np.int64) for part in self.parts)
         return np.asarray(modules_with_train < 2)
 
@@ -125,7 +127,6 @@ class AgreedLabels(Column):
                     f"{self.about.modules[first]} and {found[differing[0]]} in module {number}. "
                     'Open them separately with modules=, or pass on_error="skip".'
                 )
-        self._compared[trains] = True
 
 
 def _read_rows(part: Stored, index: Array, row: Array) -> Array:

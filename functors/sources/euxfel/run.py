@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from ...columns.bundle import Bundle
 from ...columns.column import Column
 from ...columns.field import Name
+from ...columns.source import reads_ahead
 from ...errors import DataError
 from ...functor import Functor
 from ...runtime.arrays import Array
@@ -26,6 +27,7 @@ from .extra_types import (
     Selected,
     SourceData,
 )
+from .passed_over import passed_over
 from .run_index import Key, Request, RunIndex
 
 
@@ -41,6 +43,7 @@ def open_run(path: str | os.PathLike[str]) -> Functor:
     return Functor._of(_nested(ids, index.keys(ids), {}), f"run {path.name}")
 
 
+@reads_ahead
 def from_extra_data(value: object, *, modules: int | Iterable[int] | None = None) -> Functor:
     """The functor of a ``DataCollection``, ``SourceData``, ``KeyData``, detector or its key."""
     if hasattr(value, "modno_to_keydata"):
@@ -54,13 +57,11 @@ def from_extra_data(value: object, *, modules: int | Iterable[int] | None = None
             f"and not to a {type(value).__name__}."
         )
     if hasattr(value, "hdf5_data_path"):
-        key = cast("KeyData", value)
-        return Functor._of(_key(key), f"{key.source} {key.key}")
+        return _key(cast("KeyData", value))
     if hasattr(value, "sel_keys"):
-        source = cast("SourceData", value)
-        return Functor._of(_source(source), source.source)
+        return _source(cast("SourceData", value))
     if hasattr(value, "control_sources") and hasattr(value, "selection"):
-        return Functor._of(_collection(cast("DataCollection", value)), "run")
+        return _collection(cast("DataCollection", value))
     raise TypeError(
         f"A {type(value).__name__} has no trains of its own. Pass EXtra-data's run, one of its "
         "sources or keys, or a detector."
@@ -73,9 +74,36 @@ def _request(value: OfSource, keys: Iterable[str] | None, extras: Iterable[str] 
     return Request(value.source, value.section, files, listed, list(extras))
 
 
-def _read(value: Selected, requests: list[Request]) -> tuple[Array, dict[str, dict[str, Key]]]:
+class _Found(NamedTuple):
+    """The chosen trains, each source's keys on them, and the damaged files that they lack."""
+
+    ids: Array
+    keys: dict[str, dict[str, Key]]
+    damaged: dict[str, str]
+
+    def functor(self, bundle: Bundle, label: str) -> Functor:
+        functor = Functor._of(bundle, label)
+        functor._damaged = self.damaged
+        return functor
+
+
+def _read(
+    value: Selected, requests: list[Request], family: Callable[[str], str] | None = None
+) -> _Found:
     ids = np.array(value.train_ids, np.uint64)
-    return ids, RunIndex(requests).keys(ids, value.inc_suspect_trains)
+    index = RunIndex(requests)
+    keys = index.keys(ids, value.inc_suspect_trains)
+    return _Found(ids, keys, passed_over(index.files, ids, family))
+
+
+def _run_of(aggregator: str) -> str:
+    """``RAW-R0042`` for ``RAW-R0042-AGIPD03``."""
+    return aggregator.rpartition("-")[0]
+
+
+def _detector_of(aggregator: str) -> str:
+    """``RAW-R0042-AGIPD`` for ``RAW-R0042-AGIPD03``."""
+    return aggregator.rstrip("0123456789")
 
 
 def _sources(run: DataCollection, names: Iterable[str]) -> list[SourceData]:
@@ -85,31 +113,34 @@ def _sources(run: DataCollection, names: Iterable[str]) -> list[SourceData]:
         return [run[name] for name in names]
 
 
-def _key(value: KeyData) -> Bundle:
+def _key(value: KeyData) -> Functor:
     # Without the mask, which steps would apply unasked: a key's values are EXtra-data's.
     image = value.index_group == "image"
     extras = {name: key for name, key in IMAGE_EXTRAS.items() if image and name != "mask"}
-    ids, found = _read(value, [_request(value, [value.key], extras.values())])
-    keys = found[value.source]
+    found = _read(value, [_request(value, [value.key], extras.values())])
+    keys = found.keys[value.source]
     hidden: dict[Name, Column] = {
         name: frame_labels(keys[key].column) if name.endswith("Id") else keys[key].column
         for name, key in extras.items()
         if key in keys
     }
-    return Bundle(ids, {"data": keys[value.key].column, **hidden}, "bare", frozenset(hidden))
+    columns = {"data": keys[value.key].column, **hidden}
+    bundle = Bundle(found.ids, columns, "bare", frozenset(hidden))
+    return found.functor(bundle, f"{value.source} {value.key}")
 
 
-def _source(source: SourceData) -> Bundle:
-    ids, found = _read(source, [_request(source, source.sel_keys)])
-    columns: dict[Name, Column] = {key: one.column for key, one in found[source.source].items()}
-    return Bundle(ids, columns, "sparse")
+def _source(source: SourceData) -> Functor:
+    found = _read(source, [_request(source, source.sel_keys)])
+    keys = found.keys[source.source]
+    columns: dict[Name, Column] = {key: one.column for key, one in keys.items()}
+    return found.functor(Bundle(found.ids, columns, "sparse"), source.source)
 
 
-def _collection(run: DataCollection) -> Bundle:
+def _collection(run: DataCollection) -> Functor:
     requests = [_request(one, one.sel_keys) for one in _sources(run, sorted(run.all_sources))]
-    ids, found = _read(run, requests)
+    found = _read(run, requests, family=_run_of)
     # EXtra-data has no public list of aliases. Without one, fields keep their full names.
-    return _nested(ids, found, getattr(run, "_aliases", {}))
+    return found.functor(_nested(found.ids, found.keys, getattr(run, "_aliases", {})), "run")
 
 
 def _nested(
@@ -141,10 +172,10 @@ def _detector(
     key = detector.main if keyed is None else keyed.key
     extras = detector.extras(key).values()
     requests = [_request(one, [key], extras) for one in _sources(component.data, sources.values())]
-    ids, found = _read(component.data, requests)
-    stored = {number: found[source] for number, source in sources.items()}
+    found = _read(component.data, requests, family=_detector_of if modules is None else None)
+    stored = {number: found.keys[source] for number, source in sources.items()}
     label = component.detector_name if keyed is None else f"{component.detector_name} {key}"
-    return Functor._of(detector.bundle(ids, stored, key, keyed), label)
+    return found.functor(detector.bundle(found.ids, stored, key, keyed), label)
 
 
 def _chosen(sources: dict[int, str], modules: int | Iterable[int] | None) -> dict[int, str]:

@@ -6,7 +6,6 @@ import collections
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,11 +18,12 @@ from ...h5.remembered import Remembered
 from ...h5.stack import Stack
 from ...runtime.arrays import Array, starts
 from ...runtime.fork import forked_map
+from ...runtime.versions import Learnt, digest
 from .contested import ContestedStack
 from .file_index import FileIndex, KeyHeader, dataset_name, read_headers, read_index
 from .models import model_of_key
+from .passed_over import aggregator_of, sequences
 
-_SEQUENCE = re.compile(r"-S\d+\.h5$")
 # Planning allocates for each row, so an index that claims more in one file is checked first.
 _PLAUSIBLE_ROWS = 1 << 22
 
@@ -74,7 +74,7 @@ class _Rows(NamedTuple):
     """An index group over the selected trains, and the files that hold any of its rows.
 
     `first` counts rows through those files, end to end. `contested` has the reason for each
-    range of rows whose train ID a suspect train claims too.
+    range of rows whose train ID a suspect train claims too. `learnt` has the index of each file.
     """
 
     request: Request
@@ -85,6 +85,7 @@ class _Rows(NamedTuple):
     counts: Array
     framed: bool
     contested: dict[range, str]
+    learnt: list[Learnt]
 
 
 class _Entries(NamedTuple):
@@ -100,6 +101,28 @@ class _Entries(NamedTuple):
     def only(self, which: Array) -> _Entries:
         arrays = (self.file, self.ids, self.trusted, self.first, self.counts)
         return _Entries(self.paths, *(array[which] for array in arrays))
+
+
+class _IndexPart(NamedTuple):
+    """Of the first so many `entries` of an index group, those of trains from `low` to `high`."""
+
+    path: str
+    source: str
+    group: str
+    entries: int
+    low: int
+    high: int
+
+    def as_now(self) -> bytes | None:
+        return self.of(read_index(self.path, {self.source: [self.group]}))
+
+    def of(self, index: FileIndex) -> bytes | None:
+        rows = index.groups.get(self.source, {}).get(self.group)
+        if rows is None:
+            return None
+        ids = index.ids[: self.entries]
+        wanted = ((ids >= self.low) & (ids <= self.high)).nonzero()[0]
+        return digest(*(values[wanted] for values in (index.ids, index.trusted, *rows)))
 
 
 class RunIndex:
@@ -213,9 +236,16 @@ class RunIndex:
             train = ids.searchsorted(np.uint64(train_id))
             contested[range(first[train], first[train] + counts[train])] = reason
         files = [entries.paths[number] for number in holders]
-        return _Rows(
-            request, group, files, lengths, first[again], counts[again], bool(framed), contested
-        )
+        learnt = [self._learnt(path, (request.source, group), ids) for path in files]
+        first, counts = first[again], counts[again]
+        return _Rows(request, group, files, lengths, first, counts, bool(framed), contested, learnt)
+
+    def _learnt(self, path: str, group: _Group, ids: Array) -> Learnt:
+        """The part of a file's index that places these sorted trains. Others may be added."""
+        index = self.files[path]
+        part = _IndexPart(path, *group, len(index.ids), int(ids[0]), int(ids[-1]))
+        what = f"trains or rows of {part.source}"
+        return Learnt(what, path, index.stamp, part.as_now, part.of(index))
 
     @functools.cached_property
     def _framed_elsewhere(self) -> set[_Group]:
@@ -223,13 +253,14 @@ class RunIndex:
 
         EXtra-data forgets such files when trains are selected, but they decide the frame axis too.
         """
-        folders = functools.cache(_sequences)
+        folders = functools.cache(sequences)
         wanted: dict[str, list[_Group]] = collections.defaultdict(list)
         for request in self.requests:
             groups = [group for group in self._groups(request) if group not in ("", "image")]
             if groups:
-                stems = {os.path.split(_SEQUENCE.sub("", path)) for path in request.files}
-                paths = {path for folder, stem in stems for path in folders(folder).get(stem, ())}
+                paths: set[str] = set()
+                for aggregator in set(map(aggregator_of, request.files)):
+                    paths.update(folders(os.path.dirname(aggregator)).get(aggregator, ()))
                 for path in paths - set(request.files):
                     wanted[path] += [(request.source, group) for group in groups]
 
@@ -258,15 +289,6 @@ def _one_for_each_train(entries: _Entries, source: str) -> tuple[_Entries, dict[
             "extra_data.RunDirectory(path, inc_suspect_trains=False) to use the other."
         )
     return entries.only(~repeats), reasons
-
-
-def _sequences(folder: str) -> dict[str, list[str]]:
-    """The sequence files of each aggregator."""
-    found = collections.defaultdict(list)
-    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
-        if _SEQUENCE.search(name):
-            found[_SEQUENCE.sub("", name)].append(os.path.join(folder, name))
-    return found
 
 
 def _scan(requests: Iterable[Request]) -> dict[str, FileIndex]:
@@ -303,6 +325,11 @@ def _serves(groups: Iterable[_Rows], request: Request) -> bool:
     return any(rows.request is request for rows in groups)
 
 
+def _units(path: str, base: str, group: str, key: str) -> str | None:
+    header = read_headers(path, [(base, group, [key])])[0].get(key)
+    return None if header is None else header.units
+
+
 def _column(rows: _Rows, key: str, header: KeyHeader) -> Stored:
     name = dataset_name(rows.request.base, key)
     for at in (rows.lengths > _PLAUSIBLE_ROWS).nonzero()[0]:
@@ -317,6 +344,9 @@ def _column(rows: _Rows, key: str, header: KeyHeader) -> Stored:
         stack = ContestedStack(parts, rows.lengths, header, rows.contested)
     else:
         stack = Stack(parts, lengths=rows.lengths, shape=shape, dtype=header.dtype)
+    for part, index in zip(stack.parts, rows.learnt, strict=True):
+        units = functools.partial(_units, part.path, rows.request.base, rows.group, key)
+        part.learnt += [index, Learnt("units", part.path, index.stamp, units, header.units)]
     stack.compressed = header.packed is not None
     detector = model_of_key(rows.request.source, key)
     field = Field(shape, header.dtype, rows.framed, units=header.units, detector=detector)

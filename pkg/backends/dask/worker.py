@@ -13,7 +13,6 @@ from typing import NamedTuple
 import distributed
 from distributed.utils import sync
 
-from ...functors.runtime.handles import close_files
 from ...workers.job import DONE, FIRST, LAST, StopFlag, Worker
 from ...workers.messages import NO_TRAIN, Event, Failed, Task
 from ...workers.parcel import Parcel
@@ -164,7 +163,6 @@ class _OpenJob:
             del _open_jobs[self._key]
             self.threads.shutdown(wait=False)
             self._runner.close()
-            close_files()
 
 
 class _TracedWorker(Worker):

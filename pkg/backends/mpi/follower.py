@@ -10,7 +10,6 @@ import time
 
 import numpy as np
 
-from ...functors.runtime.handles import close_files
 from ...workers.blas import one_blas_thread
 from ...workers.job import Worker
 from ...workers.messages import Event
@@ -53,7 +52,6 @@ def _work(shipment: Shipment, link: Link, inbox: _Inbox) -> None:
             if not worker.stop[0]:
                 link.send(0, Kind.ENDED, runner.pack(runner.run(message.value, worker)))
     runner.close()
-    close_files()
     link.post(0, Kind.STOPPED)
 
 

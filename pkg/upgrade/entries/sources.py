@@ -7,7 +7,7 @@ from ...functors.runtime.declared import declare
 from ...functors.sources import chunks, join, labelled, memory, packed, pasha, written, zarr
 from ...functors.sources.euxfel import cells, contested, frame_labels, modules
 
-declare(dataset.NamedDataset, "Part", derived="_reader checks depth owner")
+declare(dataset.NamedDataset, "Part", derived="_link_stamp _reader checks depth learnt owner")
 declare(live.LivePart, "LivePart", derived="dataset only_in")
 declare(stack._Expected, "Expected", "dtype origin shape")
 declare(
@@ -49,7 +49,7 @@ declare(written._Numbered, "Numbered", "places")
 declare(
     zarr.ZarrStore,
     "ZarrStore",
-    "_files _first _forkable _last _opened _store _zipped address chunk_rows coupled paths shapes",
-    found={"coupled": "multi_row_chunks"},
-    derived="_chunks",
+    "_files _first _forkable _last _store _zipped address chunk_rows coupled paths shapes",
+    found={"_opened": lambda store: (None, None, {}), "coupled": "multi_row_chunks"},
+    derived="_chunks _given _may_grow _meanings learnt",
 )

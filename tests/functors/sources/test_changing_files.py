@@ -125,6 +125,26 @@ def test_files_read_on_other_computers_are_compared_at_the_end():
         replace()
 
 
+@pytest.mark.parametrize("backend", ["serial", "processes"])
+@pytest.mark.parametrize(
+    "options", [{}, {"zarr_format": 2}, {"shards": (6, 256, 256)}], ids=["v3", "v2", "shards"]
+)
+def test_zarr_chunks_that_change_during_a_call_are_an_error(options, backend):
+    zarr = pytest.importorskip("zarr")
+    array = zarr.create_array("a.zarr", shape=SHAPE, chunks=(3, 128, 256), dtype="f4", **options)
+
+    def fill(value):
+        return lambda: array.__setitem__(np.s_[36:], value)
+
+    # Zarr stores no chunk that holds only the fill value.
+    for value, change in [(1, "made"), (2, "(replaced|written to)"), (0, "deleted")]:
+        with pytest.raises(tm.DataError, match=f"a.zarr/.* was {change} while"):
+            first_pixels(tm.zarr("a.zarr"), fill(value), backend)
+    assert first_pixels(tm.zarr("a.zarr")[:36], fill(1), backend) == {0}
+    more = np.full((1, 256, 256), 2, "f4")
+    assert first_pixels(tm.zarr("a.zarr"), lambda: array.append(more), backend) == {0, 1}
+
+
 def test_a_zarr_store_may_grow_during_a_call_but_not_be_replaced():
     zarr = pytest.importorskip("zarr")
 
