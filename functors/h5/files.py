@@ -64,15 +64,20 @@ def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[h5py
 
 def open_for_writing() -> set[int]:
     """The inodes of the files that this process has open for writing through h5py."""
+    return {status.st_ino for _, status, writable in _open_in_this_process() if writable}
+
+
+def _open_in_this_process() -> list[tuple[h5py.h5f.FileID, os.stat_result, bool]]:
+    """Each file that h5py has open, its status, and whether it is open for writing."""
     import h5py
 
-    inodes = set()
+    found = []
     for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
         # Another thread may close a file meanwhile, and one in memory has no path.
         with contextlib.suppress(OSError, ValueError, RuntimeError, TypeError):
-            if file.get_intent() & h5py.h5f.ACC_RDWR:
-                inodes.add(os.stat(file.name).st_ino)
-    return inodes
+            writable = bool(file.get_intent() & h5py.h5f.ACC_RDWR)
+            found.append((file, os.stat(file.name), writable))
+    return found
 
 
 def _open_descriptor(path: str) -> int:
@@ -89,19 +94,18 @@ def _open_library(path: str) -> h5py.File:
     refuse_special(path)
     if os.path.isdir(path):
         raise DataError(f"{path} is not an HDF5 file, but a folder.")
-    # HDF5 insists on the settings of any other handle in this process, and on SWMR beside a writer.
-    failures = []
-    for swmr in (False, True):
-        for locking in (None, False, True, "best-effort"):
-            try:
-                return h5py.File(path, "r", swmr=swmr, locking=locking)
-            except OSError as error:
-                failures.append(error)
-                if "file locking" not in str(error):
-                    break
-        if "SWMR" not in str(failures[-1]) and "open for write" not in str(failures[-1]):
-            break
-    raise _unopenable(path, failures[0]) from None
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        failure = error
+    with contextlib.suppress(OSError, ValueError):
+        # HDF5 insists on the settings of the user's own handle, such as ``locking=False``.
+        for file, status, _ in _open_in_this_process():
+            if os.path.samestat(status, os.stat(path)):
+                return h5py.File(file.reopen())
+        if "open for write" in str(failure):  # A writer may allow readers that ask for SWMR.
+            return h5py.File(path, "r", swmr=True)
+    raise _unopenable(path, failure) from None
 
 
 def _unopenable(path: str, error: OSError) -> DataError:

@@ -95,6 +95,9 @@ class _FetchJob(Job):
                 buffers.append(array)
         return _Fetched(buffers, used)
 
+    def runs(self) -> list[object]:
+        return [*self.bundle.used()]
+
     def advice(self, position: int) -> str:
         return " To debug it, loop without prefetch()."
 
