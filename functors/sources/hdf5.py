@@ -34,7 +34,7 @@ from ..runtime.versions import ABSENT, Learnt, Stamp, digest
 from ..runtime.workspace import Workspace
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
-from .written import _look, written
+from .written import output_in, written
 
 if TYPE_CHECKING:
     import h5py
@@ -328,7 +328,7 @@ def _learn_mask(parts: Sequence[NamedDataset], file: h5py.File, bad: Array | Non
 
 
 def _output(path: str) -> object:
-    output = _look(path)
+    output = output_in(path)
     return output and (output.contents, digest(output.ids, output.counts))
 
 

@@ -55,7 +55,7 @@ class _Contents:
         return name if self.framed and name in self.datasets else None
 
 
-class _Output(NamedTuple):
+class WrittenFile(NamedTuple):
     """One file: its trains that have rows, and how many each has."""
 
     contents: _Contents
@@ -95,7 +95,7 @@ def written(
     """
     outputs = []
     for path in paths:
-        if (output := _look(path)) is None:
+        if (output := output_in(path)) is None:
             return None
         outputs.append(output)
         if output.contents != outputs[0].contents:
@@ -152,7 +152,7 @@ def _short_names(names: list[str], taken: Container[str]) -> dict[Name, Name]:
     return {end: name for end, name in unique.items() if end != name and end not in taken}
 
 
-def _look(path: str) -> _Output | None:
+def output_in(path: str) -> WrittenFile | None:
     """The output in a file, or None for any other file."""
     with opened(path, keep=True) as file:
         try:
@@ -174,7 +174,7 @@ def _look(path: str) -> _Output | None:
                 check_rows(file[name].size, f"{name} in {path}")
             ids = as_ids(file["index/trainId"][:], f"The train IDs of {path}")
             contents = _Contents(fields, bool(file.attrs["framed"]), datasets)
-            return _Output(contents, ids, file["index/count"][:])
+            return WrittenFile(contents, ids, file["index/count"][:])
         except DataError:
             raise
         except LIBRARY_ERRORS as error:

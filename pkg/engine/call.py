@@ -12,6 +12,7 @@ from ..backends.choose import choose_backend
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, walk
 from ..functors.columns.source import Source
+from ..functors.fingerprint.opened import seeded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.public import users_stacklevel
@@ -56,9 +57,9 @@ class Call:
         if not self.options.skips:
             source._refuse_damaged()
         self._damaged |= source._damaged
-        return source._bind(
-            WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
-        )
+        probe = WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
+        with seeded(self.options.seed):
+            return source._bind(probe)
 
     def prepare(self, columns: Iterable[Column]) -> None:
         """Let the columns do once what workers on this node would each do."""

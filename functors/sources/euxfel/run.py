@@ -29,6 +29,7 @@ from .extra_types import (
 )
 from .passed_over import passed_over
 from .run_index import Key, Request, RunIndex
+from .xgm import keys_beside, with_slots_described
 
 
 def open_run(path: str | os.PathLike[str]) -> Functor:
@@ -40,7 +41,8 @@ def open_run(path: str | os.PathLike[str]) -> Functor:
         if not files:
             raise DataError(f"{path} holds no .h5 files, so it is not a run.")
     index, ids = RunIndex.of_files([str(file) for file in files])
-    return Functor._of(_nested(ids, index.keys(ids), {}), f"run {path.name}")
+    found = {source: with_slots_described(keys, None) for source, keys in index.keys(ids).items()}
+    return Functor._of(_nested(ids, found, {}), f"run {path.name}")
 
 
 @reads_ahead
@@ -71,7 +73,7 @@ def from_extra_data(value: object, *, modules: int | Iterable[int] | None = None
 def _request(value: OfSource, keys: Iterable[str] | None, extras: Iterable[str] = ()) -> Request:
     files = sorted({file.filename for file in value.files})
     listed = None if keys is None else sorted(keys)
-    return Request(value.source, value.section, files, listed, list(extras))
+    return Request(value.source, value.section, files, listed, [*extras, *keys_beside(listed)])
 
 
 class _Found(NamedTuple):
@@ -92,7 +94,8 @@ def _read(
 ) -> _Found:
     ids = np.array(value.train_ids, np.uint64)
     index = RunIndex(requests)
-    keys = index.keys(ids, value.inc_suspect_trains)
+    found = index.keys(ids, value.inc_suspect_trains)
+    keys = {one.source: with_slots_described(found[one.source], one.keys) for one in requests}
     return _Found(ids, keys, passed_over(index.files, ids, family))
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from ...functors.files.hdf5_locks import locks_are_off, without_locks
 from ...workers.blas import THREAD_VARIABLES, one_blas_thread
 from ...workers.logs import WorkerLogs, all_loggers
 from ...workers.overlap import Overlap
@@ -35,11 +36,12 @@ class _Filter(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The caller's log levels, warning filters and handling of floating-point errors."""
+    """The caller's log levels, warning filters, handling of float errors, and HDF5 locking."""
 
     log_levels: dict[str, int]
     filters: list[_Filter]
     float_errors: dict[str, str]
+    locks_are_off: bool
 
     @classmethod
     def here(cls) -> Settings:
@@ -54,7 +56,7 @@ class Settings:
         # "call" and "log" need a function of the caller's, which stays behind.
         handling = np.geterr().items()
         float_errors = {kind: str(how) for kind, how in handling if how not in ("call", "log")}
-        return cls(log_levels, filters, float_errors)
+        return cls(log_levels, filters, float_errors, locks_are_off())
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -62,6 +64,7 @@ class Settings:
         with (
             _in_this_process.use(self._for_all_threads),
             one_blas_thread(),
+            without_locks() if self.locks_are_off else contextlib.nullcontext(),
             np.errstate(**self.float_errors),  # type: ignore[arg-type]
         ):
             yield

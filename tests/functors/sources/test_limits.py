@@ -40,6 +40,10 @@ for opener, path in [(tm.hdf5, "a.h5"), (tm.zarr, "a.zarr")]:
     refused("claims more than", opener, path, "absurd")
 refused("over the limit", tm.zarr, "a.zarr", "chunky")
 refused("damaged", tm.chunks, "chunks")
+os.mkdir("many")
+for number in range(1600):  # Each claims too little to be looked at.
+    open(f"many/t-{number + 1:022}-{'0' * 22}-65000.npz", "wb").close()
+refused("over the limit of 100,000,000", tm.chunks, "many")
 for opener in openers:
     refused("pipe is a pipe", opener, "pipe")
     refused("is a device", opener, os.devnull)
