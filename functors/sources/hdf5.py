@@ -211,7 +211,7 @@ def _packing(dataset: h5py.Dataset) -> Packing:
 
 def _check_claims(dataset: h5py.Dataset) -> None:
     what = f"{dataset.name} in {dataset.file.filename}"
-    check_shapes(dataset.shape[1:], dataset.chunks or (), dataset.dtype.itemsize, what)
+    check_shapes(dataset.shape, dataset.chunks or (), dataset.dtype.itemsize, what)
 
 
 @dataclasses.dataclass(frozen=True)

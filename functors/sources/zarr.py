@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from zarr import Group
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
-_MOST_ROWS = 1 << 40  # In one array, so that no sum of row numbers overflows.
+_MOST_LOOKED_UP = 1 << 18  # Of more chunks than this, the files are listed instead.
 _RUN_BYTES = 8 << 20  # Neighbouring chunks are fetched in one call, up to this size.
 
 
@@ -189,9 +189,7 @@ def _check_alike(arrays: Mapping[str, ZarrArray], where: str) -> None:
             raise DataError(f"{where} holds the group {name!r}. Pass the path of what to read.")
         if not array.shape:
             raise DataError(f"{_address(array)} is a single value, without an axis of rows.")
-        check_shapes(array.shape[1:], array.chunks, array.dtype.itemsize, _address(array))
-        if array.shape[0] > _MOST_ROWS:
-            raise DataError(f"{_address(array)} claims more than {_MOST_ROWS:,} rows.")
+        check_shapes(array.shape, array.chunks, array.dtype.itemsize, _address(array))
         if array.shape[1:] != first.shape[1:] or _native(array) != _native(first):
             raise DataError(
                 f"In {where}, {name!r} is {array.dtype} {array.shape} but {first_name!r} is "
@@ -323,12 +321,25 @@ class ZarrStore(Store):
         for number, entries in lru.by_chunk(self._first, first):
             with _reading(self.address):
                 array = self.array(number)
-            depth = (array.shards or array.chunks)[0]
+            depth, *sizes = array.shards or array.chunks
             lows = (first[entries] - self._first[number]) // depth
             highs = (stop[entries] - self._first[number] - 1) // depth
+            across = zip(array.shape[1:], sizes, strict=True)
+            chunks = int((highs + 1 - lows).sum()) * math.prod(-(-a // b) for a, b in across)
+            if chunks > _MOST_LOOKED_UP:
+                self._see_stored_chunks(array)
+                continue
             run, within = expand(highs + 1 - lows)
             rows = (lows[run] + within) * depth
             self._see_chunks(array, rows, tuple(map(range, array.shape[1:])), read=False)
+
+    def _see_stored_chunks(self, array: ZarrArray) -> None:
+        """Note the version of each file of an array, which may have far fewer than it claims."""
+        folder = os.path.abspath(self._store.root / array.path)
+        paths = {os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names}
+        for path in paths:
+            workspace().versions.see(path, stamp_of_file(path))
+        workspace().shared(self, dict)[folder] = paths
 
     def _see_chunks(self, array: ZarrArray, rows: Array, box: Box, read: bool) -> None:
         """Raise if a file with part of these rows is not the version that this call saw first."""
@@ -340,9 +351,12 @@ class ZarrStore(Store):
             for part, size in zip(box, sizes, strict=True)
         ]
         folder, versions = os.path.abspath(self._store.root / array.path), workspace().versions
+        stored: set[str] | None = workspace().shared(self, dict).get(folder)
         for place in itertools.product(np.unique(rows // depth).tolist(), *across):
             path = os.path.join(folder, array.metadata.encode_chunk_key(place))
             try:
+                if stored is not None and path not in stored:
+                    versions.see(path, ABSENT)
                 versions.see(path, stamp_of_file(path), read)
             except MixedVersionsError:
                 # Appending rewrites the last chunk, if that has room.

@@ -60,7 +60,9 @@ declare(reindex.Pick, "Pick", "_first had kept rows")
 declare(reindex.Drop, "Drop", "gate", found={"gate": "dropped"})
 declare(reindex._Gated, "Gated")
 declare(
-    source.Source, "Source", derived="_label _present _probes _drops _depth _empties _uneven _held"
+    source.Source,
+    "Source",
+    derived="_label _present _probes _drops _depth _empties _uneven _held _damaged _learnt",
 )
 declare(source._same, "_same")
 declare(stored.Stored, "Stored", "_box _restore first region store stored_field")

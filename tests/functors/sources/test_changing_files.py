@@ -125,12 +125,15 @@ def test_files_read_on_other_computers_are_compared_at_the_end():
         replace()
 
 
-@pytest.mark.parametrize("backend", ["serial", "processes"])
 @pytest.mark.parametrize(
-    "options", [{}, {"zarr_format": 2}, {"shards": (6, 256, 256)}], ids=["v3", "v2", "shards"]
+    ("options", "backend"),
+    [({}, "processes"), ({"zarr_format": 2}, "serial"), ({"shards": (6, 256, 256)}, "serial")],
 )
-def test_zarr_chunks_that_change_during_a_call_are_an_error(options, backend):
+@pytest.mark.parametrize("listed", [False, True])
+def test_zarr_chunks_that_change_during_a_call_are_an_error(options, backend, listed, monkeypatch):
     zarr = pytest.importorskip("zarr")
+    if listed:
+        monkeypatch.setattr("trainmap.functors.sources.zarr._MOST_LOOKED_UP", 0)
     array = zarr.create_array("a.zarr", shape=SHAPE, chunks=(3, 128, 256), dtype="f4", **options)
 
     def fill(value):

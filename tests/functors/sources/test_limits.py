@@ -16,7 +16,8 @@ def refused(cause, call, *arguments, **options):
     else:
         raise AssertionError(arguments)
 
-claims = {"rows": (10**12,), "wide": (2, 10**6, 10**6), "absurd": (2**62,), "two": (2,)}
+claims = {"rows": (10**11,), "wide": (2, 10**6, 10**6), "absurd": (2**62,), "two": (2,)}
+claims |= {"long": (10**12,), "fine": (2, 60000, 60000)}
 group = zarr.open_group("a.zarr", mode="w")
 with h5py.File("a.h5", "w") as file:
     for name, shape in claims.items():
@@ -38,7 +39,9 @@ for opener, path in [(tm.hdf5, "a.h5"), (tm.zarr, "a.zarr")]:
     refused("over the limit", opener, path, "wide")
     refused("over the limit", opener, path, "two", train_ids="rows")
     refused("claims more than", opener, path, "absurd")
+    refused("claims more than", opener, path, "long", rows_per_train=10**7)
 refused("over the limit", tm.zarr, "a.zarr", "chunky")
+assert len(list(tm.zarr("a.zarr", "fine").roi(np.s_[:1, :1]))) == 2
 refused("damaged", tm.chunks, "chunks")
 os.mkdir("many")
 for number in range(1600):  # Each claims too little to be looked at.
