@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +13,13 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.arrays import Array
-from .display import Answer, table
+from ..plotting import figures
+from . import display, parser
+from .errors import UsageError
+from .flags import Command
 from .invocation import Invocation
 from .logs import log
+from .shared_flags import Saving
 
 if TYPE_CHECKING:
     import xarray
@@ -25,27 +31,36 @@ _BLOCK = 1 << 22
 
 
 def deliver(
+    command: Saving,
     call: Invocation,
     result: tm.Result,
-    draw: Callable[[Figure], None],
+    draw: Callable[[tm.Result, Figure], object],
     headline: str | None = None,
-    **facts: object,
-) -> Answer:
-    """The result is saved first, so that a picture that fails costs nothing."""
+    facts: Mapping[str, object] = {},
+    table: str | None = None,
+) -> display.Answer:
+    """The result is saved first, so that a picture that fails costs nothing.
+
+    `table` names the dataset that goes into a ``.csv`` file, if there are others beside it.
+    """
     for dataset in result.values():
         dataset.attrs["command"] = call.line
     log.info("%s", result.report)
-    if call.output is not None:
-        result.save(call.output, overwrite=call.force)
-    if call.plot is not None:
-        from . import plots
-
+    if command.output is not None:
+        saved = result
+        if command.writes_table and table is not None:
+            saved = tm.Result({table: result[table]}, result.report)
+        with call.outputs.writing(command.output) as overwrite:
+            saved.save(command.output, overwrite=overwrite)
+    if command.plot is not None:
         try:
-            with plots.figure(call.plot, f"{call.command}: {call.title}") as figure:
-                draw(figure)
+            with figures.new_figure(f"{command.name}: {command.title}") as figure:
+                draw(result, figure)
+                with call.outputs.writing(command.plot) as overwrite:
+                    figures.save(figure, command.plot, overwrite, made_by=call.line)
         except Exception as error:
-            if call.output is not None:
-                error.add_note(f"The plot failed, but {call.output} is saved.")
+            if command.output is not None:
+                error.add_note(f"The plot failed, but {command.output} is saved.")
             raise
     datasets = {
         name: {key: _summary(array) for key, array in dataset.variables.items()}
@@ -57,19 +72,34 @@ def deliver(
         for key in dataset.data_vars
         if not _is_for_combining(dataset, str(key))
     ]
-    paths = (call.write, call.cxi, call.event_list, call.output, call.plot)
-    written = [path for path in paths if path is not None]
+    written = [path for flag, path in command.files("output") if flag != "--checkpoint"]
     lines = [
-        table(("variable", "shape", "min", "mean", "max", "units"), rows, "<<>>>"),
+        display.table(("variable", "shape", "min", "mean", "max", "units"), rows, "<<>>>"),
         "",
         repr(result.report),
         *([] if headline is None else [headline]),
         *([f"wrote {', '.join(written)}"] if written else []),
-        *(["Pass --output FILE to save the result."] if call.output is None else []),
+        *(["Pass --output FILE to save the result."] if command.output is None else []),
     ]
     report = dataclasses.asdict(result.report) | {"throughput": result.report.throughput}
-    files = {"command": call.command, "output": call.output, "plot": call.plot}
-    return Answer(files | facts | {"result": datasets, "report": report}, "\n".join(lines))
+    document = {"command": command.name, "output": command.output, "plot": command.plot, **facts}
+    return display.Answer(document | {"result": datasets, "report": report}, "\n".join(lines))
+
+
+def command_in(path: str) -> Command | None:
+    """The command that a result or a picture says has written it, if any."""
+    import h5py
+
+    line = None
+    with contextlib.suppress(OSError, ValueError, UsageError):
+        if h5py.is_hdf5(path):
+            with h5py.File(path) as file:
+                line = next((group.attrs.get("command") for group in file.values() if group), None)
+        else:
+            line = figures.made_by(path)
+        if isinstance(line, str) and line.startswith("trainmap "):
+            return parser.parse(shlex.split(line)[1:])
+    return None
 
 
 def _is_for_combining(dataset: xarray.Dataset, name: str) -> bool:

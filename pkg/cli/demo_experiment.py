@@ -7,7 +7,7 @@ import dataclasses
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,11 @@ import trainmap as tm
 from trainmap import kernels, testing
 
 from ..functors.runtime.arrays import Array
+from ..plotting import analyses, curves, figures, images
 from .euxfel import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RUNS = ("dark-high", "dark-medium", "dark-low", "scan")
 DISTANCE, WAVELENGTH = 0.2, 1.33e-10
@@ -38,6 +42,9 @@ class Size:
         return frames * self.modules * 4 * self.module_shape[0] * self.module_shape[1]
 
 
+SIZE = Size()
+
+
 class Chapter(NamedTuple):
     """One analysis: how it ran, what it found, and whether that is what was planted."""
 
@@ -45,6 +52,10 @@ class Chapter(NamedTuple):
     report: tm.Report
     finding: str
     passed: bool
+
+    def line(self) -> str:
+        mark = "ok" if self.passed else "WRONG"
+        return f"  {mark:5} {self.name:15} {self.report.seconds:5.1f} s  {self.finding}"
 
 
 def has_geometry() -> bool:
@@ -160,3 +171,31 @@ class Story:
         worst = np.abs(ratio / truth.curve - 1).max() if len(ratio) == len(truth.curve) else np.inf
         finding = f"{len(ratio)} delays within {worst:.1%} of the planted curve"
         return Chapter("pump-probe", result.report, finding, bool(worst < 0.03))
+
+    def draw(self, figure: Figure) -> None:
+        truth, assembled = self.truth, self.geometry is not None
+        layout = ["ABC", "ADE"] if assembled else ["BCE"]
+        options = {"width_ratios": [2.15, 1, 1]} if assembled else {}
+        axes = figure.subplot_mosaic([list(row) for row in layout], **options)
+        figure.set_size_inches((14, 6.4) if assembled else (12, 3.8))
+        figure.get_layout_engine().set(wspace=0.04, hspace=0.05)
+
+        analyses.noise_histogram(axes["B"], self.constants.to_result()["constants"])
+        axes["B"].set_title("Darks: noise in each gain stage")
+        analyses.lit_pixels(axes["C"], self.hits)
+        if assembled:
+            placement = images.Placement(self.geometry)
+            images.image(axes["A"], self.image, "mean signal", placement)
+            axes["A"].set_title(f"Corrected frames: the mean of {self.hits['hit'].size}")
+            top = float(self.profile.max())
+            dashed = {"color": figures.GREY, "linewidth": 0.8, "linestyle": "--"}
+            axes["D"].vlines(self.rings, 0, 1.03 * top, label="planted rings", **dashed)
+            curves.line(axes["D"], self.profile, "intensity")
+            axes["D"].set_ylim(0, 1.2 * top)
+            axes["D"].legend(loc="upper left")
+            axes["D"].set_title("Azimuthal profile")
+        axes["E"].plot(truth.delays, truth.curve, "--", color=figures.GREY, lw=0.8, label="planted")
+        ratio, error = self.curve["ratio"], self.curve["ratio_error"]
+        curves.line(axes["E"], ratio, "on / off", error, linestyle="", label="measured")
+        axes["E"].legend()
+        axes["E"].set_title("Pump-probe scan, normalised by I0")

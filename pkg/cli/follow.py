@@ -7,133 +7,90 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import trainmap as tm
 
 from ..following.api import follow_jobs, is_pattern
-from ..following.updates import FollowedWork as Work
-from ..following.updates import SourceError
+from ..following.updates import FollowedWork, SourceError
 from .display import Answer, counted, printable
 from .errors import Failure, UsageError
 from .euxfel import Run
 from .inputs import Input
 from .invocation import Invocation
+from .reduction import CommandWork, Following
 
 if TYPE_CHECKING:
     from extra_data import DataCollection
 
-    from ..kernels.analyses.analysis import Analysis
 
-# The arguments that change no number in the result, so that a checkpoint does not mind them.
-_HOW_TO_RUN = {
-    *("workers", "backend", "scheduler", "memory", "on_error", "timeout", "idle", "every"),
-    *("checkpoint", "checkpoint_every", "output", "plot", "force", "json", "log_file", "verbose"),
-    *("paths", "action"),
-}
-_FILE_ARGUMENTS = ("constants", "mask", "geometry", "only_hits", "skip_hits")
-_NOT_WITH_FOLLOW = {
-    "aux": "The slow sources must be in the run that is followed.",
-    "write": "Write the rows once the run has ended.",
-    "cxi": "Write the hits once the run has ended.",
-}
-
-
-class FollowableWork(Protocol):
-    """What is used of a command's job."""
-
-    @property
-    def analysis(self) -> Analysis: ...
-
-    @property
-    def deliver(self) -> Callable[[tm.Result], Answer]: ...
-
-
-def follow(
-    call: Invocation, make_job: Callable[[Invocation, list[Input]], FollowableWork]
-) -> Answer | None:
+def follow(command: Following, call: Invocation) -> Answer | None:
     """Do a command's work on a run that is still being written, and give the last answer."""
-    _check(call)
-    call._args.force = True  # The outputs were checked at the start, and are our own from now on.
-    latest: list[FollowableWork] = []
+    (folder,) = command.paths
+    if command.dataset is not None and not is_pattern(folder):
+        raise UsageError("--follow with --dataset takes a quoted pattern, such as 'data_*.h5'.")
+    latest: list[CommandWork] = []
 
-    def make_work(opened: DataCollection | list[str]) -> Work:
-        found = _input(call, opened)
+    def make_work(opened: DataCollection | list[str]) -> FollowedWork:
+        found = _input(command, call, opened)
         try:
-            latest[:] = [make_job(call, [found])]
+            latest[:] = [command.work(call, [found])]
         except Failure as error:  # The detector, the XGM or the chosen trains may be yet to come.
             raise SourceError from error
         analysis = latest[0].analysis
-        return Work(analysis.reducers, analysis.source, analysis.finish)
+        return FollowedWork(analysis.reducers, analysis.source, analysis.finish)
 
-    every = 1.0 if call.every is None else call.every
+    every = 1.0 if command.every is None else command.every
     results = follow_jobs(
-        make_work, _identity(call), call.paths[0], idle=call.idle, every=every, **call.options
+        make_work, _identity(command), folder, idle=command.idle, every=every, **call.options
     )
     answer, show = None, _notebook_figure()
     with contextlib.closing(results):
         for result in results:
             answer = latest[0].deliver(result)
             print(printable(_status(result.report)), file=sys.stderr, flush=True)
-            if call.plot is not None:
-                show(call.plot)
+            if command.plot is not None:
+                show(command.plot)
     return answer
 
 
-def _check(call: Invocation) -> None:
-    if len(call.paths) > 1:
-        raise UsageError("--follow takes one folder, or one quoted pattern such as 'data_*.h5'.")
-    if call.dataset is not None and not is_pattern(call.paths[0]):
-        raise UsageError("--follow with --dataset takes a quoted pattern, such as 'data_*.h5'.")
-    for name, advice in _NOT_WITH_FOLLOW.items():
-        if getattr(call, name) is not None:
-            raise UsageError(f"--{name} does not go with --follow. {advice}")
-    if call.median or call.quantile is not None:
-        raise UsageError(
-            "An exact median or quantile needs all rows at once, so it does not go with --follow. "
-            "Use --mean or --histogram."
-        )
-
-
-def _identity(call: Invocation) -> dict[str, object]:
-    """What a checkpoint must have been made for: the arguments, and the files that they name."""
-    identity = {
-        f"--{name.replace('_', '-')}": value
-        for name, value in vars(call._args).items()
-        if name not in _HOW_TO_RUN and value is not None and value is not False
-    }
-    for name in _FILE_ARGUMENTS:
-        path = getattr(call, name)
-        if path is not None and os.path.exists(path):
-            status = os.stat(path)
+def _identity(command: Following) -> dict[str, object]:
+    """What a checkpoint must have been made for: the flags, and the files that they name."""
+    identity = command.settings()
+    for flag, path in command.files("input"):
+        file = path.partition("::")[0]
+        if flag in identity and os.path.exists(file):
+            status = os.stat(file)
             identity[f"the file {path}"] = status.st_size, status.st_mtime_ns
     return identity
 
 
-def _input(call: Invocation, opened: DataCollection | list[str]) -> Input:
+def _input(command: Following, call: Invocation, opened: DataCollection | list[str]) -> Input:
     if isinstance(opened, list):
-        found = Input(call, opened)
+        found = Input(command, call, opened)
         if found.kind == "run":
             raise UsageError("To follow a European XFEL run, give its folder and not a pattern.")
     else:
-        found = Input(call, sorted(file.filename for file in opened.files))
-        found.run = _PartOfRun(call, found.files, opened)
-    found.name = call.paths[0]
+        found = Input(command, call, sorted(file.filename for file in opened.files))
+        found.run = _PartOfRun(command, call, found.files, opened)
+    found.name = command.paths[0]
     return found
 
 
 class _PartOfRun(Run):
     """The trains that a follower has opened. It has checked their files already."""
 
-    def __init__(self, call: Invocation, files: list[str], opened: DataCollection) -> None:
+    def __init__(
+        self, command: Following, call: Invocation, files: list[str], opened: DataCollection
+    ) -> None:
         self._opened = opened
         super().__init__(
             files,
             call.cleanup,
             lenient=False,
             parallel=False,
-            modules=call.modules,
-            parallel_gain=bool(call.parallel_gain),
+            modules=command.modules,
+            parallel_gain=command.parallel_gain,
         )
 
     def _open(self) -> DataCollection:

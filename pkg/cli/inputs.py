@@ -7,8 +7,9 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import trainmap as tm
 
@@ -18,25 +19,43 @@ from ..functors.sources.hdf5 import _paths
 from .errors import Failure, UsageError
 from .euxfel import Run
 from .invocation import Invocation
+from .shared_flags import Auxiliary, Choosing
+
+T = TypeVar("T")
 
 RUN = "run"  # The field that tells several runs apart.
 _RUN_FOLDER = re.compile(r"r(\d{1,9})")
 
 
-def inputs_of(call: Invocation) -> list[Input]:
+def inputs_of(flags: Choosing, call: Invocation) -> list[Input]:
     """An input for each folder if the command names several, or else one for all its paths."""
-    paths = call.paths
+    paths = flags.paths
+    aux = (flags.aux or []) if isinstance(flags, Auxiliary) else []
     if len(paths) == 1 or not all(os.path.isdir(path) for path in paths):
-        return [Input(call, paths)]
+        return [Input(flags, call, paths, aux=aux)]
     real_paths = [os.path.realpath(path) for path in paths]
     for path, real_path in zip(paths, real_paths, strict=True):
         if real_paths.count(real_path) > 1:
             raise UsageError(f"{path} is given twice, and would count twice.")
-    aux = call.aux or [None] * len(paths)
-    if len(aux) != len(paths):
+    if aux and len(aux) != len(paths):
         raise UsageError(f"Give an --aux for each of the {len(paths)} runs, in their order.")
-    runs = zip(paths, _labels(paths), aux, strict=True)
-    return [Input(call, [path], label=label, aux=other) for path, label, other in runs]
+    return [
+        Input(flags, call, [paths[at]], label=label, aux=aux[at : at + 1])
+        for at, label in enumerate(_labels(paths))
+    ]
+
+
+def for_each(inputs: Sequence[Input], function: Callable[[Input], T]) -> list[T]:
+    """The function's value for each input. Where there are several, an error names its run."""
+    values = []
+    for found in inputs:
+        try:
+            values.append(function(found))
+        except Exception as error:
+            if found.one_of_several and found.name not in str(error):
+                error.add_note(f"in the run {found.name}")
+            raise
+    return values
 
 
 def _labels(paths: Sequence[str]) -> Sequence[int | str]:
@@ -65,59 +84,57 @@ class Input:
 
     def __init__(
         self,
+        flags: Choosing,
         call: Invocation,
         paths: Sequence[str],
         *,
         label: int | str | None = None,
-        aux: str | None = None,
+        aux: Sequence[str] = (),
     ) -> None:
+        self.flags = flags
         self.call = call
         self.name = paths[0]
         self.one_of_several = label is not None
         self.label = _labels(paths[:1])[0] if label is None else label
         self._aux = aux
-        if call.aux and not self.one_of_several:
-            self._aux = call.aux[-1]
         for path in paths:
             if not os.path.exists(path) and not glob.has_magic(path):
                 raise Failure(f"{path} does not exist.")
         folders = [path for path in paths if os.path.isdir(path)]
         if folders and len(paths) > 1:
-            raise UsageError(_why_not_together(call.command, folders[0]))
+            raise UsageError(_why_not_together(flags.name, folders[0], paths))
         self.kind, self.files = _in_folder(Path(folders[0])) if folders else ("", _paths(paths))
         call.outputs.protect(self.files)
         if self.kind in ("run", ""):
-            plain = call.dataset is not None or not (self.kind or _is_euxfel(self.files[0]))
+            plain = flags.dataset is not None or not (self.kind or _is_euxfel(self.files[0]))
             self.kind = "hdf5" if plain else "run"
 
     @functools.cached_property
     def run(self) -> Run:
-        call = self.call
         return Run(
             self.files,
-            call.cleanup,
-            lenient=call.on_error != "raise",
-            parallel=call.backend != "mpi",
-            modules=call.modules,
-            parallel_gain=bool(call.parallel_gain),
+            self.call.cleanup,
+            lenient=self.call.options.get("on_error") != "raise",
+            parallel=self.call.options.get("backend") != "mpi",
+            modules=self.flags.modules,
+            parallel_gain=self.flags.parallel_gain,
         )
 
     def main(self) -> tm.Functor:
         """The data to work on, whole."""
-        call = self.call
-        unused = ("id_dataset", "rows_per_train") if self.kind == "run" else ("source", "modules")
-        for name in unused:
-            if getattr(call, name) is not None:
-                fits = "--dataset" if self.kind == "run" else "European XFEL runs, not --dataset"
-                raise UsageError(f"--{name.replace('_', '-')} goes with {fits}.")
-        if call.parallel_gain and self.kind != "run":
-            raise UsageError("--parallel-gain goes with European XFEL runs, not --dataset.")
+        flags = self.flags
+        if self.kind == "run" and (flags.id_dataset or flags.rows_per_train):
+            raise UsageError("--id-dataset and --rows-per-train go with --dataset.")
+        if self.kind != "run" and (flags.source or flags.modules or flags.parallel_gain):
+            raise UsageError(
+                "--source, --modules and --parallel-gain go with European XFEL runs, not --dataset."
+            )
         if self.kind == "run":
-            return self._guarded(self.run.frames(call.source, call.modules))
+            return self._guarded(self.run.frames(flags.source, flags.modules))
         if self.kind == "chunks":
             whole = tm.chunks(self.files[0])
-            return whole if call.dataset is None else whole.select(call.dataset)
-        return self._guarded(self._datasets(call.dataset))
+            return whole if flags.dataset is None else whole.select(flags.dataset)
+        return self._guarded(self._datasets(flags.dataset))
 
     def beside(self, wanted: str, flag: str, among: Sequence[str] = ()) -> tm.Functor:
         """Another key or dataset, over the same trains."""
@@ -130,7 +147,7 @@ class Input:
         if self.kind == "zarr":
             return self._datasets(wanted)
         # Opened with the frames, so that it is checked to have a row for each frame or train.
-        both = self._datasets({"frames": self.call.dataset or "/", "data": wanted})
+        both = self._datasets({"frames": self.flags.dataset or "/", "data": wanted})
         return self._guarded(both.select("data"))
 
     def _ids_beside(self, dataset: str) -> str | None:
@@ -138,9 +155,9 @@ class Input:
 
         At FLASH each channel is a group with its ``value`` and its ``index``.
         """
-        if self.call.id_dataset is None:
+        if self.flags.id_dataset is None:
             return None
-        main_ids = self.call.id_dataset.strip("/")
+        main_ids = self.flags.id_dataset.strip("/")
         ids = posixpath.join(posixpath.dirname(dataset.strip("/")), posixpath.basename(main_ids))
         if ids == main_ids:
             return None
@@ -150,7 +167,7 @@ class Input:
             return ids if ids in file else None
 
     def _datasets(self, names: str | Mapping[str, str] | None) -> tm.Functor:
-        return self._open(names, self.call.id_dataset, self.call.rows_per_train)
+        return self._open(names, self.flags.id_dataset, self.flags.rows_per_train)
 
     def _open(
         self, names: str | Mapping[str, str] | None, ids: str | None, rows: int | str | None
@@ -169,20 +186,20 @@ class Input:
     @functools.cached_property
     def aux(self) -> Input:
         """Where the slow sources are."""
-        if self._aux is None:
+        if not self._aux:
             return self
-        found = Input(self.call, [self._aux])
+        found = Input(self.flags, self.call, self._aux)
         if found.kind != "run" or self.kind != "run":
             raise UsageError("--aux joins two European XFEL runs, and does not go with --dataset.")
         return found
 
 
-def _why_not_together(command: str, folder: str) -> str:
+def _why_not_together(command: str, folder: str, paths: Sequence[str]) -> str:
     if command == "dark":
         return (
             f"Give one folder, not {folder} with more. Give the other stages as --medium and --low."
         )
-    if command in ("info", "bench"):
+    if all(os.path.isdir(path) for path in paths):
         return f"Give one folder, or files, but not {folder} with more."
     return f"Give folders or files, but not {folder} together with files."
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import importlib
 import os
 import select
 import sys
@@ -12,7 +10,9 @@ from collections.abc import Iterator, Sequence
 
 from . import errors, parser
 from .display import Answer, to_json
+from .flags import Command
 from .ranks import Ranks
+from .shared_flags import Running
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,27 +36,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _main(words: list[str]) -> int:
-    args, ranks = argparse.Namespace(json="--json" in words), Ranks()
+    as_json, script, ranks = "--json" in words, None, Ranks()
     try:
         try:
-            args = parser.build().parse_args(words or ["--help"])
+            command = parser.parse(words or ["--help"])
         except SystemExit:  # The help or the version was printed.
             return 0
-        with _stdout_to_stderr() if args.json else contextlib.nullcontext():
-            answer = _run(args, words, ranks)
+        as_json, script = command.json, command.script_path()
+        with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            answer = _run(command, words, ranks)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         if isinstance(error, BrokenPipeError) and _nobody_reads():
             raise
-        line = errors.one_line(error, getattr(args, "script", None))
+        line = errors.one_line(error, script)
         code = errors.exit_code(error)
         if ranks.tells(error, line):
             _say(f"trainmap: {'' if code == errors.INTERRUPTED else 'error: '}{line}")
-            if args.json:
+            if as_json:
                 print(to_json({"error": line, "exit_code": code}))
         return code
     if answer is None:
         return 0
-    text = to_json(answer.facts) if args.json else answer.text
+    text = to_json(answer.facts) if as_json else answer.text
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if answer.failure is not None:
@@ -64,16 +65,13 @@ def _main(words: list[str]) -> int:
     return errors.FAILED if answer.failure else 0
 
 
-def _run(args: argparse.Namespace, words: list[str], ranks: Ranks) -> Answer | None:
-    from .invocation import Invocation
+def _run(command: Command, words: list[str], ranks: Ranks) -> Answer | None:
+    from .invocation import invoked
 
-    if getattr(args, "backend", None) == "mpi":
+    if isinstance(command, Running) and command.backend == "mpi":
         ranks.join()
-    module, function = args.action.split(":")
-    with Invocation.of(args, words, ranks.leads) as call:
-        command = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-        answer: Answer | None = command(call)
-        return answer
+    with invoked(command, words, ranks.leads) as call:
+        return command.run(call)
 
 
 def _nobody_reads() -> bool:

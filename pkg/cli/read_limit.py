@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import trainmap as tm
 
 from ..functors.columns.column import Column
-from ..functors.h5.runs import in_memory
-from .info import stacks
+from ..functors.h5.runs import in_memory, listener
+from .contents import stacks
 
 if TYPE_CHECKING:
-    from _typeshed import SupportsLenAndGetItem, WriteableBuffer
     from h5py.h5d import StoreInfo
 
 _REQUEST = 1 << 20
@@ -37,32 +36,19 @@ class ByteRange(NamedTuple):
 def traced(found: list[ByteRange]) -> Iterator[None]:
     """Add to `found` what the fast reader reads within the block, here and in forked workers.
 
-    Only watching tells exactly: a ROI, a choice of frames and the user's steps all decide it.
+    Only the reads can tell exactly: a ROI, a choice of frames and the user's steps all decide it.
     """
-    pread, preadv = os.pread, os.preadv
     with tempfile.TemporaryFile("a+b", buffering=0) as notes:
 
         def note(file: int, start: int, length: int) -> None:
             path = os.readlink(b"/proc/self/fd/%d" % file)
             notes.write(b"%d %d %s\0" % (start, start + length, path))
 
-        def traced_pread(file: int, length: int, start: int) -> bytes:
-            note(file, start, len(data := pread(file, length, start)))
-            return data
-
-        def traced_preadv(
-            file: int, buffers: SupportsLenAndGetItem[WriteableBuffer], start: int, flags: int = 0
-        ) -> int:
-            length = preadv(file, buffers, start, flags)
-            if not flags:  # With flags, it only asks what is in the cache.
-                note(file, start, length)
-            return length
-
-        os.pread, os.preadv = traced_pread, traced_preadv
+        earlier = listener.set(note)
         try:
             yield
         finally:
-            os.pread, os.preadv = pread, preadv
+            listener.reset(earlier)
         notes.seek(0)
         for line in notes.read().split(b"\0")[:-1]:
             start, stop, path = line.split(b" ", 2)

@@ -11,62 +11,87 @@ import trainmap as tm
 
 from ..functors.runtime.arrays import Array
 from .errors import Failure, UsageError
-from .inputs import RUN, Input, described
-from .invocation import Invocation
+from .inputs import RUN, Input, described, for_each
+from .logs import log
+from .shared_flags import Correcting, Joining
 
 if TYPE_CHECKING:
     import xarray
 
 
-def open_source(found: Input) -> tm.Functor:
-    """The source that all the input options describe."""
-    return _joined(found, prepare(found.call, choose_trains(found)))
+def joined_frames(flags: Joining, inputs: Sequence[Input]) -> list[tm.Functor]:
+    """For each input, the source that all the input options describe."""
+    return for_each(
+        inputs, lambda found: _joined(flags, found, prepare(flags, choose_trains(found)))
+    )
 
 
-def end_to_end(inputs: Sequence[Input], sources: Sequence[tm.Functor]) -> tm.Functor:
+def corrected_frames(
+    flags: Correcting, inputs: Sequence[Input], *, masked: bool
+) -> list[tm.Functor]:
+    """The frames for an analysis. Raw ones without ``--constants`` draw a warning or an error."""
+
+    def corrected(found: Input) -> tm.Functor:
+        whole = choose_trains(found)
+        stored = described(whole)
+        raw = found.kind == "run" and stored.modules is not None and stored.dtype == np.uint16
+        if raw and flags.constants is None:
+            title = found.name if found.one_of_several else flags.title
+            advice = f"{title} is raw. Correct it with --constants, from 'trainmap dark'."
+            kept = stored if flags.roi is None else described(whole.roi(flags.roi))
+            if len(kept.shape) > 3:  # Its gain plane would count as signal.
+                raise UsageError(advice)
+            log.warning("%s", advice)
+        return prepare(flags, whole, masked=masked)
+
+    return for_each(inputs, corrected)
+
+
+def end_to_end(
+    inputs: Sequence[Input], sources: Sequence[tm.Functor], *, may_be_empty: bool = False
+) -> tm.Functor:
     """The source of one input as it is, or those of several in turn, with the field ``run``."""
     if len(sources) == 1:
         return sources[0]
     by_label = {found.label: source for found, source in zip(inputs, sources, strict=True)}
     source: tm.Functor = tm.concat(by_label, label=RUN)
-    call = inputs[0].call
-    hits_only = call.only_hits or call.skip_hits or call.cxi
-    if not len(source) and not hits_only:
+    flags = inputs[0].flags
+    if not (len(source) or may_be_empty or flags.only_hits or flags.skip_hits):
         raise UsageError(
             "The choice of trains fits none of the runs. --trains takes positions within each run, "
             "and --train-ids takes IDs."
         )
-    if isinstance(call.train_ids, list):
+    if isinstance(flags.train_ids, list):
         known = {train for found in inputs for train in found.main().train_ids.tolist()}
-        if absent := [train for train in call.train_ids if train not in known]:
+        if absent := [train for train in flags.train_ids if train not in known]:
             raise UsageError(f"None of the runs has train {absent[0]}.")
     return source
 
 
 def choose_trains(found: Input) -> tm.Functor:
     """The input's data, after ``--trains``, ``--train-ids`` and the choices of frames."""
-    call, source = found.call, found.main()
+    flags, source = found.flags, found.main()
     ids = source.train_ids
     if not len(ids):
         raise Failure(f"{found.name} has no trains.")
-    if isinstance(call.train_ids, list) and found.one_of_several:
-        source = source.by_id([train for train in call.train_ids if train in ids])
-    elif call.train_ids is not None:
-        source = source.by_id(call.train_ids)
-    if call.trains is not None:
+    if isinstance(flags.train_ids, list) and found.one_of_several:
+        source = source.by_id([train for train in flags.train_ids if train in ids])
+    elif flags.train_ids is not None:
+        source = source.by_id(flags.train_ids)
+    if flags.trains is not None:
         try:
-            source = source[call.trains]
+            source = source[flags.trains]
         except IndexError:
             raise UsageError(_no_such_trains(found, ids)) from None
     if not len(source) and not found.one_of_several:
         raise UsageError(_no_such_trains(found, ids))
-    for path, wanted in ((call.only_hits, True), (call.skip_hits, False)):
+    for path, wanted in ((flags.only_hits, True), (flags.skip_hits, False)):
         if path is not None:
             source = keep_flagged(found, source, _hits_in(path) == wanted)
-    if call.frames is not None:
-        source = source.frames(call.frames)
-    if call.pulses is not None:
-        source = source.pulses(call.pulses)
+    if flags.frames is not None:
+        source = source.frames(flags.frames)
+    if flags.pulses is not None:
+        source = source.pulses(flags.pulses)
     return source
 
 
@@ -85,30 +110,30 @@ def _hits_in(path: str) -> xarray.DataArray:
     return hits["hit"]
 
 
-def keep_flagged(found: Input, source: tm.Functor, flags: xarray.DataArray) -> tm.Functor:
+def keep_flagged(found: Input, source: tm.Functor, wanted: xarray.DataArray) -> tm.Functor:
     """The frames of an input whose flags, from ``trainmap hits``, are true."""
     # Train IDs tell real runs apart, but not plain files, whose trains are counted from 0.
-    if RUN in flags.coords and found.label in flags[RUN].values.tolist():
-        flags = flags[flags[RUN].values == found.label]
-    elif _names_a_frame_twice(flags):
+    if RUN in wanted.coords and found.label in wanted[RUN].values.tolist():
+        wanted = wanted[wanted[RUN].values == found.label]
+    elif _names_a_frame_twice(wanted):
         raise Failure(
             f"The hits are of several runs with the same train IDs, and none is called "
             f"{found.label!r}. Give the runs by the names that 'trainmap hits' got."
         )
     if described(source).framed:
-        return source.frames(flags.drop_vars(RUN, errors="ignore"))
-    return source[np.isin(source.train_ids, flags["trainId"].values[flags.values])]
+        return source.frames(wanted.drop_vars(RUN, errors="ignore"))
+    return source[np.isin(source.train_ids, wanted["trainId"].values[wanted.values])]
 
 
-def _names_a_frame_twice(flags: xarray.DataArray) -> bool:
-    if RUN not in flags.coords:
+def _names_a_frame_twice(wanted: xarray.DataArray) -> bool:
+    if RUN not in wanted.coords:
         return False
-    trains = set(zip(flags["trainId"].values.tolist(), flags[RUN].values.tolist(), strict=True))
+    trains = set(zip(wanted["trainId"].values.tolist(), wanted[RUN].values.tolist(), strict=True))
     return len({train for train, _ in trains}) < len(trains)
 
 
 def prepare(
-    call: Invocation, source: tm.Functor, *, masked: bool = False, whole: bool = False
+    flags: Correcting, source: tm.Functor, *, masked: bool = False, whole: bool = False
 ) -> tm.Functor:
     """Correct, mask and narrow the frames.
 
@@ -119,24 +144,20 @@ def prepare(
     whole
         Whether to ignore ``--roi``.
     """
-    from trainmap import kernels
-
-    roi = None if whole else call.roi
-    uses_stored_mask = masked and call.mask_bits is None and source.sibling(None, "mask")
-    mask = _mask_in(call.mask)
+    roi = None if whole else flags.roi
+    uses_stored_mask = masked and flags.mask_bits is None and source.sibling(None, "mask")
+    mask = _mask_in(flags.mask)
     # Constants and masks have the shape of whole frames, so the ROI comes after them.
-    roi_first = call.constants is None and mask is None
+    roi_first = flags.constants is None and mask is None
     if roi is not None and roi_first:
         source = source.roi(roi)
-    if call.constants is not None:
-        step = kernels.Correct(
-            call.loaded_constants, stage=call.stage, mask=mask, mask_bits=call.mask_bits
+    if flags.constants is not None:
+        step = tm.kernels.Correct(
+            flags.loaded_constants, stage=flags.stage, mask=mask, mask_bits=flags.mask_bits
         )
         source = source.apply_frames(step)
-    elif call.command != "dark" and (call.gain is not None or call.stage is not None):
-        raise UsageError("--gain and --stage go with --constants.")
-    elif mask is not None or call.mask_bits or uses_stored_mask:
-        source = source.apply_frames(kernels.Mask(call.mask_bits, mask=mask))
+    elif mask is not None or flags.mask_bits or uses_stored_mask:
+        source = source.apply_frames(tm.kernels.Mask(flags.mask_bits, mask=mask))
     if roi is not None and not roi_first:
         source = source.roi(roi)
     return source
@@ -152,9 +173,9 @@ def _mask_in(path: str | None) -> Array | None:
         raise Failure(f"--mask {path} is no array of numbers from numpy.save.") from None
 
 
-def _joined(found: Input, source: tm.Functor) -> tm.Functor:
+def _joined(flags: Joining, found: Input, source: tm.Functor) -> tm.Functor:
     """Add the fields of ``--join``. Those of the source keep their names."""
-    joins = found.call.join
+    joins = flags.join
     if not joins:
         return source
     own = [name for name in source.fields if isinstance(name, str)]

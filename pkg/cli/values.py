@@ -6,9 +6,15 @@ import argparse
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from ..functors.runtime.arrays import Array
 
 T = TypeVar("T")
+Bins = tuple[float, float, int]
+Choice = slice | list[int] | None
+Interval = tuple[float, float] | None
 
 MOST_ITEMS = 1 << 20
 
@@ -61,6 +67,19 @@ def positive(text: str) -> float:
     return _unless(_finite(text), float(text) <= 0)
 
 
+@_expects("0 or more seconds")
+def seconds(text: str) -> float:
+    return _unless(_finite(text), float(text) < 0)
+
+
+@_expects("a size such as 8GB")
+def size(text: str) -> str:
+    from ..functors.runtime.machine import parse_bytes
+
+    parse_bytes(text)
+    return text
+
+
 @_expects("a list of numbers, such as 0.1,0.9")
 def numbers(text: str) -> list[float]:
     return [_finite(part) for part in text.split(",")]
@@ -93,10 +112,17 @@ def interval(text: str) -> tuple[float, float]:
 
 
 @_expects(f"LOW:HIGH:N, with LOW below HIGH and N from 1 to {MOST_ITEMS}")
-def bins(text: str) -> tuple[float, float, int]:
+def bins(text: str) -> Bins:
     low, high, many = text.split(":")
     found = _finite(low), _finite(high), int(many)
     return _unless(found, found[0] >= found[1] or not 0 < found[2] <= MOST_ITEMS)
+
+
+def edges(given: Bins) -> Array:
+    import numpy as np
+
+    low, high, many = given
+    return np.linspace(low, high, many + 1)
 
 
 @_expects("a number such as 3, 0x1f or 0b101")
@@ -119,6 +145,6 @@ def rows(text: str) -> int | str:
     return text if text == "auto" else _unless(int(text), int(text) < 1)
 
 
-def binned_field(text: str) -> tuple[str, tuple[float, float, int]]:
-    name, edges = named(text)
-    return name, bins(edges)
+def binned_field(text: str) -> tuple[str, Bins]:
+    name, rest = named(text)
+    return name, bins(rest)

@@ -16,6 +16,9 @@ from .series import as_series
 if TYPE_CHECKING:
     import pandas
     import xarray
+    from matplotlib.figure import Figure
+
+_ROWS_SHOWN = 16
 
 
 class Result(Mapping[Any, "xarray.Dataset"]):
@@ -77,6 +80,50 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         """
         write(self, self.report, path, overwrite)
 
+    @suggests_options()
+    def plot(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        geometry: object = None,
+        figure: Figure | None = None,
+        overwrite: bool = False,
+    ) -> Figure:
+        """Draw each dataset as an image, a curve with its errors, a map or a histogram.
+
+        It needs no display, and a notebook shows the figure that it returns. Where a variable has
+        more axes than a panel can show, the title tells which were averaged or cut.
+
+        Parameters
+        ----------
+        path
+            A ``.png``, ``.pdf`` or ``.svg`` file to save the picture in.
+        geometry
+            What assembles whole frames: anything that `kernels.Azimuthal` takes, such as a
+            ``.geom`` file. Without it, modules lie side by side.
+        figure
+            An empty matplotlib figure to draw on, such as ``plt.figure()`` for ``plt.show()``.
+        overwrite
+            Whether to replace a file that exists.
+
+        Examples
+        --------
+        >>> result = tm.reduce({"image": tm.MeanStd()}, np.ones((5, 8, 8)))
+        >>> [axes.get_title("left") for axes in result.plot("r42.png").axes]
+        ['image/mean', 'image/std']
+        """
+        from ..plotting import drawing, figures, images
+
+        with figures.new_figure() as own:
+            if figure is None:
+                figure = own
+            elif figure.get_layout_engine() is None:
+                figure.set_layout_engine("constrained")
+            drawing.Drawing(images.Placement(geometry))(self, figure)
+            if path is not None:
+                figures.save(figure, path, overwrite)
+        return figure
+
     def __getitem__(self, name: Any) -> xarray.Dataset:
         return self._datasets[name]
 
@@ -94,4 +141,21 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         return "\n".join([*lines, repr(self.report)])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        rows = [("dataset", "variable", "dimensions", "type", "units")]
+        for name, dataset in self.items():
+            for key, array in dataset.items():
+                sizes = ", ".join(f"{dim}: {size:,}" for dim, size in array.sizes.items())
+                rows.append((name, str(key), sizes, str(array.dtype), array.attrs.get("units", "")))
+        if len(rows) > _ROWS_SHOWN + 1:
+            rows[_ROWS_SHOWN:] = [(f"and {len(rows) - _ROWS_SHOWN} more", "", "", "", "")]
+        lines = []
+        for number, row in enumerate(rows):
+            tag = "td" if number else "th"
+            cells = (f'<{tag} style="text-align: left">{_as_html(cell)}</{tag}>' for cell in row)
+            lines.append(f"<tr>{''.join(cells)}</tr>")
+        return f"<table>{''.join(lines)}</table>{self.report._repr_html_()}"
+
+
+def _as_html(value: object) -> str:
+    """Within ``code``, a notebook does not take text between dollar signs for a formula."""
+    return f"<code>{html.escape(str(value))}</code>"

@@ -13,7 +13,6 @@ import pytest
 from command_line import cli, corrected  # noqa: F401
 
 import trainmap as tm
-from trainmap.cli import demo
 from trainmap.cli import demo_experiment as story
 from trainmap.cli.measuring import Bench, Row, Timing, verdict
 from trainmap.cli.read_limit import Bare
@@ -118,7 +117,7 @@ def test_what_a_cold_run_adds_is_the_disk(seconds, bound):
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(demo, "SIZE", story.Size(2, (64, 64), 24, 4, 8, 0.3))
+    monkeypatch.setattr(story, "SIZE", story.Size(2, (64, 64), 24, 4, 8, 0.3))
     monkeypatch.setitem(sys.modules, "extra_geom", None)
 
 
@@ -147,6 +146,6 @@ def test_the_demo_fails_on_a_wrong_answer(cli, small, monkeypatch):
 def test_the_demo_with_geometry(cli, monkeypatch):
     if not story.has_geometry():
         pytest.skip("the geometry extra is not installed")
-    monkeypatch.setattr(demo, "SIZE", story.Size(4, (512, 128), 10, 2, 6))
+    monkeypatch.setattr(story, "SIZE", story.Size(4, (512, 128), 10, 2, 6))
     found = cli("demo", "--json").json
     assert found["passed"] and len(found["checks"]) == 6 and found["notes"] == []

@@ -46,12 +46,12 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_examples_in_the_help_and_the_manual_parse(cli):
-    texts = [cli(name, "--help").out for name in parser._COMMANDS]
+    texts = [cli(name, "--help").out for name in parser.COMMANDS]
     assert all("examples:" in text for text in texts)
     manual = (Path(__file__).parents[3] / "docs" / "command-line.md").read_text()
     for block in [*(text.partition("examples:")[2] for text in texts), manual]:
         for line in re.findall(r"^ *(?:srun )?trainmap (.+)$", block, re.M):
-            assert parser.build().parse_args(shlex.split(line, comments=True)).action
+            assert parser.parse(shlex.split(line, comments=True)).name
     flags = set(
         re.findall(r"--[a-z0-9-]+[a-z0-9]", " ".join(t.partition("\n\n")[2] for t in texts))
     )
@@ -62,12 +62,15 @@ def test_the_examples_in_the_help_and_the_manual_parse(cli):
     ("words", "code", "part"),
     [
         ("reduce a.h5", 2, "Choose a reducer"),
-        ("reduce a.h5 --summ", 2, "--summ"),
+        ("reduce a.h5 --maen", 2, "no option --maen. Did you mean --mean"),
+        ("reduce a.h5 --hist=0:1:2", 2, "Did you mean --histogram?"),
+        ("hits a.h5 -plot", 2, "Did you mean --plot?"),
+        ("hits a.h5 --xyz", 2, "--xyz. See 'trainmap hits --help'"),
         ("reduce a.h5 --sum -j 0", 2, "whole number"),
         ("reduce a.h5 --sum --trains 1:2:0", 2, "not a range"),
         ("reduce a.h5 --sum --trains 10000:10010", 2, "--train-ids"),
         ("reduce a.h5 --sum --trains 7", 2, "positions"),
-        ("reduce a.h5 --sum --memory lots", 2, "--memory must"),
+        ("reduce a.h5 --sum --memory lots", 2, "such as 8GB"),
         ("reduce a.h5 --sum --memory 10", 1, "memory"),
         ("reduce a.h5 --sum --backend dask", 2, "--scheduler"),
         ("reduce a.h5 --sum --plot a.txt", 2, ".png"),

@@ -1,96 +1,23 @@
-"""``trainmap bench``."""
+"""The measurements of ``trainmap bench`` as notes, a table and a picture."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import trainmap as tm
-
 from ..engine.call import PHASES
-from ..functors.files.commit import commit
-from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
-from . import plots
-from .display import Answer, counted, table, to_json
-from .errors import UsageError
-from .info import storage_of
-from .inputs import Input
-from .invocation import Invocation
-from .logs import log
-from .measuring import Bench, Bottleneck, Row, verdict
-from .script import Script
-from .selection import open_source
+from ..plotting import figures
+from .display import counted, table
+from .measuring import Bottleneck, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_WORKERS = 4096
 _TOO_SHORT = 0.5
 
 
-def bench(call: Invocation) -> Answer:
-    counts = _counts(call.workers or [tm.default_workers()])
-    script = None if call.script is None else Script.load(call.script)
-    found = Input(call, call.paths)
-    source = open_source(found)
-    options: tm.ReduceOptions = {"memory": call.memory, "progress": False}
-    reducers: Any = {"sum": tm.Sum()}
-    if script is not None:
-        reducers = script.reducers_for(source, script.steps(source), {})
-        if any(isinstance(reducer, tm.Write) for reducer in reducers.values()):
-            raise UsageError(
-                f"bench repeats its job on samples. Leave tm.Write out of {script.path}."
-            )
-
-    def job(positions: Array, workers: int) -> tm.Report:
-        sample = source[positions] if script is None else script.steps(source[positions])
-        return tm.reduce(reducers, sample, **options | {"workers": workers}).report
-
-    timer, rows = Bench(source, job), []
-    for row in timer.rows(counts, call.seconds):
-        log.info("%s: %s", counted(row.workers, "worker"), row.warm.report)
-        rows.append(row)
-    filters = storage_of(source._bind().column("data"))["filters"]
-    compressed = bool(filters) or found.kind in ("zarr", "chunks")
-    verdicts = {cache: verdict(rows, cache, compressed) for cache in ("warm", "cold")}
-    decisive = verdicts["cold"] or verdicts["warm"]
-    assert decisive is not None
-    notes = _notes(rows, counts, timer.forgets)
-    facts = {
-        "command": "bench",
-        "job": "sum" if script is None else script.path,
-        "rows": [row.facts() for row in rows],
-        "cache_dropped": bool(timer.forgets),
-        "verdicts": {cache: each and each._asdict() for cache, each in verdicts.items()},
-        "bound": decisive.bound,
-        "workers": decisive.workers,
-        "notes": notes,
-    }
-    sentences = [
-        f"{cache.capitalize()}: bound by {each.bound} ({each.reason}). "
-        f"Use --workers {each.workers}."
-        for cache, each in verdicts.items()
-        if each is not None
-    ]
-    if call.output is not None:
-        with commit(call.output) as file:
-            file.write(f"{to_json(facts)}\n".encode())
-    if call.plot is not None:
-        with plots.figure(call.plot, f"bench: {call.title}, {facts['job']}") as figure:
-            _draw(figure, [row.facts() for row in rows], verdicts)
-    return Answer(facts, "\n".join([_table(rows), "", *notes, *sentences]))
-
-
-def _counts(given: list[int]) -> list[int]:
-    if given[-1] > _MOST_WORKERS:
-        raise UsageError(f"--workers can be at most {_MOST_WORKERS}.")
-    if len(given) > 1:
-        return given
-    return sorted({*(1 << power for power in range(given[0].bit_length())), given[0]})
-
-
-def _notes(rows: Sequence[Row], counts: Sequence[int], forgets: bool | None) -> list[str]:
+def notes_on(rows: Sequence[Row], counts: Sequence[int], forgets: bool | None) -> list[str]:
     last = rows[-1]
     notes = ["GB/s count uncompressed bytes. 'bare' reads the same stored bytes, and does no more."]
     if forgets is None:
@@ -109,7 +36,7 @@ def _notes(rows: Sequence[Row], counts: Sequence[int], forgets: bool | None) -> 
     return notes
 
 
-def _table(rows: Sequence[Row]) -> str:
+def as_table(rows: Sequence[Row]) -> str:
     def rate(value: float | None, unit: float) -> str:
         if value is None:
             return "-"
@@ -129,14 +56,14 @@ def _table(rows: Sequence[Row]) -> str:
     return table(header, lines, ">" * len(header))
 
 
-def _draw(
+def draw(
     figure: Figure, rows: list[dict[str, Any]], all_verdicts: Mapping[str, Bottleneck | None]
 ) -> None:
     verdicts = {cache: each for cache, each in all_verdicts.items() if each is not None}
     caches = list(verdicts)
-    speed, *splits = plots.panels(figure, 1 + len(caches))
+    speed, *splits = figures.grid(figure, 1 + len(caches))
     places, workers = range(len(rows)), [str(row["workers"]) for row in rows]
-    for cache, colour, axes in zip(caches, (plots.ORANGE, plots.BLUE), splits, strict=False):
+    for cache, colour, axes in zip(caches, (figures.ORANGE, figures.BLUE), splits, strict=False):
         for key, name, style in (("", "trainmap", "o-"), ("bare_", "bare read", "s--")):
             rates = [row[cache][f"{key}bytes_per_second"] for row in rows]
             if None not in rates:

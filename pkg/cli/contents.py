@@ -1,4 +1,4 @@
-"""``trainmap info``."""
+"""What an input holds and how it is stored, as facts and in words."""
 
 from __future__ import annotations
 
@@ -18,11 +18,10 @@ from ..functors.h5.files import opened
 from ..functors.h5.names import _MOST_LISTED, _listing
 from ..functors.h5.stack import Stack
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.handles import close_files
 from ..functors.runtime.machine import format_bytes
+from ..functors.runtime.workspace import Workspace
 from .display import Answer, counted, printable, table
 from .inputs import Input
-from .invocation import Invocation
 
 # A part of the JSON document.
 Facts = dict[str, Any]
@@ -32,15 +31,15 @@ Span = tuple[int | str, int | str]
 _GAPS_SHOWN = 3
 
 
-def info(call: Invocation) -> Answer:
-    found = Input(call, call.paths)
+def describe(found: Input, every_key: bool) -> Answer:
+    flags = found.flags
     facts: Facts = {"kind": found.kind, "files": len(found.files)}
-    paths = call.paths if len(call.paths) <= 3 else [*call.paths[:3], "..."]
+    paths = flags.paths if len(flags.paths) <= 3 else [*flags.paths[:3], "..."]
     lines = [f"{' '.join(paths)}: {_KINDS[found.kind]}"]
     if found.kind in ("run", "hdf5"):
         lines[0] += f", {counted(len(found.files), 'file')}"
-    try:
-        if found.kind == "hdf5" and call.dataset is None:
+    with Workspace():
+        if found.kind == "hdf5" and flags.dataset is None:
             facts["fields"] = list(_datasets(found.files[0]))
             if len(found.files) > 1:
                 lines.append(f"datasets of {found.files[0]}; --dataset follows one through all")
@@ -50,9 +49,7 @@ def info(call: Invocation) -> Answer:
             source = tm.trains(found.run.data) if found.kind == "run" else found.main()
             facts |= _trains(source.train_ids)
             lines.append(_trains_in_words(facts))
-            facts["fields"] = list(_fields(source, every=call.all or found.kind != "run"))
-    finally:
-        close_files()
+            facts["fields"] = list(_fields(source, every=every_key or found.kind != "run"))
     if found.kind == "run":
         run = found.run
         named = {"detectors": list(run.detectors), "xgms": run.xgms, "motors": run.motors}

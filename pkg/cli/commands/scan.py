@@ -1,0 +1,117 @@
+"""``trainmap scan``."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import trainmap as tm
+
+from .. import values
+from ..display import Answer, counted
+from ..errors import UsageError
+from ..flags import flag, switch
+from ..reduction import CommandWork, Following
+from ..shared_flags import Auxiliary, Placing
+
+if TYPE_CHECKING:
+    from ..inputs import Input
+    from ..invocation import Invocation
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan(Placing, Auxiliary, Following):
+    """Make a pump-probe curve: on minus off against delay, normalised by I0."""
+
+    heading = "analysis"
+    examples = (
+        "proc/r0042 --aux raw/r0042 --plot",
+        "r0042 --motor DELAY --pattern on,off,dark -o curve.csv",
+    )
+
+    i0: str | None = flag("NAME", "a SOURCE,KEY or dataset (default: the only XGM)")
+    motor: str | None = flag("NAME", "a SOURCE,KEY or dataset (default: the one that moves)")
+    pattern: list[str | None] = flag(
+        "LABELS",
+        "on, off, dark or - for each frame in turn, or none if nothing is pumped",
+        values.pattern,
+        default="on,off",
+    )
+    slots: values.Choice = flag("RANGE", "the XGM's slot for each frame in turn", values.choice)
+    pulse_ids: list[int] | None = flag(
+        "LIST", "the detector's pulse ID for each slot, if frames are lost: 0:64:4", values.listed
+    )
+    per_pixel: bool = switch("keep the images, for a curve in each pixel")
+    bins: values.Bins | None = flag("LOW:HIGH:N", "instead of the motor's steps", values.bins)
+    tolerance: float | None = flag("X", "the motor's jitter within a step", values.positive)
+    absorption: bool = switch("take the difference of -log(on) and -log(off)")
+
+    def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
+        from ...kernels.analyses.scan import scan_analysis
+        from .. import delivery, geometry, selection
+        from ..inputs import for_each
+
+        frames = selection.corrected_frames(self, inputs, masked=False)
+        drawing = geometry.drawing(self.geometry, frames[0])
+        beside = for_each(inputs, lambda found: self._i0_and_delay(found.aux))
+        used = self._chosen_keys(inputs)
+        slow: dict[str, tm.Functor | str]
+        if len(inputs) == 1:
+            source, slow, field = frames[0], dict(beside[0]), None
+        else:  # Each run is joined on its own, since train IDs may recur in another.
+            runs = zip(frames, beside, strict=True)
+            source = selection.end_to_end(inputs, [tm.trains({"det": d, **b}) for d, b in runs])
+            slow, field = {name: name for name in beside[0]}, "det"
+        analysis = scan_analysis(
+            source,
+            slow["i0"],
+            slow["delay"],
+            pattern=None if self.pattern == ["none"] else self.pattern,
+            bins=self.bins and values.edges(self.bins),
+            tolerance=self.tolerance,
+            absorption=self.absorption,
+            slots=self.slots,
+            pulse_ids=self.pulse_ids,
+            per_pixel=self.per_pixel,
+            field=field,
+            mask_bits=0 if self.mask_bits == 0 else None,
+        )
+
+        def deliver(result: tm.Result) -> Answer:
+            result["scan"].attrs |= used
+            delays = counted(result["scan"].sizes["delay"], "delay")
+            headline = f"{delays} of {used['motor']}; I0 from {used['i0']}"
+            return delivery.deliver(self, call, result, drawing, headline, used)
+
+        return CommandWork(analysis, deliver)
+
+    def _i0_and_delay(self, slow: Input) -> dict[str, tm.Functor]:
+        if slow.kind != "run" and not (self.i0 and self.motor):
+            raise UsageError(
+                "Name the datasets with --i0 and --motor, as this is no European XFEL run."
+            )
+        xgms, motors = (slow.run.xgms, slow.run.motors) if slow.kind == "run" else ([], [])
+        found = {}
+        if self.i0:
+            found["i0"] = slow.beside(self.i0, "--i0", xgms)
+        else:
+            found["i0"] = slow.run.only("XGM", "--i0", xgms)
+        if self.motor:
+            found["delay"] = slow.beside(self.motor, "--motor", motors)
+        else:
+            found["delay"] = slow.run.only("motor", "--motor", slow.run.moving_motors())
+        return found
+
+    def _chosen_keys(self, inputs: Sequence[Input]) -> dict[str, str | None]:
+        """What serves as I0 and as the motor, which must be the same in every run."""
+        used = {}
+        for name, given in (("i0", self.i0), ("motor", self.motor)):
+            keys = {}
+            for found in inputs:
+                key = found.aux.run.chosen.get(f"--{name}") if found.aux.kind == "run" else given
+                keys[key] = f"{key} in {found.name}"
+            if len(keys) > 1:
+                raise UsageError(f"Choose one --{name} for all runs: {', '.join(keys.values())}.")
+            (used[name],) = keys
+        return used

@@ -1,0 +1,1 @@
+"""Pictures of results, for `Result.plot` and the command line. They need no display."""
