@@ -78,7 +78,8 @@ def _examples(lines: Iterable[str]) -> str:
 def _add_flags(parser: argparse.ArgumentParser, kind: type[Command]) -> list[str]:
     """Add each flag under the heading of the class that declares it, and give all spellings."""
     fields = {field.name: field for field in dataclasses.fields(kind)}
-    groups, spellings, operands = {}, [], []
+    groups = {"input": parser.add_argument_group("input")}
+    spellings, operands = [], []
     for part in (each for each in kind.__mro__ if issubclass(each, Command)):
         for name in [each for each in inspect.get_annotations(part) if each in fields]:
             if part.heading not in groups:

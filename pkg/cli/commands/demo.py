@@ -77,8 +77,8 @@ class Demo(Command):
             *notes,
             f"{len(chapters) - len(failed)} of {len(chapters)} checks passed in {seconds:.0f} s, "
             "which on a first run includes compiling.",
-            f"Throughput: {format_bytes(speed.throughput)}/s of raw frames corrected and summed, by "
-            f"{counted(speed.workers, 'worker')}.",
+            f"Throughput: {format_bytes(speed.throughput)}/s of raw frames corrected and summed, "
+            f"by {counted(speed.workers, 'worker')}.",
             f"wrote {picture}, and kept the runs in {folder}" if self.keep else f"wrote {picture}",
         ]
         facts = {"command": "demo", "passed": not failed, "checks": checks, "plot": picture}
