@@ -26,7 +26,12 @@ def drawing(path: str | None, source: tm.Functor, *, against_time: bool = False)
     if path != "example" and not os.path.exists(path.partition("::")[0]):
         raise Failure(f"--geometry {path} is no geometry file: it is absent.")
     geometry = _example(source) if path == "example" else path
-    return Drawing(Placement(geometry, described(source)), against_time)
+    frames = described(source)
+    placement = Placement(geometry, frames)
+    # A geometry that does not fit is refused before the work. Raw frames' planes have no place.
+    shape = frames.shape if len(frames.shape) < 4 else (frames.shape[0], *frames.shape[-2:])
+    placement.centres(shape, frames.modules)
+    return Drawing(placement, against_time)
 
 
 def _example(source: tm.Functor) -> object:

@@ -10,6 +10,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.arrays import Array
+from ..kernels.geometry.masks import read_mask
 from .errors import Failure, UsageError
 from .inputs import RUN, Input, described, for_each
 from .logs import log
@@ -145,8 +146,9 @@ def prepare(
         Whether to ignore ``--roi``.
     """
     roi = None if whole else flags.roi
-    uses_stored_mask = masked and flags.mask_bits is None and source.sibling(None, "mask")
-    mask = _mask_in(flags.mask)
+    has_mask = source.sibling(None, "mask") or described(source).bad_pixels is not None
+    uses_stored_mask = masked and flags.mask_bits is None and has_mask
+    mask = None if flags.mask is None else read_mask(flags.mask)
     # Constants and masks have the shape of whole frames, so the ROI comes after them.
     roi_first = flags.constants is None and mask is None
     if roi is not None and roi_first:
@@ -161,16 +163,6 @@ def prepare(
     if roi is not None and not roi_first:
         source = source.roi(roi)
     return source
-
-
-def _mask_in(path: str | None) -> Array | None:
-    if path is None:
-        return None
-    try:
-        # Mapping the file refuses a header that claims more than the file holds.
-        return np.asarray(np.lib.format.open_memmap(path, "r") != 0)
-    except (ValueError, TypeError, EOFError):
-        raise Failure(f"--mask {path} is no array of numbers from numpy.save.") from None
 
 
 def _joined(flags: Joining, found: Input, source: tm.Functor) -> tm.Functor:

@@ -19,8 +19,6 @@ from .flags import Command, flag, switch
 if TYPE_CHECKING:
     from ..kernels import Azimuthal, Constants
 
-# A photon's energy in keV times its wavelength in metres.
-_KEV_METRES = 1.239841984e-9
 _BACKENDS = ("processes", "threads", "serial", "mpi", "dask")
 
 
@@ -126,13 +124,14 @@ class Placing(Command):
 
 
 @dataclasses.dataclass(frozen=True)
-class Integrating(Placing):
+class Integrating(Placing, Correcting):
     heading = "integration"
 
     distance: float | None = flag("METRES", "unless the geometry has it", values.positive)
     wavelength: float | None = flag("METRES", "unless the geometry has it", values.positive)
     energy: float | None = flag("KEV", "the photon energy, instead", values.positive)
     npt: int = flag("N", "the number of radial bins", values.count, default=500)
+    sectors: int | None = flag("N", "make a cake, with so many bins of the azimuth", values.count)
     unit: str = flag("UNIT", "pyFAI's radial unit", default="q_nm^-1")
     radial_range: values.Interval = flag("LOW:HIGH", "in that unit", values.interval)
     polarization: float | None = flag("FACTOR", "pyFAI's polarisation factor", values.number)
@@ -143,20 +142,27 @@ class Integrating(Placing):
         if self.energy is not None and self.wavelength is not None:
             raise UsageError("Give --energy or --wavelength, not both.")
 
-    def integration(self, geometry: object) -> Azimuthal:
-        """The step for frames that are masked already."""
+    def integration(self, geometry: object, frames: tm.Field) -> Azimuthal:
+        from ..kernels.geometry.units import wavelength_of
+
         if geometry is None:
             raise UsageError("Give the --geometry: a .geom, a .poni or a NeXus master file.")
+        wavelength = self.wavelength
+        if self.energy is not None:
+            wavelength = wavelength_of(self.energy * 1e3, f"--energy {self.energy:g} keV")
+        # The frames are masked already, but a .geom file may name further masks in their files.
+        names_masks = str(geometry).lower().endswith(".geom") and frames.detector is None
         return tm.kernels.Azimuthal(
             geometry,
             self.npt,
             distance=self.distance,
-            wavelength=self.wavelength if self.energy is None else _KEV_METRES / self.energy,
+            wavelength=wavelength,
             unit=self.unit,
             radial_range=self.radial_range,
             polarization_factor=self.polarization,
             split=self.split,
-            mask_bits=0,
+            sectors=self.sectors,
+            mask_bits=None if names_masks and self.mask_bits is None else 0,
         )
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ..functors.columns.field import Field
 from . import analyses, curves, figures
 from .analyses import Panel
 from .images import Placement
-from .variables import VariablePanel
+from .variables import VariablePanel, pixel_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,6 +35,18 @@ class Drawing:
 
     placement: Placement = dataclasses.field(default_factory=Placement)
     against_time: bool = False
+
+    @classmethod
+    def of(cls, result: Mapping[Any, Dataset], geometry: object) -> Drawing:
+        """Take the result's largest images for the frames that the geometry is of."""
+        shapes = [
+            array.shape[-2:]
+            for dataset in result.values()
+            for array in dataset.values()
+            if array.ndim > 1 and set(array.dims[-2:]) <= set(pixel_axes(array))
+        ]
+        frames = Field(max(shapes, key=math.prod, default=()), np.dtype(float))
+        return cls(Placement(geometry, frames))
 
     def __call__(self, result: Mapping[Any, Dataset], figure: Figure) -> None:
         frames_first = sorted(result, key=lambda name: not _is_mean_frame(result[name]))

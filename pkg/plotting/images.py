@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import math
 import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,21 +20,33 @@ if TYPE_CHECKING:
     from matplotlib.cm import ScalarMappable
     from xarray import DataArray
 
-EMPTY = "#e8e8e8"
+_EMPTY = "#e8e8e8"
 _MOST_PIXELS = 520  # Larger images are averaged in blocks.
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Anything that `kernels.Azimuthal` takes as a geometry, or None, and the frames if known.
+    """Anything that `kernels.Azimuthal` takes as a geometry, or None, and the frames that it is of.
 
-    The frames' description tells what a result does not: which region of the detector they are.
+    The frames' description may tell what a result does not: which region of the detector they are.
     """
 
     geometry: object = None
     frames: Field | None = None
 
-    def centres(self, shape: tuple[int, ...], modules: list[int] | None) -> Array:
+    def is_for(self, shape: tuple[int, ...]) -> bool:
+        """Whether an image has such frames' pixels, and not, say, those of a small region."""
+        if self.geometry is None:
+            return False
+        return self.frames is None or self.frames.shape[-2:] == shape[-2:]
+
+    @property
+    def x_grows_leftwards(self) -> bool:
+        """Looking along the beam, as all conventions but pyFAI's have it."""
+        is_poni = str(self.geometry).lower().endswith(".poni")
+        return not (is_poni or hasattr(self.geometry, "integrate1d"))
+
+    def centres(self, shape: tuple[int, ...], modules: Sequence[int] | None) -> Array:
         """The x, y and z of each pixel of such an image, in metres."""
         # Geometries are read in a layer above, which is needed only once a user has given one.
         matching = importlib.import_module("trainmap.kernels.geometry.matching")
@@ -47,11 +60,11 @@ def image(axes: Axes, array: DataArray, name: str, placement: Placement) -> None
     """A labelled array of two axes, or of three with modules along the first."""
     values = np.asarray(array, np.float32)
     modules = array["module"].values.tolist() if "module" in array.dims else None
-    if placement.geometry is not None:
+    if placement.is_for(values.shape):
         values, extent = _assembled(values, placement.centres(values.shape, modules) * 1e3)
         drawn = axes.imshow(values, extent=extent, origin="lower")
         axes.set(xlabel="x (mm)", ylabel="y (mm)")
-        axes.invert_xaxis()  # Looking along the beam, x grows to the left.
+        axes.xaxis.set_inverted(placement.x_grows_leftwards)
     else:
         values = _side_by_side(axes, values, array, modules)
         rows, columns = values.shape
@@ -74,7 +87,7 @@ def colour(
         low = -high
         drawn.set_cmap("RdBu_r")
     drawn.set_clim(low, high)
-    axes.set_facecolor(EMPTY)
+    axes.set_facecolor(_EMPTY)
     axes.figure.colorbar(drawn, cax=axes.inset_axes((1.03, 0, 0.04, 1)), label=name)
 
 

@@ -112,14 +112,14 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         >>> [axes.get_title("left") for axes in result.plot("r42.png").axes]
         ['image/mean', 'image/std']
         """
-        from ..plotting import drawing, figures, images
+        from ..plotting import drawing, figures
 
         with figures.new_figure() as own:
             if figure is None:
                 figure = own
             elif figure.get_layout_engine() is None:
                 figure.set_layout_engine("constrained")
-            drawing.Drawing(images.Placement(geometry))(self, figure)
+            drawing.Drawing.of(self, geometry)(self, figure)
             if path is not None:
                 figures.save(figure, path, overwrite)
         return figure

@@ -39,12 +39,13 @@ class AzimuthalCommand(Integrating, Following):
         from ...kernels.analyses.mean_image import with_mean_image
         from ...kernels.analyses.profile import profile_analysis
         from .. import delivery, geometry, selection
+        from ..inputs import described
 
         sources = selection.corrected_frames(self, inputs, masked=True)
         drawing = geometry.drawing(self.geometry, sources[0])
         analysis = profile_analysis(
             selection.end_to_end(inputs, sources),
-            self.integration(drawing.placement.geometry),
+            self.integration(drawing.placement.geometry, described(sources[0])),
             per_frame=self.per_frame,
             also={"image": tm.Sum()},
         )

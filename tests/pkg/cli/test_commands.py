@@ -199,6 +199,46 @@ def test_azimuthal_with_a_poni_file(cli):
     assert result["frames"]["intensity"].shape == (5, 12) and is_picture("azimuthal-a.png")
 
 
+def test_sectors_make_a_cake_and_a_wrong_energy_is_refused(cli):
+    module = pytest.importorskip("pyFAI.integrator.azimuthal")
+    place = {"dist": 0.1, "poni1": 1.03e-3, "poni2": 2.02e-3, "pixel1": 1e-4, "pixel2": 1e-4}
+    integrator = module.AzimuthalIntegrator(wavelength=1e-10, **place)
+    integrator.save("a.poni")
+    frames = np.random.default_rng(0).random((2, 32, 40))
+    stack("a.h5", frames)
+    words = ["azimuthal", "a.h5", "--geometry", "a.poni", "--npt", 6, "--backend", "serial"]
+    cli(*words, "--energy", 9300, ok=False).refused(1, "--energy 9300 keV")
+    cli(*words, "--sectors", 4, "--plot")
+    expected = integrator.integrate2d(frames.mean(axis=0), 6, 4, method=("no", "csr", "cython"))
+    cake = tm.load("azimuthal-a.h5")["profile"]["intensity"]
+    np.testing.assert_allclose(cake.fillna(0).transpose("chi", "q"), expected.intensity, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["m.npy", "m.edf", "m.tif", "m.h5", "m.h5::/a/b"])
+def test_a_mask_in_any_format(cli, name):
+    mask = np.array([[0, 1, 0], [0, 0, 4]], np.uint8)
+    if name.endswith(".npy"):
+        np.save(name, mask)
+    elif ".h5" in name:
+        with h5py.File("m.h5", "w") as file:
+            file["a/b"] = mask
+    else:
+        pytest.importorskip("fabio.edfimage").EdfImage(mask).convert(name[2:]).write(name)
+    stack("a.h5", np.ones((5, 2, 3)))
+    words = ["reduce", "a.h5", "--count", "--mask", name, "--backend", "serial"]
+    found = cli(*words, "--json").json["result"]["count"]["count"]["values"]
+    assert found == [[5, 0, 5], [5, 5, 0]]
+    cli(*words, "-o", name.partition(":")[0], "--force", ok=False).refused(1, "is an input")
+
+
+def test_the_mean_frame_leaves_out_what_the_file_calls_bad(cli):
+    with h5py.File("a.h5", "w") as file:
+        file["entry/data/data"] = np.ones((8, 1, 2), "u4")
+        file["entry/instrument/detector/pixel_mask"] = np.array([[0, 8]], "u4")
+    found = cli("hits", "a.h5", "--dataset", "entry/data/data", "--backend", "serial", "--json")
+    assert found.json["result"]["image"]["mean"]["values"] == [[1, None]]
+
+
 def test_azimuthal_with_a_crystfel_file(cli):
     pytest.importorskip("pyFAI")
     geometry = pytest.importorskip("extra_geom").AGIPD_1MGeometry.example()

@@ -4,6 +4,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import h5py
+import numpy as np
 import pytest
 import xarray
 from arriving import Arriving
@@ -53,7 +55,11 @@ def test_outputs_are_replaced_as_data_arrives_and_stay_after_an_interrupt(tmp_pa
     words = ["hits", "live", "--follow", "--plot", "--window", "8", "--backend", "serial"]
     output, plot = tmp_path / "hits-live.h5", tmp_path / "hits-live.png"
     with subprocess.Popen(
-        [*PROGRAM, *words], cwd=tmp_path, stderr=subprocess.PIPE, text=True
+        [*PROGRAM, *words],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # It may be ignored here.
     ) as process:
         try:
             versions = []
@@ -67,6 +73,23 @@ def test_outputs_are_replaced_as_data_arrives_and_stay_after_an_interrupt(tmp_pa
         finally:
             process.kill()
     assert versions[0] != versions[1] == plot.read_bytes()
+
+
+@pytest.mark.parametrize("picture", ["sum.png", "sum.pdf", "sum.svg"])
+def test_a_follower_that_resumes_replaces_its_own_files_and_no_others(cli, picture):
+    with h5py.File("data (0).h5", "w") as file:
+        file["x"] = np.ones((4, 3))
+    job = ["reduce", "data*.h5", "--dataset", "x", "--backend", "serial"]
+    follow = ["--follow", "--idle", "0", "--checkpoint", "job"]
+    others = ["other.h5", f"other{Path(picture).suffix}"]
+    cli(*job, "--max", *follow, "-o", others[0], "--plot", others[1])
+    Path("job").unlink()
+    before = [Path(name).read_bytes() for name in others]
+    cli(*job, "--sum", *follow, "-o", "sum.h5", "--plot", picture)
+    cli(*job, "--sum", *follow, "-o", "sum.h5", "--plot", picture, "--every", 0)
+    for flag, name in zip(("-o", "--plot"), others, strict=True):
+        cli(*job, "--sum", *follow, flag, name, ok=False).refused(1, name, "--force")
+    assert [Path(name).read_bytes() for name in others] == before
 
 
 @pytest.mark.parametrize(

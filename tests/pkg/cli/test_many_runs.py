@@ -1,6 +1,7 @@
 """Commands on several runs at once, joins by ID, and hits that leave as a CXI file."""
 
 import os
+import shutil
 from pathlib import Path
 
 import h5py
@@ -48,6 +49,13 @@ def test_runs_that_do_not_go_together_are_refused(cli, runs):
     cli("reduce", first, second, "--train-ids", "7", *count, ok=False).refused(2, "runs")
     cli("scan", first, second, "--aux", first, ok=False).refused(2, "an --aux for each")
     cli("dark", first, second, ok=False).refused(2, "--medium")
+
+
+def test_an_error_names_its_run(cli, runs):
+    shutil.copytree(runs[1].folder, "r0757", ignore=shutil.ignore_patterns("*DA01*"))
+    cli("scan", runs[0].folder, "r0757", ok=False).refused(1, "no XGM", "r0757")
+    words = ["--sum", "--join", "delay=DELAY"]
+    cli("reduce", runs[0].folder, "r0757", *words, ok=False).refused(2, "no source", "r0757")
 
 
 @pytest.mark.parametrize("command", ["hits", "scan", "scan --pattern none --per-pixel"])

@@ -80,7 +80,7 @@ def test_the_examples_in_the_help_and_the_manual_parse(cli):
         ("reduce a.h5 --histogram 0:1:99999999999", 2, "LOW:HIGH:N"),
         ("reduce a.h5 --sum --dataset frame", 1, "'/frames'"),
         ("reduce a.h5 --sum --by cell", 1, "no field 'cell'"),
-        ("reduce a.h5 --sum --mask a.h5", 1, "numpy.save"),
+        ("reduce a.h5 --sum --mask a.h5::/mask", 1, "no dataset /mask"),
         ("reduce b.h5 --sum", 1, "b.h5 does not exist"),
         ("reduce . --sum", 2, "pattern"),
         ("reduce a.h5 --sum --scheduler a.h5", 1, "Dask|scheduler file"),
@@ -123,6 +123,24 @@ def test_outputs_are_checked_before_any_work(cli, data, corrected):
     cli(*words, "-o", "old.h5", "--force")
     assert tm.load("old.h5")["data"]["value"].size == 6
     cli(*words, "--log-file", "old.h5", ok=False).refused(1, "not a log")
+
+
+@pytest.mark.parametrize(("flag", "name"), [("-o", "r.h5"), ("--plot", "r.png")])
+def test_a_file_that_appears_during_the_work_stays(cli, data, flag, name):
+    script(f"kernel = lambda *train: open({name!r}, 'w').write('mine')")
+    cli("run", "a.py", data, flag, name, "--backend", "serial", ok=False).refused(1, "--force")
+    assert Path(name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("words", ["reduce --write", "hits --cxi"])
+def test_a_checkpoint_is_no_licence_to_replace_a_file(cli, words):
+    with h5py.File("a.h5", "w") as file:
+        file["frames"] = np.ones((6, 2, 2))
+    Path("mine.h5").write_text("mine")
+    command, flag = words.split()
+    job = [command, "a.h5", "--checkpoint", "job", "--backend", "serial", flag]
+    cli(*job, "mine.h5", ok=False).refused(1, "mine.h5")
+    assert Path("mine.h5").read_text() == "mine"
 
 
 def test_a_linked_file_is_an_input_too(cli, data):
