@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from .._version import VERSION
-from .commands import azimuthal, bench, dark, demo, hits, info, reduce, run, scan
+from .commands import azimuthal, bench, credentials, dark, demo, hits, info, reduce, run, scan
 from .errors import UsageError
 from .flags import Command, spelt
 
@@ -25,6 +25,7 @@ COMMANDS: dict[str, type[Command]] = {
     "run": run.RunCommand,
     "bench": bench.BenchCommand,
     "demo": demo.Demo,
+    "credentials": credentials.Credentials,
 }
 _EXAMPLES = [
     "demo",
