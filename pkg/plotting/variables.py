@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from . import curves, images
 from .figures import GREY, label, text
 
@@ -65,7 +63,7 @@ class VariablePanel:
             if array.ndim == 1:
                 curves.line(axes, array, self.name, error)
             else:
-                few = array.dims[int(np.argmin(array.shape))]
+                few = next(dim for dim in array.dims if array.sizes[dim] <= _MOST_LINES)
                 curves.family(axes, array, self.name, error, few)
             if self.signed:
                 axes.axhline(0, color=GREY, linewidth=0.6)
