@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,9 @@ import trainmap as tm
 
 from ..functors.runtime.arrays import Array
 from ..plotting import figures
+from ..results.table import is_for_combining
 from . import display, parser
-from .errors import UsageError
+from .errors import Failure, UsageError
 from .flags import Command
 from .invocation import Invocation
 from .logs import log
@@ -47,11 +49,7 @@ def deliver(
         dataset.attrs["command"] = call.line
     log.info("%s", result.report)
     if command.output is not None:
-        saved = result
-        if command.writes_table and table is not None:
-            saved = tm.Result({table: result[table]}, result.report)
-        with call.outputs.writing(command.output) as overwrite:
-            saved.save(command.output, overwrite=overwrite)
+        _save(command, call, command.output, result, table)
     if command.plot is not None:
         try:
             with figures.new_figure(f"{command.name}: {command.title}") as figure:
@@ -70,7 +68,7 @@ def deliver(
         _row(f"{name}/{key}", datasets[name][key])
         for name, dataset in result.items()
         for key in dataset.data_vars
-        if not _is_for_combining(dataset, str(key))
+        if not is_for_combining(dataset, key)
     ]
     written = [path for flag, path in command.files("output") if flag != "--checkpoint"]
     lines = [
@@ -84,6 +82,25 @@ def deliver(
     report = dataclasses.asdict(result.report) | {"throughput": result.report.throughput}
     document = {"command": command.name, "output": command.output, "plot": command.plot, **facts}
     return display.Answer(document | {"result": datasets, "report": report}, "\n".join(lines))
+
+
+def _save(
+    command: Saving, call: Invocation, path: str, result: tm.Result, table: str | None
+) -> None:
+    saved = result
+    if command.writes_table and table is not None:
+        saved = tm.Result({table: result[table]}, result.report)
+    try:
+        with call.outputs.writing(path) as overwrite:
+            saved.save(path, overwrite=overwrite)
+    except ValueError as error:
+        if command.writes_table:  # Only the result shows that it is no table, and it took work.
+            other = f"{os.path.splitext(path)[0]}.h5"
+            with contextlib.suppress(OSError, Failure):
+                call.outputs.claim("the result", other)
+                result.save(other)
+                error.add_note(f"It is now saved as {other}.")
+        raise
 
 
 def command_in(path: str) -> Command | None:
@@ -100,12 +117,6 @@ def command_in(path: str) -> Command | None:
         if isinstance(line, str) and line.startswith("trainmap "):
             return parser.parse(shlex.split(line)[1:])
     return None
-
-
-def _is_for_combining(dataset: xarray.Dataset, name: str) -> bool:
-    """Whether a variable is one of the sums that a scan keeps, which would crowd the table."""
-    sums = ("_numerator", "_denominator", "_slope", "_squares", "_residual")
-    return dataset.attrs.get("reducer") == "scan" and name.endswith(sums)
 
 
 def _summary(variable: xarray.Variable) -> dict[str, Any]:

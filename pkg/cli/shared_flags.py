@@ -199,6 +199,7 @@ class Running(Command):
 class Saving(Paths):
     heading = "output"
     always_saves: ClassVar[bool] = True
+    saves_result: ClassVar[bool] = True
 
     output: str | None = flag(
         "FILE",
@@ -219,13 +220,20 @@ class Saving(Paths):
         super().__post_init__()
         if self.plot and Path(self.plot).suffix.lower() not in FORMATS:
             raise UsageError(f"--plot {self.plot} must end in {', '.join(FORMATS)}.")
+        if self.output is not None and self.saves_result:
+            from ..results.files import check_name
+
+            try:
+                check_name(self.output)
+            except ValueError as error:
+                raise UsageError(f"--output {self.output}: {error}") from None
 
     def forces(self) -> bool:
         return self.force
 
     @property
     def writes_table(self) -> bool:
-        return self.output is not None and self.output.lower().endswith(".csv")
+        return self.output is not None and self.output.lower().endswith((".csv", ".tsv"))
 
     def with_default_names(self) -> Self:
         stem = re.sub(r"[*?\[\]]", "", f"{self.name}-{self.title}")

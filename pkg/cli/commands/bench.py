@@ -25,7 +25,7 @@ class BenchCommand(Joining, Saving):
     """Measure throughput on your data, and tell what limits it."""
 
     heading = "analysis"
-    always_saves = False
+    always_saves = saves_result = False
     examples = ("r0042 --plot bench.png", "r0042 --script analysis.py --workers 8,16,32 --json")
 
     script: str | None = flag("FILE", "as for 'trainmap run' (default: a sum)", role="input")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,9 +12,9 @@ import trainmap as tm
 from .. import values
 from ..display import Answer, counted
 from ..errors import UsageError
-from ..flags import flag, switch
+from ..flags import flag, spelt, switch
 from ..reduction import CommandWork, Following
-from ..shared_flags import Auxiliary, Placing
+from ..shared_flags import Auxiliary, Integrating
 
 if TYPE_CHECKING:
     from ..inputs import Input
@@ -21,13 +22,14 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Scan(Placing, Auxiliary, Following):
+class Scan(Integrating, Auxiliary, Following):
     """Make a pump-probe curve: on minus off against delay, normalised by I0."""
 
     heading = "analysis"
     examples = (
         "proc/r0042 --aux raw/r0042 --plot",
         "r0042 --motor DELAY --pattern on,off,dark -o curve.csv",
+        "r0042 --geometry agipd.geom --npt 200 --normalise 12:18 --outliers 5 --plot",
     )
 
     i0: str | None = flag("NAME", "a SOURCE,KEY or dataset (default: the only XGM)")
@@ -46,14 +48,39 @@ class Scan(Placing, Auxiliary, Following):
     bins: values.Bins | None = flag("LOW:HIGH:N", "instead of the motor's steps", values.bins)
     tolerance: float | None = flag("X", "the motor's jitter within a step", values.positive)
     absorption: bool = switch("take the difference of -log(on) and -log(off)")
+    outliers: float | None = flag("N", "leave out frames so many deviations off", values.positive)
+    profiles: bool = switch("integrate each frame first, for a map against q and delay")
+    normalise: values.Interval = flag(
+        "LOW:HIGH", "divide each profile by its own signal there, and not by I0", values.interval
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.normalise is not None and self.i0 is not None:
+            raise UsageError("Give --normalise or --i0, not both.")
+        if not self._integrates:
+            for name, default in _integration_defaults().items():
+                if getattr(self, name) != default:
+                    raise UsageError(f"{spelt(name)} goes with --profiles or --normalise.")
+
+    @property
+    def _integrates(self) -> bool:
+        return self.profiles or self.normalise is not None or self.sectors is not None
+
+    def settings(self) -> dict[str, object]:
+        unused = [] if self._integrates else [spelt(name) for name in _integration_defaults()]
+        return {name: value for name, value in super().settings().items() if name not in unused}
 
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
         from ...kernels.analyses.scan import scan_analysis
         from .. import delivery, geometry, selection
-        from ..inputs import for_each
+        from ..inputs import described, for_each
 
-        frames = selection.corrected_frames(self, inputs, masked=False)
+        frames = selection.corrected_frames(self, inputs, masked=self._integrates)
         drawing = geometry.drawing(self.geometry, frames[0])
+        if self._integrates:
+            step = self.integration(drawing.placement.geometry, described(frames[0]))
+            frames = [each.apply_frames(step).select("intensity") for each in frames]
         beside = for_each(inputs, lambda found: self._i0_and_delay(found.aux))
         used = self._chosen_keys(inputs)
         slow: dict[str, tm.Functor | str]
@@ -65,29 +92,33 @@ class Scan(Placing, Auxiliary, Following):
             slow, field = {name: name for name in beside[0]}, "det"
         analysis = scan_analysis(
             source,
-            slow["i0"],
+            slow.get("i0"),
             slow["delay"],
             pattern=None if self.pattern == ["none"] else self.pattern,
             bins=self.bins and values.edges(self.bins),
             tolerance=self.tolerance,
             absorption=self.absorption,
+            normalise=self.normalise,
+            outliers=self.outliers,
             slots=self.slots,
             pulse_ids=self.pulse_ids,
-            per_pixel=self.per_pixel,
+            per_pixel=self.per_pixel or self._integrates,
             field=field,
             mask_bits=0 if self.mask_bits == 0 else None,
         )
 
         def deliver(result: tm.Result) -> Answer:
-            result["scan"].attrs |= used
+            result["scan"].attrs |= {name: key for name, key in used.items() if key is not None}
             delays = counted(result["scan"].sizes["delay"], "delay")
-            headline = f"{delays} of {used['motor']}; I0 from {used['i0']}"
+            headline = f"{delays} of {used['motor']}"
+            if used["i0"] is not None:
+                headline += f"; I0 from {used['i0']}"
             return delivery.deliver(self, call, result, drawing, headline, used)
 
         return CommandWork(analysis, deliver)
 
     def _i0_and_delay(self, slow: Input) -> dict[str, tm.Functor]:
-        if slow.kind != "run" and not (self.i0 and self.motor):
+        if slow.kind != "run" and not ((self.i0 or self.normalise) and self.motor):
             raise UsageError(
                 "Name the datasets with --i0 and --motor, as this is no European XFEL run."
             )
@@ -95,7 +126,7 @@ class Scan(Placing, Auxiliary, Following):
         found = {}
         if self.i0:
             found["i0"] = slow.beside(self.i0, "--i0", xgms)
-        else:
+        elif self.normalise is None:
             found["i0"] = slow.run.only("XGM", "--i0", xgms)
         if self.motor:
             found["delay"] = slow.beside(self.motor, "--motor", motors)
@@ -115,3 +146,8 @@ class Scan(Placing, Auxiliary, Following):
                 raise UsageError(f"Choose one --{name} for all runs: {', '.join(keys.values())}.")
             (used[name],) = keys
         return used
+
+
+def _integration_defaults() -> dict[str, object]:
+    plain = Integrating()
+    return {name: getattr(plain, name) for name in inspect.get_annotations(Integrating)}

@@ -1,5 +1,6 @@
 """Each command gives the right numbers."""
 
+import csv
 import shutil
 import textwrap
 from pathlib import Path
@@ -249,6 +250,41 @@ def test_azimuthal_with_a_crystfel_file(cli):
     peak = float(tm.load("azimuthal-r.h5")["profile"]["intensity"].idxmax())
     planted = 4 * np.pi / (1.23984 / 9.3) * np.sin(np.arctan(truth.ring_spacing / 0.2) / 2)
     assert peak == pytest.approx(planted, abs=0.25) and is_picture("azimuthal-r.png")
+
+
+def test_a_scan_of_profiles_is_normalised_and_leaves_out_ice(cli):
+    module = pytest.importorskip("pyFAI.integrator.azimuthal")
+    place = {"dist": 0.1, "poni1": 0, "poni2": 0, "pixel1": 1e-3, "pixel2": 1e-3}
+    module.AzimuthalIntegrator(wavelength=1e-10, **place).save("a.poni")
+    random, delay = np.random.default_rng(0), np.arange(60.0) // 20
+    frames = random.normal(1, 1e-3, (60, 2, 16, 16))
+    frames[:, 0, :4, :4] *= 1 + 0.1 * delay[:, None, None]  # The pump changes the lowest q.
+    frames *= random.uniform(1, 3, (60, 2, 1, 1))
+    frames[7, 1, :4, :4] *= 50
+    stack("a.h5", frames.reshape(120, 16, 16), delay=delay)
+    words = ["scan", "a.h5", "--dataset", "frames", "--rows-per-train", 2, "--motor", "delay"]
+    words += ["--geometry", "a.poni", "--npt", 6, "--backend", "serial"]
+    cli(*words, ok=False).refused(2, "--npt goes with --profiles")
+    cli(*words, "--normalise", "6:12", "--outliers", 8, "--plot")
+    curve = tm.load("scan-a.h5")["scan"]
+    np.testing.assert_allclose(curve["ratio"].isel(q=0), [1, 1.1, 1.2], atol=3e-3)
+    np.testing.assert_allclose(curve["difference"].isel(q=4), 0, atol=3e-3)
+    assert curve["off_count"].isel(q=0).values.tolist() == [19, 20, 20]
+
+
+def test_a_curve_goes_into_a_table_and_an_image_is_not_lost(cli, corrected):
+    cli("scan", corrected.folder, "-o", "curve.csv", "--backend", "serial")
+    with open("curve.csv", encoding="utf-8-sig") as file:
+        delays = [float(row["delay"]) for row in csv.DictReader(file)]
+    assert delays == pytest.approx(corrected.delays, abs=0.01)
+    stack("a.h5", np.ones((5, 2, 3)))
+    words = ["a.h5", "--backend", "serial"]
+    cli("hits", *words, "-o", "hits.csv")
+    assert len(Path("hits.csv").read_bytes().splitlines()) == 6
+    cli("reduce", *words, "--sum", "-o", "sum.csv", ok=False).refused(1, "no table", "as sum.h5")
+    assert not Path("sum.csv").exists() and tm.load("sum.h5")["sum"]["sum"].max() == 5
+    cli("reduce", *words, "--sum", "-o", "a.csv", "--force", ok=False).refused(1, "no table")
+    assert h5py.File("a.h5")["frames"].shape == (5, 2, 3)
 
 
 def test_a_kernel_alone_is_collected(cli):

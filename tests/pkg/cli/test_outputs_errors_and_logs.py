@@ -74,6 +74,8 @@ def test_the_examples_in_the_help_and_the_manual_parse(cli):
         ("reduce a.h5 --sum --memory 10", 1, "memory"),
         ("reduce a.h5 --sum --backend dask", 2, "--scheduler"),
         ("reduce a.h5 --sum --plot a.txt", 2, ".png"),
+        ("reduce a.h5 --sum -o a.xlsx", 2, ".csv"),
+        ("dark a.h5 -o a.csv", 2, "no table"),
         ("reduce a.h5 --sum --source x", 2, "--source"),
         ("reduce a.h5 --sum --gain 3", 2, "--constants"),
         ("reduce a.h5 --max --weights data", 2, "--max"),
