@@ -91,7 +91,7 @@ class PashaContext(pasha.ProcessContext):  # type: ignore[misc]
             if type(wrapped) is pasha.ExtraDataFunctor:
                 report = _map_extra_data(call, kernel, wrapped.obj)
             elif isinstance(wrapped, Functor):
-                # Under pasha, an ordinary array is a worker's scratch space, and draws no warning.
+                # Under pasha, an ordinary array is a worker's scratch space.
                 report = run_map(call, kernel, wrapped, watch_writes=False)
             else:
                 report = run_foreign(call, kernel, wrapped, self._shares(wrapped), as_given=True)

@@ -19,7 +19,9 @@ from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
+from ..runtime.workspace import current
 from .absent import KeepsAbsent
+from .mixed_rows import RowTrials, Trials
 from .outputs import ModuleTotals, Outputs, Results, checked
 from .regions import Cutting, Function, is_built_in
 from .step import Step, emit_call
@@ -166,6 +168,20 @@ class FrameCall(Column):
         self, function: Function, arrays: Mapping[Name, Array], *, private: bool = False
     ) -> object:
         """What the function returns for these rows. If they are `private`, no one else has them."""
+        if self.is_plain_function:
+            self._try_for_mixing(function, arrays)
+        return self._call(function, arrays, private)
+
+    def _try_for_mixing(self, function: Function, arrays: Mapping[Name, Array]) -> None:
+        def on_pair(pair: Mapping[Name, Array]) -> Results:
+            return checked(self._call(function, pair, True), 2)
+
+        trials = current.memos[Trials]
+        if self.cutting not in trials:
+            trials[self.cutting] = RowTrials()
+        trials[self.cutting].see(arrays, on_pair, self.cutting.function)
+
+    def _call(self, function: Function, arrays: Mapping[Name, Array], private: bool) -> object:
         data: Any = arrays[self.main]
         if self.as_dict:
             data = {name: arrays[name] for name in self.names}

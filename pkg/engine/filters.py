@@ -132,6 +132,9 @@ class _FilterJob(Job):
     shares: list[Array]
     costs: Array
 
+    def runs(self) -> list[object]:
+        return [self.dropped]
+
     def run(self, task: Task, worker: Worker) -> None:
         def test(trains: Selection) -> None:
             worker.emit(Dropped(trains.index[flags(self.dropped, trains)].tolist()))

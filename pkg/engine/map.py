@@ -23,7 +23,6 @@ from ..workers.driver import Driver
 from ..workers.job import DONE, Job, Worker
 from ..workers.messages import Dropped, Task
 from .call import Call
-from .lost_writes import Captured
 
 _SHARES = 128
 _SHARE_BYTES = 256 << 20
@@ -31,15 +30,13 @@ _SHARE_BYTES = 256 << 20
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class KernelJob(Job):
+    """A job that calls a kernel. pasha's programs keep pasha's rules, without `watch_writes`."""
+
     kernel: Callable[..., object]
-    captured: Captured | None = None
+    watch_writes: bool
 
-    def after_shipping(self) -> None:
-        self.captured = Captured(self.kernel)
-
-    def after_shares(self) -> None:
-        if self.captured is not None:
-            self.captured.warn_of_writes()
+    def runs(self) -> list[object]:
+        return [self.kernel] if self.watch_writes else []
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -55,6 +52,9 @@ class MapJob(KernelJob):
     costs: Array
     most: int
     decoded_bytes: int
+
+    def runs(self) -> list[object]:
+        return [*self.bundle.used(), *super().runs()]
 
     def run(self, task: Task, worker: Worker) -> dict[str, int]:
         """Gives what the steps have counted."""
@@ -127,7 +127,7 @@ def run_map(
         skips=options.skips,
         replayable=idempotent,
         kernel=kernel,
-        captured=Captured(kernel) if watch_writes and call.backend.forks else None,
+        watch_writes=watch_writes,
         bundle=bundle,
         positions=positions,
         bounds=bounds,
@@ -221,7 +221,7 @@ def run_foreign(
         seed=call.options.seed,
         replayable=idempotent,
         kernel=kernel,
-        captured=Captured(kernel) if call.backend.forks and not as_given else None,
+        watch_writes=not as_given,
         functor=functor,
         shares=shares,
         as_given=as_given,

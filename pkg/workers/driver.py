@@ -22,6 +22,7 @@ While a task runs, its `Skipped` and `Dropped` events go into the `Ledger`, and 
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import heapq
 from collections.abc import Iterable, Sequence
@@ -34,6 +35,7 @@ from .job import Job
 from .logs import LogDelivery
 from .messages import NO_TRAIN, Dropped, Event, Failed, Logged, Lost, Outcome, Skipped, Task, Warned
 from .options import Options
+from .own_code.guard import Guard
 from .progress import Bar
 from .retries import RetryRules, Verdict, after_loss, next_attempt
 
@@ -86,6 +88,7 @@ class Driver:
     """
 
     _pool: Pool  # The job's workers, which exist inside the context.
+    _exits: contextlib.ExitStack
 
     def __init__(
         self,
@@ -128,8 +131,23 @@ class Driver:
         self._bar = Bar(progress, total=sum(job.sizes), done=sum(job.sizes[:first]))
 
     def __enter__(self) -> Self:
-        self._pool = self._backend.start(self._job, self._workers)
+        with contextlib.ExitStack() as exits:
+            self._guard_users_code(exits)
+            self._pool = self._backend.start(self._job, self._workers)
+            exits.callback(self._bar.close)
+            self._exits = exits.pop_all()
         return self
+
+    def _guard_users_code(self, exits: contextlib.ExitStack) -> None:
+        """Refuse what can be seen to go wrong. A cluster's workers make their own guards."""
+        job, backend = self._job, self._backend
+        if not backend.shares_memory:
+            return
+        guard = Guard(job.runs(), job.ids)
+        guard.refuse_races(min(backend.workers, len(job.sizes)), forks=backend.forks)
+        if backend.forks:
+            guard.before_forks(exits)
+            job.guard = guard
 
     def __exit__(
         self,
@@ -143,13 +161,15 @@ class Driver:
             ending = Ending.FINISHED
         else:  # Ctrl-C, a dead worker, or a caller that has left its loop.
             ending = Ending.AT_ONCE
-        try:
-            self._pass_on_logs(self._pool.stop(ending))
+        with self._exits:
+            last_events = self._pool.stop(ending)
+            self._pass_on_logs(last_events)
             if kind is not None:
                 for event in self._held_logs:
                     self._logs.deliver(event)
-        finally:
-            self._bar.close()
+            for failed in last_events:  # A worker's last check has found a lost write.
+                if isinstance(failed, Failed) and ending is Ending.FINISHED:
+                    raise failed.exception()
 
     @property
     def finished(self) -> bool:

@@ -5,6 +5,10 @@ from __future__ import annotations
 import dataclasses
 import pickle
 import traceback
+from types import TracebackType
+
+from ..functors.errors import DataError
+from ..functors.fingerprint.reach import library
 
 
 class WorkerDied(RuntimeError):
@@ -16,7 +20,7 @@ class TrainTimeout(WorkerDied, TimeoutError):
 
 
 class KernelError(RuntimeError):
-    """Stands for a kernel's exception that cannot travel between processes, or a `SystemExit`."""
+    """A kernel's or step's writes would be lost, or its exception cannot reach the caller."""
 
 
 class WorkerTraceback(Exception):
@@ -30,6 +34,27 @@ def summary(error: BaseException) -> str:
     except Exception:
         text = "<no text>"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _from_users_code(error: BaseException) -> TracebackType | None:
+    """The traceback without the engine's frames that led to the user's own.
+
+    An error that explains itself needs none of them. Any other keeps them, for a bug report.
+    """
+    trace = error.__traceback__
+    while trace is not None:
+        if library(trace.tb_frame.f_globals.get("__name__")) is None:
+            return trace
+        trace = trace.tb_next
+    if isinstance(error, DataError | KernelError) or isinstance(error.__cause__, WorkerTraceback):
+        return None
+    return error.__traceback__
+
+
+def hide_engine(error: BaseException | None) -> None:
+    """Shorten the traceback of an error that is leaving a call."""
+    if isinstance(error, Exception):
+        error.__traceback__ = _from_users_code(error)
 
 
 def stand_in(text: str, notes: list[str]) -> KernelError:
@@ -64,7 +89,8 @@ class Packed:
         except Exception:
             pickled = None
         notes = list(map(str, getattr(error, "__notes__", ())))
-        return cls(pickled, summary(error), notes, "".join(traceback.format_exception(error)))
+        lines = traceback.format_exception(type(error), error, _from_users_code(error))
+        return cls(pickled, summary(error), notes, "".join(lines))
 
     def unpack(self) -> BaseException:
         """The exception itself if it can be rebuilt, with the worker's traceback as its cause."""

@@ -15,8 +15,10 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.clock import clock
 from ..functors.runtime.scope import Scope
 from ..functors.runtime.workspace import current
+from ..functors.steps.mixed_rows import MixedRowsError
 from .errors import Packed, stand_in, summary
 from .messages import NO_TRAIN, Event, Failed, Outcome, Skipped, Task, TrainId
+from .own_code.guard import Guard
 
 T = TypeVar("T")
 
@@ -144,6 +146,8 @@ class Job:
         Whether a share in which a train was skipped must be thrown away and run again.
     in_background
         Whether the caller computes while the job runs, and so keeps its BLAS threads.
+    guard
+        What watches the user's code for lost writes, in a worker that has its own copy of the job.
     """
 
     ids: Array
@@ -153,16 +157,15 @@ class Job:
     replayable: bool = True
     atomic: bool = False
     in_background: bool = False
+    guard: Guard | None = None
 
     def run(self, task: Task, worker: Worker) -> object:
         """Do a share, and give the payload of its `Outcome`."""
         raise NotImplementedError
 
-    def after_shipping(self) -> None:
-        """Called on a cluster, when a worker has unpickled its own copy of the job."""
-
-    def after_shares(self) -> None:
-        """Called in a worker that has its own copy of the job, after what may be its last share."""
+    def runs(self) -> list[object]:
+        """The columns, reducers and kernel that it runs, among which the user's code is found."""
+        return []
 
     def where(self, first: int, last: int) -> str:
         """Words for the trains at these positions."""
@@ -179,8 +182,9 @@ class Job:
 
     def blame(self, error: BaseException, task: Task, worker: Worker, position: int) -> None:
         """Report a train's exception as a skip, or else raise it with a note."""
-        # A lack of memory is no fault of the train, and skipping would hide it.
-        trains_fault = isinstance(error, Exception) and not isinstance(error, MemoryError)
+        # These are no fault of the train, and skipping would hide them.
+        is_general = isinstance(error, MemoryError | MixedRowsError)
+        trains_fault = isinstance(error, Exception) and not is_general
         if self.skips and trains_fault:
             worker.emit(Skipped(task.number, position, summary(error)))
             return
@@ -217,6 +221,8 @@ class Job:
         worker.begin(first, last, allowance)
         try:
             return work(selection), []
+        except MixedRowsError:
+            raise
         except (Exception, SystemExit) as error:
             failure = error  # The search goes on outside, or its errors would be chained to this.
 
@@ -265,6 +271,8 @@ def execute(job: Job, task: Task, worker: Worker, *, remote: bool) -> Outcome | 
         worker.begin()
         payload = job.run(task, worker)
         worker.begin()
+        if job.guard is not None:
+            job.guard.after_share()
     except BaseException as error:
         if os.getpid() != process:  # A process that the kernel has forked ends here.
             raise

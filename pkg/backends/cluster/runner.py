@@ -8,13 +8,14 @@ import math
 import threading
 from collections.abc import Mapping
 
-from ...functors.runtime.workspace import Workspace, current
+from ...functors.runtime.workspace import Workspace
 from ...workers.backend import Backend
 from ...workers.blas import one_openmp_thread
 from ...workers.errors import Packed, stand_in, summary
 from ...workers.job import Job, Worker, execute
 from ...workers.messages import Event, Failed, Outcome, Task
 from ...workers.options import Options
+from ...workers.own_code.guard import Guard
 from ...workers.parcel import Parcel
 from .settings import Settings
 from .shipping import Shipment, pack_answer
@@ -58,7 +59,6 @@ class Runner:
         self._lock = threading.Lock()
         self._loaded: tuple[Job, Settings] | None = None
         self._classes: Mapping[int, type] = {}
-        self._shares_done = 0
         self._workspace = Workspace()
 
     def run(self, task: Task, worker: Worker) -> Outcome | Failed:
@@ -69,7 +69,6 @@ class Runner:
                 # Not `remote`, since an exception is packed here, with the caller's classes.
                 ending = execute(job, task, worker, remote=False)
                 if isinstance(ending, Outcome):
-                    self._after_share(job, worker)
                     return ending
         except Exception as error:
             ending = Failed(task.number, error)
@@ -97,22 +96,10 @@ class Runner:
         with self._lock:
             if self._loaded is None:
                 job, settings, self._classes = self._shipment.open()
-                with self._workspace.active():
-                    job.after_shipping()
+                job.guard = Guard(job.runs(), job.ids)
+                job.guard.start()
                 self._loaded = job, settings
             return self._loaded
-
-    def _after_share(self, job: Job, worker: Worker) -> None:
-        """No share is known to be a worker's last, so the job is told after 1, 2, 4, 8, ..."""
-        self._shares_done += 1
-        is_power_of_two = self._shares_done.bit_count() == 1
-        if is_power_of_two:
-            outer_scope = current.scope
-            current.scope = worker  # So that its warnings go to the caller.
-            try:
-                job.after_shares()
-            finally:
-                current.scope = outer_scope
 
     def _pack_error(self, error: BaseException) -> Packed:
         """Packed so that a class from a script or notebook comes home as itself."""

@@ -29,6 +29,7 @@ from .socket import Connection
 DUMP_AND_DIE = signal.SIGVTALRM
 # The status slot of a worker that was forked at a bad moment, and has ended without doing anything.
 NEVER_STARTED = STATUS_SLOTS - 1
+_NO_SHARE = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,14 +76,16 @@ class Child:
         # A process that the kernel forks has no part in this socket, and logs as the program does.
         os.register_at_fork(after_in_child=logs.restore)
 
+        if self.job.guard is not None:
+            self.job.guard.start()
         with contextlib.suppress(ConnectionError):  # The caller has gone.
             for task in iter(lambda: _next_task(connection), None):
                 self._run(task, worker)
-            try:
-                if not self.stop[0]:
-                    self.job.after_shares()
-            except Warning as error:  # The program's filters turn warnings into errors.
-                logs.warn(error, type(error), "<kernel>", 0)
+            if self.job.guard is not None and not self.stop[0]:
+                try:
+                    self.job.guard.after_last_share()
+                except Exception as error:
+                    worker.emit(Failed(_NO_SHARE, Packed.of(error)))
 
         for stream in (sys.stdout, sys.stderr):  # multiprocessing fails to, below a thread pool.
             with contextlib.suppress(AttributeError, OSError, ValueError):

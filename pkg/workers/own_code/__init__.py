@@ -1,0 +1,1 @@
+"""Making sure that nothing which a user's function writes is lost."""

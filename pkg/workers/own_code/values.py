@@ -1,0 +1,143 @@
+"""What can be known of a value in a user's function without running it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...functors.fingerprint.reach import library, library_of
+
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
+UNKNOWN = object()
+
+# A variable: the ID of the globals, cell or object that holds it, and its name.
+Variable = tuple[int, str]
+
+
+class Role(enum.Enum):
+    """What a value means as a subscript."""
+
+    OTHER = "anything else"
+    INDEX = "differs for each train"
+    WORKER = "differs for each worker"
+    SLICE = "a range of places"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An expression in a user's function.
+
+    Attributes
+    ----------
+    known
+        The value itself, if it exists before the function runs.
+    target, variable, keys
+        The object from outside the function that it is a part of, the variable that holds that
+        object, and the subscripts that lead from there to this part.
+    origins
+        What it was computed from: ``"index."``, ``"data."`` and parts of that, or the `token` of
+        something from outside.
+    owner, attribute
+        For ``owner.attribute``, which may be called next.
+    parts
+        The items of a tuple.
+    """
+
+    name: str = ""
+    known: object = UNKNOWN
+    target: object = None
+    variable: Variable | None = None
+    keys: tuple[Value, ...] = ()
+    origins: frozenset[str] = frozenset()
+    role: Role = Role.OTHER
+    owner: Value | None = None
+    attribute: str = ""
+    parts: tuple[Value, ...] | None = None
+
+    @classmethod
+    def outside(cls, name: str, known: object, variable: Variable | None = None) -> Value:
+        """A global, a captured variable or something that they hold."""
+        target = None if type(known) in PLAIN or known is UNKNOWN else known
+        value = cls(name, known, target, variable)
+        return dataclasses.replace(value, origins=frozenset({value.token}))
+
+    @classmethod
+    def made_of(cls, values: Iterable[Value], role: Role = Role.OTHER) -> Value:
+        """A new value that is computed from these."""
+        return cls(origins=frozenset[str]().union(*(each.origins for each in values)), role=role)
+
+    @property
+    def is_outside(self) -> bool:
+        return self.target is not None or self.variable is not None
+
+    @property
+    def token(self) -> str:
+        return f"@{self.variable if self.target is None else id(self.target)}"
+
+    @property
+    def from_train(self) -> set[str]:
+        """Those of its origins that differ from train to train."""
+        return {origin for origin in self.origins if not origin.startswith("@")}
+
+
+DATA = Value(origins=frozenset({"data."}))
+INDEX = Value(origins=frozenset({"index."}), role=Role.INDEX)
+
+
+class Kind(enum.Enum):
+    """What a function does to something from outside."""
+
+    ASK = "tests whether it is set, or has a key"
+    READ = "computes with it"
+    PASS = "hands it to code that cannot be read"
+    WRITE = "gives it, or a part of it, a new value"
+    ADD = "gives it a value that is computed from the old one, as += does"
+    GROW = "calls a method that changes it, such as append"
+
+
+class Use(NamedTuple):
+    """One thing that a function does to `place`. `value` is what it writes there."""
+
+    kind: Kind
+    place: Value
+    value: Value
+    line: int | None
+
+
+def is_users(value: object) -> bool:
+    """Whether a function, a class or a module is the user's own, and no library's."""
+    if isinstance(value, types.FunctionType):
+        return library_of(value) is None
+    if isinstance(value, types.ModuleType):
+        return library(value.__name__) is None
+    return isinstance(value, type) and library(value.__module__) is None
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """An object's own attributes, without running any of its code."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            for name, slot in vars(base).items():
+                if isinstance(slot, types.MemberDescriptorType) and hasattr(value, name):
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def undecorated(value: object) -> object:
+    """The user's function behind a library's decorator, such as `tm.jit`, or else the value."""
+    if isinstance(value, staticmethod):
+        return value.__func__
+    if isinstance(value, type | types.ModuleType | types.MethodType | functools.partial):
+        return value
+    if not callable(value) or is_users(value) or is_users(type(value)):
+        return value
+    inner = attributes_of(value).get("__wrapped__")
+    return value if inner is None else undecorated(inner)
