@@ -50,14 +50,17 @@ class RowTrials:
         unlike = _unlike(block, self._row)
         if not len(unlike):
             return
+        one, other = _row_of(block, unlike[0]), _row_of(block, unlike[-1])
+        if not len(_unlike(one, other)):
+            one = self._row
         with _muted():
-            mixes = _mixes(function, self._row, _row_of(block, unlike[-1]))
+            mixes = _mixes(function, one, other)
         if mixes:
             raise MixedRowsError(
-                f"What {summary(given)} returns for one row depends on the other rows in its block, as after "
-                "mean(axis=0), or max() without an axis. apply_frames() cuts blocks anywhere, so "
-                "the result would be arbitrary. Use apply() to work on whole trains, or name the "
-                "axes of one row, as in rows.max(axis=(1, 2))."
+                f"What {summary(given)} returns for one row depends on the other rows in its "
+                "block, as after mean(axis=0), or max() without an axis. apply_frames() cuts "
+                "blocks anywhere, so the result would be arbitrary. Use apply() to work on whole "
+                "trains, or name the axes of one row, as in rows.max(axis=(1, 2))."
             )
         self._row = None
         self._blocks += 1

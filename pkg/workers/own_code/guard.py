@@ -113,8 +113,8 @@ class Guard:
                 raise KernelError(
                     f"Several workers would add to {_named(use)} at once, and lose some of the "
                     "sum. Use tm.reduce with tm.Sum, or give each worker its own: make it with "
-                    "tm.alloc(shape, per_worker=workers), add to its [tm.worker_id()], and sum over "
-                    "the first axis afterwards. Where each place gets one train, assign with =."
+                    "tm.alloc(shape, per_worker=workers), add to its [tm.worker_id()], and sum "
+                    "over the first axis afterwards. Where each place gets one train, assign with =."
                 )
 
     def _takes_lock(self, forks: bool) -> bool:

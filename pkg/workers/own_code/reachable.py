@@ -93,7 +93,7 @@ def _own(kind: type) -> Members:
 
 def _of_array(name: str, value: Array) -> Members:
     if isinstance(value, np.ma.MaskedArray):
-        return [(name, value.mask)]
+        return [(name, np.ma.getmask(value))]
     return _items(name, value.ravel().tolist()) if value.dtype == object else ()
 
 
@@ -190,7 +190,9 @@ def watch(reached: Reached, watch_array: ArrayWatcher) -> Iterator[Watch]:
     if (has_changed := _watch_contents(reached, watch_array)) is not None:
         change = Change(name, value, tuple(reached.path()))
         yield lambda: [change] if has_changed() else []
-    if isinstance(value, types.FunctionType) and is_users(value):
+    if isinstance(value, np.ma.MaskedArray):  # It gets a mask with the first masked value.
+        yield _variable(name, value, functools.partial(np.ma.getmask, value))
+    elif isinstance(value, types.FunctionType) and is_users(value):
         yield from _watch_variables(value)
         yield _watch_attributes(reached, value.__name__, attributes_of)
     elif _is_record(value):

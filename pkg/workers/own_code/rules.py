@@ -53,7 +53,7 @@ def _moves_with_train(place: Value) -> bool:
 
 
 def _covers(written: Value, later: Value) -> bool:
-    """Whether a later place may lie within one that was written: ``x[0]`` does not hold ``x[1]``."""
+    """Whether a later place may lie within a written one: ``x[0]`` does not hold ``x[1]``."""
     fixed = [(axis, key) for axis, key in enumerate(written.keys) if type(key.known) in (int, str)]
     return all(
         axis >= len(later.keys)

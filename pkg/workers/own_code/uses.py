@@ -32,6 +32,7 @@ from .values import (
 
 _MOST_CALLS = 200  # Code beyond them counts as code that cannot be read.
 _NOTHING = Value()
+_NEW_AXES = Value(role=Role.SLICE)  # Stands for the subscript of a reshaped view.
 _NULL = Value()  # The interpreter's filler beside a callable.
 
 # Attributes, methods and functions, by what they do.
@@ -176,7 +177,7 @@ class Uses(list[Use]):
         if name == "int" and arguments:
             return replace(self.read(arguments), role=arguments[0].role)
         if name in _VIEW and (callee.owner or arguments):
-            return replace(callee.owner or arguments[0], known=UNKNOWN)
+            return _part(callee.owner or arguments[0], _NEW_AXES)
         if name == "at" and len(arguments) > 1:  # np.add.at
             self.note(Kind.ADD, _part(arguments[0], arguments[1]), self.read(arguments[1:]))
             return _NOTHING
@@ -231,6 +232,8 @@ def _traced(value: Value, suffix: str) -> Value:
 
 def _is_one_element(value: Value) -> bool:
     """Whether it is a number that was taken out of an array, and so no view of the array."""
+    if _NEW_AXES in value.keys:
+        return False
     single = [key for key in value.keys if key.role is not Role.SLICE and key.known is not ...]
     return isinstance(value.target, np.ndarray) and len(single) >= max(value.target.ndim, 1)
 
@@ -277,7 +280,8 @@ class _Frame:
         """The top of the stack. What an exception has put there is not known."""
         missing = [_NOTHING] * max(count - len(self._stack), 0)
         split = max(len(self._stack) - count, 0)
-        popped, self._stack = self._stack[split:], self._stack[:split]
+        popped = self._stack[split:]
+        del self._stack[split:]
         return missing + popped
 
     def _do(self, step: dis.Instruction) -> None:

@@ -37,7 +37,7 @@ LOST = [
     ("x = np.ones((1 << 19, 4))[:, 1]", "x.flat[-1] = index"),
     ("x = np.ma.zeros(12)", "x[index] = np.ma.masked"),
     ("x = []", "x.append(frame.max())"),
-    ("x = []\nkeep = x.append", "keep(1)"),
+    ("x = [].append", "x(1)"),
     ("x = [0] * 12", "x[index] = frame.max()"),
     ("x = {}", "x[train_id] = frame.max()"),
     ("x = {}", "x[0] = x.get(0, 0) + 1"),
@@ -219,14 +219,14 @@ def test_binary_and_hdf5_files_are_refused(tmp_path):
         lambda rows: rows / max(rows.max(), 1),
         lambda rows: rows.cumsum(axis=0),
         lambda rows: rows[::-1],
-        lambda rows: {"bright": rows[:, 0] > rows[:, 0].mean()},
+        lambda rows: rows[:, 0] > rows[:, 0].mean(),
     ],
 )
 def test_a_function_that_mixes_rows_is_refused(function):
     rows = np.concatenate([np.zeros((40, 4)), FRAMES])  # The first ones show nothing.
     source = tm.trains(rows, rows_per_train=4).apply_frames(function)
     with pytest.raises(tm.DataError, match=r"other rows.*apply\(\)"):
-        tm.reduce({"n": tm.Count()}, source, workers=1, on_error="skip")
+        tm.reduce({"n": tm.Sum()}, source, workers=1, on_error="skip")
     with pytest.raises(tm.DataError, match="other rows"):
         list(tm.trains(FRAMES).apply_frames(function))  # Each block is one row.
 
@@ -236,7 +236,7 @@ def test_a_function_that_mixes_rows_is_refused(function):
     [
         lambda rows: rows @ np.linspace(-1, 1, 300 * 7, dtype="f4").reshape(300, 7),
         lambda rows: np.where(rows > 0.5, np.nan, rows),
-        lambda rows: np.ma.masked_greater((rows * 9).astype(int), 4),
+        lambda rows: np.ma.masked_greater((rows > 0.5) * 5, 4),
         lambda rows: np.random.random(len(rows)) < 0.5,
         lambda rows: rows + np.random.default_rng(0).random(rows.shape, "f4"),
         lambda rows: np.subtract(rows, rows.mean(axis=1, keepdims=True), out=rows),
