@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import os
 import time
 from collections.abc import Callable, Generator, Mapping
 from typing import Any, TypedDict, Unpack
@@ -15,6 +17,7 @@ from .functors.runtime.public import suggests_options
 from .functors.runtime.workspace import own_loop
 from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
+from .functors.steps.arguments import TRAIN, check_parameters, summary
 from .functors.steps.choose_trains import positions
 from .planning.plan import Plan
 from .planning.tuning import DEFAULT, Tuning
@@ -135,8 +138,7 @@ def map(
     >>> total
     array([1., 5., 9.])
     """
-    if not callable(kernel):
-        raise TypeError(f"tm.map takes the kernel first, and a {type(kernel).__name__} is none.")
+    _check_kernel(kernel)
     options = Options(
         workers=workers,
         backend=backend,
@@ -217,7 +219,7 @@ def reduce(
         reduction = _reduction(
             call,
             reducers,
-            _chosen(source, only),
+            _chosen(reducers, source, only),
             memory,
             checkpoint,
             checkpoint_every,
@@ -280,7 +282,7 @@ def plan(
         if call.backend.follow():
             return None  # type: ignore[return-value]
         return Reduction(
-            call, reducers, _chosen(source, only), memory, tuning=tuning, only_plans=True
+            call, reducers, _chosen(reducers, source, only), memory, tuning=tuning, only_plans=True
         ).plan
 
 
@@ -342,7 +344,7 @@ def watch(
         reduction = _reduction(
             call,
             reducers,
-            _chosen(source, only),
+            _chosen(reducers, source, only),
             memory,
             checkpoint,
             checkpoint_every,
@@ -361,6 +363,21 @@ def watch(
     yield result
 
 
+def _check_kernel(kernel: object) -> None:
+    if isinstance(kernel, Reducer | Mapping):
+        raise TypeError(
+            "tm.map takes a kernel. For reducers, call tm.reduce({name: reducer}, ...)."
+        )
+    if not callable(kernel):
+        raise TypeError(f"tm.map takes the kernel first, and a {type(kernel).__name__} is none.")
+    if inspect.isgeneratorfunction(kernel) or inspect.iscoroutinefunction(kernel):
+        raise TypeError(
+            "A kernel with yield or async would never run. To hand back values, return them from "
+            "an apply() step, and gather them with tm.Collect."
+        )
+    check_parameters(kernel, "tm.map", TRAIN)
+
+
 def _reduction(
     call: Call,
     reducers: Mapping[Any, Reducer],
@@ -375,6 +392,8 @@ def _reduction(
         if every is not None:
             raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
         return Reduction(call, reducers, source, memory, tuning=tuning)
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise TypeError(f"checkpoint= is the path of a file, not {checkpoint!r}.")
     from .checkpoint.checkpoint import Checkpoint
 
     job = {"source": source, "reducers": reducers, "seed": call.options.seed, "version": version}
@@ -382,7 +401,18 @@ def _reduction(
     return Reduction(call, reducers, source, memory, tuning=tuning, observer=observer)
 
 
-def _chosen(source: Any, only: Any) -> Functor:
+def _chosen(reducers: object, source: Any, only: Any) -> Functor:
+    """The source to reduce, once the two arguments are what they should be."""
+    if isinstance(source, Mapping) and any(isinstance(each, Reducer) for each in source.values()):
+        raise TypeError("The reducers come first, and the source second.")
+    for name, each in reducers.items() if isinstance(reducers, Mapping) else ():
+        if isinstance(each, type) and issubclass(each, Reducer):
+            raise TypeError(f"The reducer {name!r} lacks its brackets: {each.__name__}().")
+        if not isinstance(each, Reducer):
+            raise TypeError(
+                f"{name!r} must be a reducer, such as tm.Sum('data'), not {summary(each)}. A "
+                "function of your own goes into apply_frames(), or a subclass of tm.Reducer."
+            )
     functor = trains(source)
     return functor if only is None else functor[only]
 

@@ -22,6 +22,7 @@ from ..columns.traits import Traits
 from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.workspace import current
+from .arguments import TRAIN, check_parameters
 from .traced_rows import traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
@@ -154,6 +155,8 @@ class _Output(Loose):
 
 
 def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
+    advice = "For a function of the data alone, use apply_frames() or apply_field()."
+    check_parameters(kernel, "apply()", TRAIN, advice)
     outputs = _learn(KernelCall(bundle, kernel, stream), probe)
     call = KernelCall(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:

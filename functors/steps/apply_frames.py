@@ -15,6 +15,7 @@ from ..columns.stored import array_column
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .apply import with_fields
+from .arguments import check_parameters
 from .frame_call import FrameCall, Output
 from .outputs import Outputs, Results, checked
 from .regions import Cutting, Function, Stored, is_built_in
@@ -25,6 +26,8 @@ from .step import Step
 def apply_frames(
     bundle: Bundle, function: Function, field: Name | Sequence[Name] | None, probe: Prober | None
 ) -> Bundle:
+    if not isinstance(function, Step):
+        check_parameters(function, "apply_frames()", ("rows",), "For a kernel, use apply().")
     if field is None and isinstance(function, Step):
         field = function.field
     names = field_names(bundle, field)

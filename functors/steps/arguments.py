@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import reprlib
 from collections.abc import Mapping
@@ -12,6 +13,9 @@ import numpy as np
 from ..columns.field import Name
 
 T = TypeVar("T")
+
+TRAIN = ("index", "train_id", "data")
+_PASHA = "pasha passes worker_id first. Here, leave it out and call tm.worker_id()."
 
 
 def summary(value: object) -> str:
@@ -45,6 +49,38 @@ def function(value: T) -> T:
     if not callable(value):
         raise TypeError(f"Expected a function, not {summary(value)}. A field is named by field=.")
     return value
+
+
+def check_parameters(value: object, verb: str, given: tuple[str, ...], other: str = "") -> None:
+    """Refuse a function that `verb` cannot call with these arguments, before any worker tries.
+
+    `other` is the advice for one that takes a train in place of a value, or the reverse.
+    """
+    wanted = f"{verb} calls its function with ({', '.join(given)})"
+    if not callable(value):
+        raise TypeError(f"{wanted}, but {summary(value)} is no function.")
+    if isinstance(value, type) and "__call__" in dir(value):
+        raise TypeError(f"{verb} needs an instance of the class, as {value.__name__}().")
+    try:
+        signature = inspect.signature(value, follow_wrapped=False)  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # Compiled code may not tell.
+        return
+    names = tuple(signature.parameters)
+    try:
+        signature.bind(*given)
+    except TypeError:
+        advice = ""
+        if len(names) in (1, len(TRAIN)) and len(names) != len(given):
+            advice = other
+        elif len(names) > len(given) and (names[0] == "worker_id" or names[1] in ("index", "i")):
+            advice = _PASHA
+        elif len(names) > len(given):
+            advice = "Give further arguments with functools.partial, or capture them."
+    else:
+        if names[:2] != ("worker_id", "index"):
+            return
+        advice = _PASHA
+    raise TypeError(f"{wanted}, but {summary(value)} takes ({', '.join(names)}). {advice}".strip())
 
 
 def field_names(fields: tuple[Name, ...]) -> tuple[Name, ...]:

@@ -37,7 +37,7 @@ def positions(which: Any, ids: Array) -> Array:
     if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
         raise TypeError(
             f"Trains are chosen by a slice, positions or a mask, not by {summary(which)}. "
-            "Use .by_id() for IDs and .select() for fields."
+            "Use .by_id() for IDs, .select() for fields and .roi() for pixels."
         )
     if index.dtype.kind == "b":
         if len(index) != len(ids):
@@ -101,6 +101,8 @@ def with_ids(wanted: Any, ids: Array) -> Array:
 
 def matching(bundle: Bundle, field: Name, test: object) -> Array:
     """The positions of the trains whose one value of a field passes a test."""
+    if callable(field):
+        raise TypeError("where() takes the name of a field first, as where('delay', test).")
     column = bundle.column(field)
     if column.field.framed:
         raise ValueError(f"Field {field!r} has several rows a train. Use filter() or frames().")

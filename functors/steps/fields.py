@@ -18,6 +18,7 @@ from ..columns.reindex import Drop, flags
 from ..columns.stored import array_column
 from ..runtime.arrays import Array
 from .apply import apply, gated, with_fields
+from .arguments import check_parameters
 
 FLAG = Field((), np.dtype(bool))
 
@@ -111,6 +112,7 @@ def alone(bundle: Bundle, field: Name | None) -> Bundle:
 def apply_field(
     bundle: Bundle, function: Callable[[Any], Any], field: Name | None, stream: int, probe: Prober
 ) -> Bundle:
+    check_parameters(function, "apply_field()", ("value",), "For a kernel, use apply().")
     name = bundle.resolve(field)
     mapped = apply(alone(bundle, name), functools.partial(_mapped, function), stream, probe)
     assert mapped.dropped is not None

@@ -13,19 +13,27 @@ from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Name
 from ..runtime.arrays import Array
 from .apply import KernelCall, gated
+from .arguments import TRAIN, check_parameters
 from .fields import FLAG, alone
 
 
 def keep_if(
     bundle: Bundle, predicate: Callable[..., Any], field: Name | None, stream: int
 ) -> Bundle:
+    check_parameters(predicate, "filter()", TRAIN, "To test one small field, use where().")
     tested = bundle if field is None else alone(bundle, field)
     call = KernelCall(tested, functools.partial(_verdict, predicate), stream)
     return gated(bundle, call if field is None else _Untested(call, bundle.present()))
 
 
 def _verdict(predicate: Callable[..., Any], *train: Any) -> dict[Name, Any] | None:
-    return {} if predicate(*train) else None
+    verdict = predicate(*train)
+    if isinstance(verdict, np.ndarray) and verdict.size > 1:
+        raise ValueError(
+            f"filter() needs one answer for a train, and got {verdict.size}. Use .any() or .all(). "
+            "To choose frames, use frames() or a reducer's where=."
+        )
+    return {} if verdict else None
 
 
 class _Untested(Column):

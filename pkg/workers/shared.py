@@ -49,7 +49,7 @@ def alloc(
         An array to take the shape and type from, where they are not given.
     per_worker
         The number of workers, for a first axis to index with `worker_id`. Use it for ``+=``,
-        which is a race when several workers do it on one element.
+        which `map` refuses where several workers would add to one element.
 
     Raises
     ------
@@ -75,6 +75,8 @@ def alloc(
             dtype = template.dtype
     if shape is None:
         raise TypeError("tm.alloc needs a shape, or an array as like=.")
+    if isinstance(dtype, int):
+        raise TypeError(f"A shape is one argument, as in tm.alloc(({shape}, {dtype})).")
     lengths = _lengths(shape)
     if per_worker is not None:
         if isinstance(per_worker, bool) or per_worker < 1:
@@ -86,14 +88,23 @@ def alloc(
     if fill is not None and not (type(fill) is int and fill == 0):
         if array.dtype.kind in "iub" and not _is_whole(fill):
             raise ValueError(f"An array of {array.dtype} cannot hold fill={fill!s}.")
-        array[...] = fill
+        try:
+            array[...] = fill
+        except ValueError as error:
+            raise ValueError(f"fill= does not fit the array: {error}.") from None
     return array
 
 
 def _lengths(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
-    if not np.iterable(shape):
-        return (operator.index(shape),)
-    lengths = tuple(map(operator.index, itertools.islice(shape, _MOST_AXES + 1)))
+    try:
+        if not np.iterable(shape):
+            return (operator.index(shape),)
+        lengths = tuple(map(operator.index, itertools.islice(shape, _MOST_AXES + 1)))
+    except TypeError:
+        raise TypeError(
+            f"A shape is an integer or a tuple of them, not this {type(shape).__name__}. For one "
+            "value a train, give len(source). To copy the shape of an array, use like=."
+        ) from None
     if len(lengths) > _MOST_AXES:
         raise ValueError(
             f"A shape has at most {_MOST_AXES} axes. To copy the shape of an array, use like=."

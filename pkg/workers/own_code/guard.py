@@ -114,7 +114,7 @@ class Guard:
                     f"Several workers would add to {_named(use)} at once, and lose some of the "
                     "sum. Use tm.reduce with tm.Sum, or give each worker its own: make it with "
                     "tm.alloc(shape, per_worker=workers), add to its [tm.worker_id()], and sum "
-                    "over the first axis afterwards. Where each place gets one train, assign with =."
+                    "over the first axis afterwards. Where each place gets one train, assign."
                 )
 
     def _takes_lock(self, forks: bool) -> bool:

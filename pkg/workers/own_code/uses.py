@@ -358,12 +358,18 @@ class _Frame:
             [value] = self._pop(1)
             if outer is not None:
                 self._bind(outer, value)
-            elif value.keys or value.parts:
-                self._names[name] = value
             else:
-                self._names[name] = _traced(value, f"={name}.")
+                self._assign(name, value)
         if step.opname == "LOAD_GLOBAL" and effect == 2:
-            self._stack.append(_NULL)
+            self._stack.insert(-1, _NULL)
+
+    def _assign(self, name: str, value: Value) -> None:
+        old = self._names.get(name, _NOTHING)
+        if old.keys and old.token != value.token:  # On another branch, the old value is used.
+            self._uses.read([old])
+        if not value.keys and not value.parts:
+            value = _traced(value, f"={name}.")
+        self._names[name] = value
 
     def _outer(self, name: str, opname: str) -> Value | None:
         """The global or captured variable that an instruction means, if it means one."""

@@ -1,4 +1,5 @@
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -53,10 +54,11 @@ def test_a_free_worker_takes_the_rest():
 @pytest.mark.parametrize("backend", LOCAL)
 def test_a_kernel_may_change_or_keep_its_data(backend):
     rows = np.arange(40.0).repeat(1 << 17).reshape(40, -1)
-    kept = {}
+    own = threading.local()
 
     def kernel(index, train_id, data):
         data += 1
+        kept = vars(own)
         kept[index] = data[:5]
         assert all((piece == at + 1).all() for at, piece in list(kept.items()))
 
