@@ -49,7 +49,7 @@ def slots_at(slots: Slots, places: Array, train_ids: Array) -> Array:
 
 def padding_of(field: Field) -> float | None:
     """The value of an empty slot. An XGM's array is known by its form, wherever it was kept."""
-    if field.padding is None and (field.shape, field.dtype) == ((_XGM_SLOTS,), np.float32):
+    if field.padding is None and field.shape == (_XGM_SLOTS,) and field.dtype == np.float32:
         return XGM_PADDING
     return field.padding
 

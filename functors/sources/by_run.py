@@ -31,7 +31,7 @@ def names_runs(name: object) -> bool:
 
 def mark_by_run(source: Source) -> None:
     """Note that a source's IDs are run numbers."""
-    vars(source)["_by_run"] = True
+    source.__dict__["_by_run"] = True
 
 
 def is_by_run(source: Source) -> bool:
@@ -64,7 +64,7 @@ def with_logbooks_by_train(kind: type[Source], sources: Mapping[str, Source]) ->
         build = functools.partial(_by_train, ids=ids, runs=runs, held=table._held)
         by_train = kind(ids, build, table._label, [table], present=positions >= 0)
         by_train._held = False
-        vars(by_train)["_by_run"] = False
+        by_train.__dict__["_by_run"] = False
         result[key] = by_train
     return result
 

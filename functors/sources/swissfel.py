@@ -76,7 +76,8 @@ def channels(
         raise DataError(f"The channels {', '.join(sorted(groups))} have no {_IDS} in common.")
     columns: dict[Name, Column] = {}
     for key, part in parts.items():
-        if not np.array_equal(*comparable([ids, part.ids])):
+        wanted, has = comparable([ids, part.ids])
+        if not np.array_equal(wanted, has):
             part = part.take(look_up(ids, part.ids, str(names[key])), ids)
         columns |= part.columns
     return Bundle(ids, columns, "bare" if bare else "dict")

@@ -176,7 +176,8 @@ def _as_edges(given: Any) -> Array:
         edges = pandas.Index(edges.tolist()).values  # It knows Python's times and its own.
     if edges.dtype.kind in "mM":
         return edges.astype(f"{edges.dtype.kind}8[ns]")
-    return np.asarray(edges, "<f8") + 0.0  # The sum turns -0.0 into 0.0.
+    plain: Array = np.asarray(edges, "<f8") + 0.0  # The sum turns -0.0 into 0.0.
+    return plain
 
 
 def _centre_in_time(edges: Array, centres: Array, values: Array) -> Array:

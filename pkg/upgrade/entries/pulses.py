@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...functors.columns.column import Column, Selection, walk
-from ...functors.columns.frames import Places, Traced
+from ...functors.columns.frames import Places, Traced, without_drops
 from ...functors.columns.keys import read_ahead
 from ...functors.pulses import (
     choose,
@@ -34,14 +34,18 @@ def _gave_padding(column: Column) -> bool:
         return False
     if type(column.like) is Column:  # A row for each slot, of which a join has picked some.
         return False
-    counts = column.most_rows()
-    if counts is None or column.traits.computes:
+    arrays = without_drops(column.inputs[0])
+    if arrays is None or column.wanted.counts is None or column.wanted.traits.computes:
         return True  # Only running the user's steps could tell.
+    stored = slots.SlotValues(
+        arrays, column.ids, column.name, column.like, column.wanted, column.slots
+    )
 
     def in_block(selection: Selection) -> bool:
-        return bool(np.any(column.as_stored(selection).array == column.padding))
+        return bool(np.any(stored.as_stored(selection).array == column.padding))
 
-    return any(found is True for _, found in read_ahead(column.inputs, counts, in_block))
+    blocks = read_ahead(stored.inputs, column.wanted.counts, in_block)
+    return any(found is True for _, found in blocks)
 
 
 def _as_per_pulse(column: slots.SlotValues) -> StandIn:
@@ -52,7 +56,7 @@ def _as_per_pulse(column: slots.SlotValues) -> StandIn:
         places, is_noted = places.inputs[0], column.like.most_rows() is None
     if is_noted or places.counts is None:
         inputs.append(places)
-    entries = {
+    entries: dict[str, object] = {
         "computes": column.traits.computes,
         "counts": column.counts,
         "field": column.field,
