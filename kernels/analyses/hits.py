@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Unpack
 
@@ -109,7 +110,11 @@ def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> 
     parameters = ", ".join(f"{name}={value}" for name, value in settings.items())
     groups = [collected.attrs["groups"]]
     hits.attrs = {**attributes(collected, "find_hits", parameters, groups), **settings}
-    return tm.Result({**result, "hits": hits}, result.report)
+    counted = dict(result.report.counted)
+    if unjudged := int(np.isnan(judged["limit"]).sum()):
+        counted["frames without a good pixel"] = unjudged
+    report = dataclasses.replace(result.report, counted=counted)
+    return tm.Result({**result, "hits": hits}, report)
 
 
 def _judge(lit: Array, sigmas: float, window: int) -> Arrays:

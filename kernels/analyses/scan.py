@@ -92,7 +92,7 @@ def scan(
         of a train as it was recorded has slot k.
     pulse_ids
         The detector's pulse ID for each slot, as a list or a field's name. Frames then find their
-        slots by ID. Files that have lost frames need the list, and the pattern then follows it too.
+        slots by ID. In files that have lost frames, the pattern follows the list too.
     padding
         The value in a slot without a pulse. Its frame is left out.
     integrating
@@ -205,6 +205,8 @@ def scan_analysis(
         inputs.add("veto", veto)
     if pattern is not None and labels is None:
         inputs.add("pattern", pattern)
+    if inputs.has_slots("i0") and not names_pulses:
+        inputs.check_one_beamline("i0")
     if integrating:
         _sum_over_pulses(inputs, padding)
     slotted = [role for role in ("i0", "veto", "pattern") if inputs.has_slots(role)]
@@ -216,7 +218,7 @@ def scan_analysis(
         inputs.apply("pattern", Flags(inverted=False))
 
     pattern_ids = None
-    if slots is None and (labels or slotted) and recorded.shift:
+    if slots is None and labels and recorded.shift:
         pattern_ids = _ids_for_pattern(recorded.shift, labels, pulse_ids)
     if labels and "dark" in labels and not names_pulses:
         has_pulse = np.resize([label != "dark" for label in labels], _MOST_FRAMES)
@@ -305,23 +307,16 @@ def _sum_over_pulses(inputs: ScanInputs, padding: float | None) -> None:
 
 
 def _ids_for_pattern(
-    shift: str, labels: Sequence[str | None] | None, pulse_ids: PulseIds | None
-) -> Sequence[int] | Array | None:
-    """The pulse IDs along which the pattern repeats, where the frames' places do not tell it."""
-    if pulse_ids is None:
+    shift: str, labels: Sequence[str | None], pulse_ids: PulseIds | None
+) -> Array | None:
+    """The pulse IDs along which the pattern repeats, in files that have lost frames."""
+    if "dark" in labels:
         raise tm.DataError(
-            f"In the signal, {shift}. The files may have lost frames, so a frame's place tells "
-            "neither its slot nor whether it was pumped. List the detector's pulse ID for each "
-            "slot as pulse_ids=. If the places are right, pass slots= instead."
+            f"In the signal, {shift}. The pattern can follow the pulse IDs only if no frame is "
+            "'dark'. Give the pattern as a source with a flag for each slot."
         )
-    if labels is None:
-        return None
-    if "dark" in labels or not np.issubdtype(np.asarray(pulse_ids).dtype, np.integer):
-        raise tm.DataError(
-            f"In the signal, {shift}. The pattern can follow pulse_ids= only if that is a list "
-            "and no frame is 'dark'. Give the pattern as a source with a flag for each slot."
-        )
-    return np.asarray(pulse_ids)
+    listed = np.asarray(pulse_ids)
+    return listed if listed.dtype.kind in "iu" else None
 
 
 def _grouping(

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from typing import Any
 
 import numpy as np
 
 import trainmap as tm
 
-from ...functors.runtime.public import users_stacklevel
+from ...functors.pulses.slots import check_one_beamline
 from ..pixels import Name
 from .analysis import one_row_a_train
 
 _DETECTOR = "det"  # The key of the signal's source in the join.
-_ALL_PULSES = "data.intensityTD"
-_TRAINS_COMPARED = 16
 
 
 class ScanInputs:
@@ -40,7 +37,6 @@ class ScanInputs:
         if (name := self._field_called(given)) is not None:
             self._fields[role] = name
             return
-        _warn_of_two_beamlines(given)
         source = tm.trains(_as_slots(given))
         try:
             self._others[role] = source.select("data")
@@ -77,6 +73,10 @@ class ScanInputs:
     def has_pulses(self, role: str) -> bool:
         """Whether an input may have several rows in a train."""
         return role in self and not one_row_a_train(self.alone(role))
+
+    def check_one_beamline(self, role: str) -> None:
+        """Refuse an XGM's slots if they mix the pulses of two beamlines."""
+        check_one_beamline(self.alone(role)._bound().column(None), role)
 
     def apply(self, role: str, step: tm.Step) -> None:
         """Replace an input by what a step makes of it."""
@@ -127,24 +127,3 @@ def _as_slots(given: Any) -> object:
         flags = pulses.set_index(["trainId", "slot"])["ppl"].astype(float).unstack()
         return tm.trains(flags.to_numpy(), train_ids=flags.index.to_numpy())
     return given
-
-
-def _warn_of_two_beamlines(i0: object) -> None:
-    """An XGM's key with all the pulses is right only while one beamline has none."""
-    extra_data = sys.modules.get("extra_data")
-    if extra_data is None or not isinstance(i0, extra_data.KeyData):
-        return
-    if i0.key != _ALL_PULSES or not i0.files:
-        return
-    xgm = i0.source
-    with extra_data.H5File(i0.files[0].filename) as file:
-        keys = [f"data.intensitySa{sase}TD" for sase in (1, 3)]
-        if not all(key in file[xgm] for key in keys):
-            return
-        first_trains = [file[xgm, key][:_TRAINS_COMPARED].ndarray() for key in keys]
-    if all((slots != 1).any() for slots in first_trains):  # 1 is the padding.
-        warnings.warn(
-            f"{_ALL_PULSES} of {xgm} holds the pulses of SASE1 and SASE3 together, so frames may "
-            f"be divided by the other beamline's. Give {' or '.join(keys)} as i0.",
-            stacklevel=users_stacklevel(),
-        )

@@ -116,7 +116,9 @@ def _own_signal(bins: Array, used: Array) -> Array:
     has = ~np.isnan(bins)
     lacking = used & (has != has[used].any(axis=0)).any(axis=1)
     if lacking.any():
-        typical = np.nanmedian(bins[used] / mean[used, None], axis=0)
+        complete = used & ~lacking
+        guides = complete if complete.any() else used
+        typical = np.nanmedian(bins[guides] / mean[guides, None], axis=0)
         own_part = np.nanmean(np.where(has[lacking], typical, np.nan), axis=1)
         mean[lacking] *= np.nanmean(typical) / own_part
     return mean

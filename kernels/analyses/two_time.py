@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+
+import trainmap as tm
 
 from ..pixels import Array
 
@@ -42,27 +45,38 @@ class TwoTime:
         if now is None:
             return None
         own = self._matrices(now, now)
+        places = now[1]
+        recorded = len(self._pixels(data, "" if self.paired is None else "now"))
+        tm.Step.tally("frames beyond frames= or without a time", recorded - len(places))
+        tm.Step.tally("frames without a signal", np.isnan(own[:, places, places]).all(axis=0).sum())
         if self.paired is None:
             two_time = own - 1
         else:
             before = self._frames(data, "before") if self.paired[index] else None
             two_time = own - self._matrices(now, before)
+            if before is None:
+                tm.Step.tally("frames without a background", len(places))
         return {"correlation": own, "two_time": two_time, "g2": 1 + self._along_lags(two_time)}
+
+    @staticmethod
+    def _pixels(data: Array | Mapping[str, Array | None], side: str) -> Any:
+        """The frames of one train, or None if it has none."""
+        if not isinstance(data, Mapping):
+            return data
+        return data[side] if side in data else data[f"{side}.{PIXELS}" if side else PIXELS]
 
     def _frames(
         self, data: Array | Mapping[str, Array | None], side: str
     ) -> tuple[Array, Array] | None:
         """The pixels of one train's frames, and each frame's place along the axes."""
-        prefix = f"{side}." if side else ""
-        if not isinstance(data, Mapping):
-            data = {PIXELS: data}
-        pixels = data[side] if side in data else data[prefix + PIXELS]
+        pixels = self._pixels(data, side)
         if pixels is None:
             return None
         if self.times is None:
             return pixels[: self.frames], np.arange(min(len(pixels), self.frames))
         # A frame without a time, or with one that the axes do not have, is left out.
-        times = data[prefix + TIME]
+        assert isinstance(data, Mapping)
+        times = data[f"{side}.{TIME}" if side else TIME]
         if times is None:
             return None
         times = np.ma.filled(times.reshape(-1).astype(np.int64), -1)

@@ -19,7 +19,7 @@ from ..steps.pixel_step import PixelStep
 from ..steps.regions import labelled
 from .analysis import Analysis, one_row_a_train
 from .two_time import PIXELS, TIME, TwoTime, lags_between
-from .xpcs_result import MATRICES, CorrelationMaker
+from .xpcs_result import MATRICES, CorrelationMaker, Jumps
 
 # Each train gives a matrix of frames by frames for every ring.
 MOST_VALUES = 1 << 27
@@ -306,6 +306,8 @@ def xpcs(
 
     reducers: dict[str, tm.Reducer] = {name: tm.Sum(prefix + name, by) for name in MATRICES}
     reducers["g2"] = tm.MeanStd(f"{prefix}g2", by, ddof=1)
+    if background:
+        reducers["jumps"] = Jumps(f"{prefix}g2", by)
     coords = {"ring": names, **axis.coords()}
     if isinstance(rings, Rings):
         coords |= rings._centres(names)

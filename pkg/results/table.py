@@ -22,8 +22,9 @@ MOST_ROWS = 2**20 - 1  # With the header, all that a spreadsheet holds.
 
 _FOR_COMBINING = re.compile(
     r"scatter(_\d+)?|(on|off|signal|dark)_(numerator|denominator)|slope|squares|residual"
+    r"|g2_(std|jumps|pairs)"
 )
-_MAKERS = ("scan", "integrate", "Ratio", "MeanStd", "Covariance")
+_MAKERS = ("scan", "integrate", "xpcs", "Ratio", "MeanStd", "Covariance")
 # A spreadsheet runs text that begins with one of these as a formula.
 _FORMULA = re.compile(r"\s*[-+=@]")
 

@@ -97,10 +97,17 @@ def _scan(old: xarray.Dataset) -> xarray.Dataset:
     return old.drop_vars(list(old.data_vars)).assign(variables)
 
 
+def _xpcs(old: xarray.Dataset) -> xarray.Dataset:
+    none = 0 * old["trains"]
+    std = old["g2_error"] * np.sqrt(old["trains"])
+    return old.assign(g2_std=std, g2_jumps=none.astype(float), g2_pairs=none)
+
+
 _UPGRADES: dict[str, Callable[[xarray.Dataset], xarray.Dataset]] = {
     "Covariance": _covariance,
     "MeanStd": _mean_std,
     "Ratio": _ratio,
     "kernels.integrate": _profile,
     "kernels.scan": _scan,
+    "kernels.xpcs": _xpcs,
 }

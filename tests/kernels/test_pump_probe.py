@@ -193,18 +193,17 @@ def test_extras_components_give_the_own_beamline_the_pump_and_the_steps(tmp_path
     found = scan(detector, run[truth.xgm], components.Scan(run[truth.motor[0]]), pattern=flags)
     np.testing.assert_allclose(found["delay"], truth.delays, atol=2e-3)
     np.testing.assert_allclose(found["ratio"], truth.curve, atol=0.05)
-    with pytest.warns(UserWarning, match="SASE1 and SASE3 together"):
+    with pytest.raises(tm.DataError, match="SASE1 and SASE3 together"):
         scan(detector, run[truth.xgm[0], "data.intensityTD"], motor)
 
 
-def test_files_that_lost_frames_need_the_pulse_ids(tmp_path):
+def test_files_that_lost_frames_go_by_the_pulse_ids(tmp_path):
     options = {"module_shape": (8, 8), "rate": 30, "hit_rate": 0, "trains": 40}
     truth = tm.testing.write_run(tmp_path, vetoes=0.3, **options)
     run = RunDirectory(tmp_path)
     inputs = AGIPD1M(run), run[truth.xgm], run[truth.motor]
-    with pytest.raises(tm.DataError, match="is pulse.*lost frames.*pulse_ids="):
-        scan(*inputs)
     curve = scan(*inputs, pulse_ids=truth.pulse_ids)
+    xarray.testing.assert_equal(scan(*inputs), curve)
     assert (abs(curve["ratio"] - truth.curve) < 4 * curve["ratio_error"]).all()
     assert (curve["ratio_error"] < 0.03).all()
     assert curve["on_count"].sum() == (truth.kept & truth.pumped).sum()

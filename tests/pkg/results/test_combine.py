@@ -181,3 +181,94 @@ def test_reports_add_up():
     assert (both.trains, both.processed, both.missing, both.workers) == (4, 3, [7, 9], 4)
     assert (both.coverage, both.resumed) == (0.75, 0.75)
     assert (both.lost, both.skipped) == ({"a": 3, "b": 1}, {5: "bad"})
+
+
+def test_results_that_share_a_train_are_refused(tmp_path):
+    source = tm.trains(np.arange(100), train_ids=1000 + np.arange(100))
+    total = {"s": tm.Sum()}
+    even, odd = (run(total, source.filter(lambda i, t, x, n=n: x % 2 == n)) for n in (0, 1))
+    tm.combine([even, odd]).save(tmp_path / "both.h5")
+    both = tm.load(tmp_path / "both.h5")
+    assert both["s"]["sum"] == 4950
+    with pytest.raises(ValueError, match="results 0 and 1 both hold train 1070"):
+        tm.combine([both, run(total, source[70:])])
+
+
+def test_ids_that_count_rows_hold_within_their_dataset(tmp_path):
+    for name in ("a.h5", "b.h5"):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["x"] = file["y"] = np.ones(10)
+    (tmp_path / "link.h5").symlink_to(tmp_path / "a.h5")
+
+    def total(name, dataset, part=slice(None)):
+        return run({"s": tm.Sum()}, tm.hdf5(tmp_path / name, dataset)[part])
+
+    parts = [total("a.h5", "x", slice(6)), total("a.h5", "y"), total("b.h5", "x")]
+    assert tm.combine([*parts, total("a.h5", "x", slice(6, None))])["s"]["sum"] == 30
+    with pytest.raises(ValueError, match="results 0 and 3 both hold train 5"):
+        tm.combine([*parts, total("link.h5", "x", slice(5, None))])
+
+
+def test_other_regions_and_settings_are_refused():
+    frames = tm.trains(np.ones((4, 6)))
+    left, right = (run({"s": tm.Sum()}, frames.roi(part)) for part in np.s_[:3, 3:])
+    with pytest.raises(ValueError, match=r"another region.*roi\(3:\).*roi\(:3\)"):
+        tm.combine([left, right])
+    steps = (frames.apply_frames(tm.kernels.LitPixels(threshold)) for threshold in (0.5, 2))
+    results = [run({"s": tm.Sum("lit")}, source) for source in steps]
+    with pytest.raises(ValueError, match="threshold=2"):
+        tm.combine(results)
+    assert tm.combine(results, label="try")["s"]["sum"].values.tolist() == [24, 0]
+
+
+def test_steps_that_jitter_are_one():
+    def scan(seed, positions):
+        delay = np.repeat(positions, 20) + np.random.default_rng(seed).normal(0, 1e-4, 40)
+        return run({"n": tm.Count("x", by=tm.Steps("delay"))}, {"x": np.ones(40), "delay": delay})
+
+    results = [scan(0, [0, 1]), scan(1, [1, 2]), scan(2, [2, 0])]
+    assert tm.combine(results)["n"]["count"].values.tolist() == [40, 40, 40]
+    found = tm.combine(results, label="run")["n"]["count"].values
+    assert found.tolist() == [[20, 20, 0], [0, 20, 20], [20, 0, 20]]
+
+
+def test_weights_below_ddof_keep_their_spread():
+    x, w = np.random.default_rng(0).normal(5, 2, 40), np.full(40, 0.04)
+    source = tm.trains({"data": x, "w": w})
+    reducers = {"m": tm.MeanStd(weights="w", ddof=1), "c": tm.Covariance(weights="w", ddof=1)}
+    both = tm.combine(run(reducers, part) for part in (source[:20], source[20:]))
+    expected = (w * (x - x.mean()) ** 2).sum() / (w.sum() - 1)
+    np.testing.assert_allclose([both["m"]["std"] ** 2, both["c"]["covariance"]], expected)
+
+
+def test_side_by_side_equals_grouping_by_run(tmp_path):
+    def reducers(by):
+        kinds = {"mean": tm.MeanStd, "low": tm.Min, "median": tm.Median, "rows": tm.Collect}
+        top = tm.TopK(k=2, by=by)
+        return {"top": top} | {name: kind(by=by) for name, kind in kinds.items()}
+
+    runs = dict(zip((42, 43), RUNS, strict=True))
+    results = {number: run(reducers("cell"), source) for number, source in runs.items()}
+    tm.combine(results, label="run").save(tmp_path / "a.h5")
+    found = tm.load(tmp_path / "a.h5")
+    for name, expected in run(reducers(["run", "cell"]), tm.concat(runs, label="run")).items():
+        xarray.testing.assert_equal(found[name], expected)
+    with pytest.raises(TypeError, match="pass label='run'"):
+        tm.combine(results)
+    with pytest.raises(ValueError, match="'top' of run 43 cannot be combined.*shape"):
+        wide = {"data": np.ones((2, 3)), "cell": np.zeros(2)}
+        tm.combine(results | {43: run(reducers("cell"), wide)}, label="run")
+
+
+def test_many_results_are_not_copied_for_each_further_one():
+    copied = []
+
+    class Counted(tm.Collect):
+        @classmethod
+        def combine_outputs(cls, first, second, attrs):
+            copied.append(len(first["value"]) + len(second["value"]))
+            return super().combine_outputs(first, second, attrs)
+
+    rows = tm.combine([run({"r": Counted()}, np.arange(3))] * 64)["r"]
+    assert rows["value"].values.tolist() == [0, 1, 2] * 64
+    assert sum(copied) <= 6 * len(rows["value"])
