@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +12,8 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..geometry.matching import Geometry
+from ..geometry.marks import Marks
+from ..geometry.rings import Rings
 from ..pixels import Array, Name, Stored, plain
 from ..steps.pixel_step import PixelStep
 from ..steps.regions import labelled
@@ -25,76 +25,23 @@ from .xpcs_result import MATRICES, CorrelationMaker, Jumps
 MOST_VALUES = 1 << 27
 
 
-@suggests_options()
-class Rings:
-    """Rings between edges of q, for `xpcs`. A ring holds its lower edge and not its upper one.
-
-    Parameters
-    ----------
-    integrator
-        A pyFAI integrator, the path of a ``.poni`` or ``.geom`` file, or an EXtra-geom geometry.
-    edges
-        The rising edges of the rings, in `unit`.
-    distance, wavelength
-        In metres, for a ``.geom`` file or EXtra-geom, whose origin is the beam. The distance is the
-        whole way from the sample. By default they are the ``.geom`` file's own.
-    modules
-        The place in the geometry of each of the data's modules, from 0. It is needed where the data
-        has fewer, unless the geometry is EXtra-geom's and the data has module numbers.
-    unit
-        pyFAI's name for the radial axis and its unit, such as ``"q_A^-1"`` or ``"2th_deg"``.
-
-    Examples
-    --------
-    >>> from pyFAI.integrator.azimuthal import AzimuthalIntegrator
-    >>> integrator = AzimuthalIntegrator(dist=1, pixel1=1e-3, pixel2=1e-3, wavelength=1e-10)
-    >>> frames = tm.trains(np.ones((8, 16, 16)), rows_per_train=4)
-    >>> kernels.xpcs(frames, kernels.Rings(integrator, [0, 0.5, 1]))["xpcs"]["q"].values
-    array([0.25, 0.75])
-    """
-
-    def __init__(
-        self,
-        integrator: Any,
-        edges: ArrayLike,
-        *,
-        distance: float | None = None,
-        wavelength: float | None = None,
-        modules: Sequence[int] | None = None,
-        unit: str = "q_nm^-1",
-    ) -> None:
-        self._edges = np.asarray(edges, float)
-        if self._edges.ndim != 1 or len(self._edges) < 2 or not (np.diff(self._edges) > 0).all():
-            raise ValueError("Rings needs at least two rising edges.")
-        self._geometry = Geometry.of(integrator, distance, wavelength, modules)
-        self._unit, self._axis, self._symbol = self._geometry.unit(unit)
-
-    def _labels(self, field: tm.Field) -> Array:
-        integrator = self._geometry.integrator
-        shape, places = self._geometry.locate(field)
-        radial = integrator.array_from_unit(shape, "center", self._unit, scale=True)
-        labels = self._edges.searchsorted(radial, "right") % len(self._edges)
-        if integrator.detector.mask is not None:
-            labels[integrator.detector.mask != 0] = 0
-        if not labels.flat[places].any():
-            own = radial.flat[places]
-            raise tm.DataError(
-                f"The rings run from {self._edges[0]:g} to {self._edges[-1]:g} {self._symbol}, but "
-                f"the pixels from {own.min():g} to {own.max():g}."
-            )
-        return np.asarray(labels.flat[places].reshape(field.shape))
-
-    def _centres(self, labels: Array) -> dict[str, Any]:
-        centres = (self._edges[labels - 1] + self._edges[labels]) / 2
-        return {self._axis: ("ring", centres, {"units": self._symbol})}
-
-
 class _Gather(PixelStep[None, None]):
     """Keeps the rings' pixels alone, ring after ring."""
 
-    def __init__(self, order: Array, mask: ArrayLike | None, mask_bits: int | None) -> None:
+    def __init__(
+        self,
+        order: Array,
+        mask: ArrayLike | None,
+        mask_bits: int | None,
+        marks: Marks | None = None,
+    ) -> None:
         super().__init__(mask=mask, mask_bits=mask_bits)
         self.order = order
+        self.marks = marks
+
+    @property
+    def bad_bits(self) -> int:
+        return (self.marks and self.marks.bits) or super().bad_bits
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         if not field.framed:
@@ -104,7 +51,11 @@ class _Gather(PixelStep[None, None]):
             )
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        rows = self.cleaned(data, mask)
+        if self.marks is None:
+            rows = self.cleaned(data, mask)
+        else:
+            rows = self.cleaned(data, self.marks.with_bad_bits(mask, len(data)))
+            self.marks.blank(rows)
         out = tm.scratch((len(rows), len(self.order)), rows.dtype)
         return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
 
@@ -281,7 +232,8 @@ def xpcs(
     field = source.resolve(field)
     pixels = source.fields[field]
     names, members = labelled(rings._labels(pixels) if isinstance(rings, Rings) else rings, pixels)
-    gather = _Gather(np.concatenate(members), mask=mask, mask_bits=mask_bits)
+    marks = rings._marks(pixels, mask_bits) if isinstance(rings, Rings) else None
+    gather = _Gather(np.concatenate(members), mask=mask, mask_bits=mask_bits, marks=marks)
     gathered = source.apply_frames(gather, field=field)
     if frames is not None:
         _check_size(len(names), operator.index(frames))

@@ -160,16 +160,16 @@ def _are_comments(cells: pd.DataFrame, id_column: int) -> pd.Series:
 
 
 def _begins_with_units(cells: pd.DataFrame, id_column: int) -> bool:
-    """Whether the first row has no ID, and has words only where the rows below have numbers."""
+    """Whether the first row has no ID and no number, but a word above a column of numbers."""
     if len(cells) < 2:
         return False
     first = cells.iloc[0]
-    words = [at for at, cell in enumerate(first) if cell.strip("[]()- ")]
-    if _is_number(first).any() or not set(words) - {id_column}:
+    words = [at for at, cell in enumerate(first) if cell.strip("[]()- ") and at != id_column]
+    if _is_number(first).any():
         return False
     if first[id_column].strip("[]()- ") and not _is_number(cells[id_column].iloc[1:]).all():
         return False
-    return all(
+    return any(
         first[at].startswith(("[", "(")) or _is_number(cells[at].iloc[1:]).any() for at in words
     )
 
