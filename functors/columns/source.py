@@ -14,9 +14,8 @@ import pasha.functor
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.public import suggests_options
-from ..runtime.scope import Scope
 from ..runtime.versions import Learnt
-from ..runtime.workspace import Workspace, own_loop, workspace
+from ..runtime.workspace import Scope, Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
 from .field import Field, Name

@@ -20,7 +20,7 @@ from ..runtime.arrays import Array
 from ..runtime.clock import clock
 from ..runtime.open_files import Handle
 from .direct import Direct, Filtered, Located
-from .runs import request
+from .runs import quickest_request
 
 Move = Callable[[Direct, int, int, int, Array], bool]
 """Reads the rows from `start` to `stop` of a reader's open file, and tells whether that worked."""
@@ -102,6 +102,7 @@ def _copying(offsets: Array, model: Located) -> Move:
     apart[_MOST_VECTORS - 1 :: _MOST_VECTORS] = True
     stretch_ends, starts = _ends(apart), offsets.reshape(-1).tolist()
     hulls = np.empty((0, *hull), model.dtype)
+    request = quickest_request()
 
     def move(reader: Direct, file: int, start: int, stop: int, out: Array) -> bool:
         nonlocal hulls
@@ -137,6 +138,7 @@ def _decoding(offsets: Array, sizes: Array) -> Move:
     stretch_ends, starts = _ends(np.diff(offsets) != sizes[:-1]), offsets.tolist()
     before = [0, *sizes.cumsum().tolist()]  # The stored bytes before each chunk.
     stored = np.empty(0, np.uint8)
+    request = quickest_request()
 
     def move(reader: Direct, file: int, start: int, stop: int, out: Array) -> bool:
         nonlocal stored

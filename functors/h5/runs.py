@@ -35,6 +35,11 @@ def request(file: int, vectors: Sequence[Any], offset: int) -> int:
     return length
 
 
+def quickest_request() -> Callable[[int, Any, int], int]:
+    """`request`, or where nobody listens the system call itself, which saves a Python call."""
+    return os.preadv if listener.get() is None else request
+
+
 def read_runs(file: int, offsets: Array, places: Array, length: int, target: Array) -> None:
     """Copy `length` bytes from each of the file's `offsets` to its place in the bytes `target`.
 

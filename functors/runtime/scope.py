@@ -1,42 +1,12 @@
-"""Which train a user's function is working on, for messages and random numbers."""
+"""What a user's function can ask of its scope: its train's random numbers, and its worker."""
 
 from __future__ import annotations
 
-import collections
-import hashlib
-
 import numpy as np
 
-from .workspace import current
+from .workspace import Scope, current
 
-
-class Scope:
-    """The surroundings of the kernels and steps in one worker.
-
-    `key` identifies the train and the function that are running, and is None between trains.
-    `tallies` holds what steps have counted for the report.
-    """
-
-    def __init__(self, seed: int = 0, worker: int = 0) -> None:
-        self.seed = seed
-        self.worker = worker
-        self.key: tuple[object, ...] | None = None
-        self.tallies: collections.Counter[str] = collections.Counter()
-        self._drawn: tuple[object, np.random.Generator] | None = None
-
-    def enter(self, index: int, key: tuple[object, ...] | None) -> None:
-        """Note that work begins on the train at `index` of the outermost source."""
-        self.key = key
-
-    def leave(self) -> None:
-        """Note that a step is done with its trains."""
-        self.key = None
-
-    def generator(self) -> np.random.Generator:
-        if self._drawn is None or self._drawn[0] is not self.key:
-            digest = hashlib.blake2b(repr((self.seed, self.key)).encode(), digest_size=16)
-            self._drawn = self.key, np.random.default_rng(int.from_bytes(digest.digest()))
-        return self._drawn[1]
+__all__ = ["Scope", "rng", "worker_id"]
 
 
 def rng() -> np.random.Generator:

@@ -32,6 +32,7 @@ from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options
 from ..runtime.versions import ABSENT, Learnt, Stamp, digest
 from ..runtime.workspace import Workspace
+from . import swissfel
 from .limits import check_rows, check_shapes
 from .packed import Packing, Unpacked, packing_of, wants_unpacking
 from .written import output_in, written
@@ -71,7 +72,7 @@ def hdf5(
     train_ids
         The name of a dataset in each file, or an array, with an ID for each train or each row.
         Consecutive rows that such a dataset gives the same ID form one train. Otherwise the IDs
-        are the positions.
+        are the positions. SwissFEL's channels each go by their own ``pulse_id``.
     rows_per_train
         A number, a count for each train, or ``"auto"`` for runs of equal IDs. Kernels then get a
         frame axis. Among several datasets, one with a row for each train has none.
@@ -104,9 +105,18 @@ def hdf5(
         read = functools.partial(_read, paths, unpack, is_output=True)
         plain = train_ids is None and rows_per_train is None
         own = written(paths, names, bare, read) if plain else None
+        if own is None and rows_per_train is None:
+            channel = functools.partial(_read_channel, unpack)
+            own = swissfel.channels(paths, names, train_ids, bare, channel)
         bundle = own or _read(paths, unpack, names, train_ids, rows_per_train, bare)
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return Functor._of(bundle, f"hdf5({os.path.basename(paths[0])}{more})")
+
+
+def _read_channel(
+    unpack: bool | None, paths: list[str], names: Mapping[str, str], ids: str
+) -> Bundle:
+    return _read(paths, unpack, names, ids, None, False)
 
 
 def _read(

@@ -339,7 +339,8 @@ class ZarrStore(Store):
         paths = {os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names}
         for path in paths:
             workspace().versions.see(path, stamp_of_file(path))
-        workspace().shared(self, dict)[folder] = paths
+        listed: dict[str, set[str]] = workspace().shared(self, dict)
+        listed[folder] = paths
 
     def _see_chunks(self, array: ZarrArray, rows: Array, box: Box, read: bool) -> None:
         """Raise if a file with part of these rows is not the version that this call saw first."""
@@ -351,7 +352,8 @@ class ZarrStore(Store):
             for part, size in zip(box, sizes, strict=True)
         ]
         folder, versions = os.path.abspath(self._store.root / array.path), workspace().versions
-        stored: set[str] | None = workspace().shared(self, dict).get(folder)
+        listed: dict[str, set[str]] = workspace().shared(self, dict)
+        stored = listed.get(folder)
         for place in itertools.product(np.unique(rows // depth).tolist(), *across):
             path = os.path.join(folder, array.metadata.encode_chunk_key(place))
             try:

@@ -15,8 +15,7 @@ from ..columns.objects import as_array
 from ..columns.source import Item, Items, Kernel, Source, read_trains
 from ..runtime.arrays import Array
 from ..runtime.buffers import private_copy
-from ..runtime.scope import Scope
-from ..runtime.workspace import current
+from ..runtime.workspace import Scope, current
 from ..steps import order
 from ..steps.stack import merge
 from .items import Aliases, resolve, value_of

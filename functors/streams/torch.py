@@ -15,8 +15,7 @@ from ..columns.source import Source, prepared
 from ..errors import DataError
 from ..runtime.arrays import concatenate, is_masked
 from ..runtime.public import suggests_options
-from ..runtime.scope import Scope
-from ..runtime.workspace import Workspace
+from ..runtime.workspace import Scope, Workspace
 from ..steps import order
 from ..steps.arguments import count
 from ..steps.stack import stack
