@@ -20,6 +20,7 @@ from ..functors.runtime.workspace import Workspace, workspace
 from ..results.report import Report
 from ..workers.backend import Backend
 from ..workers.driver import Ledger
+from ..workers.errors import hide_engine
 from ..workers.options import Options
 from .probe import WorkerProbe
 
@@ -51,6 +52,7 @@ class Call:
 
     def __exit__(self, *exception: Any) -> None:
         self._exits.__exit__(*exception)
+        hide_engine(exception[1])
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
