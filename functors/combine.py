@@ -7,6 +7,7 @@ import contextlib
 import functools
 import itertools
 import numbers
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,9 @@ import numpy as np
 
 from .columns.bundle import Bundle
 from .columns.ids import comparable
+from .columns.recipe import record
 from .columns.source import Item, Items
+from .errors import DataError
 from .functor import Functor
 from .runtime.arrays import Array, starts
 from .runtime.public import suggests_options
@@ -69,13 +72,20 @@ def concat(sources: Iterable[Any] | Mapping[Any, Any], *, label: str | None = No
     parts, functors = _wrapped(sources)
     labels = _source_labels(keys or range(len(parts)))
     if functors:
-        joined = _concat(functors, "concat")
+        try:
+            joined = _concat(functors, "concat")
+        except DataError as error:
+            for number, key in enumerate(keys or ()):
+                if re.search(rf"ource {number}\b", str(error)):
+                    error.add_note(f"Source {number} is {label} {key}.")
+            raise
         if label is None:
             return joined
         sizes = np.array([len(part) for part in functors])
         build = functools.partial(with_source_labels, name=label, labels=labels, sizes=sizes)
         labelled = joined._derive(build, "")
         labelled._depth = joined._depth  # The label changes no random number of a later step.
+        record(labelled, "concat", [joined], label=label, keys=labels, sizes=sizes)
         return labelled
     for part in parts[:-1]:
         _stream(part)._must_end("followed by another source")
@@ -132,13 +142,15 @@ def zip(sources: Mapping[str, Any], *, strict: bool = True) -> Any:
             "or join them by ID with tm.trains({...})."
         )
     functors = [part if len(part) == size else part[:size] for part in functors]
-    return Functor(
+    zipped = Functor(
         functors[0].train_ids,
         functools.partial(_zipped, keys=keys),
         f"zip of {', '.join(keys)}",
         functors,
         present=np.logical_or.reduce([part._present for part in functors]),
     )
+    record(zipped, "zip", functors, names=keys)
+    return zipped
 
 
 def hold(source: Any) -> Functor:
@@ -156,7 +168,9 @@ def hold(source: Any) -> Functor:
     >>> [(train_id, data["sample"]) for index, train_id, data in joined]
     [(11, 'water'), (12, 'water'), (13, 'lysozyme'), (14, 'lysozyme')]
     """
-    held = trains(source)._derive(functools.partial(holding.hold), ".hold()")
+    functor = trains(source)
+    held = functor._derive(functools.partial(holding.hold), ".hold()")
+    record(held, "hold", [functor])
     held._held = True
     return held
 
@@ -259,7 +273,9 @@ def _concat(parts: Sequence[Functor], name: str) -> Functor:
     ids = np.concatenate(comparable([part.train_ids for part in parts]))
     present = np.concatenate([part._present for part in parts])
     label = f"{name} of {len(parts)} sources"
-    return Functor(ids, functools.partial(chained, ids=ids), label, parts, present=present)
+    joined = Functor(ids, functools.partial(chained, ids=ids), label, parts, present=present)
+    record(joined, "concat", parts)
+    return joined
 
 
 def _interleaved(parts: Sequence[Functor], lists: list[Array], drawn: Array, name: str) -> Functor:

@@ -6,25 +6,31 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .columns.field import Name
-from .columns.source import Kernel, Source
+from .columns.recipe import record, recorded
+from .columns.source import Kernel, Source, reads_ahead
 from .pulses import choose, per_pulse
 from .pulses.recorded import RecordedFrames
+from .runtime.arrays import Array
 from .runtime.public import suggests_options
-from .runtime.workspace import Workspace
 from .steps import apply, batches, choose_trains, fields, frames, order, roi, row_windows
 from .steps.apply_frames import apply_frames
 from .steps.arguments import count, field_names, function, new_names, summary
+from .steps.as_xarray import as_xarray
 from .steps.filter import keep_if
 from .steps.step import Step
 from .streams.peek import Speed
 from .streams.stream import Stream
 from .streams.torch import Dataset
+
+if TYPE_CHECKING:
+    from xarray import DataArray
+    from xarray import Dataset as XarrayDataset
 
 _DROPS = (
     "{} follows apply() or filter(), which may drop trains. For a functor, put it before that "
@@ -45,6 +51,12 @@ class Functor(Source):
     [(0, 1, array([4, 5])), (1, 2, array([8, 9]))]
     """
 
+    def _take(self, positions: Array, label: str) -> Self:
+        """However trains were chosen, the recipe is the public call ``self[positions]``."""
+        taken = super()._take(positions, label)
+        record(taken, "[]", [self], positions=np.asarray(positions, np.int64))
+        return taken
+
     def __getitem__(self, which: Any) -> Functor:
         """The trains at some positions: a slice, a list of positions, or a mask.
 
@@ -64,6 +76,7 @@ class Functor(Source):
         return self._take(choose_trains.with_ids(ids, self.train_ids), f".by_id({summary(ids)})")
 
     @suggests_options()
+    @recorded
     def roi(self, index: Any, *, field: Name | Sequence[Name] | None = None) -> Functor:
         """Narrow each row with a NumPy index, before it is read.
 
@@ -85,6 +98,7 @@ class Functor(Source):
         return self._derive(build, f".roi({summary(index)})")
 
     @suggests_options()
+    @recorded
     def frames(self, which: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep some frames of each train, and read no others.
 
@@ -108,6 +122,7 @@ class Functor(Source):
         return self._derive(build, f".frames({summary(which)})", empties=True)
 
     @suggests_options()
+    @recorded
     def pulses(self, pulse_ids: ArrayLike | slice, *, field: Name | None = None) -> Functor:
         """Keep the frames whose ``pulseId`` is in a list or a slice, and read no others.
 
@@ -129,6 +144,7 @@ class Functor(Source):
         return self._derive(build, f".pulses({summary(pulse_ids)})", empties=True)
 
     @suggests_options()
+    @recorded
     def per_pulse(
         self,
         field: Name,
@@ -166,6 +182,7 @@ class Functor(Source):
         )
         return self._derive(build, f".per_pulse({field!r})")
 
+    @recorded
     def apply(self, kernel: Kernel) -> Functor:
         """Call ``kernel(index, train_id, data)`` once a train, when the train is read.
 
@@ -182,6 +199,7 @@ class Functor(Source):
         return self._derive(build, f".apply({summary(kernel)})", probes=True, drops=True)
 
     @suggests_options()
+    @recorded
     def apply_frames(
         self, function: Callable[..., Any], *, field: Name | Sequence[Name] | None = None
     ) -> Functor:
@@ -202,6 +220,7 @@ class Functor(Source):
             return self._derive(functools.partial(build, probe=None), label)
         return self._derive(build, label, probes=True)
 
+    @recorded
     def select(self, *names: Name) -> Self:
         """Keep these fields, in this order. The others are not read.
 
@@ -213,6 +232,7 @@ class Functor(Source):
         build = functools.partial(fields.select, fields=field_names(names))
         return self._derive(build, f".select({summary(names)})", empties=self._has_uneven_fields())
 
+    @recorded
     def rename(self, names: Mapping[Name, str] | None = None, /, **more: str) -> Self:
         """Give fields new `names`, as ``{old: new}`` or ``old=new``. A bare field joins a dict.
 
@@ -225,6 +245,7 @@ class Functor(Source):
         return self._derive(build, ".rename(...)")
 
     @suggests_options()
+    @recorded
     def with_ids(self, name: str = "train_id") -> Self:
         """Add the train ID as the field `name`, so that batches, windows and datasets carry it.
 
@@ -236,6 +257,7 @@ class Functor(Source):
         return self._derive(functools.partial(fields.with_ids, name=name), ".with_ids()")
 
     @suggests_options()
+    @recorded
     def with_places(self, name: str = "pulseIndex", *, field: Name | None = None) -> Self:
         """Add each frame's place in its train as recorded, for kernels and for ``by=``.
 
@@ -281,6 +303,7 @@ class Functor(Source):
         return RecordedFrames(self._bound(), field)
 
     @suggests_options()
+    @recorded
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Self:
         """Replace one field by ``mapping(value)``, once a train. None drops the train.
 
@@ -304,6 +327,7 @@ class Functor(Source):
         return self._derive(build, f".apply_field({summary(mapping)})", probes=True, drops=True)
 
     @suggests_options()
+    @recorded
     def filter(self, predicate: Kernel, *, field: Name | None = None) -> Self:
         """Drop the trains for which ``predicate(index, train_id, data)`` is false.
 
@@ -320,6 +344,7 @@ class Functor(Source):
         )
         return self._derive(build, f".filter({summary(predicate)})", drops=True)
 
+    @reads_ahead
     def where(self, field: Name, test: object) -> Self:
         """Keep the trains where a small field passes a test. The field is read now.
 
@@ -332,11 +357,11 @@ class Functor(Source):
         >>> source.where("split", "train").train_ids, source.where("x", lambda x: x > 2).train_ids
         (array([0, 2]), array([2]))
         """
-        with Workspace():
-            positions = choose_trains.matching(self._bind(), field, test)
+        positions = choose_trains.matching(self._bind(), field, test)
         return self._take(positions, f".where({field!r}, {summary(test)})")
 
     @suggests_options()
+    @recorded
     def batch(
         self,
         size: int,
@@ -376,6 +401,7 @@ class Functor(Source):
         return type(self)(ids, build, f"{self._label}.batch({size})", [self])
 
     @suggests_options()
+    @recorded
     def windows(
         self,
         length: int,
@@ -430,6 +456,7 @@ class Functor(Source):
         return type(self)(ids, build, label, [self], probes=self._drops)
 
     @suggests_options()
+    @recorded
     def row_windows(
         self,
         length: int,
@@ -470,6 +497,7 @@ class Functor(Source):
         return self._derive(build, f".row_windows({length}, {step})")
 
     @suggests_options()
+    @recorded
     def clip(
         self,
         length: int,
@@ -628,6 +656,30 @@ class Functor(Source):
         return self.stream().peek(items)
 
     @suggests_options()
+    def xarray(
+        self, field: Name | None = None, *, memory: float | str | None = None
+    ) -> DataArray | XarrayDataset:
+        """Read a small selection into memory, along ``trainId`` and, for frames, ``frame``.
+
+        One field gives a DataArray, and a dict of fields a Dataset. ``frame`` is the place in the
+        train as recorded. Trains without data are left out, and other gaps are NaN.
+
+        Parameters
+        ----------
+        field
+            The one field to read. By default, all that a kernel would get.
+        memory
+            The budget, as for `reduce`. A selection that does not fit twice is a ``MemoryError``.
+
+        Examples
+        --------
+        >>> source = tm.trains(np.arange(6), rows_per_train=3, train_ids=[10, 11])
+        >>> int(source.xarray().sel(trainId=11, frame=2))
+        5
+        """
+        return as_xarray(self, field, memory)
+
+    @suggests_options()
     def speed(self, items: int = 1000, *, warmup: int = 10) -> Speed:
         """Time `items` items after `warmup` others, going round the source if it is shorter.
 
@@ -680,7 +732,7 @@ class Functor(Source):
     ) -> Self:
         """Keep the trains as they are first read, and replay them without the files or the steps.
 
-        A changed file, selection, step or captured value starts a new cache beside the old one.
+        A changed file, selection, step, seed or captured value starts a new cache beside the old.
 
         Parameters
         ----------
@@ -689,7 +741,7 @@ class Functor(Source):
             memory, and lasts as long as the functor that is returned.
         version
             Any value. Change it when something changes that cannot be seen from here, such as a
-            file that a step opens itself.
+            database that a step asks. A step like that is refused without it.
         compress
             False makes larger files that are quicker to write and read.
 
@@ -716,4 +768,5 @@ class Functor(Source):
         cached._depth = self._depth  # Later steps draw the random numbers that they would without.
         cached._empties, cached._uneven = self._empties, self._has_uneven_fields()
         cached._held = self._held
+        record(cached, "cache", [self], **({} if version is None else {"version": version}))
         return cached

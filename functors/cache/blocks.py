@@ -8,13 +8,14 @@ from __future__ import annotations
 import fcntl
 import functools
 import hashlib
+import json
 import mmap
 import os
 import pickle
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -22,14 +23,18 @@ import numpy as np
 
 from ..chunks.chunk import NO_SUCCESSOR, ChunkName, chunk_id
 from ..errors import DataError
+from ..files.commit import commit
 from ..files.npz import Npz, write_npz
 from ..files.values import decode, encode
+from ..fingerprint.earlier import upgrade
+from ..fingerprint.opened import Opened
 from ..runtime import lru
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
 from .manifest import Manifest, empty_blocks
 
 MANIFEST = "cache.npz"
+_VERSIONS = {"cache": 2, "cache-chunk": 1}
 _SIZE_BYTES = 8
 _ALIGNMENT = 64
 
@@ -70,6 +75,12 @@ class Shelf(Protocol):
     def put(self, block: int, parts: Sequence[BlockColumn | None]) -> None:
         """Keep a block. Others may put the same one at the same time."""
 
+    def note(self, opened: Mapping[str, str]) -> None:
+        """Keep the files that steps opened to compute a block, before the block itself."""
+
+    def opened(self) -> Opened:
+        """All the files that were noted."""
+
 
 def caches_in(folder: Path, deep: bool = True) -> list[Path]:
     """The folder itself if it is a cache, and otherwise the caches directly within it."""
@@ -87,7 +98,7 @@ def save(path: Path, parts: Sequence[object], kind: str, compress: bool = True) 
             f"A value cannot be cached in {path.parent}, since {error}. Return arrays, numbers, "
             "text, or lists and dicts of them, or use .cache() without a path."
         ) from None
-    write_npz(path, arrays, {"parts": coded}, kind=kind, compress=compress)
+    write_npz(path, arrays, {"parts": coded}, kind=kind, version=_VERSIONS[kind], compress=compress)
 
 
 def load(path: Path, part: int, kind: str) -> tuple[Any, int]:
@@ -99,12 +110,43 @@ def load(path: Path, part: int, kind: str) -> tuple[Any, int]:
         sizes.append(array.nbytes + 128)
         return array
 
-    with Npz(path, kind=kind) as file:
+    with Npz(path, kind=kind, version=_VERSIONS[kind]) as file:
         try:
             coded = file.meta["parts"][part]
-            return decode(coded, read), sum(sizes) + 64 * len(coded)
+            value = decode(coded, read)
+            if file.version < _VERSIONS[kind]:
+                value = upgrade("caches").todays_manifest(value)
+            return value, sum(sizes) + 64 * len(coded)
         except (LookupError, TypeError, RecursionError) as error:
             raise DataError(f"{path} is damaged ({error!r}). Delete it.") from error
+
+
+def save_manifest(folder: Path, manifest: Manifest) -> None:
+    save(folder / MANIFEST, [manifest], "cache")
+
+
+def load_manifest(folder: Path) -> Manifest:
+    manifest: Manifest = load(folder / MANIFEST, 0, "cache")[0]
+    return manifest
+
+
+def opened_for(folder: Path) -> Opened:
+    """The files that steps opened to fill the cache in a folder."""
+    notes = []
+    for path in folder.glob("opened-*.json"):
+        try:
+            notes.append(dict(json.loads(path.read_bytes())))
+        except (ValueError, TypeError) as error:
+            raise DataError(f"{path} is damaged ({error!r}). Delete its folder.") from error
+    return _united(notes)
+
+
+def _united(notes: list[Opened]) -> Opened:
+    united: Opened = {}
+    for path, stamp in (pair for note in notes for pair in note.items()):
+        if united.setdefault(path, stamp) != stamp:
+            united[path] = "several versions"  # It changed while the cache was filled.
+    return united
 
 
 class BlockFolder:
@@ -156,6 +198,16 @@ class BlockFolder:
         plain = [part and tuple(part) for part in parts]
         save(self.folder / self._name(block), plain, "cache-chunk", self.compress)
 
+    def note(self, opened: Mapping[str, str]) -> None:
+        text = json.dumps(opened, sort_keys=True).encode()
+        path = self.folder / f"opened-{hashlib.sha256(text).hexdigest()[:16]}.json"
+        if opened and not path.exists():
+            with commit(path, overwrite=True) as file:  # Another worker may write the same.
+                file.write(text)
+
+    def opened(self) -> Opened:
+        return opened_for(self.folder)
+
 
 class Memory:
     """A nameless file in memory, to which every forked worker appends.
@@ -167,13 +219,26 @@ class Memory:
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
         self._table = np.frombuffer(mmap.mmap(-1, 8 * blocks + 8), np.int64)[:blocks]
+        self._file, self._notes = self._nameless_file(), self._nameless_file()
+        fcntl.fcntl(self._notes, fcntl.F_SETFL, os.O_APPEND)
+        self._view = memoryview(b"")
+
+    def _nameless_file(self) -> int:
         if hasattr(os, "memfd_create"):
-            self._file = os.memfd_create("trainmap-cache")
+            descriptor = os.memfd_create("trainmap-cache")
         else:
             with tempfile.TemporaryFile(dir="/dev/shm") as file:
-                self._file = os.dup(file.fileno())
-        weakref.finalize(self, os.close, self._file)
-        self._view = memoryview(b"")
+                descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def note(self, opened: Mapping[str, str]) -> None:
+        if opened:
+            os.write(self._notes, json.dumps(opened).encode() + b"\n")
+
+    def opened(self) -> Opened:
+        text = os.pread(self._notes, os.fstat(self._notes).st_size, 0)
+        return _united([json.loads(line) for line in set(text.splitlines())])
 
     def __reduce__(self) -> tuple[type[Memory], tuple[int]]:
         return Memory, (self.blocks,)  # Another computer starts with an empty one.

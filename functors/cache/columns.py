@@ -28,7 +28,7 @@ def bundle_of(blocks: Blocks) -> Bundle:
     parts: dict[int | None, Column] = dict(enumerate(columns))
     identities = {
         name: Identity(parts.get(own["places"]), parts.get(own["pulse_ids"]), own["labelled_by"])
-        for name, own in manifest.get("identities", {}).items()
+        for name, own in manifest["identities"].items()
     }
     # The flags of dropped trains come last, and are the only further part without frames.
     drops = len(columns) > len(names) and not columns[-1].field.framed
@@ -42,7 +42,7 @@ def bundle_of(blocks: Blocks) -> Bundle:
         lost=manifest["lost"],
         fields_unknown=manifest["vacant"],
         identities=identities,
-        unpaired=manifest.get("unpaired", {}),
+        unpaired=manifest["unpaired"],
     )
 
 
@@ -71,10 +71,8 @@ class Cached(Column):
         if part >= len(names) and field.framed:
             self.name = f"identity {part}"
         self._numbers = about["numbers"]
-        self._most: Array | None = about.get("most", self.counts)
-
-    def __fingerprint__(self) -> dict[str, object]:
-        return {"source": self.blocks.manifest["key"], "field": self.name}
+        self._most: Array | None = about["most"]
+        self.cache_key = blocks.manifest["key"]
 
     def read(self, selection: Selection) -> Values:
         return self._gather(selection, self.blocks.fetch(selection, self.part))

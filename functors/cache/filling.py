@@ -12,6 +12,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Gap, Selection, walk
 from ..columns.field import Field
 from ..errors import DataError
+from ..fingerprint.opened import noting_opens
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.lru import by_chunk
 from .blocks import BlockColumn, Shelf
@@ -44,15 +45,21 @@ class _Latest(threading.local):
 
 
 class Blocks:
-    """A shelf, and the bundle that fills it, which may be None if the shelf is complete."""
+    """A shelf, and the bundle that fills it, which may be None if the shelf is complete.
 
-    def __init__(self, manifest: Manifest, shelf: Shelf, source: Bundle | None) -> None:
+    Its steps draw with `seed`, for which the cache is made, in whichever call or epoch they run.
+    """
+
+    def __init__(
+        self, manifest: Manifest, shelf: Shelf, source: Bundle | None, seed: int = 0
+    ) -> None:
+        self.seed = seed
         self.manifest = manifest
         self.shelf = shelf
         self.bounds = manifest["bounds"]
         self.columns: list[Column] | None = None
         if source is not None:
-            self.columns = all_columns(source, manifest.get("identities", {}))
+            self.columns = all_columns(source, manifest["identities"])
         self._empty = empty_blocks(manifest)
         self._latest = _Latest()
         self._failed: set[int] = set()
@@ -180,15 +187,18 @@ class Blocks:
     def _compute(self, selection: Selection) -> list[BlockColumn | None]:
         assert self.columns is not None
         scope, seed = selection.scope, selection.scope.seed
-        scope.seed = 0  # What is kept must not depend on which call happened to come first.
+        scope.seed = self.seed
         try:
             pairs = zip(self.columns, self.manifest["columns"], strict=True)
-            return [
-                _pack(column, selection, about["loose"]) if about["rows"] is None else None
-                for column, about in pairs
-            ]
+            with noting_opens() as opened:
+                parts = [
+                    _pack(column, selection, about["loose"]) if about["rows"] is None else None
+                    for column, about in pairs
+                ]
         finally:
             scope.seed = seed
+        self.shelf.note(opened)
+        return parts
 
 
 def _pack(column: Column, selection: Selection, loose: bool) -> BlockColumn:

@@ -7,7 +7,7 @@ import dataclasses
 import importlib
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class AboutPart(TypedDict):
 
     field: dict[str, Any]
     counts: Array | None
-    most: NotRequired[Array | None]
+    most: Array | None
     numbers: Array | None
     loose: bool
     rows: Array | None
@@ -61,12 +61,11 @@ class AboutIdentity(TypedDict):
 
 
 class Manifest(TypedDict):
-    """It is stored as it is, so the keys are a file format. Older caches lack the optional ones."""
+    """It is stored as it is, so the keys are a file format."""
 
     # The job: see `cache.py`.
     key: str
     files: dict[str, str]
-    second: NotRequired[str]
     # The functor.
     label: str
     present: Array
@@ -84,8 +83,8 @@ class Manifest(TypedDict):
     aliases: dict[Name, Name]
     lost: dict[str, int]
     vacant: bool
-    identities: NotRequired[dict[Name, AboutIdentity]]
-    unpaired: NotRequired[dict[str, int]]
+    identities: dict[Name, AboutIdentity]
+    unpaired: dict[str, int]
 
 
 def describe(source: Source, bundle: Bundle, key: str, files: dict[str, str]) -> Manifest:
@@ -136,7 +135,7 @@ def kept_bytes(manifest: Manifest) -> Array:
         if about["rows"] is not None:  # The manifest holds these itself.
             continue
         field = about["field"]
-        rows = about["counts"] if about["counts"] is not None else about.get("most")
+        rows = about["counts"] if about["counts"] is not None else about["most"]
         if rows is None:
             rows = manifest["present"]
             if field["framed"]:
@@ -149,7 +148,7 @@ def kept_bytes(manifest: Manifest) -> Array:
 def blocks_with_rows(manifest: Manifest, part: int) -> Array:
     """For each block, whether a pass over one field would read from it."""
     about = manifest["columns"][part]
-    most = about["counts"] if about["counts"] is not None else about.get("most")
+    most = about["counts"] if about["counts"] is not None else about["most"]
     return _in_each_block(manifest, manifest["present"] & (True if most is None else most > 0))
 
 
@@ -234,6 +233,7 @@ def _describe(column: Column) -> AboutPart:
 def _to_plain(field: Field) -> dict[str, Any]:
     plain = {each.name: getattr(field, each.name) for each in dataclasses.fields(Field)}
     plain |= {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)}
+    plain["beamlines"] = {}  # These are columns of the source, which a cache does without.
     if hasattr(field, "stored_dtype"):
         plain["cleaned"] = None if field.stored_dtype is None else np.empty(0, field.stored_dtype)
     return plain

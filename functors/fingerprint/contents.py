@@ -12,13 +12,17 @@ class Contents:
     Attributes
     ----------
     first, files
-        What release 5be12cd counted. Stored work matches only while they stay exactly so.
+        The value's own parts and files.
     second, files_behind
-        All that has been checked since.
+        Its surroundings, such as a module's settings, which are walked after all own parts.
     unseen
         A phrase for each thing whose changes cannot be told, to follow the value's name.
     vouched_for
-        Whether nothing within the value needs that warning.
+        Whether nothing within the value counts as unseen.
+    call
+        The public name that made the value, and the names of the arguments that were given.
+    draws
+        Whether it may draw random numbers that depend on the call's seed.
     """
 
     first: dict[str, object] = dataclasses.field(default_factory=dict)
@@ -27,6 +31,8 @@ class Contents:
     files_behind: list[str] = dataclasses.field(default_factory=list)
     unseen: list[str] = dataclasses.field(default_factory=list)
     vouched_for: bool = False
+    call: tuple[str, list[str]] | None = None
+    draws: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +44,7 @@ class AskedByKey:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UnlessEqual:
-    """A value of the second set that counts only if it differs from what is expected."""
+    """A value among the surroundings that counts only if it differs from what is expected."""
 
     value: object
     expected: object

@@ -9,8 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 
-from ..runtime.bytecode import Read, reads
-from ..runtime.declared import declaration_of
+from ..runtime.bytecode import Read, names_in, reads
 from .contents import AskedByKey, Contents
 from .modules import imported_texts, imports_of, is_small_package, module_text, package_entries
 from .outside import is_reader, read_from_outside
@@ -22,14 +21,19 @@ _CLASS_NOISE |= {"__annotate__", "__annotate_func__"}  # From Python 3.14, they 
 _NO_SETTING = object()
 
 
-def open_function(function: FunctionType, numbered: Callable[[str], str]) -> tuple[str, Contents]:
-    """The name of a function in labels, and its contents. `numbered` makes a name unique."""
+def open_function(
+    function: FunctionType, title: str, numbered: Callable[[str], str]
+) -> tuple[str, Contents]:
+    """The name of a function in labels, and its contents.
+
+    `title` is what a library's function is called, and `numbered` makes a name unique.
+    """
     package = library_of(function)
-    declaration = declaration_of(function)
-    title = function.__code__.co_qualname if declaration is None else declaration.tag
     if package is not None and "<" not in title:  # A lambda or a closure is more than its name.
-        unseen = ["reads a file"] if is_reader(function.__name__) else []
-        return f"{title} of {package}", Contents(second=_of_a_library(function), unseen=unseen)
+        contents = Contents(second=_of_a_library(function), draws=title == "rng")
+        if is_reader(function.__name__):
+            contents.unseen.append("reads a file")
+        return f"{title} of {package}", contents
 
     name = numbered(f"function {function.__name__}")
     all_reads = list(reads(function.__code__))
@@ -39,6 +43,7 @@ def open_function(function: FunctionType, numbered: Callable[[str], str]) -> tup
     if package is None:
         outer |= imported_texts(function.__code__)
         contents = _beyond_its_variables(function, name, all_reads, values)
+    contents.draws |= "rng" in names_in(function.__code__)
     contents.first = {
         f"the code of {name}": code_digest(function.__code__),
         f"the defaults of {name}": function.__defaults__,
@@ -97,7 +102,8 @@ def _beyond_its_variables(
     outside = read_from_outside(function.__code__, users_names)
     imported = imports_of(function.__code__, function.__globals__.get("__package__"))
     second |= outside.second | imported.second
-    return Contents(second=second, unseen=unseen + outside.unseen + imported.unseen)
+    unseen += outside.unseen + imported.unseen
+    return Contents(second=second, unseen=unseen, draws=imported.draws)
 
 
 def _is_added_built_in(name: str) -> bool:

@@ -21,7 +21,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
-from ..runtime.bytecode import Import, imports, nested_codes
+from ..runtime.bytecode import Import, imports, names_in, nested_codes
 from .contents import Contents
 from .outside import read_from_outside
 from .reach import PROJECT, is_installed, is_users_module, library, library_of
@@ -87,7 +87,7 @@ def _package_digest(top: str) -> str | None:
 
 
 def imported_texts(code: CodeType) -> dict[str, object]:
-    """For the first set: the text of each of the user's modules that the code names to import."""
+    """The text of each of the user's modules that the code names to import."""
     texts: dict[str, object] = {}
     for statement in imports(code):
         top = statement.module.partition(".")[0]
@@ -133,6 +133,7 @@ def imports_of(code: CodeType, package: str | None) -> Contents:
         defined = {node.name for node in source.tree.body if isinstance(node, ast.FunctionDef)}
         outside = read_from_outside(source.code, defined)
         contents.unseen += [f"imports {name}, which {phrase}" for phrase in outside.unseen]
+        contents.draws |= "rng" in names_in(source.code)
         contents.second[f"the code of module {name}"] = code_digest(source.code)
         contents.second |= outside.second | _labelled(name, _unsettled(name, sources))
     return contents

@@ -1,4 +1,4 @@
-"""What counts of an object: what its class declares, or else its state."""
+"""What counts of an object: what it says of itself, or else its state."""
 
 from __future__ import annotations
 
@@ -17,11 +17,8 @@ from types import BuiltinFunctionType, CodeType, MemberDescriptorType
 
 import numpy as np
 
-from ..columns.column import Column
-from ..columns.stored import Store
-from ..runtime.declared import Sorted, StandIn, declaration_of, sort_attributes
+from ..columns.recipe import is_ours
 from .contents import Contents, UnlessEqual
-from .hdf5 import files_behind_path
 from .libraries import beyond_pickle, of_library
 from .reach import PROJECT, attached_to, library, pickled, wrapped
 from .texts import code_digest
@@ -29,88 +26,24 @@ from .texts import code_digest
 _LOCKS = ("lock", "RLock", "SemLock", "Lock")
 
 
-def tag_of(value: object) -> str:
-    """The name of an object in labels."""
-    if isinstance(value, StandIn):
-        return value.tag
-    declaration = declaration_of(type(value))
-    return type(value).__name__.lstrip("_") if declaration is None else declaration.tag
-
-
-def open_object(value: object) -> Contents:
-    """What identifies an object, by the names of its attributes."""
-    if isinstance(value, StandIn):
-        return Contents(dict(value.entries))
-    declared = declared_attributes(value)
-    contents = _open_undeclared(value) if declared is None else _open_declared(value, declared)
-    if isinstance(value, Store | Column):
-        contents.files += map(os.path.abspath, value.files())
-    return contents
-
-
-def declared_attributes(value: object) -> Sorted | None:
-    """How the attributes of an object, or the keywords of a partial, count, if that is declared."""
-    if isinstance(value, functools.partial):
-        declaration = declaration_of(value.func)
-        if declaration is None:
-            return None
-        return sort_attributes(value, value.keywords, [declaration])
-    bases_first = type(value).__mro__[::-1]
-    declarations = [found for base in bases_first if (found := declaration_of(base)) is not None]
-    if not declarations:
-        return None
-    attributes = vars(value) if _own_entries_method(value) else _state(value)
-    return sort_attributes(value, attributes or {}, declarations)
-
-
-def _own_entries_method(value: object) -> collections.abc.Callable[[], Mapping[str, object]] | None:
+def own_entries_method(value: object) -> collections.abc.Callable[[], Mapping[str, object]] | None:
     if not hasattr(type(value), "__fingerprint__"):
         return None
     return value.__fingerprint__  # type: ignore[attr-defined, no-any-return]
 
 
-def _open_declared(value: object, declared: Sorted) -> Contents:
-    is_users = library(type(value).__module__) != PROJECT
-    second = dict(declared.second)
-    if isinstance(value, functools.partial):
-        first = {"function": value.func, "arguments": value.args} | _by_name(declared.first)
-        second |= declared.undeclared
-    elif method := _own_entries_method(value):
-        first = dict(method())
-        if is_users and library(method.__module__) == PROJECT:
-            second |= declared.undeclared  # The method cannot know a subclass's attributes.
-        elif hasattr(value, "__wrapped__"):
-            second |= {
-                name: item for name, item in attached_to(value).items() if name != "function"
-            }
-    else:
-        first = declared.first
-        if declaration_of(type(value)) is None:  # Such as a user's subclass.
-            first = first | declared.undeclared
-        else:
-            second |= declared.undeclared
-        if isinstance(value, Store) and value.files():
-            # Private attributes are handles and tables that were read from those files.
-            first = {key: item for key, item in first.items() if not key.startswith("_")}
-        first = _by_name(first)
-        if is_users:
-            second |= _left_out_of_the_state(value, _state(value) or {})
-
-    contents = Contents(first | declared.changed, second)
-    # With ``version=``, the user answers for what a cache cannot see.
-    contents.vouched_for = tag_of(value) == "Cache" and first.get("version") is not None
-    if tag_of(value) in ("Part", "LivePart") and "file" in first:
-        contents.files_behind += files_behind_path(str(first["file"]), str(first["dataset"]))
-    return contents
-
-
-def _by_name(entries: Mapping[str, object]) -> dict[str, object]:
+def by_name(entries: Mapping[str, object]) -> dict[str, object]:
     return {name: entries[name] for name in sorted(entries)}
 
 
-def _open_undeclared(value: object) -> Contents:
-    if method := _own_entries_method(value):
-        return Contents(dict(method()))
+def open_plainly(value: object) -> Contents:
+    """What identifies an object, by the names of its attributes."""
+    if method := own_entries_method(value):
+        contents = Contents(dict(method()))
+        if is_ours(type(value)) and hasattr(value, "__wrapped__"):  # It is a compiled loop.
+            contents.second = attached_to(value)
+            contents.second.pop("function", None)
+        return contents
     if (inner := wrapped(value)) is not None:
         contents = Contents(inner, attached_to(value))
         if isinstance(value, property) and value.fset is not None:
@@ -120,19 +53,19 @@ def _open_undeclared(value: object) -> Contents:
         return contents
     if (known := of_library(value)) is not None:
         return known
-    state = _state(value)
+    state = state_of(value)
     if state is None:
         return _without_a_state(value)
     contents = beyond_pickle(value)
     contents.first = state
     if library(type(value).__module__) is None:
-        contents.second |= _left_out_of_the_state(value, state)
+        contents.second |= left_out_of_the_state(value, state)
     elif isinstance(value, BuiltinFunctionType):  # Its name alone does not tell math from cmath.
         contents.second["module"] = value.__module__
     return contents
 
 
-def _state(value: object) -> dict[str, object] | None:
+def state_of(value: object) -> dict[str, object] | None:
     """An object's state as pickle would see it, or None if it has none that can be read."""
     parts = pickled(value)
     if parts is None:
@@ -158,16 +91,16 @@ def _attributes(value: object, state: object) -> dict[str, object]:
         if type(slots) is dict and isinstance(ordinary, dict | None):
             state = {**(ordinary or {}), **slots}
     if type(state) is dict and all(isinstance(key, str) for key in state):
-        return {key: state[key] for key in sorted(state) if _cached_property(value, key) is None}
+        return {key: state[key] for key in sorted(state) if cached_property(value, key) is None}
     return {} if state is None else {"state": state}
 
 
-def _cached_property(value: object, name: str) -> functools.cached_property[object] | None:
+def cached_property(value: object, name: str) -> functools.cached_property[object] | None:
     member = getattr(type(value), name, None)
     return member if isinstance(member, functools.cached_property) else None
 
 
-def _left_out_of_the_state(value: object, state: Mapping[str, object]) -> dict[str, object]:
+def left_out_of_the_state(value: object, state: Mapping[str, object]) -> dict[str, object]:
     """The attributes of a user's object that its pickle lacks. Forked workers still see them."""
     attributes = dict(getattr(value, "__dict__", {}))
     for base in type(value).__mro__:
@@ -176,10 +109,10 @@ def _left_out_of_the_state(value: object, state: Mapping[str, object]) -> dict[s
             if is_slot and library(base.__module__) is None and hasattr(value, name):
                 attributes[name] = getattr(value, name)
     left_out = {}
-    for name, item in _by_name(attributes).items():
+    for name, item in by_name(attributes).items():
         if name in state and state[name] is item:
             continue
-        cached = _cached_property(value, name)
+        cached = cached_property(value, name)
         if cached is None:
             left_out[f"{name} as it is"] = item
         elif library(cached.func.__module__) is None:

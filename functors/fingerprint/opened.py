@@ -13,6 +13,7 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -27,7 +28,8 @@ Opened = dict[str, str]
 # These open files to load or show code, which a fingerprint compares in its own way.
 _LOADERS = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "numba"}
 # The project reads its sources through these, and knows those files already.
-_READERS_OF_SOURCES = {"h5py", "extra_data", "extra", "pasha", "zarr"}
+READERS_OF_SOURCES = {"h5py", "extra_data", "extra", "pasha", "zarr"}
+_CALLERS_OF_STEPS = f"{PROJECT}.functors.steps.", f"{PROJECT}.functors.columns.program"
 _SYSTEM = re.compile("/(proc|sys|dev(?!/shm))/")
 
 
@@ -42,6 +44,7 @@ class _Listener:
 # An audit hook belongs to the process. So a listener may also hear the steps of another thread's
 # call, and its job then depends on a file more than it needs to.
 _listeners: list[_Listener] = []
+_hook = threading.local()
 
 call_seed = contextvars.ContextVar("call_seed", default=0)
 
@@ -74,6 +77,11 @@ class noting_opens:
     def __exit__(self, *error: object) -> None:
         _listeners.remove(self._listener)
         self._listener.frame = None
+
+
+def is_noting() -> bool:
+    """Whether anyone listens, so that workers should report what they open."""
+    return bool(_listeners)
 
 
 def pass_on(opened: Mapping[str, str]) -> None:
@@ -117,7 +125,13 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _heard(name: object, writes: bool) -> None:
     if not isinstance(name, str | bytes | os.PathLike):  # A descriptor or a file object.
         return
-    opener = _opener()
+    if getattr(_hook, "busy", False):  # Looking at a package's files opens them.
+        return
+    _hook.busy = True
+    try:
+        opener = _opener()
+    finally:
+        _hook.busy = False
     listeners = [each for each in _listeners if opener == "step" or each.by_anyone]
     if not listeners or opener == "loader":
         return
@@ -134,13 +148,17 @@ def _heard(name: object, writes: bool) -> None:
 def _opener() -> str:
     """Who is opening a file: a ``"loader"`` of code, a user's ``"step"``, or the ``"project"``."""
     starts = [listener.frame for listener in _listeners]
-    within_users_code = False
+    within_users_code = within_project = False
     frame: FrameType | None = sys._getframe(3)  # The caller of the hook.
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
         if package == PROJECT and within_users_code:
             return "step"
+        # A step may be a library's own function, such as ``np.load``. The project's open nothing.
+        if package == PROJECT and not within_project and module.startswith(_CALLERS_OF_STEPS):
+            return "step"
+        within_project |= package == PROJECT
         if package in _LOADERS and not within_users_code:
             return "loader"
         if frame in starts:
@@ -154,6 +172,6 @@ def _opener() -> str:
 def _is_own_code(module: str) -> bool:
     """Whether it is the user's, or a small installed package such as a beamline's own."""
     package = module.partition(".")[0]
-    if package in _READERS_OF_SOURCES:
+    if package in READERS_OF_SOURCES:
         return False
     return library(package) is None or is_small_package(package)

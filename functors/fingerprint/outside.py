@@ -10,14 +10,14 @@ from types import CodeType
 from ..runtime.bytecode import ATTRIBUTE_LOADS, OUTER_LOADS, instructions, nested_codes
 from .contents import Contents
 
-# A call is known by its name alone, since the library may be imported within the function.
-_READERS = {"load", "loadtxt", "genfromtxt", "fromfile", "loadmat", "imread", "listdir", "glob"}
-_READERS |= {"read_text", "read_bytes", "read_csv", "read_table", "read_excel", "read_json"}
-_READERS |= {"read_hdf", "read_parquet", "read_pickle", "read_sql", "urlopen", "connect"}
-_READERS |= {"open_dataset", "open_dataarray", "load_dataset", "load_dataarray", "open_zarr"}
-_READERS |= {"open_run", "RunDirectory", "H5File", "hdf5"}
-_OPENERS = {"open", "File", "memmap", "open_array", "open_group"}  # To read, or to write.
-_WRITING_MODES = {"w", "a", "x", "wb", "ab", "xb", "wt", "at", "w+", "w-"}
+# `opened.py` sees the files that are opened through Python or h5py. These calls read in other ways,
+# and are known by name alone, since the library may be imported within the function.
+_UNSEEN_READERS = {"listdir", "scandir", "glob", "rglob", "iterdir", "open_run", "RunDirectory"}
+_UNSEEN_READERS |= {"read_hdf", "read_parquet", "read_sql", "urlopen", "connect", "check_output"}
+_UNSEEN_READERS |= {"open_dataset", "open_dataarray", "load_dataset", "load_dataarray"}
+_UNSEEN_READERS |= {"open_zarr", "open_array", "open_group"}
+_UNSEEN_METHODS = {("zarr", "open"), ("zarr", "load"), ("netCDF4", "Dataset"), ("cv2", "imread")}
+_UNSEEN_METHODS |= {("tables", "open_file"), ("subprocess", "run"), ("subprocess", "Popen")}
 _NAMING = (*OUTER_LOADS, *ATTRIBUTE_LOADS, "IMPORT_FROM", "LOAD_FAST")
 _DYNAMIC_BUILTINS = {"eval", "exec", "globals", "__import__"}
 
@@ -37,8 +37,8 @@ def read_from_outside(code: CodeType, users_names: Collection[str] = ()) -> Cont
 
 
 def is_reader(name: str) -> bool:
-    """Whether a library's function of this name reads a file."""
-    return name in _READERS
+    """Whether a library's function of this name reads in a way that cannot be seen."""
+    return name in _UNSEEN_READERS
 
 
 def _note(steps: list[dis.Instruction], at: int, contents: Contents) -> None:
@@ -54,8 +54,8 @@ def _note(steps: list[dis.Instruction], at: int, contents: Contents) -> None:
             contents.second[f"the environment variable {variable}"] = os.environ.get(variable)
     elif step.opname == "LOAD_FAST":
         return  # Any other local variable may have such a name by chance.
-    elif name in _READERS or (name in _OPENERS and not _only_writes(steps, step)):
-        contents.unseen.append(f"reads a file with {name}()")
+    elif name in _UNSEEN_READERS or (owner, name) in _UNSEEN_METHODS:
+        contents.unseen.append(f"reads with {name}()")
     elif name == "import_module" or (name in _DYNAMIC_BUILTINS and step.opname in OUTER_LOADS):
         contents.unseen.append(f"finds its values with {name}()")
     elif (owner, name) == ("sys", "modules"):
@@ -68,13 +68,3 @@ def _literal_argument(following: list[dis.Instruction]) -> str | None:
     if len(steps) < 2 or steps[0].opname != "LOAD_CONST" or not isinstance(steps[0].argval, str):
         return None
     return steps[0].argval
-
-
-def _only_writes(steps: list[dis.Instruction], opener: dis.Instruction) -> bool:
-    """Whether a mode for writing stands on the line that opens the file."""
-    line = opener.positions and opener.positions.lineno
-    return any(
-        isinstance(step.argval, str) and step.argval in _WRITING_MODES
-        for step in steps
-        if step.opname == "LOAD_CONST" and step.positions and step.positions.lineno == line
-    )

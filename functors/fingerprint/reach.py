@@ -1,6 +1,6 @@
 """What a function or an object can reach.
 
-Three things ask this, each with its own policy on where to stop: fingerprints, the warning of
+Three things ask this, each with its own policy on where to stop: fingerprints, the check for
 lost writes, and the refusal to ship a shared array. How a value is opened is here alone.
 """
 

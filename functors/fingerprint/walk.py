@@ -1,6 +1,6 @@
 """Going through all that a job holds, and giving each value a label and a text.
 
-The order of the walk and the form of the labels are those of release 5be12cd, and must stay.
+The order of the walk and the form of the labels are a file format.
 """
 
 from __future__ import annotations
@@ -9,17 +9,16 @@ import collections
 import os
 from collections.abc import Collection, Mapping
 from types import FunctionType, MappingProxyType, ModuleType
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from ..runtime.arrays import Array
-from ..runtime.declared import ArrayInParts, declaration_of
 from .contents import AskedByKey, Contents, UnlessEqual
 from .functions import open_class, open_function
 from .modules import module_text, open_module
-from .objects import open_object, tag_of
 from .reach import PROJECT, library
+from .recipes import open_object
 from .texts import Text, array_digest, hashed, plain
 
 _MOST_LISTED = 64  # A longer container gets one digest for all that it holds.
@@ -40,7 +39,7 @@ class _Item(NamedTuple):
     pool
         The label of the long container whose digest takes the value in, if it is within one.
     quiet
-        Whether it is within a value that is vouched for, so that it draws no warning.
+        Whether it is within a value that is vouched for, so that nothing in it is unseen.
     """
 
     label: str
@@ -58,26 +57,36 @@ class Walk:
         The files that have been met so far.
     unseen
         As keys, a phrase for each thing whose changes cannot be told.
+    calls
+        The public calls that made the job, with the names of their arguments.
+    draws
+        Whether the job may depend on the seed of the call.
+    memoised
+        The functions that remember their results.
     """
 
-    def __init__(self, key_depth: int = 0) -> None:
+    def __init__(self, outer: Walk | None = None) -> None:
+        self.calls: list[tuple[str, list[str]]] = []
+        self.draws = False
+        self.memoised: list[Any] = []
         self.files: set[str] = set()
         self.unseen: dict[str, None] = {}
-        self._key_depth = key_depth
+        self._key_depth: int = 0 if outer is None else outer._key_depth + 1
+        # Shared with inner walks, so that comparing two values hashes no array a second time.
+        self._arrays: dict[int, tuple[object, str, Contents]] = outer._arrays if outer else {}
         self._entries: dict[str, str] = {}
         self._later: list[_Item] = []
         self._files_behind: set[str] = set()
         self._names: collections.Counter[str] = collections.Counter()
         self._ordered: set[int] = set()
-        # These two hold the objects, so that their IDs stay theirs.
+        # It holds the objects, so that their IDs stay theirs.
         self._seen: dict[int, tuple[object, str]] = {}
-        self._substitutes: dict[int, tuple[object, object]] = {}
 
-    def first_set(self, parts: Mapping[str, object]) -> dict[str, str]:
+    def own_parts(self, parts: Mapping[str, object]) -> dict[str, str]:
         self._run([_Item(label, value) for label, value in parts.items()])
         return self._entries
 
-    def second_set(self) -> dict[str, str]:
+    def surroundings(self) -> dict[str, str]:
         """Walk what was put off. It comes last, so as not to shift the numbers in any label."""
         self._entries = {}
         while self._later:
@@ -126,6 +135,10 @@ class Walk:
         self.files.update(contents.files)
         self._files_behind.update(contents.files_behind)
         self._put_off(item, contents.second)
+        self.calls += [contents.call] if contents.call else []
+        self.draws |= contents.draws
+        if type(value).__name__ == "_lru_cache_wrapper":
+            self.memoised.append(value)
         if not item.quiet:
             owner = text if isinstance(value, FunctionType) else item.label
             self.unseen |= dict.fromkeys(f"{owner} {phrase}" for phrase in contents.unseen)
@@ -145,22 +158,21 @@ class Walk:
     def _are_equal(self, one: object, other: object) -> bool:
         if self._key_depth >= _MOST_NESTED_KEYS:  # Each may lead back to the object that holds it.
             return True
-        walks = Walk(self._key_depth + 1), Walk(self._key_depth + 1)
-        if walks[0].first_set({"": one}) != walks[1].first_set({"": other}):
+        walks = type(self)(self), type(self)(self)
+        if walks[0].own_parts({"": one}) != walks[1].own_parts({"": other}):
             return False
-        return walks[0].second_set() == walks[1].second_set()
+        return walks[0].surroundings() == walks[1].surroundings()
+
+    # The walk that matches the files of earlier releases overrides these three.
 
     def _substitute(self, value: object) -> object:
-        """What counts in place of a value. That is mostly the value itself."""
-        declaration = declaration_of(type(value))
-        if declaration is None or declaration.counts_as is None:
-            return value
-        if id(value) not in self._substitutes:
-            other = declaration.counts_as(value)
-            if other is not value:
-                other = self._substitute(other)
-            self._substitutes[id(value)] = value, other
-        return self._substitutes[id(value)][1]
+        return value
+
+    def _title(self, function: FunctionType) -> str:
+        return function.__code__.co_qualname
+
+    def _open_object(self, value: object) -> tuple[str, Contents]:
+        return open_object(value)
 
     def _numbered(self, name: str) -> str:
         """A name that no other object has: "Field", then "Field (2)"."""
@@ -170,15 +182,16 @@ class Walk:
     def _open(self, value: object, item: _Item) -> tuple[str, Contents]:
         """The text of a value, and its contents under their full labels."""
         label = item.label
+        if type(value) is np.ndarray and not value.dtype.hasobject and not value.dtype.names:
+            if id(value) not in self._arrays:
+                self._arrays[id(value)] = value, *_open_array(value, label)
+            return self._arrays[id(value)][1:]
         if isinstance(value, np.ndarray | np.generic):
             return _open_array(value, label)
-        if isinstance(value, ArrayInParts):
-            about = f"{plain(value.dtype)} {value.shape}"
-            return hashed(about + array_digest(value.parts())), Contents()
         if isinstance(value, ModuleType):
             return module_text(value), open_module(value)
         if isinstance(value, FunctionType):
-            return open_function(value, self._numbered)
+            return open_function(value, self._title(value), self._numbered)
         if isinstance(value, type):
             return open_class(value, self._numbered)
         if type(value) is list or type(value) is tuple or type(value) is collections.deque:
@@ -193,8 +206,8 @@ class Walk:
         if _is_dict(value):
             return "dict", self._open_dict(value, item)
 
-        name = self._numbered(tag_of(value))
-        contents = open_object(value)
+        tag, contents = self._open_object(value)
+        name = self._numbered(tag)
         first = {f"{name}.{key}": member for key, member in contents.first.items()}
         second = {f"{name}.{key}": member for key, member in contents.second.items()}
         package = library(type(value).__module__)
@@ -231,10 +244,10 @@ class Walk:
             return text
         if self._key_depth >= _MOST_NESTED_KEYS:
             return type(value).__name__
-        walk = Walk(self._key_depth + 1)
-        text = digest(walk.first_set({"key": value}))
+        walk = type(self)(self)
+        text = digest(walk.own_parts({"key": value}))
         self.files |= walk.files
-        if second := walk.second_set():
+        if second := walk.surroundings():
             self._put_off(item, {f"the key {text} of {item.label}": digest(second)})
         self._files_behind |= walk.files
         if not item.quiet:

@@ -1,47 +1,40 @@
-"""When a reduction's work is committed, and whether a file is this job's to go on from."""
+"""When a reduction's work is committed, and how it goes on from a commit."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import functools
-import numbers
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .._version import VERSION
 from ..engine.collectors import Receipts
 from ..engine.reduce import Observer, Reduction
-from ..functors.errors import DataError
-from ..functors.files.commit import PathLike, check_writable
-from ..functors.files.lock import exclusive
-from ..functors.fingerprint.entries import RELEASE, differences, digest, fingerprint, first_set
+from ..functors.columns.bundle import Bundle
+from ..functors.files.commit import PathLike
+from ..functors.files.values import decode
+from ..functors.fingerprint.earlier import upgrade
+from ..functors.fingerprint.walk import Walk, digest
 from ..functors.runtime.machine import format_bytes
 from ..planning.groups import Census
+from ..planning.inputs import Feed
 from ..planning.labels import Labeller
 from ..planning.plan import Pass
 from ..planning.tuning import Tuning
-from .format import Head, Journal
+from ..reducers.base import Reducer
+from .file import CheckpointError as CheckpointError
+from .file import CheckpointFile
+from .format import Journal, open_archive
 from .sigterm import BeforeTermination
 
-_OTHER_PLAN = "the plan changed, by the order of the reducers or the labels"
-
-
-class CheckpointError(ValueError):
-    """A checkpoint belongs to another job, is damaged, or is in use. The file is left as it is.
-
-    Examples
-    --------
-    >>> result = tm.reduce({"total": tm.Sum()}, np.arange(4), checkpoint="sum.ckpt")
-    >>> tm.reduce({"total": tm.Sum()}, np.arange(4), checkpoint="sum.ckpt", seed=1)
-    Traceback (most recent call last):
-    trainmap.checkpoint.checkpoint.CheckpointError: ...seed changed from 0 to 1...
-    """
+_OTHER_PLAN = (
+    "the plan changed, by the order of the reducers, the labels, or a correction to a reducer"
+)
 
 
 class Checkpoint(Observer):
@@ -56,23 +49,18 @@ class Checkpoint(Observer):
     def __init__(
         self, path: PathLike, every: float | None, job: Mapping[str, object], tuning: Tuning
     ) -> None:
-        if every is not None and not (isinstance(every, numbers.Real) and float(every) >= 0):
-            raise ValueError(f"checkpoint_every must be 0 or more seconds, not {every!r}.")
+        self._file = CheckpointFile(path, every, job)
         self._every = every
         self._tuning = tuning
-        self._path = Path(path).expanduser().resolve()
-        self._journal = Journal(self._path, tuning)
-        self._unwritable: OSError | None = None
-        try:
-            check_writable(self._path)
-        except OSError as error:
-            if not self._path.is_file():
-                raise
-            self._unwritable = error  # That is no matter if the checkpoint is finished.
-        warn_for = "checkpoint" if job["version"] is None else None
-        self._identity = fingerprint(dict(job), warn_for=warn_for) | {RELEASE: VERSION}
-        self._first_head = self._head()
-        self.from_version_1 = self._first_head is not None and self._first_head.from_version_1
+        self._journal = Journal(self._file.path, tuning)
+        meta = self._file.meta()
+        self._first: dict[str, Any] | None = None
+        self._passes: list[Pass] | None = None
+        if meta is not None:
+            self._first = meta["header"]
+            with self._file.reading(), open_archive(self._file.path) as archive:
+                if "passes" in meta:
+                    self._passes = [*map(Pass.from_plain, decode(meta["passes"], archive.read))]
         self._plan_digests: list[str] = []  # Today's comes last, after that of version 1.
         self._committed: int | None = None
         self._committing = False
@@ -81,61 +69,42 @@ class Checkpoint(Observer):
         self._speed = tuning.commit_speed
         self._sigterm: BeforeTermination | None = None
 
-    def _head(self) -> Head | None:
-        """What the file says of itself, if there is one. It must be this job's."""
-        with self._reading():
-            head = self._journal.head()
-            changes = [] if head is None else differences(head.header["identity"], self._identity)
-        if changes:
-            raise self._mismatch("; ".join(changes))
-        return head
-
-    def _mismatch(self, what: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self._path} is the checkpoint of another job: {what}. Undo that to go on, or "
-            "start again: delete the file, or choose another path."
-        )
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (DataError, KeyError, IndexError, TypeError, ValueError) as error:
-            cause = error if isinstance(error, DataError) else f"It is damaged ({error!r})."
-            raise CheckpointError(
-                f"Cannot use {self._path} as the checkpoint, and left it as it is. {cause}"
-            ) from error
+    def stored_feeds(self, reducers: Mapping[Any, Reducer], bundle: Bundle) -> list[Feed] | None:
+        if self._first is None:
+            return None
+        if "begun_by" in self._first:
+            return list(upgrade("checkpoints").feeds_of_version_1(reducers, bundle))
+        lanes = [lane for each in self._passes or () for lane in each.streams]
+        if bundle.dropped is not None and all(lane.counts is None for lane in lanes):
+            # The plan was made without running the filters ahead.
+            return [Feed.of(name, reducer, bundle) for name, reducer in reducers.items()]
+        return None
 
     def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
-        if self._first_head is None:
+        if self._first is None:
             return None
-        header, passes = self._first_head.header, self._first_head.passes
+        if "release" not in self._first and (why := upgrade("checkpoints").flaw(reduction.columns)):
+            raise self._file.mismatch(why)
+        passes = self._passes
         if passes is None:
-            from ..upgrade.plan_v1.migrate import passes_of_version_1
-
             drops = reduction.bundle.dropped is not None
-            passes, found = passes_of_version_1(
-                reduction.censuses, labeller, header["tiling"], drops
+            passes, found = upgrade("plan_v1.migrate").passes_of_version_1(
+                reduction.censuses, labeller, self._first["tiling"], drops
             )
             self._plan_digests.append(found)
         else:
             found = _plan_digest(passes, reduction.censuses)
-        if header["plan"] != found:
-            raise self._mismatch(_OTHER_PLAN)
+        if self._first["plan"] != found:
+            raise self._file.mismatch(_OTHER_PLAN)
         return passes
 
     def explain(self, refusal: MemoryError) -> None:
-        if self._first_head is not None:
-            planned = format_bytes(self._first_head.header["tiling"])
-            refusal.add_note(f"trainmap: {self._path} was planned for memory={planned}.")
+        if self._first is not None:
+            planned = format_bytes(self._first["tiling"])
+            refusal.add_note(f"trainmap: {self._file.path} was planned for memory={planned}.")
 
     def exclusive(self) -> AbstractContextManager[object]:
-        if self._unwritable:
-            return contextlib.nullcontext()
-        busy = CheckpointError(
-            f"Another call is using the checkpoint {self._path}. Wait for it, or choose another."
-        )
-        return exclusive(self._path, busy)
+        return self._file.exclusive()
 
     def restarted(self) -> None:
         self._journal.forget()
@@ -143,26 +112,28 @@ class Checkpoint(Observer):
 
     def restore(self, reduction: Reduction) -> None:
         self._plan_digests.append(_plan_digest(reduction.plan.passes, reduction.censuses))
-        head = self._head()  # Again, as another call may have committed before we had the lock.
-        if head is not None:
-            self._restore(reduction, head)
-        if self._unwritable and reduction.done < len(reduction.plan.shares):
-            raise self._unwritable
+        meta = (
+            self._file.meta()
+        )  # Again, as another call may have committed before we had the lock.
+        if meta is not None:
+            self._restore(reduction, meta["header"])
+        if self._file.unwritable and reduction.done < len(reduction.plan.shares):
+            raise self._file.unwritable
         self._since = time.monotonic()
 
-    def _restore(self, reduction: Reduction, head: Head) -> None:
-        header, ledger = head.header, reduction.call.ledger
+    def _restore(self, reduction: Reduction, header: Mapping[str, Any]) -> None:
+        ledger = reduction.call.ledger
         if header["plan"] not in self._plan_digests:
-            raise self._mismatch(_OTHER_PLAN)
+            raise self._file.mismatch(_OTHER_PLAN)
         if header["skipped"] and not reduction.call.options.skips:
-            raise self._mismatch("it has skipped trains, and on_error changed from 'skip'")
-        with self._reading():
+            raise self._file.mismatch("it has skipped trains, and on_error changed from 'skip'")
+        with self._file.reading():
             self._journal.read(reduction.collectors)
             reduction.done = self._committed = int(header["done"])
             ledger.skipped.update(header["skipped"])
             ledger.dropped.update(header["dropped"])
             ledger.replays[:0] = header["replays"]
-            for number, counted in enumerate(header.get("tallies", ())):
+            for number, counted in enumerate(header["tallies"]):
                 reduction.tallies[number] = collections.Counter(counted)
 
     @contextlib.contextmanager
@@ -230,7 +201,9 @@ class Checkpoint(Observer):
         try:
             start = time.monotonic()
             size = self._journal.weight(reduction.collectors)
-            self._journal.write(self._new_head(reduction), reduction.collectors)
+            self._journal.write(
+                self._header(reduction), reduction.plan.passes, reduction.collectors
+            )
             self._committed = reduction.done
             self._journal.tidy()
         finally:
@@ -243,21 +216,20 @@ class Checkpoint(Observer):
         if self._every is None:
             self._wait = max(self._tuning.commit_seconds, seconds / self._tuning.commit_part)
 
-    def _new_head(self, reduction: Reduction) -> Head:
-        ledger, plan, first = reduction.call.ledger, reduction.plan, self._first_head
-        header = {
-            "identity": self._identity,
+    def _header(self, reduction: Reduction) -> dict[str, Any]:
+        ledger, plan, first = reduction.call.ledger, reduction.plan, self._first or {}
+        self._file.opened = reduction.opened | self._file.opened
+        return self._file.header() | {
             "plan": self._plan_digests[-1],
-            "tiling": plan.memory if first is None else first.header["tiling"],
+            "tiling": first.get("tiling", plan.memory),
             "done": reduction.done,
             "shares": len(plan.shares),
             "skipped": [(int(at), reason) for at, reason in sorted(ledger.skipped.items())],
             "dropped": sorted(map(int, ledger.dropped)),
             "replays": ledger.replays,
-            "from_version_1": self.from_version_1,
             "tallies": [dict(counted) for counted in reduction.tallies],
+            **({"begun_by": first["begun_by"]} if "begun_by" in first else {}),
         }
-        return Head(header, list(plan.passes))
 
 
 def _plan_digest(passes: Sequence[Pass], censuses: Sequence[Census]) -> str:
@@ -271,7 +243,7 @@ def _plan_digest(passes: Sequence[Pass], censuses: Sequence[Census]) -> str:
     # As text and hashes of values, so that it does not matter which of them are one object.
     parts = [*(part for cut in cuts for part in cut), *states, censuses[0].feed.ids]
     return digest(
-        {str(at): digest(first_set(fingerprint([part]))) for at, part in enumerate(parts)}
+        {str(at): digest(Walk().own_parts({"value": [part]})) for at, part in enumerate(parts)}
     )
 
 

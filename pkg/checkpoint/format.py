@@ -7,10 +7,9 @@ not: they are *records*, which move from the head to segments once there are eno
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,12 @@ from ..functors.errors import DataError
 from ..functors.files.commit import sweep
 from ..functors.files.npz import Npz, write_npz
 from ..functors.files.values import decode, encode
+from ..functors.fingerprint.earlier import upgrade
 from ..functors.runtime.arrays import Array
 from ..planning.plan import Pass
 from ..planning.tuning import Tuning
 
-# Version 2 holds the plan itself. Version 1 has only its digest, and is otherwise the same.
-VERSION = 2
+VERSION = 3
 # What an array costs besides its values, in bytes that could be written in the same time.
 _ARRAY_BYTES = 16 << 10
 _SEGMENT = re.compile(r"\d{6,}-[0-9a-f]{16}\.npz")
@@ -32,19 +31,6 @@ _SEGMENT = re.compile(r"\d{6,}-[0-9a-f]{16}\.npz")
 Collectors = Mapping[int, Collector]
 # By reducer: how many of its records the segments hold.
 _Counts = dict[int, dict[int | None, int]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Head:
-    """What a checkpoint says of itself. `passes` is None in version 1."""
-
-    header: dict[str, Any]
-    passes: list[Pass] | None
-
-    @property
-    def from_version_1(self) -> bool:
-        """Whether the job was begun in version 1, which the files of that version do not say."""
-        return bool(self.header.get("from_version_1", True))
 
 
 class Journal:
@@ -60,25 +46,15 @@ class Journal:
         """Note that the collectors have started again from nothing."""
         self._filed: tuple[tuple[str, ...], _Counts] = (), {}
 
-    def head(self) -> Head | None:
-        """None if there is no file."""
-        try:
-            with _open(self.path, "checkpoint") as file:
-                header, passes = dict(file.meta["header"]), None
-                if "passes" in file.meta:
-                    plain = decode(file.meta["passes"], file.read)
-                    passes = [Pass.from_plain(each) for each in plain]
-                return Head(header, passes)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
     def weight(self, collectors: Collectors) -> int:
         """About how many bytes `write` would write."""
         _, counts = self._filed
         sizes = [each.unsaved_bytes(counts.get(n, {})) for n, each in collectors.items()]
         return sum(size + arrays * _ARRAY_BYTES for size, arrays in sizes)
 
-    def write(self, head: Head, collectors: Collectors) -> None:
+    def write(
+        self, header: Mapping[str, Any], passes: Sequence[Pass], collectors: Collectors
+    ) -> None:
         """Commit the collectors."""
         counts = {number: dict(self._filed[1].get(number, {})) for number in collectors}
         states: list[dict[str, Any]] = []
@@ -100,9 +76,11 @@ class Journal:
         unlabelled = {number: collector.unlabelled for number, collector in collectors.items()}
         values = {
             "contents": {"states": states, "records": records, "unlabelled": unlabelled},
-            "passes": [each.to_plain() for each in head.passes or ()],
+            "passes": [each.to_plain() for each in passes],
         }
-        _write(self.path, "checkpoint", values, {"header": head.header, "segments": self._filed[0]})
+        write_archive(
+            self.path, "checkpoint", values, {"header": header, "segments": self._filed[0]}
+        )
 
     def tidy(self) -> None:
         """Remove the segments that the head does not name, and what killed commits have left."""
@@ -115,7 +93,7 @@ class Journal:
 
     def read(self, collectors: Collectors) -> None:
         """Fill empty collectors."""
-        with _open(self.path, "checkpoint") as head:
+        with open_archive(self.path) as head:
             segments = tuple(head.meta["segments"])
             contents = decode(head.meta["contents"], head.read)
         for stored in contents.pop("states"):
@@ -133,7 +111,7 @@ class Journal:
 
     def _segment(self, name: str) -> list[dict[str, Any]]:
         try:
-            with _open(self.folder / name, "checkpoint-segment") as segment:
+            with open_archive(self.folder / name, "checkpoint-segment") as segment:
                 return list(decode(segment.meta["contents"], segment.read))
         except FileNotFoundError:
             raise DataError(
@@ -155,7 +133,7 @@ class Journal:
     def _file(self, records: list[dict[str, Any]], counts: _Counts) -> None:
         segments, _ = self._filed
         name = f"{len(segments):06}-{os.urandom(8).hex()}.npz"
-        _write(self.folder / name, "checkpoint-segment", {"contents": records}, {})
+        write_archive(self.folder / name, "checkpoint-segment", {"contents": records}, {})
         # One assignment, so that an interrupt cannot part the segments from their counts.
         self._filed = (*segments, name), {number: dict(own) for number, own in counts.items()}
 
@@ -180,7 +158,9 @@ def _weight(entry: Entry) -> int:
     return sum(array.nbytes + _ARRAY_BYTES for array in entry.arrays.values())
 
 
-def _write(path: Path, kind: str, values: Mapping[str, object], meta: Mapping[str, Any]) -> None:
+def write_archive(
+    path: Path, kind: str, values: Mapping[str, object], meta: Mapping[str, Any]
+) -> None:
     arrays: dict[str, Array] = {}
     try:
         coded = {name: encode(value, arrays) for name, value in values.items()}
@@ -192,6 +172,13 @@ def _write(path: Path, kind: str, values: Mapping[str, object], meta: Mapping[st
     write_npz(path, arrays, {**meta, **coded}, kind=kind, version=VERSION, compress=False)
 
 
-def _open(path: Path, kind: str) -> Npz:
+def open_archive(path: Path, kind: str = "checkpoint") -> Npz:
     # Nothing is compressed, so a file that declares more than its own size is not ours.
-    return Npz(path, kind=kind, version=VERSION, limit=max(path.stat().st_size, 1 << 30))
+    limit = max(path.stat().st_size, 1 << 30)
+    try:
+        return Npz(path, kind=kind, version=VERSION, limit=limit)
+    except DataError as error:
+        with contextlib.suppress(DataError):
+            follower: Npz = upgrade("checkpoints").open_follower(path, limit)
+            return follower
+        raise error

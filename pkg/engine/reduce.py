@@ -14,6 +14,7 @@ import numpy as np
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
+from ..functors.fingerprint.opened import Opened, noting_opens, seeded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
 from ..planning.groups import Census
@@ -86,6 +87,8 @@ class Reduction:
         Whether all groups stay states that can be merged further, even where shares own them.
     only_plans
         Whether it will never run, so that no filter need be run for the plan.
+    notes_opens
+        Whether to fill `opened` even without a checkpoint of its own.
 
     Attributes
     ----------
@@ -93,6 +96,8 @@ class Reduction:
         How many shares are in the `collectors`. They are always the plan's first ones.
     changing
         True while the collectors do not match `done`. It stays so if that work is interrupted.
+    opened
+        The files that steps have opened for themselves.
     tallies
         For each pass, what its steps have counted.
     """
@@ -109,27 +114,34 @@ class Reduction:
         first_index: int = 0,
         keeps_states: bool = False,
         only_plans: bool = False,
+        notes_opens: bool = False,
     ) -> None:
         named = isinstance(reducers, Mapping) and reducers
         if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
             raise TypeError("The reducers must be a dict, such as {'total': tm.Sum('data')}.")
         self.call = call
         self.source = source
-        self.bundle = call.bind(source)
         self._observer = observer or Observer()
         self._first_index = first_index
         self._keeps_states = keeps_states
-        stored = self._observer.stored_feeds(reducers, self.bundle)
-        feeds = stored or [Feed.of(name, each, self.bundle) for name, each in reducers.items()]
-        self.columns = [column for feed in feeds for column in feed.columns]
         limit = default_memory() if memory is None else parse_bytes(memory)
-        self._dropped = self.bundle.dropped
-        if self._dropped is not None and stored is None:
-            known = feeds_after_filters(call, reducers, source, self._dropped, tuning, only_plans)
-            if known is not None:
-                feeds, self._dropped = known, None
-        labeller = Labeller(len(source), self._unreadable, limit)
-        self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
+        self._notes_opens = notes_opens or self._observer.resumable
+        self.opened: Opened = {}
+        with noting_opens(self.opened) if self._notes_opens else contextlib.nullcontext():
+            with seeded(call.options.seed):
+                self.bundle = call.bind(source)
+            stored = self._observer.stored_feeds(reducers, self.bundle)
+            feeds = stored or [Feed.of(name, each, self.bundle) for name, each in reducers.items()]
+            self.columns = [column for feed in feeds for column in feed.columns]
+            self._dropped = self.bundle.dropped
+            if self._dropped is not None and stored is None:
+                known = feeds_after_filters(
+                    call, reducers, source, self._dropped, tuning, only_plans
+                )
+                if known is not None:
+                    feeds, self._dropped = known, None
+            labeller = Labeller(len(source), self._unreadable, limit)
+            self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
         try:
             self.plan = self._plan(labeller, limit, tuning)
         except MemoryError as refusal:
@@ -244,6 +256,7 @@ class Reduction:
             writers={number: sink.writers for number, sink in self._sinks.items()},
             first_index=self._first_index,
             finishes=not self._keeps_states,
+            notes_opens=self._notes_opens,
         )
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory
@@ -289,6 +302,8 @@ class Reduction:
         if outcome is not None:
             self._collect(outcome)
         self._observer.stepped(self)
+        for each in self._receipts():
+            each.sink.take(each.receipts)
         return outcome is not None
 
     def _collect(self, outcome: Outcome) -> None:
@@ -298,6 +313,8 @@ class Reduction:
         for number, part in made.parts:
             self.collectors[number].add(part)
         self.tallies[self.plan.shares[outcome.number].pass_number].update(made.tallies)
+        for path, stamp in made.opened.items():
+            self.opened.setdefault(path, stamp)
         self.done += 1
         self.changing = False
         self.call.ledger.seconds["merging"] += time.perf_counter() - start

@@ -14,6 +14,7 @@ import numpy as np
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.field import Region
 from ..functors.columns.reindex import flags
+from ..functors.fingerprint.opened import Opened, noting_opens
 from ..functors.runtime import lru
 from ..functors.runtime.arrays import Array
 from ..planning.groups import Census
@@ -31,10 +32,11 @@ from .windows import Windows
 
 
 class Made(NamedTuple):
-    """What a share gives back: parts by their reducer's number, and what its steps counted."""
+    """What a share gives back: parts by their reducer's number, and what its steps did."""
 
     parts: list[tuple[int, Part]]
     tallies: dict[str, int]
+    opened: Opened
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -51,6 +53,8 @@ class ReduceJob(Job):
         By reducer: what takes the rows of a sink.
     finishes
         Whether a share finishes the groups that it owns, rather than sending their state.
+    notes_opens
+        Whether a share tells which files its steps opened.
     """
 
     plan: Plan
@@ -60,12 +64,19 @@ class ReduceJob(Job):
     writers: Mapping[int, WriterMaker]
     first_index: int = 0
     finishes: bool = True
+    notes_opens: bool = False
+
+    def runs(self) -> list[object]:
+        feeds = [census.feed for census in self.censuses]
+        columns = [column for feed in feeds for column in feed.columns]
+        return [*columns, self.dropped, *(feed.reducer for feed in feeds)]
 
     def run(self, task: Task, worker: Worker) -> Made | None:
         share = self.plan.shares[task.number]
         within = self.plan.passes[share.pass_number]
         worker.tallies.clear()
         with contextlib.ExitStack() as stack:
+            opened = stack.enter_context(noting_opens()) if self.notes_opens else {}
             stack.enter_context(lru.limited(self.plan._room.decoded_bytes[share.pass_number]))
             writers = {
                 number: stack.enter_context(self.writers[number](task.number))
@@ -84,7 +95,7 @@ class ReduceJob(Job):
                 return None
             worker.begin()
             parts = [(key[0], self._part(within, *key, each)) for key, each in intakes.items()]
-            return Made(parts, dict(worker.tallies))
+            return Made(parts, dict(worker.tallies), opened)
 
     def _run_stream(
         self,

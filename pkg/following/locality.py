@@ -10,26 +10,15 @@ import numpy as np
 
 from ..functors.columns.bundle import train_bytes
 from ..functors.columns.column import Selection, walk
+from ..functors.columns.recipe import recipe_of
 from ..functors.columns.source import Source
 from ..functors.columns.stored import ArrayStore, Stored
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.declared import declaration_of
 
-# The tags of the steps that see no other train, and not a train's position either. Tags never
-# change, and a step that is missing here only costs time.
-_LOCAL_STEPS = frozenset(
-    [
-        "_joined",
-        "apply_frames",
-        "frames",
-        "per_pulse",
-        "pulses",
-        "rename",
-        "roi",
-        "select",
-        "with_places",
-    ]
-)
+# The calls that see no other train, and not a train's position either. One that is missing here
+# only costs time.
+_LOCAL_CALLS = {"apply_frames", "frames", "per_pulse", "pulses", "rename", "roi", "select"}
+_LOCAL_CALLS |= {"trains", "with_places"}
 
 
 def _steps_of(source: Source) -> Iterator[Source]:
@@ -74,8 +63,8 @@ def is_local(source: Source) -> bool:
     """Whether the source of some trains gives for them what the source of the whole run would."""
     for step in _steps_of(source):
         if step._parents:
-            declaration = declaration_of(getattr(step._build, "func", None))
-            if declaration is None or declaration.tag not in _LOCAL_STEPS:
+            recipe = recipe_of(step)
+            if recipe is None or recipe.name not in _LOCAL_CALLS:
                 return False
         elif not _reads_files_alone(step):
             return False

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import numbers
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._version import VERSION
-from ..checkpoint.checkpoint import CheckpointError
-from ..functors.errors import DataError
-from ..functors.files.commit import PathLike, check_writable
-from ..functors.files.lock import exclusive
-from ..functors.files.npz import Npz, write_npz
-from ..functors.files.values import decode, encode
-from ..functors.fingerprint.entries import RELEASE, differences, fingerprint
+from ..checkpoint.file import CheckpointFile
+from ..functors.files.commit import PathLike
 from ..functors.runtime.arrays import Array
-from ..planning.tuning import DEFAULT
 from ..results.report import Report
 from .folder import Stamp
 from .locality import Imprint
@@ -79,67 +68,28 @@ class Progress:
 
 
 class FollowerCheckpoint:
-    """One file, which each commit replaces. `job` names all that the result depends on."""
+    """Keeps a `Progress` and the totals. `job` names all that the result depends on."""
 
     def __init__(self, path: PathLike, every: float | None, job: Mapping[str, object]) -> None:
-        if every is not None and not (isinstance(every, numbers.Real) and float(every) >= 0):
-            raise ValueError(f"checkpoint_every must be 0 or more seconds, not {every!r}.")
-        self._path = Path(path).expanduser().resolve()
-        check_writable(self._path)
-        self._every = every
-        warn_for = "checkpoint" if job.get("version") is None else None
-        self._identity = fingerprint(dict(job), warn_for=warn_for) | {RELEASE: VERSION}
-        self._next_commit = 0.0
+        self.file = CheckpointFile(path, every, job)
 
-    def exclusive(self) -> AbstractContextManager[None]:
-        busy = f"Another call is using the checkpoint {self._path}. Wait for it, or choose another."
-        return exclusive(self._path, CheckpointError(busy))
+    def exclusive(self) -> AbstractContextManager[object]:
+        return self.file.exclusive()
 
     def load(self, *, skips: bool) -> tuple[Progress, dict[str, Any]] | None:
         """The progress and each reducer's saved total, or None if there is no file yet."""
-        if not self._path.exists():
+        values = self.file.load()
+        if values is None:
             return None
-        limit = max(self._path.stat().st_size, 1 << 30)
-        with self._reading(), Npz(self._path, kind=_KIND, limit=limit) as file:
-            changes = differences(file.meta["identity"], self._identity)
-            progress = Progress.from_plain(decode(file.meta["progress"], file.read))
-            totals = {} if changes else decode(file.meta["totals"], file.read)
+        with self.file.reading():
+            progress, totals = Progress.from_plain(values["progress"]), values["totals"]
         if progress.report.skipped and not skips:
-            changes.append("it has skipped trains, and on_error changed from 'skip'")
-        if changes:
-            raise CheckpointError(
-                f"{self._path} is the checkpoint of another job: {'; '.join(changes)}. Undo that "
-                "to go on, or start again: delete the file, or choose another path."
-            )
+            raise self.file.mismatch("it has skipped trains, and on_error changed from 'skip'")
         return progress, totals
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (DataError, KeyError, IndexError, TypeError, ValueError) as error:
-            cause = error if isinstance(error, DataError) else f"It is damaged ({error!r})."
-            raise CheckpointError(
-                f"Cannot use {self._path} as the checkpoint, and left it as it is. {cause}"
-            ) from error
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._next_commit
+        return self.file.due
 
     def commit(self, progress: Progress, totals: Mapping[str, Any]) -> None:
-        start = time.monotonic()
-        arrays: dict[str, Array] = {}
-        try:
-            coded = {"progress": encode(progress.to_plain(), arrays)}
-            coded["totals"] = encode(dict(totals), arrays)
-        except TypeError as error:
-            raise TypeError(
-                f"A checkpoint cannot store this state without pickle: {error}. Turn such values "
-                "into numbers or text in a step, or leave out checkpoint=."
-            ) from None
-        meta = {"identity": self._identity, **coded}
-        write_npz(self._path, arrays, meta, kind=_KIND, compress=False)
-        now = time.monotonic()
-        pause = (now - start) / DEFAULT.commit_part if self._every is None else self._every
-        self._next_commit = now + pause
+        self.file.save({"progress": progress.to_plain(), "totals": dict(totals)})

@@ -48,8 +48,7 @@ class Feed:
     frames: Column | None = None
 
     @classmethod
-    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle, carried: bool = True) -> Feed:
-        """Without `carried`, rows have only the places and IDs that their own fields tell."""
+    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
         field = bundle.resolve(reducer.field)
         values = bundle.column(field)
         where = pixels = weights = None
@@ -64,16 +63,16 @@ class Feed:
         others = {need: bundle.column(need) for need in reducer.needs}
         for key in reducer.wants:
             found = bundle.sibling(field, key)
-            pulse_ids = pulse_ids_of(bundle, field) if carried and key == PULSE_ID else None
+            pulse_ids = pulse_ids_of(bundle, field) if key == PULSE_ID else None
             if pulse_ids is not None:
                 others[key] = pulse_ids
-            elif found is not None and _has_same_rows(values, bundle.columns[found], bundle.ids):
+            elif found is not None and has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
         for key, grouping in reducer._labels_beside.items():
             others[key] = labels_for(grouping, bundle, values)[0].column
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, values))
-        frames = frame_numbers_of(bundle, field) if carried else None
+        frames = frame_numbers_of(bundle, field)
         feed = cls(
             name, reducer, bundle.ids, values, labels, where, pixels, weights, others, frames
         )
@@ -161,7 +160,7 @@ class Feed:
         return state
 
 
-def _has_same_rows(values: Column, other: Column, ids: Array) -> bool:
+def has_same_rows(values: Column, other: Column, ids: Array) -> bool:
     """Whether a wanted field belongs to these rows, and not to those of another source."""
     if not other.field.framed:
         return True

@@ -68,8 +68,6 @@ class Pass:
     code
         Each row's group, or -1. With it, a share goes group by group through `window_trains`
         trains at a time, so that a group's constants and state stay in the cache.
-    even_windows
-        Whether windows have `Lane.window_blocks` blocks even where the trains of one end.
     regions, region_bounds
         The regions of the rows, where None is the whole row, and the ends of the sets of them.
         A share takes the regions of its set in turn. Gathered reducers see no regions.
@@ -87,7 +85,6 @@ class Pass:
     group_bounds: Array | None = None
     code: Array | None = None
     window_trains: int = 1
-    even_windows: bool = False
     regions: tuple[Region | None, ...] = (None,)
     region_bounds: tuple[int, ...] = (0, 1)
     times_read: float = 1.0

@@ -23,7 +23,8 @@ ANALYSES = ["find-hits", "integrate", "scan", "xpcs"]
 ALL = list(JOBS[LAST])
 
 # The releases gave wrong numbers for these, so their checkpoints and caches must not be used.
-CORRECTED = set()
+CORRECTED = {"every-reducer", "every-grouping", "scan", "scan-in-bins", "command-scan"}
+CORRECTED |= {"per-pulse", "join-by-pulse"}
 
 
 def cases(names, releases=(FIRST, LAST), keep=lambda release, name: True):
@@ -154,6 +155,20 @@ def test_a_command_finds_its_finished_checkpoint(sample, name):
     sample.check(commands.run(name), "finished")
 
 
+@cases(sorted(CORRECTED))
+def test_a_checkpoint_of_wrong_numbers_is_refused(sample):
+    sample.restore("interrupted")
+    with pytest.raises(tm.CheckpointError, match="another job"):
+        sample.job.run(checkpoint="job.ckpt")
+
+
+@cases(["per-pulse", "join-by-pulse"])
+def test_a_cache_of_wrong_numbers_is_not_replayed(sample):
+    sample.restore("whole")
+    jobs.collect(sample.job.source().cache("cache"))
+    assert len(list(Path("cache").iterdir())) == 2
+
+
 @cases(["hdf5"])
 def test_a_checkpoint_is_still_refused_for_another_job(sample):
     sample.restore("interrupted")
@@ -278,11 +293,11 @@ def test_an_output_opens_as_a_source(sample):
 
 
 @cases(["write-parts"])
-def test_an_output_is_replaced_together_with_its_parts(sample):
+def test_the_parts_of_a_replaced_output_stay_for_its_copies(sample):
     sample.restore("finished")
     old_parts = list(Path("out.h5.parts").rglob("*.h5"))
     tm.reduce({"out": tm.Write("out.h5", overwrite=True)}, np.arange(3), backend="serial")
-    assert old_parts and not any(part.exists() for part in old_parts)
+    assert old_parts and all(part.exists() for part in old_parts)
 
 
 @both

@@ -5,6 +5,6 @@ from __future__ import annotations
 from ...functors.cache import cache, columns
 from ...functors.runtime.declared import declare
 
-declare(cache.Cache, "Cache", derived="folder compress _may_warn _memory")
-declare(columns.Cached, "Cached", derived="part ids _most _numbers")
+declare(cache.Cache, "Cache")
+declare(columns.Cached, "Cached")
 declare(columns._Objects, "Objects")

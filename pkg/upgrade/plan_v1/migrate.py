@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...functors.fingerprint.entries import digest, fingerprint, first_set
+from ...functors.fingerprint.entries import digest
 from ...functors.runtime.arrays import Array
 from ...planning.groups import Census
 from ...planning.labels import Labeller
 from ...planning.plan import Lane, Pass
+from ..fingerprints import first_set, old_fingerprint
 from . import sizes
 from .passes import make_passes
 from .tiles import tiled
@@ -36,7 +37,7 @@ def _digest(passes: Sequence[sizes.OldPass], censuses: Sequence[Census]) -> str:
     ]
     states = [(census.feed.name, dict(census.feed.slots)) for census in censuses]
     job = {"passes": cuts, "states": states, "ids": censuses[0].feed.ids}
-    return digest(first_set(fingerprint(job)))
+    return digest(first_set(old_fingerprint(job)))
 
 
 def _migrated(old: sizes.OldPass, censuses: Sequence[Census], drops: bool) -> Pass:
@@ -51,7 +52,6 @@ def _migrated(old: sizes.OldPass, censuses: Sequence[Census], drops: bool) -> Pa
         group_bounds=group_bounds,
         code=code,
         window_trains=_WINDOW_TRAINS,
-        even_windows=True,
         regions=old.tiles,
         region_bounds=tuple(range(len(old.tiles) + 1)),
         times_read=1 + (len(old.tiles) - 1) * old.again,

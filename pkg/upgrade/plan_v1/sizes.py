@@ -6,12 +6,12 @@ import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...functors.columns import bundle
-from ...functors.columns.column import Column, Cropped, Rerouted, walk
+from ...functors.columns.column import Column, Cropped, Rerouted, sharing_regions, walk
 from ...functors.columns.field import Region
 from ...functors.runtime.arrays import Array
 from ...planning.inputs import Feed
@@ -100,10 +100,11 @@ def part_read_again(feeds: Sequence[Feed]) -> float:
     if any(feed.values.traits.computes for feed in feeds):
         return 1.0
     pixel = tuple(range(min(size, 1)) for size in feeds[0].values.field.shape)
-    cropped: dict[Hashable, object] = {}
+    with sharing_regions():
+        cropped = [feed.narrow(pixel) for feed in feeds]
     least, total = (
         int(train_bytes([c for feed in each for c in feed.columns], len(feeds[0].ids)).sum())
-        for each in ([feed.narrow(pixel, cropped) for feed in feeds], feeds)
+        for each in (cropped, feeds)
     )
     return min(least / max(total, 1), 1.0)
 

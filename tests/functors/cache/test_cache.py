@@ -17,7 +17,8 @@ from trainmap.functors.cache import manifest
 from trainmap.functors.cache.blocks import save
 from trainmap.functors.cache.manifest import describe
 from trainmap.functors.cache.memory import cache_memory
-from trainmap.functors.fingerprint.entries import digest, fingerprint, first_set
+from trainmap.functors.fingerprint.entries import digest
+from trainmap.upgrade.fingerprints import first_set, old_fingerprint
 
 KEPT = Path(__file__).parents[2] / "formats"
 DATA = np.arange(120.0).reshape(12, 2, 5)
@@ -208,10 +209,10 @@ def test_changes_are_noticed(place, tmp_path):
     np.testing.assert_array_equal(rows(source), 3 - DATA)
 
 
-def test_version_covers_what_cannot_be_seen(tmp_path):
+def test_a_version_does_not_hide_a_changed_file(tmp_path):
     gain = tmp_path / "gain"
     source = tm.trains([1]).apply(lambda i, t, x: x * int(gain.read_text()))
-    for text, version, expected in [("2", 1, 2), ("3", 1, 2), ("3", 2, 3)]:
+    for text, version, expected in [("2", 1, 2), ("30", 1, 30), ("30", 2, 30)]:
         gain.write_text(text)
         assert rows(source.cache(tmp_path, version=version)).tolist() == [expected]
 
@@ -320,11 +321,14 @@ def test_objects_need_the_memory_form(tmp_path):
         list(source.cache(tmp_path))
 
 
-def test_random_steps_do_not_depend_on_who_filled_the_cache(place):
+def test_random_steps_draw_from_the_seed_of_the_call(place):
     plain = tm.trains(range(8)).apply(lambda *train: tm.rng().random())
     source = plain.cache(place)
     collect(source[:3], seed=5, backend="serial")
-    np.testing.assert_array_equal(collect(source, seed=6, backend="serial"), rows(plain))
+    for seed in 6, 5, 0:
+        options = {"seed": seed, "backend": "serial"}
+        np.testing.assert_array_equal(collect(source, **options), collect(plain, **options))
+    np.testing.assert_array_equal(rows(source), rows(plain))
 
 
 def test_version_1_opens():
@@ -371,7 +375,7 @@ def test_a_cache_without_the_second_set_serves_until_that_changes(tmp_path):
 
     # This is how release 5be12cd named and described the cache.
     source = tm.trains(range(1)).apply(kernel)
-    key = digest(first_set(fingerprint({"source": source, "version": None})))
+    key = digest(first_set(old_fingerprint({"source": source, "version": None})))
     key += "-" + digest({})[:16]
     save(tmp_path / key / "cache.npz", [describe(source, source._bind(), key, {})], "cache")
     assert first_train() == [1, 2]

@@ -59,6 +59,7 @@ AFTER_A_STEP = {
     "speed": (lambda source: source.speed(3, warmup=0).items, 3),
     "stream": (lambda source: len(list(source.stream())), 4),
     "torch": (lambda source: len(source.torch()), 4),
+    "xarray": (lambda source: source.xarray().sizes["trainId"], 4),
     "windows": (lambda source: len(list(source.windows(2))), 3),
 }
 

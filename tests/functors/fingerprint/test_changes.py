@@ -1,4 +1,4 @@
-"""A table of ordinary changes to a job. Each is seen, or else the job draws one warning."""
+"""A table of ordinary changes to a job. Each is seen, or else the job needs a version."""
 
 import collections
 import dataclasses
@@ -9,12 +9,12 @@ import json
 import logging
 import math
 import os
+import re
 import sqlite3
 import subprocess
 import sys
 import threading
 import types
-import warnings
 import weakref
 from pathlib import Path
 
@@ -27,7 +27,7 @@ import zarr
 from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
 import trainmap as tm
-from trainmap.functors.fingerprint.entries import differences, fingerprint
+from trainmap.functors.fingerprint.entries import differences, examine
 
 ROWS = np.arange(6.0).reshape(3, 2)
 NAMES = {"np": np, "pd": pd, "xr": xr, "h5py": h5py, "zarr": zarr, "tm": tm, "ROWS": ROWS}
@@ -254,8 +254,9 @@ CHANGES = {
 
 
 def quiet_fingerprint(job):
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        return fingerprint([job], warn_for="cache")
+    findings = examine([job])
+    assert findings.unseen == []
+    return findings.entries
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -309,38 +310,32 @@ UNSEEN = {
     "held = sqlite3.connect(':memory:')" + HOLD: "held in function <lambda> is a sqlite3.Conn",
     "held = (n for n in range(3))" + HOLD: "held in function <lambda> is a builtins.generator",
     "import dask.array; held = dask.array.ones(3)" + HOLD: "is a Dask collection",
-    "def job(): return np.load('dark.npy')": r"function job reads a file with load\(\)",
-    "def job(): return open('gain').read()": r"reads a file with open\(\)",
-    "def job(): return Path('gain').read_text()": r"reads a file with read_text\(\)",
-    "def job():\n from h5py import File\n return File('a.h5')": r"with File\(\)",
-    "job = functools.partial(np.loadtxt, 'gain.txt')": "loadtxt of numpy .* reads a file",
+    "def job(): return xr.open_dataset('dark.nc')": r"function job reads with open_dataset\(\)",
+    "def job(): return zarr.open('dark.zarr')": r"reads with open\(\)",
+    "job = functools.partial(pd.read_hdf, 'gain.h5')": "read_hdf of pandas .* reads a file",
     "def job(): return np.random.normal()": "shared generator of np.random.normal",
     "def job(name): return os.environ[name]": "environment variable whose name it computes",
     "def job(name): return globals()[name]": r"finds its values with globals\(\)",
     "def job(): return importlib.import_module('config')": "import_module",
     "def job(): return sys.modules['config']": "sys.modules",
-    "write('config.py', 'import numpy\\nD = numpy.load(0)')\ndef job():\n import config": (
-        "imports config, which reads a file"
+    "write('config.py', 'import os\\nD = os.listdir()')\ndef job():\n import config": (
+        "imports config, which reads with listdir"
     ),
 }
 
 
 @pytest.mark.parametrize("text", UNSEEN)
 def test_what_cannot_be_seen_is_named(script, text):
-    with pytest.warns(RuntimeWarning, match=f"{UNSEEN[text]}.*version=") as told:
-        fingerprint([script(text)], warn_for="cache")
-    assert len(told) == 1
+    assert re.search(f"{UNSEEN[text]}.*version=", examine([script(text)]).refusal("cache"))
 
 
-def test_a_cache_warns_once_and_not_with_a_version(script):
-    script("np.save('gain', 2)\ndef job(rows): return rows * np.load('gain.npy')")
-    source = tm.trains(ROWS).apply_frames(script(""))
-    cached = source.cache("kept")
-    with pytest.warns(RuntimeWarning, match="This cache cannot tell") as told:
-        list(cached), list(cached)
-    assert [each.filename for each in told] == [__file__]
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        list(source.cache("kept", version=1).cache("outer"))
+def test_a_cache_of_what_cannot_be_seen_needs_a_version(script):
+    source = tm.trains(ROWS).apply_frames(script("def job(rows): return rows * len(os.listdir())"))
+    for place in None, "kept":
+        with pytest.raises(ValueError, match="This cache cannot tell .*listdir.*version="):
+            list(source.cache(place))
+    assert os.listdir() == []
+    assert len(list(source.cache("kept", version=1).cache("outer"))) == 3
 
 
 def test_an_installed_package_of_ones_own_counts_by_its_code(tmp_path):
@@ -363,20 +358,16 @@ def test_an_installed_package_of_ones_own_counts_by_its_code(tmp_path):
     assert len(set(found)) == 4
 
 
-def test_a_checkpoint_warns_and_refuses_as_a_cache_does(script):
+def test_a_checkpoint_of_what_cannot_be_seen_needs_a_version(script):
     def total(**options):
         source = tm.trains(ROWS).apply_frames(script(""))
         result = tm.reduce({"s": tm.Sum()}, source, backend="serial", **options)
         return int(result["s"]["sum"].sum())
 
-    script(
-        CONFIG + "np.save('dark', 1)\njob = lambda x, c=config: c.GAIN * x - np.load('dark.npy')"
-    )
-    with pytest.warns(RuntimeWarning, match=r"This checkpoint .* load\(\)") as told:
-        assert total(checkpoint="a.ckpt") == 9
-    assert len(told) == 1
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        assert total(checkpoint="b.ckpt", version=1) == 9
-        script("config.GAIN = 2")
-        with pytest.raises(tm.CheckpointError, match="GAIN in module config changed from 1 to 2"):
-            total(checkpoint="b.ckpt", version=1)
+    script(CONFIG + "job = lambda x, c=config: c.GAIN * x + 0 * len(os.listdir())")
+    with pytest.raises(tm.CheckpointError, match=r"This checkpoint .* listdir\(\).*version="):
+        total(checkpoint="a.ckpt")
+    assert total(checkpoint="a.ckpt", version=1) == 15
+    script("config.GAIN = 2")
+    with pytest.raises(tm.CheckpointError, match="GAIN in module config changed from 1 to 2"):
+        total(checkpoint="a.ckpt", version=1)

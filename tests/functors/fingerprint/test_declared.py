@@ -1,21 +1,19 @@
-"""Fingerprints stay those of release 5be12cd, and every attribute is accounted for."""
+"""The tables in pkg/upgrade give the entries that release 5be12cd recorded."""
 
 import contextlib
 import functools
-import gc
 import importlib.metadata
 import json
-from types import FunctionType, ModuleType
 
 import fingerprint_jobs
-import numpy as np
 import pytest
 from release import cpu
 
 import trainmap as tm
-from trainmap.functors.fingerprint.entries import differences, fingerprint, first_set
-from trainmap.functors.fingerprint.objects import declared_attributes
-from trainmap.functors.runtime.declared import OMITTED, StandIn, declaration_of, declare
+from trainmap.functors.fingerprint.entries import differences, examine, fingerprint
+from trainmap.functors.runtime.declared import OMITTED, StandIn, declare
+from trainmap.upgrade.fingerprints import changes, first_set, old_fingerprint
+from trainmap.upgrade.parameters import PARAMETERS
 
 
 def fingerprinted(*entries, **options):
@@ -33,57 +31,34 @@ def jobs(tmp_path_factory):
         yield fingerprint_jobs.jobs()
 
 
-@pytest.mark.parametrize("name", RECORDED)
+# These analyses run other reducers now. tests/release has what becomes of their checkpoints.
+@pytest.mark.parametrize("name", [name for name in RECORDED if name not in ("scan", "integrate")])
 def test_entries_are_those_of_the_release(jobs, name):
     if name in WITH_PYFAI and importlib.metadata.version("pyFAI") != RECORDED_PYFAI:
         pytest.skip(f"its entries hold objects and tables of pyFAI {RECORDED_PYFAI}")
-    if name in ("Azimuthal", "integrate"):
+    if name == "Azimuthal":
         cpu.skip_with_avx512()
-    entries = fingerprint_jobs.portable(first_set(fingerprint(jobs[name])))
-    changes = differences(RECORDED[name], entries, most=20)
-    assert not changes, "Stored work no longer matches:\n  " + "\n  ".join(changes)
+    entries = fingerprint_jobs.portable(first_set(old_fingerprint(jobs[name])))
+    # A raised revision refuses old work on purpose.
+    entries = {label: text for label, text in entries.items() if "(revision)" not in label}
+    assert differences(RECORDED[name], entries, most=20) == []
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_ordinary_jobs_draw_no_warning(jobs):
-    assert fingerprint(jobs, warn_for="cache")
+def test_ordinary_jobs_need_no_version(jobs):
+    assert examine(jobs).unseen == []
+
+
+def test_each_job_has_a_recipe_of_its_own_which_use_leaves_alone(jobs):
+    before = {name: fingerprint(job) for name, job in jobs.items()}
+    for name, job in jobs.items():
+        if isinstance(job, tm.Functor):
+            job.peek(1)
+        assert differences(before[name], fingerprint(job)) == [], name
+        assert not [label for label in before[name] if label.endswith("as it is now")], name
 
 
 def test_every_job_is_recorded(jobs):
     assert jobs.keys() == RECORDED.keys()
-
-
-def held_by(root):
-    """The objects that a job holds, without going into classes, functions or other libraries."""
-    todo, seen = [root], {}
-    while todo:
-        value = todo.pop()
-        if id(value) not in seen and not isinstance(value, type | FunctionType | ModuleType):
-            seen[id(value)] = value
-            if type(value).__module__.partition(".")[0] in ("trainmap", "builtins", "functools"):
-                todo += gc.get_referents(value)
-    return seen.values()
-
-
-def undeclared(value):
-    owner = value.func if isinstance(value, functools.partial) else type(value)
-    if declaration_of(owner) is None:
-        return set()
-    names = set(declared_attributes(value).undeclared)
-    if hasattr(owner, "__fingerprint__"):
-        methods = [vars(base).get("__fingerprint__") for base in owner.__mro__]
-        names -= {name for method in methods if method for name in method.__code__.co_names}
-    return {
-        f"{owner.__qualname__}.{name}"
-        for name in names
-        if not isinstance(getattr(owner, name, None), functools.cached_property)
-    }
-
-
-def test_every_attribute_of_a_declared_class_is_declared(jobs):
-    bound = [job._bind() for job in jobs.values() if isinstance(job, tm.Functor)]
-    names = sorted(set().union(*map(undeclared, held_by([jobs, bound]))))
-    assert not names, f"List these in @fingerprinted, as options=, added= or derived=: {names}"
 
 
 def thing(attributes, **declaration):
@@ -110,21 +85,19 @@ OLD = {"value": "Thing", "Thing.size": "3"}
     ],
 )
 def test_an_old_file_matches_after_a_refactor(attributes, declaration):
-    assert differences(OLD, fingerprint(thing(attributes, **declaration))) == []
+    assert differences(OLD, first_set(old_fingerprint(thing(attributes, **declaration)))) == []
 
 
 @pytest.mark.parametrize(
     "declaration", [{"options": {"on": None}}, {"derived": "on", "revision": 1}]
 )
 def test_an_old_file_does_not_match_a_new_option_or_revision(declaration):
-    assert differences(OLD, fingerprint(thing({"size": 3, "on": "pulse"}, **declaration)))
+    assert first_set(old_fingerprint(thing({"size": 3, "on": "pulse"}, **declaration))) != OLD
 
 
-@pytest.mark.parametrize("declaration", [{"added": "extra"}, {}])
-def test_a_new_file_is_asked_for_the_second_set(declaration):
-    one, two = (fingerprint(thing({"size": 3, "extra": n}, **declaration)) for n in (1, 2))
-    assert differences(one, two) == ["Thing.extra changed from 1 to 2"]
-    assert differences(fingerprint(thing({"size": 3})), two) == ["Thing.extra is new"]
+def test_a_file_of_the_last_release_is_asked_for_the_second_set():
+    one, two = (thing({"size": 3, "extra": n}, added="extra") for n in (1, 2))
+    assert changes(old_fingerprint(one), two, examine(two)) == ["Thing.extra changed from 1 to 2"]
 
 
 def test_keywords_of_a_recipe_can_be_renamed():
@@ -134,29 +107,19 @@ def test_keywords_of_a_recipe_can_be_renamed():
 
     fingerprinted("step", "size")(old)
     fingerprinted("step", "size", found={"size": "length"})(new)
-    assert fingerprint(functools.partial(old, size=3))["partial.size"] == "3"
-    assert fingerprint(functools.partial(new, length=3))["partial.size"] == "3"
+    assert old_fingerprint(functools.partial(old, size=3))["partial.size"] == "3"
+    assert old_fingerprint(functools.partial(new, length=3))["partial.size"] == "3"
 
 
-@fingerprinted("Scale", added="factor")
-class Scale(tm.Step):
-    def __init__(self, factor):
-        self.factor = factor
-
-    def __call__(self, data):
-        return data * self.factor
+def test_an_attribute_that_a_built_in_class_has_gained_does_not_count():
+    assert old_fingerprint(thing({"size": 3, "_new": 1})) == old_fingerprint(thing({"size": 3}))
 
 
-def test_caches_and_checkpoints_honour_the_second_set(tmp_path):
-    def total(source, **options):
-        return int(tm.reduce({"s": tm.Sum()}, source, backend="serial", **options)["s"]["sum"])
-
-    twice, thrice = (tm.trains(np.arange(4)).apply_frames(Scale(factor)) for factor in (2, 3))
-    assert [total(source.cache(tmp_path / "cache")) for source in (twice, thrice)] == [12, 18]
-    total(twice, checkpoint=tmp_path / "job.ckpt")
-    with pytest.raises(tm.CheckpointError, match=r"Scale\.factor changed from 2 to 3"):
-        total(thrice, checkpoint=tmp_path / "job.ckpt")
-
-
-def test_the_release_number_is_not_compared():
-    assert differences({"trainmap": "0.1", "seed": "0"}, {"trainmap": "0.2", "seed": "0"}) == []
+def test_an_old_file_refuses_a_new_argument_and_a_raised_revision(monkeypatch):
+    job = {"reducers": {"mean": tm.MeanStd(ddof=1), "sum": tm.Sum()}}
+    stored = old_fingerprint(job) | {"trainmap": "0.1.0"}
+    assert changes(stored, job, examine(job)) == []
+    monkeypatch.setattr(tm.Sum, "revision", 7, raising=False)
+    assert changes(stored, job, examine(job)) == ["Sum.(revision) is new"]
+    monkeypatch.setitem(PARAMETERS, "MeanStd", "field by where weights")
+    assert changes(stored, job, examine(job)) == ["MeanStd.ddof is new"]

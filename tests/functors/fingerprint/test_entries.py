@@ -70,9 +70,9 @@ def build(text=SCRIPT):
         ("BIAS = 17", "BIAS = 1", "class Scale.BIAS"),
         ("return 19", "return 18", "function extra"),
         ("29", "28", "dark in function kernel changed"),
-        ("[1:]", "[:3]", "train_ids"),
-        ("s_[:2]", "s_[1:]", "region"),
-        ("arange(12)", "arange(1, 13)", "array changed"),
+        ("[1:]", "[:3]", "positions"),
+        ("s_[:2]", "s_[1:]", "roi.index changed"),
+        ("arange(12)", "arange(1, 13)", "trains.collection changed"),
     ],
 )
 def test_each_change_is_named(old, new, words):
@@ -91,12 +91,11 @@ def test_comments_and_filled_caches_do_not_count():
 
 def test_other_processes_and_hash_seeds_agree():
     ending = (
-        "from trainmap.functors.fingerprint.entries import *\n"
-        "print(digest(fingerprint(source._bind())))"
+        "from trainmap.functors.fingerprint.entries import *\nprint(digest(fingerprint(source)))"
     )
     command = [sys.executable, "-c", SCRIPT + ending]
     found = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
-    assert found.strip() == digest(fingerprint(build()["source"]._bind()))
+    assert found.strip() == digest(fingerprint(build()["source"]))
 
 
 def test_what_is_only_written_does_not_count():
