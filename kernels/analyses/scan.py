@@ -181,6 +181,7 @@ def scan_analysis(
     field = source.resolve(field)
     recorded = source.recorded_frames(field)
     names_pulses = slots is not None or pulse_ids is not None
+    first_pulse_only = False
     if integrating is None:
         pulse_resolved = source.fields[field].detector in _PULSE_RESOLVED
         integrating = not (names_pulses or pulse_resolved) and recorded.one_a_train
@@ -188,6 +189,8 @@ def scan_analysis(
         raise ValueError(
             "An integrating detector sees every pulse. Leave out slots= and pulse_ids=."
         )
+    elif not (integrating or names_pulses) and recorded.one_a_train:
+        first_pulse_only = True
     labels = _checked_labels(pattern) if isinstance(pattern, list | tuple) else None
 
     if outliers is not None and not finite(outliers, "outliers") > 0:
@@ -223,6 +226,8 @@ def scan_analysis(
     if labels and "dark" in labels and not names_pulses:
         has_pulse = np.resize([label != "dark" for label in labels], _MOST_FRAMES)
         slots = np.where(has_pulse, has_pulse.cumsum() - 1, -1)
+    if first_pulse_only:
+        slots = [0]
     joined, names = inputs.join()
     if isinstance(pulse_ids, str):
         pulse_ids = inputs.name_in_join(pulse_ids)

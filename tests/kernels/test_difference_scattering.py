@@ -70,7 +70,7 @@ def test_the_normalised_curve_equals_its_twin():
 
 def test_cakes_that_lack_bins_in_some_frames():
     cakes = np.stack([liquid(0), liquid(0)], axis=2)
-    cakes[:, :, 1, 11] = np.nan
+    cakes[:, :, 1, 25] = np.nan
     cakes[:, 0, 0, 14:18] = np.nan  # The strongest bins of the range, in pumped frames alone.
     cakes[7, 3, 1, 2] *= 2
     result = scan(cakes, outliers=5)

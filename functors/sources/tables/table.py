@@ -22,6 +22,7 @@ from ...errors import DataError, near_matches
 from ...functor import Functor
 from ...runtime.arrays import Array
 from ...runtime.public import suggests_options
+from ..by_run import mark_by_run, names_runs
 from .text import id_among, loosely, read_sheet, tidy
 from .values import ColumnReader, with_gaps
 
@@ -123,7 +124,10 @@ def table(
         if unit and (name := str(aliases.get(written))) in arrays:
             field = dataclasses.replace(columns[name].field, units=unit)
             columns[name] = array_column(arrays[name][rows], field=field)
-    return Functor._of(Bundle(ids[rows], columns, "dict", aliases=aliases), "table")
+    source = Functor._of(Bundle(ids[rows], columns, "dict", aliases=aliases), "table")
+    if names_runs(id):
+        mark_by_run(source)
+    return source
 
 
 def _named(

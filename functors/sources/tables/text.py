@@ -82,8 +82,8 @@ def read_sheet(path: Path, id_name: str, sep: str | None, encoding: str | None) 
     names, cells = cells.iloc[0], cells.iloc[1:]
     unhashed = cells[0].map(_without_hash)
     repeats_header = (unhashed == names[0]) & (cells == names).iloc[:, 1:].all(axis=1)
-    is_ruler = cells[id_column].str.fullmatch("[-=:]{3,}")
-    cells = cells[(cells != "").any(axis=1) & ~repeats_header & ~is_ruler]
+    is_ruler = cells.map(lambda cell: not cell.strip("-=:")).all(axis=1)  # Or it is blank.
+    cells = cells[~repeats_header & ~is_ruler]
     cells = cells[~_are_comments(cells, id_column)]
     named = int((names != "").to_numpy().nonzero()[0][-1]) + 1
     beyond = (cells.iloc[:, named:] != "").any(axis=1)

@@ -113,7 +113,7 @@ class ColumnReader:
             cause = "may be a number or a list. Pass decimal=',', or name the column in text=."
             self.refuse(cells, commas | points, cause)
         # A format with three decimals would have given them to 950 too.
-        beside_integers = (~commas & ~points & (given != "0")).any()
+        beside_integers = given.str.fullmatch(f"{_SIGN}[1-9][0-9]*").any()
         if commas.any() != points.any():
             used = "," if commas.any() else "."
             if mark := self._settle(used, beside_integers):

@@ -182,6 +182,15 @@ def test_an_accent_has_one_spelling():
     assert columns(tm.table(frame, where={"sample": "e\u0301"})) == {"sample": ["\u00e9"] * 2}
 
 
+def test_a_logbook_joins_by_run(read):
+    log = read("Run No.,kelvin\n43,300\n42,280\n", id="run")
+    runs = {
+        number: tm.trains([0, 0], train_ids=[100 * number, 100 * number + 1]) for number in (42, 43)
+    }
+    joined = tm.trains({"det": tm.concat(runs, label="run"), "log": log})
+    assert [data["log"] for _, _, data in joined] == [280, 280, 300, 300]
+
+
 def test_each_column_has_its_own_decimal_mark(read):
     assert columns(read("train\ta\tb\n1\t0,5\t2.5\n")) == {"a": [0.5], "b": [2.5]}
     assert columns(read("train;a;b\n1;1.250;0.500\n")) == {"a": [1.25], "b": [0.5]}
