@@ -79,8 +79,11 @@ def as_xarray(
     names = bundle.visible if field is None else [bundle.resolve(field)]
     columns = {name: bundle.column(name) for name in names}
     if not source._drops:
-        known = [column for column in columns.values() if column.counts is not None]
-        _check(sum(int(np.sum(each.counts)) * each.field.nbytes for each in known), limit)
+        known = 0
+        for column in columns.values():
+            if column.counts is not None:
+                known += int(column.counts.sum()) * column.field.nbytes
+        _check(known, limit)
     found = _read(bundle, columns, limit)
     pulse_ids = found.pop(None, None)
 
@@ -95,7 +98,7 @@ def as_xarray(
 
     arrays = {}
     for name, each in found.items():
-        title = name if isinstance(name, str) else ",".join(name)
+        title = ",".join(name) if isinstance(name, tuple) else str(name)
         arrays[title] = _labelled(each, trains, frames).rename(title)
     dataset = xarray.Dataset(_with_own_axes(arrays), {"trainId": bundle.ids[trains]})
     if "frame" in dataset.dims:
@@ -126,20 +129,20 @@ def _read(bundle: Bundle, columns: dict[Name, Column], limit: int) -> dict[Name 
     if pulse_ids is not None and not pulse_ids.field.shape:
         wanted[None] = pulse_ids, wanted[framed[0]][1]
     flat: dict[Name, Column] = {}
-    for number, (column, places) in enumerate(wanted.values()):
+    for number, (column, of_places) in enumerate(wanted.values()):
         flat[f"rows {number}"] = column
-        if places is not None:
-            flat[f"places {number}"] = places
+        if of_places is not None:
+            flat[f"places {number}"] = of_places
     found = {name: _Gathered(column.field) for name, (column, _) in wanted.items()}
     size = 0
     for index, train_id, data in Source._of(Bundle(bundle.ids, flat, dropped=bundle.dropped), ""):
-        for number, (name, each) in enumerate(found.items()):
+        for number, (key, each) in enumerate(found.items()):
             if (rows := data[f"rows {number}"]) is None:
                 continue
             places = frame_numbers(data[f"places {number}"]) if each.field.framed else None
             if places is not None and (places.min() < 0 or len(set(places)) < len(places)):
                 raise ValueError(
-                    f"The frames of {name!r} in train {train_id} have no places of their own, as "
+                    f"The frames of {key!r} in train {train_id} have no places of their own, as "
                     "after an outer join. Gather them with tm.Collect."
                 )
             each.add(index, rows, places)

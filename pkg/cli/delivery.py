@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,8 @@ import trainmap as tm
 from ..functors.runtime.arrays import Array
 from ..plotting import figures
 from ..results.table import is_for_combining
-from . import display, parser
-from .errors import Failure, UsageError
-from .flags import Command
+from . import display
+from .errors import Failure
 from .invocation import Invocation
 from .logs import log
 from .shared_flags import Saving
@@ -101,22 +99,6 @@ def _save(
                 result.save(other)
                 error.add_note(f"It is now saved as {other}.")
         raise
-
-
-def command_in(path: str) -> Command | None:
-    """The command that a result or a picture says has written it, if any."""
-    import h5py
-
-    line = None
-    with contextlib.suppress(OSError, ValueError, UsageError):
-        if h5py.is_hdf5(path):
-            with h5py.File(path) as file:
-                line = next((group.attrs.get("command") for group in file.values() if group), None)
-        else:
-            line = figures.made_by(path)
-        if isinstance(line, str) and line.startswith("trainmap "):
-            return parser.parse(shlex.split(line)[1:])
-    return None
 
 
 def _summary(variable: xarray.Variable) -> dict[str, Any]:

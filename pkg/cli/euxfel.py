@@ -17,6 +17,7 @@ import trainmap as tm
 
 from ..functors.errors import near_matches
 from ..functors.sources.euxfel.checks import damaged_files, repeated_train
+from ..functors.sources.euxfel.passed_over import own_list_of_files
 from ..functors.sources.euxfel.xgm import ALL_PULSES, own_pulses_key
 from .errors import Failure, UsageError, listing
 from .logs import log
@@ -160,7 +161,8 @@ class Run:
                 first = next(iter(detector.source_to_modno))
                 offer = near_matches(key, self.data[first].keys())
                 raise UsageError(f"{found[0]} has no key {key!r}. {offer}")
-            return tm.trains(detector[key], modules=modules)
+            with own_list_of_files():
+                return tm.trains(detector[key], modules=modules)
         if wanted is None:
             raise UsageError(
                 "The run has no multi-module detector. Choose with --source SOURCE,KEY among: "
@@ -230,7 +232,8 @@ class Run:
         self._check_indexes(found, source[key].index_group)
         if found[0] not in self.data.all_sources:
             raise tm.DataError(f"Every file of {found[0]} is damaged.")
-        return tm.trains(self.data[found[0], key])
+        with own_list_of_files():
+            return tm.trains(self.data[found[0], key])
 
     def only(self, what: str, flag: str, candidates: list[str]) -> tm.Functor:
         """The usual key of the one candidate."""

@@ -111,10 +111,6 @@ class Command:
         """Whether files that exist may be replaced."""
         return False
 
-    def continues(self, flag: str, path: str) -> bool:
-        """Whether an output may exist without ``--force``, as an earlier start has left it."""
-        return False
-
     def script_path(self) -> str | None:
         """The user's Python file, whose lines an error names."""
         return None

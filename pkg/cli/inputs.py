@@ -16,6 +16,7 @@ import trainmap as tm
 from ..functors.columns.column import walk
 from ..functors.h5.files import opened
 from ..functors.sources.hdf5 import _paths
+from ..functors.sources.swissfel import is_channel
 from .errors import Failure, UsageError
 from .euxfel import Run
 from .invocation import Invocation
@@ -142,15 +143,27 @@ class Input:
             return self._guarded(self.run.key(wanted, flag, among))
         if self.kind == "chunks":
             return tm.chunks(self.files[0]).select(wanted)
-        if own_ids := self._ids_beside(wanted):
-            return self._guarded(self._open(wanted, own_ids, None))
+        apart = [path for path in self._aux_files if _holds(path, wanted)]
+        files = apart or self.files
+        if self.kind == "hdf5" and self._has_ids() and is_channel(files, wanted):  # At SwissFEL.
+            return self._guarded(tm.hdf5(files, wanted))
+        if own_ids := self._ids_beside(wanted, files):
+            return self._guarded(self._open(files, wanted, own_ids, None))
+        if apart:
+            raise UsageError(
+                f"{flag}: {wanted} in {apart[0]} cannot be joined by ID. Name the frames' IDs with "
+                "--id-dataset. Its group needs a dataset of that name too."
+            )
         if self.kind == "zarr":
             return self._datasets(wanted)
         # Opened with the frames, so that it is checked to have a row for each frame or train.
         both = self._datasets({"frames": self.flags.dataset or "/", "data": wanted})
         return self._guarded(both.select("data"))
 
-    def _ids_beside(self, dataset: str) -> str | None:
+    def _has_ids(self) -> bool:
+        return self.flags.id_dataset is not None or is_channel(self.files, self.flags.dataset)
+
+    def _ids_beside(self, dataset: str, files: list[str]) -> str | None:
         """The dataset with another dataset's own train IDs, where it has some.
 
         At FLASH each channel is a group with its ``value`` and its ``index``.
@@ -159,23 +172,26 @@ class Input:
             return None
         main_ids = self.flags.id_dataset.strip("/")
         ids = posixpath.join(posixpath.dirname(dataset.strip("/")), posixpath.basename(main_ids))
-        if ids == main_ids:
+        if ids == main_ids and files == self.files:
             return None
         if self.kind == "zarr":
             return ids if os.path.isdir(os.path.join(self.files[0], ids)) else None
-        with opened(self.files[0]) as file:
-            return ids if ids in file else None
+        return ids if _holds(files[0], ids) else None
 
     def _datasets(self, names: str | Mapping[str, str] | None) -> tm.Functor:
-        return self._open(names, self.flags.id_dataset, self.flags.rows_per_train)
+        return self._open(self.files, names, self.flags.id_dataset, self.flags.rows_per_train)
 
     def _open(
-        self, names: str | Mapping[str, str] | None, ids: str | None, rows: int | str | None
+        self,
+        files: list[str],
+        names: str | Mapping[str, str] | None,
+        ids: str | None,
+        rows: int | str | None,
     ) -> tm.Functor:
         if self.kind == "zarr":
             assert not isinstance(names, Mapping)
-            return tm.zarr(self.files[0], names, train_ids=ids, rows_per_train=rows)
-        return tm.hdf5(self.files, names, train_ids=ids, rows_per_train=rows)
+            return tm.zarr(files[0], names, train_ids=ids, rows_per_train=rows)
+        return tm.hdf5(files, names, train_ids=ids, rows_per_train=rows)
 
     def _guarded(self, source: tm.Functor) -> tm.Functor:
         """Links and virtual datasets lead to further files that no output may replace."""
@@ -186,12 +202,21 @@ class Input:
     @functools.cached_property
     def aux(self) -> Input:
         """Where the slow sources are."""
-        if not self._aux:
+        if not self._aux or self.kind == "hdf5":  # Plain files are looked through by `beside`.
             return self
         found = Input(self.flags, self.call, self._aux)
         if found.kind != "run" or self.kind != "run":
-            raise UsageError("--aux joins two European XFEL runs, and does not go with --dataset.")
+            raise UsageError("--aux joins two European XFEL runs, or plain HDF5 files.")
         return found
+
+    @functools.cached_property
+    def _aux_files(self) -> list[str]:
+        return Input(self.flags, self.call, self._aux).files if self._aux else []
+
+
+def _holds(path: str, name: str) -> bool:
+    with opened(path) as file:
+        return name in file
 
 
 def _why_not_together(command: str, folder: str, paths: Sequence[str]) -> str:

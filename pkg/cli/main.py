@@ -66,12 +66,11 @@ def _main(words: list[str]) -> int:
 
 
 def _run(command: Command, words: list[str], ranks: Ranks) -> Answer | None:
-    from .invocation import invoked
+    from .starting import start
 
     if isinstance(command, Running) and command.backend == "mpi":
         ranks.join()
-    with invoked(command, words, ranks.leads) as call:
-        return command.run(call)
+    return start(command, words, ranks.leads)
 
 
 def _nobody_reads() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -77,13 +76,6 @@ class Following(Reduction):
             if name in _NOT_WITH_FOLLOW:
                 raise UsageError(f"{name} does not go with --follow. {_NOT_WITH_FOLLOW[name]}")
 
-    def run(self, call: Invocation) -> Answer | None:
-        if not self.follow:
-            return super().run(call)
-        from .follow import follow
-
-        return follow(self, call)
-
     def settings(self) -> dict[str, object]:
         """The flags that bear on the result's numbers, by which a checkpoint knows its job."""
         no_matter = {"idle", "every", "paths", "output", "plot", "force"}
@@ -94,16 +86,3 @@ class Following(Reduction):
             if field.name not in no_matter and value is not None and value is not False:
                 found[spelt(field.name)] = value
         return found
-
-    def continues(self, flag: str, path: str) -> bool:
-        """A follower that resumes goes on replacing the files that say that it wrote them."""
-        resumes = self.follow and self.checkpoint is not None and os.path.exists(self.checkpoint)
-        if not resumes or flag not in ("--output", "--plot"):
-            return super().continues(flag, path)
-        from .delivery import command_in
-
-        earlier = command_in(path)
-        if not isinstance(earlier, Following):
-            return False
-        same_run = (earlier.paths, earlier.checkpoint) == (self.paths, self.checkpoint)
-        return same_run and earlier.settings() == self.settings()

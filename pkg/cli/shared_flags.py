@@ -190,10 +190,6 @@ class Running(Command):
         if self.backend is not None and (self.backend == "dask") != bool(self.scheduler):
             raise UsageError("--backend dask and --scheduler ADDRESS_OR_FILE go together.")
 
-    def continues(self, flag: str, path: str) -> bool:
-        # Checkpoints and writers refuse by themselves a file that is not from their own job.
-        return self.checkpoint is not None and flag in ("--checkpoint", "--write", "--cxi")
-
 
 @dataclasses.dataclass(frozen=True)
 class Saving(Paths):

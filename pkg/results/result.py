@@ -61,8 +61,6 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         >>> tm.reduce({"x": tm.Collect()}, frames).series("x").to_dict()
         {(10, 1): 1, (11, 1): 3}
         """
-        if name not in self:
-            raise KeyError(f"There is no result {name!r}. {near_matches(name, self)}")
         return as_series(self[name], name, variable)
 
     @suggests_options()
@@ -125,6 +123,8 @@ class Result(Mapping[Any, "xarray.Dataset"]):
         return figure
 
     def __getitem__(self, name: Any) -> xarray.Dataset:
+        if name not in self._datasets:
+            raise KeyError(f"There is no result {name!r}. {near_matches(name, self)}")
         return self._datasets[name]
 
     def __iter__(self) -> Iterator[Any]:

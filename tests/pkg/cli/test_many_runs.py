@@ -125,6 +125,20 @@ def test_a_joined_dataset_goes_by_its_own_train_ids(cli):
         assert found == {train: train / 10 for train in trains}
 
 
+@pytest.mark.parametrize(("values", "ids"), [("data", "pulse_id"), ("value", "index")])
+def test_a_dataset_in_another_file_is_joined_by_its_own_ids(cli, values, ids):
+    with h5py.File("frames.h5", "w") as file:
+        file[f"det/{values}"], file[f"det/{ids}"] = np.ones((3, 2)), [10, 11, 13]
+    with h5py.File("slow.h5", "w") as file:
+        file[f"i0/{values}"], file[f"i0/{ids}"] = [1.0, 1.2, 1.3], [10, 12, 13]
+        file["bare/x"] = [1.0, 2.0, 3.0]
+    words = ["reduce", "frames.h5", "--aux", "slow.h5", "--dataset", f"det/{values}", *SERIAL]
+    words += ["--id-dataset", f"det/{ids}", "--field", "x", "--collect"]
+    cli(*words, "--join", f"x=i0/{values}", "-o", "x.h5")
+    assert tm.load("x.h5")["collect"]["value"].to_series().to_dict() == {10: 1.0, 13: 1.3}
+    cli(*words, "--join", "x=bare/x", ok=False).refused(2, "cannot be joined by ID")
+
+
 @pytest.mark.parametrize(
     "words",
     [
