@@ -145,8 +145,6 @@ class Input:
             return tm.chunks(self.files[0]).select(wanted)
         apart = [path for path in self._aux_files if _holds(path, wanted)]
         files = apart or self.files
-        if self.kind == "hdf5" and self._has_ids() and is_channel(files, wanted):  # At SwissFEL.
-            return self._guarded(tm.hdf5(files, wanted))
         if own_ids := self._ids_beside(wanted, files):
             return self._guarded(self._open(files, wanted, own_ids, None))
         if apart:
@@ -160,23 +158,23 @@ class Input:
         both = self._datasets({"frames": self.flags.dataset or "/", "data": wanted})
         return self._guarded(both.select("data"))
 
-    def _has_ids(self) -> bool:
-        return self.flags.id_dataset is not None or is_channel(self.files, self.flags.dataset)
-
     def _ids_beside(self, dataset: str, files: list[str]) -> str | None:
         """The dataset with another dataset's own train IDs, where it has some.
 
-        At FLASH each channel is a group with its ``value`` and its ``index``.
+        At FLASH each channel is a group with its ``value`` and its ``index``, and at SwissFEL
+        one with its ``data`` and its ``pulse_id``.
         """
-        if self.flags.id_dataset is None:
+        main_ids = (self.flags.id_dataset or "").strip("/")
+        if not main_ids and self.kind == "hdf5" and is_channel(self.files, self.flags.dataset):
+            main_ids = "pulse_id"
+        if not main_ids:
             return None
-        main_ids = self.flags.id_dataset.strip("/")
         ids = posixpath.join(posixpath.dirname(dataset.strip("/")), posixpath.basename(main_ids))
         if ids == main_ids and files == self.files:
             return None
         if self.kind == "zarr":
             return ids if os.path.isdir(os.path.join(self.files[0], ids)) else None
-        return ids if _holds(files[0], ids) else None
+        return ids if any(_holds(path, ids) for path in files) else None
 
     def _datasets(self, names: str | Mapping[str, str] | None) -> tm.Functor:
         return self._open(self.files, names, self.flags.id_dataset, self.flags.rows_per_train)

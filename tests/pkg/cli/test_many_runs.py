@@ -108,9 +108,9 @@ def test_patterns_follow_the_pulse_ids_where_frames_are_lost(cli):
     pumped, ids = (truth.kept & truth.pumped).sum(), ["--pulse-ids", "0:16:4", *SERIAL]
     cli("reduce", "run", "--count", "--by-pattern", "on,off", "-o", "n.h5", *ids)
     assert tm.load("n.h5")["count"]["count"].sel(pattern="on").max() == pumped
-    cli("scan", "run", *SERIAL, ok=False).refused(1, "lost frames", "--pulse-ids")
-    cli("scan", "run", "-o", "scan.h5", *ids)
-    assert tm.load("scan.h5")["scan"]["on_count"].sum() == pumped
+    for words in (ids, SERIAL):
+        cli("scan", "run", "-o", "scan.h5", "--force", *words)
+        assert tm.load("scan.h5")["scan"]["on_count"].sum() == pumped
 
 
 def test_a_joined_dataset_goes_by_its_own_train_ids(cli):
