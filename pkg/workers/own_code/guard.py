@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
+import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -29,7 +31,7 @@ from . import rules
 from .memory import CallersMemory, checksum, is_mapped_shared
 from .reachable import Change, Watch, is_written_file, reachable, takes_lines, watch
 from .uses import Uses
-from .values import DATA, INDEX, Kind, Role, Use, Value, is_users
+from .values import DATA, INDEX, Kind, Role, Use, Value, adopt, is_users
 
 # Arrays get checksums up to so many bytes in all, and the rest are compared page by page.
 _CHECKSUM_BYTES = 2 << 20
@@ -97,9 +99,10 @@ class Guard:
         """Raise if the code adds to what workers share, so that some of the sum would be lost."""
         changed = [use.place for use in self._uses if use.kind in rules.CHANGES]
         for place in {place.token: place for place in changed}.values():
-            is_shared = isinstance(place.target, np.ndarray) and is_output(place.target)
+            inside = (each.value for each in reachable([place.target]))
+            is_shared = any(isinstance(each, np.ndarray) and is_output(each) for each in inside)
             use = rules.repeated_sum(_uses_at(self._of_steps, place))
-            if use and isinstance(place.target, np.ndarray):
+            if use and (is_shared or isinstance(place.target, np.ndarray)):
                 raise KernelError(
                     f"A step adds to {_named(use)}. A step may run more than once "
                     f"on a train, so the sum would be too large. {_COLLECT}"
@@ -107,9 +110,11 @@ class Guard:
             if workers < 2 or (forks and not is_shared) or self._takes_lock(forks):
                 continue
             uses = _uses_at(self._uses, place)
+            # An ordinary array is more likely a table of constants, of which a part was copied.
+            sums = [Kind.ADD, Kind.MAY_ADD] if is_shared else [Kind.ADD]
             if rules.is_working_space(uses) and not forks and not is_shared:
                 _refuse_shared_scratch(uses)
-            elif use := rules.racing_sum(uses):
+            elif use := rules.racing_sum(uses, sums):
                 raise KernelError(
                     f"Several workers would add to {_named(use)} at once, and lose some of the "
                     "sum. Use tm.reduce with tm.Sum, or give each worker its own: make it with "
@@ -130,7 +135,7 @@ class Guard:
     def before_forks(self, exits: contextlib.ExitStack) -> None:
         """In the caller: get ready for forked workers, until `exits` closes."""
         for use in self._uses:
-            if use.kind in rules.CHANGES and is_instance(use.place.target, "h5py", "HLObject"):
+            if use.kind in rules.CHANGES and _is_writable_hdf5(use.place.target):
                 raise KernelError(
                     f"Workers cannot write to {_named(use)}, since its HDF5 file was opened before "
                     f"they were forked. {_WRITE}"
@@ -138,9 +143,10 @@ class Guard:
         if not self._functions:
             return
         self._has_last_check = True
-        for reached in reachable(self._functions):
-            if is_written_file(file := reached.value):
-                file.flush()  # type: ignore[attr-defined]  # Or each worker would write it again.
+        values: list[Any] = [reached.value for reached in reachable(self._functions)]
+        exits.callback(values.clear)  # Until then, the arrays stay where workers look for them.
+        for file in filter(is_written_file, values):
+            file.flush()  # Or each worker would write the rest again.
         with contextlib.suppress(OSError):  # Without /proc, all arrays get checksums.
             self._callers_memory = CallersMemory()
             exits.callback(self._callers_memory.close)
@@ -195,7 +201,7 @@ class Guard:
         if is_contents and isinstance(value, np.ndarray) and is_mapped_shared(value):
             return
         opened = [each.value for each in reachable([value]) if is_written_file(each.value)]
-        if opened and (not is_contents or value not in opened[:1]):
+        if opened and not (is_contents and value is opened[0]):
             # A handle that this worker has opened. It ends without closing its files.
             self._files += [file for file in opened if file not in self._files]
             uses = [use._replace(kind=Kind.READ) if use.kind is Kind.GROW else use for use in uses]
@@ -213,17 +219,21 @@ class Guard:
         )
 
     def _uses_of(self, change: Change) -> list[Use]:
-        """The uses of what has changed, or else of the nearest container that the code names."""
+        """The uses of what has changed, and of its containers' items if none of those writes."""
         if change.variable is not None:
-            if uses := [use for use in self._uses if use.place.variable == change.variable]:
-                return uses
-            holders = change.holders
+            chosen = [use.place.variable == change.variable for use in self._uses]
         else:
-            holders = (change.value, *change.holders)
-        for holder in holders:
-            if uses := [use for use in self._uses if use.place.target is holder]:
-                return uses
-        return []
+            chosen = [use.place.target is change.value for use in self._uses]
+        for holder in change.holders:
+            if any(use.kind in rules.CHANGES for use in itertools.compress(self._uses, chosen)):
+                break
+            inside = (use.place.target is holder and bool(use.place.keys) for use in self._uses)
+            chosen = list(map(operator.or_, chosen, inside))
+        return list(itertools.compress(self._uses, chosen))
+
+
+def _is_writable_hdf5(value: Any) -> bool:
+    return is_instance(value, "h5py", "HLObject") and bool(value) and value.file.mode != "r"
 
 
 def _uses_at(uses: Sequence[Use], place: Value) -> list[Use]:
@@ -264,6 +274,9 @@ def _users_code(runs: Sequence[object]) -> list[_Code]:
         elif callable(each):
             found.append(_Code(each, True, False))
     unique = {id(code.function): code for code in found}.values()
+    for code in unique:
+        if code.takes_train or isinstance(code.function, Step | Reducer):
+            adopt(code.function)
     return [code for code in unique if not _is_built_in(code.function)]
 
 

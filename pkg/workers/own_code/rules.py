@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .values import Kind, Role, Use, Value
 
-CHANGES = (Kind.WRITE, Kind.ADD, Kind.GROW)
+CHANGES = (Kind.WRITE, Kind.ADD, Kind.MAY_ADD, Kind.GROW)
 
 
 def is_working_space(uses: Sequence[Use]) -> bool:
@@ -24,7 +24,7 @@ def is_working_space(uses: Sequence[Use]) -> bool:
                 is_used |= is_filled or bool(overwritten)
                 has_old_values |= not overwritten
         elif any(_covers(place, use.place) for place in overwritten):
-            continue
+            is_used &= use.kind is Kind.WRITE  # Reading it for a sum into itself does not count.
         elif use.kind is not Kind.WRITE:
             return False
         elif was_asked and not overwritten and _follows_from_key(use):
@@ -68,14 +68,14 @@ def is_own_place(place: Value) -> bool:
     return any(key.role in (Role.INDEX, Role.WORKER) for key in place.keys)
 
 
-def racing_sum(uses: Sequence[Use]) -> Use | None:
+def racing_sum(uses: Sequence[Use], kinds: Sequence[Kind]) -> Use | None:
     """The first of these uses of one thing that adds to a place which other workers add to."""
     has_filled_own_place = False
     for use in uses:
         if use.kind is Kind.WRITE:
             origins = Value.made_of(use.place.keys).from_train
             has_filled_own_place |= any(origin.startswith("index") for origin in origins)
-        if use.kind is Kind.ADD and not is_own_place(use.place):
+        if use.kind in kinds and not is_own_place(use.place):
             finishes_own_place = has_filled_own_place and _moves_with_train(use.place)
             if not finishes_own_place:
                 return use

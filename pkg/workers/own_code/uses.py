@@ -13,9 +13,11 @@ import inspect
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from ...functors.columns.foreign import is_instance
 from ...functors.runtime.bytecode import instructions
 from .values import (
     DATA,
@@ -110,15 +112,19 @@ class Uses(list[Use]):
 
     def item(self, container: Value, key: Value) -> Value:
         self.read([key])
-        holder = container.known
+        holder: Any = container.known
         if type(holder) in (dict, list, tuple) and type(key.known) in (int, str):
             try:
-                found = holder[key.known]  # type: ignore[index]
+                found = holder[key.known]
             except (LookupError, TypeError):
                 found = None
             if type(found) not in PLAIN:
                 self.note(Kind.READ, container)
                 return Value.outside(f"{container.name}[{key.known!r}]", found)
+        if is_instance(holder, "h5py", "Dataset"):
+            return self.read([container, key])
+        if is_instance(holder, "h5py", "Group") and holder and isinstance(key.known, str):
+            return Value.outside(container.name, holder.get(key.known))
         part = _part(container, key)
         if type(key.known) in (int, str) and not container.is_outside:
             return _traced(part, f"{key.known}.")
@@ -199,7 +205,7 @@ class Uses(list[Use]):
             return self._method_call(owner, name, inputs)
         self.read([owner])
         is_harmless = getattr(callee.known, "__module__", None) in ("builtins", "numpy")
-        return Value.made_of([owner, self.read(inputs, Kind.READ if is_harmless else Kind.PASS)])
+        return Value.made_of([callee, self.read(inputs, Kind.READ if is_harmless else Kind.PASS)])
 
     def _method_call(self, owner: Value, name: str, inputs: list[Value]) -> Value:
         given = self.read(inputs, Kind.PASS)
@@ -214,6 +220,8 @@ class Uses(list[Use]):
             self.note(Kind.READ, owner)
         if name in ("get", "setdefault") and inputs:
             return _part(owner, inputs[0])
+        if name in ("values", "items"):
+            return replace(owner, known=UNKNOWN)
         return Value.made_of([owner, given])
 
 
@@ -230,12 +238,27 @@ def _traced(value: Value, suffix: str) -> Value:
     return replace(value, origins=origins)
 
 
-def _is_one_element(value: Value) -> bool:
-    """Whether it is a number that was taken out of an array, and so no view of the array."""
-    if _NEW_AXES in value.keys:
-        return False
-    single = [key for key in value.keys if key.role is not Role.SLICE and key.known is not ...]
-    return isinstance(value.target, np.ndarray) and len(single) >= max(value.target.ndim, 1)
+def _is_copy(value: Value) -> bool:
+    """Whether ``+=`` on it leaves what it came from as it is, until the sum is stored there."""
+    target = value.target
+    if isinstance(value.known, int | float | complex | str | bytes | tuple | np.generic):
+        return True
+    if isinstance(target, np.ndarray):
+        single = [key for key in value.keys if key.role is not Role.SLICE and key.known is not ...]
+        return _NEW_AXES not in value.keys and len(single) >= max(target.ndim, 1)
+    if isinstance(target, dict | list | tuple):
+        items = target.values() if isinstance(target, dict) else target
+        return bool(value.keys) and type(next(iter(items), [])) in PLAIN
+    return target is not None and bool(value.keys or value.owner)
+
+
+def _is_stored_part(value: Value) -> bool:
+    """Whether it was only taken out of something, as ``data["cellId"][0]``, and not computed."""
+    return bool(value.keys) and _NOTHING not in value.keys
+
+
+def _is_surely_view(value: Value) -> bool:
+    return all(key.role is not Role.OTHER or type(key.known) is int for key in value.keys)
 
 
 class _Frame:
@@ -323,13 +346,16 @@ class _Frame:
             self._stack.append(replace(Value.made_of(parts), parts=parts))
         elif name == "UNPACK_SEQUENCE":
             [packed] = self._pop(1)
-            self._stack += reversed(packed.parts or [self._uses.read([packed])] * count)
+            self._stack += reversed(packed.parts or [_part(packed, _NOTHING)] * count)
         elif name == "MAKE_FUNCTION":
             self._nested(self._pop(1 - effect)[-1].known)
+        elif name == "GET_ITER" and self._stack and self._stack[-1].is_outside:
+            pass  # Its items are parts of it.
         elif name == "RETURN_VALUE":
             self._returned += self._pop(1)
         elif name == "FOR_ITER":
-            self._stack += self._pop(1) * 2
+            [items] = self._pop(1)
+            self._stack += [items, _part(items, _NOTHING)]
         else:
             self._any_other(name, effect)
 
@@ -367,7 +393,7 @@ class _Frame:
         old = self._names.get(name, _NOTHING)
         if old.keys and old.token != value.token:  # On another branch, the old value is used.
             self._uses.read([old])
-        if not value.keys and not value.parts:
+        if not value.parts and not _is_stored_part(value):
             value = _traced(value, f"={name}.")
         self._names[name] = value
 
@@ -402,18 +428,18 @@ class _Frame:
             self._stack.append(self._uses.item(*self._pop(2)))
         elif name.startswith("STORE"):
             value, container, key = self._pop(3)
-            if container.token != value.token or not value.is_outside or _is_one_element(value):
+            if container.token != value.token or not value.is_outside or _is_copy(value):
                 self._uses.write(_part(container, key), value)
             else:  # The end of ``container[key] += ...``, or a copy within the container.
-                self._uses.note(Kind.ASK, container)
+                self._uses.note(Kind.ADD, _part(container, key), value)
         elif name.startswith("DELETE"):
             self._uses.note(Kind.GROW, _part(*self._pop(2)))
 
     def _operator(self, symbol: str, left: Value, right: Value) -> None:
-        if symbol.endswith("=") and left.is_outside and not _is_one_element(left):
+        if symbol.endswith("=") and left.is_outside and not _is_copy(left):
             self._uses.read([right])
-            self._uses.note(Kind.ADD, left, right)
-            self._stack.append(left)
+            self._uses.note(Kind.ADD if _is_surely_view(left) else Kind.MAY_ADD, left, right)
+            self._stack.append(replace(left, origins=left.origins | right.origins))
             return
         # Adding to one element is noted when the sum is stored, so that is no read of its own.
         is_sum = symbol.endswith("=") and left.is_outside
@@ -429,9 +455,9 @@ class _Frame:
         if name == "CALL_KW":
             keywords = self._pop(1)[0].known  # type: ignore[assignment]
         values = self._pop(count + 2)
-        callee, *given = (each for each in values if each is not _NULL)
+        callee, *given = [each for each in values if each is not _NULL] or [_NOTHING]
         positional = len(given) - len(keywords)
-        named = dict(zip(keywords, given[positional:], strict=True))
+        named = dict(zip(keywords, given[positional:], strict=False))
         self._stack.append(self._uses.call(callee, given[:positional], named))
 
     def _nested(self, code: object) -> None:
@@ -439,5 +465,6 @@ class _Frame:
         result = _NOTHING
         if isinstance(code, types.CodeType):
             names = {name: self._names[name] for name in code.co_freevars if name in self._names}
+            names[".0"] = _NOTHING  # What a comprehension goes through. Its call adds the origins.
             result = self._uses.read([_Frame(self._uses, self._function, code, names).run()])
         self._stack.append(result)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import sys
 import types
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...functors.fingerprint.reach import library, library_of
+from ...functors.fingerprint.reach import PROJECT, library
 
 PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice})
 UNKNOWN = object()
+
+_NEVER_THE_USERS = {PROJECT, "numba", *sys.stdlib_module_names} - {"__main__"}
+_adopted: set[str | None] = set()
 
 # A variable: the ID of the globals, cell or object that holds it, and its name.
 Variable = tuple[int, str]
@@ -96,6 +100,7 @@ class Kind(enum.Enum):
     PASS = "hands it to code that cannot be read"
     WRITE = "gives it, or a part of it, a new value"
     ADD = "gives it a value that is computed from the old one, as += does"
+    MAY_ADD = "uses += on a part of it, which is a copy if the subscript is an array"
     GROW = "calls a method that changes it, such as append"
 
 
@@ -108,13 +113,28 @@ class Use(NamedTuple):
     line: int | None
 
 
+def adopt(function: object) -> None:
+    """Count the package of a kernel, step or reducer as the user's, even if it is installed."""
+    if (package := _package(function) or _package(type(function))) not in _NEVER_THE_USERS:
+        _adopted.add(package)
+
+
 def is_users(value: object) -> bool:
     """Whether a function, a class or a module is the user's own, and no library's."""
-    if isinstance(value, types.FunctionType):
-        return library_of(value) is None
-    if isinstance(value, types.ModuleType):
-        return library(value.__name__) is None
-    return isinstance(value, type) and library(value.__module__) is None
+    package = _package(value)
+    return package is not None and (package in _adopted or library(package) is None)
+
+
+def _package(value: object) -> str | None:
+    if isinstance(value, types.FunctionType):  # A decorator copies ``__module__``.
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, types.ModuleType):
+        module = value.__name__
+    elif isinstance(value, type):
+        module = value.__module__
+    else:
+        return None
+    return str(module).partition(".")[0]
 
 
 def attributes_of(value: object) -> dict[str, object]:

@@ -36,6 +36,7 @@ LOST = [
     ("x = np.zeros(1 << 25)", "if index == 11:\n    x[12345679] = 1"),
     ("x = np.ones((1 << 19, 4))[:, 1]", "x.flat[-1] = index"),
     ("x = np.ma.zeros(12)", "x[index] = np.ma.masked"),
+    ("x = np.zeros(4)", "if index == 0:\n    x[:] = 0\nnp.add(x, frame, out=x)"),
     ("x = []", "x.append(frame.max())"),
     ("x = [].append", "x(1)"),
     ("x = [0] * 12", "x[index] = frame.max()"),
@@ -78,6 +79,8 @@ KEPT = [
     ("x = np.zeros(4)", "np.copyto(x, frame)\nnp.abs(x, x)\nout[index] = np.sum(x)"),
     ("x = np.zeros((2, 4))", "own = x[tm.worker_id()]\nown.fill(0)\nown += frame\nout[index] = sum(own)"),
     ("x = np.zeros(4)\ndef copy(a, b):\n    for i in range(a.size):\n        b[i] = a[i]", "copy(frame, x)\nout[index] = x.sum()"),
+    ("x = [np.ones(4), np.ones(4)]", "for each in x:\n    each[:] = frame\nout[index] = x[0].sum()"),
+    ("x = None", "global x\nif not x:\n    x = [np.ones(4) for _ in range(2)]\nout[index] = frame @ x[0]"),
     ("x = []", "x.clear()\nx.extend(frame)\nout[index] = sum(x)"),
     ("x = {}", "k = int(frame[0]) % 3\nif k not in x:\n    x[k] = k**0\nout[index] = frame.sum() * x[k]"),
     ("x = {}", "k = int(frame[0])\nv = x.get(k)\nif v is None:\n    v = x[k] = k**0\nout[index] = frame.sum() * v"),
@@ -110,6 +113,8 @@ RACES = [
     "np.add(x, frame, out=x)",
     "np.add.at(x, [0, 1], 1)",
     "add(frame, x)",
+    "sums = both[index % 2]\nsums += frame",
+    "for each in both:\n    each += frame",
     "[add(each, x) for each in frame]",
 ]
 
@@ -117,8 +122,8 @@ RACES = [
 @pytest.mark.parametrize("backend", ["processes", "threads"])
 @pytest.mark.parametrize("body", RACES)
 def test_a_sum_that_races_is_refused_and_one_worker_may_do_it(body, backend):
-    space = program("x = tm.alloc(4)\ndef add(a, b):\n    b += a", body)
-    with pytest.raises(tm.KernelError, match="'x' in line.*per_worker"):
+    space = program("x = tm.alloc(4)\nboth = [x, x]\ndef add(a, b):\n    b += a", body)
+    with pytest.raises(tm.KernelError, match="'(x|both)' in line.*per_worker"):
         tm.map(space["kernel"], FRAMES, workers=2, backend=backend)
     assert not space["x"].any()
     tm.map(space["kernel"], FRAMES, workers=1, backend=backend)
@@ -175,6 +180,16 @@ def test_a_step_must_not_add_to_an_array_since_it_may_run_twice():
         tm.reduce({"total": tm.Sum()}, tm.trains(FRAMES).apply(space["kernel"]), workers=1)
 
 
+@pytest.mark.parametrize("backend", ["processes", "threads"])
+def test_changing_a_copy_of_constants_is_no_write(backend):
+    setup = "table, start, options = np.zeros((3, 4)), 0, {'gain': 1.0}"
+    body = "rows = table[frame.astype(int) % 3]\nrows += frame\nn = start\nn += 1\n"
+    body += "gain = options['gain']\ngain *= n\nreturn rows[0] * gain"
+    source = tm.trains(FRAMES).apply(program(setup, body)["kernel"])
+    result = tm.reduce({"all": tm.Collect()}, source, workers=2, backend=backend)
+    assert (result["all"]["value"].values == FRAMES).all()
+
+
 def test_the_caller_may_change_what_workers_only_read():
     weights, log = np.ones(4), [0]
     source = tm.trains(FRAMES).apply(lambda index, train_id, frame: frame @ weights + log[0])
@@ -207,7 +222,7 @@ def test_binary_and_hdf5_files_are_refused(tmp_path):
         x = file.create_dataset("x", data=np.ones(12))
         with pytest.raises(tm.KernelError, match="'x'.*tm.Write"):
             tm.map(program("", "x[index] = 2", x=x)["kernel"], FRAMES)
-        space = program("", "out[index] = x[index]", x=x)
+        space = program("", "row = x[index : index + 1]\nrow[0] *= 2\nout[index] = row[0]", x=x)
         tm.map(space["kernel"], FRAMES)
         assert space["out"].all()
 
