@@ -10,6 +10,7 @@ from typing import Any
 import lazy_loader
 
 from ._version import VERSION
+from .functors.errors import near_matches as _near_matches
 from .functors.streams import prefetching as _prefetching
 
 __version__ = VERSION
@@ -21,6 +22,8 @@ __all__ = [name for name in _names if name not in ("functors", "kernels", "testi
 
 def __getattr__(name: str) -> object:
     """Each name is looked up once, since steps call such functions as `scratch` for every block."""
+    if name not in _names:
+        raise AttributeError(f"trainmap has no {name!r}. {_near_matches(name, __all__)}")
     globals()[name] = value = _load(name)
     return value
 

@@ -6,7 +6,7 @@ import functools
 import html
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 import pasha.functor
@@ -23,6 +23,15 @@ from .field import Field, Name
 MOST_STEPS = 64
 TRAINS_AT_ONCE = 256
 _FIELDS_SHOWN = 20
+# For those who take a source for an array.
+_INSTEAD = {
+    **dict.fromkeys(["shape", "dtype"], "See its .fields and its len()."),
+    **dict.fromkeys(
+        ["sum", "mean", "std", "min", "max"],
+        "Use a reducer, as in tm.reduce({'image': tm.MeanStd()}, source).",
+    ),
+    "map": "Use source.apply(kernel), or tm.map(kernel, source).",
+}
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Source")
@@ -222,6 +231,13 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         """
         bundle = self._bound()
         return bundle.sibling(bundle.resolve(field), key)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name):
+            if name in _INSTEAD:
+                raise AttributeError(f"A source has no {name}. {_INSTEAD[name]}")
+            return object.__getattribute__(self, name)
 
     def __len__(self) -> int:
         return len(self._ids)

@@ -33,8 +33,9 @@ class Options:
         self._make_whole("seed", 0)
         if self.on_error not in ("raise", "skip"):
             raise ValueError(f"on_error must be 'raise' or 'skip', not {self.on_error!r}.")
-        if self.timeout is not None and not self.timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout}.")
+        is_positive = isinstance(self.timeout, numbers.Real) and float(self.timeout) > 0
+        if self.timeout is not None and not is_positive:
+            raise ValueError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
 
     def _make_whole(self, name: str, least: int) -> None:
         """Check that an option is an integer, and turn one of NumPy's into Python's."""

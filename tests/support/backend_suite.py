@@ -260,13 +260,14 @@ def shared_memory_may_be_a_source(site):
 
 
 @on_clusters
-def a_write_to_an_ordinary_array_is_noticed(site):
+def a_write_to_an_ordinary_array_is_refused(site):
     plain = np.zeros(40)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        site.map(lambda index, train_id, data: plain.__setitem__(index, 1), numbers())
-    assert not plain.any()
-    assert not site.leads or any("wrote to 'plain'" in str(w.message) for w in caught)
+
+    def kernel(index, train_id, data):
+        plain[index] = index == 22
+
+    with pytest.raises(tm.KernelError if site.leads else Exception, match="'plain'.*tm.alloc"):
+        site.map(kernel, numbers())
 
 
 @on_clusters

@@ -261,7 +261,7 @@ def _watch_variables(function: types.FunctionType) -> Iterator[Watch]:
     modules = {
         name: value
         for name, value in reach.named_variables(function).items()
-        if reach.is_users_module(value)
+        if isinstance(value, types.ModuleType) and is_users(value)
     }
     for opname, name in _assignments(code):
         if opname == "STORE_GLOBAL":

@@ -213,6 +213,8 @@ class Uses(list[Use]):
             self.write(owner, given)
         elif name in _GROW:
             self.note(Kind.GROW, owner, given)
+        elif name == "__setitem__" and inputs:
+            self.write(_part(owner, inputs[0]), inputs[-1])
         elif name == "setdefault" and inputs:
             self.note(Kind.ASK, owner)
             self.write(_part(owner, inputs[0]), inputs[-1])

@@ -8,6 +8,7 @@ import functools
 import sys
 import types
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from ...functors.fingerprint.reach import PROJECT, library
@@ -122,7 +123,17 @@ def adopt(function: object) -> None:
 def is_users(value: object) -> bool:
     """Whether a function, a class or a module is the user's own, and no library's."""
     package = _package(value)
-    return package is not None and (package in _adopted or library(package) is None)
+    if package is None or package in _adopted:
+        return package is not None
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return library(package) is None and not (file and _is_in_distribution(file))
+
+
+@functools.cache
+def _is_in_distribution(file: str) -> bool:
+    """Whether a package was installed elsewhere, as by the environment modules of a cluster."""
+    path = Path(file)
+    return path.name == "__init__.py" and any(path.parent.parent.glob("*.dist-info"))
 
 
 def _package(value: object) -> str | None:

@@ -79,7 +79,7 @@ KEPT = [
     ("x = np.zeros(4)", "np.copyto(x, frame)\nnp.abs(x, x)\nout[index] = np.sum(x)"),
     ("x = np.zeros((2, 4))", "own = x[tm.worker_id()]\nown.fill(0)\nown += frame\nout[index] = sum(own)"),
     ("x = np.zeros(4)\ndef copy(a, b):\n    for i in range(a.size):\n        b[i] = a[i]", "copy(frame, x)\nout[index] = x.sum()"),
-    ("x = [np.ones(4), np.ones(4)]", "for each in x:\n    each[:] = frame\nout[index] = x[0].sum()"),
+    ("x = [np.ones(4), np.ones(4)]", "for each in x:\n    each[:] = frame\nout[index] = (x[0] + x[1]).sum() / 2"),
     ("x = None", "global x\nif not x:\n    x = [np.ones(4) for _ in range(2)]\nout[index] = frame @ x[0]"),
     ("x = []", "x.clear()\nx.extend(frame)\nout[index] = sum(x)"),
     ("x = {}", "k = int(frame[0]) % 3\nif k not in x:\n    x[k] = k**0\nout[index] = frame.sum() * x[k]"),
