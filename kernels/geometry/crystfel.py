@@ -85,7 +85,7 @@ def _shift(detector: Settings) -> Array:
 
 
 def _direction(line: Line) -> Array:
-    text = "".join(line.value.lower().split())
+    text = "".join(line.value.lower().split()).replace("+-", "-")
     terms = re.findall(_TERM, text) if len(text) < 200 else []
     if not terms or "".join(map("".join, terms)) != text:
         raise line.refusal("Write a direction such as +0.99x -0.01y.")
@@ -168,7 +168,9 @@ def _flagged(line: Line) -> Interval:
         return below(line.number())
     if line.key == "flag_morethan":
         return above(line.number())
-    return line.number(), line.number()
+    value = line.number()
+    low, high = sorted([value, float(np.float32(value))])  # Frames of float32 hold it rounded.
+    return low, high
 
 
 def _bits(settings: Settings, mask: int) -> tuple[int, int]:

@@ -21,12 +21,12 @@ def _blank_between(rows: Array, lows: Array, highs: Array) -> None:
         if len(lows) == 1:
             low, high = lows[0], highs[0]
             for p in range(len(row)):
-                value = np.float32(row[p])
-                row[p] = np.nan if (low <= value) & (value <= high) else row[p]
+                value = row[p]
+                row[p] = np.nan if (low <= value) & (value <= high) else value
         else:
             for p in range(len(row)):
-                value = np.float32(row[p])
-                row[p] = np.nan if (lows[p] <= value) & (value <= highs[p]) else row[p]
+                value = row[p]
+                row[p] = np.nan if (lows[p] <= value) & (value <= highs[p]) else value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Marks:
     def of(cls, panels: Panels, places: Array, *, with_stored_masks: bool) -> Marks | None:
         """For the pixels at these places of pyFAI's image. None if the file defines no marks."""
         flagged = [panel.flagged for panel in panels.panels]
-        table = np.full((max(map(len, flagged)), 2, len(flagged)), np.nan, np.float32)
+        table = np.full((max(map(len, flagged)), 2, len(flagged)), np.nan)
         for number, own in enumerate(flagged):
             table[: len(own), :, number] = np.reshape(own, (-1, 2))
         owners = [0] if len(set(flagged)) == 1 else panels.owners.flat[places]

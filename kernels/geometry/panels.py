@@ -25,16 +25,16 @@ MOST_PANELS = 4096
 # pyFAI holds corners as float32, so a flat detector at a distance of metres is this rough.
 FLAT_METRES = 1e-6
 
-# A range of values with both its bounds. Values are compared as float32, as in CrystFEL.
+# A range of values with both its bounds.
 Interval = tuple[float, float]
 
 
 def below(limit: float) -> Interval:
-    return -math.inf, float(np.nextafter(np.float32(limit), np.float32(-np.inf)))
+    return -math.inf, math.nextafter(limit, -math.inf)
 
 
 def above(limit: float) -> Interval:
-    return float(np.nextafter(np.float32(limit), np.float32(np.inf))), math.inf
+    return math.nextafter(limit, math.inf), math.inf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -176,9 +176,9 @@ class Panels:
         corners = np.empty((*self.shape, 4, 3), np.float32)
         origin = np.array([0, 0, self.distance])
         for panel in self.panels:
-            first = panel.first_corners()[..., None, :]
-            around = np.array([np.zeros(3), panel.slow, panel.slow + panel.fast, panel.fast])
-            corners[panel.index] = (first + around - origin)[..., ::-1]
+            first = panel.first_corners()
+            for number, step in enumerate([0, panel.slow, panel.slow + panel.fast, panel.fast]):
+                corners[panel.index][..., number, ::-1] = first + step - origin
         # Pixels on no panel are masked, but pyFAI needs some place for them.
         corners[self.owners < 0] = corners[self.panels[0].index][0, 0]
         if np.abs(corners[..., 0]).max() < FLAT_METRES:
@@ -198,11 +198,14 @@ class Panels:
 
 
 def _as_even_grid(panel: Panel) -> dict[str, Any] | None:
-    """pyFAI's six parameters for a panel. None if it is skewed, mirrored or lies nearly level."""
+    """pyFAI's six parameters for a panel. None if it is skewed or lies nearly level.
+
+    The distance is negative if the panel is mirrored, and so shows the sample its back.
+    """
     slow, fast = (step / np.linalg.norm(step) for step in (panel.slow, panel.fast))
     normal = np.cross(fast, slow)
     origin = panel.corner - panel.rows.start * panel.slow - panel.columns.start * panel.fast
-    if abs(slow @ fast) > 1e-9 or origin @ normal <= 0 or abs(slow[2]) > 0.999:
+    if abs(slow @ fast) > 1e-9 or not origin @ normal or abs(slow[2]) > 0.999:
         return None
     return {
         "dist": float(origin @ normal),

@@ -189,6 +189,10 @@ def test_flagged_values(value):
     check_left_out(geom(flags + "clen = 0.02\n"), SPOTS, value)
 
 
+def test_a_flag_near_the_largest_integer():
+    check_left_out(geom("flag_morethan = 2147483645\nclen = 0.02\n"), SPOTS, 2**31 - 1)
+
+
 def test_a_panel_s_flag_counts_for_it_alone():
     bad = np.zeros(SHAPE, bool)
     bad[:8, 12:] = True
