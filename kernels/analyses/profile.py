@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Unpack
 
@@ -13,6 +14,14 @@ from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name
 from ..steps.azimuthal import Azimuthal
 from .analysis import Analysis, AnalysisRule, Arrays, Attributes, Reducers, attributes, with_more
+
+# The profile's outputs that tm.Ratio calls otherwise.
+_NAMES = {"numerator": "signal", "denominator": "norm", "ratio": "intensity"}
+_OUTPUTS = (*_NAMES.values(), "error", "count", "trains", "slope", "squares", "residual")
+
+
+class _PooledProfile(tm.Ratio):
+    _unchosen_are = "frames for which where is false"
 
 
 @suggests_options(tm.ReduceOptions)
@@ -27,6 +36,9 @@ def integrate(
     **options: Unpack[tm.ReduceOptions],
 ) -> tm.Result:
     """The pooled azimuthal profile of a run: its summed signal over its summed normalisation.
+
+    Its standard ``error`` comes from the scatter between trains, since the frames of one train
+    drift together. It is NaN in a bin to which fewer than two trains have given a pixel.
 
     Parameters
     ----------
@@ -49,8 +61,9 @@ def integrate(
     Returns
     -------
     Result
-        Its dataset ``"profile"`` has ``signal``, ``norm`` and ``intensity``. Under MPI, ranks
-        other than 0 get None.
+        Its dataset ``"profile"`` has ``signal``, ``norm``, ``intensity`` and ``error``, and the
+        sums of `tm.Ratio` that `tm.combine` needs. ``report.counted`` has the frames that were
+        left out, by reason. Under MPI, ranks other than 0 get None.
 
     Examples
     --------
@@ -78,40 +91,51 @@ def profile_analysis(
     """`integrate` before it has run."""
     if not isinstance(azimuthal, Azimuthal):
         raise TypeError("integrate() takes a step, such as kernels.Azimuthal(integrator, 500).")
-    own: dict[str, tm.Reducer] = {}
-    for name in ("signal", "norm"):
-        own[name] = tm.Sum(name, by, where=where)
+    signal, norm, intensity = (azimuthal.prefix + name for name in _NAMES.values())
+    own: dict[str, tm.Reducer] = {"profile": _PooledProfile(signal, norm, by, where=where)}
     if per_frame:
-        own["frames"] = tm.Collect("intensity", where=where)
-    finish = functools.partial(_finish, azimuthal, per_frame)
-    return Analysis(with_more(own, also, "profile"), source.apply_frames(azimuthal), finish)
+        own["frames"] = tm.Collect(intensity, where=where)
+    # Profiles pool if these are the same, which saved ones have in this form.
+    parameters = repr(tm.Sum("signal", by, where=where))
+    finish = functools.partial(_finish, azimuthal, per_frame, parameters)
+    return Analysis(with_more(own, also), source.apply_frames(azimuthal), finish)
 
 
-def _finish(azimuthal: Azimuthal, per_frame: bool, result: tm.Result) -> tm.Result:
+def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.Result) -> tm.Result:
     others = dict(result)
-    summed = others.pop("signal")
-    signal, norm = summed["sum"], others.pop("norm")["sum"]
-    intensity = (signal.dims, _intensity(signal.values, norm.values), signal.attrs)
-    profile = signal.to_dataset(name="signal").assign(norm=norm, intensity=intensity)
-    profile.attrs = attributes(summed, "integrate", summed.attrs["parameters"], signal.dims[:-1])
-    made = {"profile": profile}
+    ratio = others.pop("profile")
+    profile = ratio.rename(_NAMES)
+    profile["error"] = profile["error"].copy(data=_error({str(k): ratio[k].values for k in ratio}))
+    bin_axes = [azimuthal.axis] if azimuthal.sectors is None else ["chi", azimuthal.axis]
+    groups = [dim for dim in profile["signal"].dims if dim not in bin_axes]
+    profile.attrs = attributes(ratio, "integrate", parameters, groups)
+    made = {"profile": profile[[*_OUTPUTS]]}
     if per_frame:
         frames = others.pop("frames").rename(value="intensity")
         made["frames"] = frames.assign_attrs(combines_as="kernels.integrate.frames")
+    units = {"chi": "deg", azimuthal.axis: azimuthal.axis_units}
     for name, dataset in made.items():
-        axis = dataset[azimuthal.axis].assign_attrs(units=azimuthal.axis_units)
-        made[name] = dataset.assign_coords({azimuthal.axis: axis})
-    return tm.Result(made | others, result.report)
+        axes = {axis: dataset[axis].assign_attrs(units=units[axis]) for axis in bin_axes}
+        made[name] = dataset.assign_coords(axes)
+
+    counted = dict(result.report.counted)
+    if unlabelled := result.report.unlabelled.get("profile"):
+        counted["frames without a label or a value of where"] = unlabelled
+    return tm.Result(made | others, dataclasses.replace(result.report, counted=counted))
 
 
-def _intensity(signal: Array, norm: Array) -> Array:
-    return signal / np.where(norm > 0, norm, np.nan)
+def _error(ratio: Arrays) -> Array:
+    """`tm.Ratio` also counts trains without a good pixel. A single other one has no scatter."""
+    is_one_train = ratio["squares"] >= ratio["denominator"] ** 2 * (1 - 1e-12)
+    return np.where(is_one_train, np.nan, ratio["error"])
 
 
 def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    signal, norm = first["signal"] + second["signal"], first["norm"] + second["norm"]
-    return {"signal": signal, "norm": norm, "intensity": _intensity(signal, norm)}
+    sides = [side | {name: side[own] for name, own in _NAMES.items()} for side in (first, second)]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratio = tm.Ratio.combine_outputs(sides[0], sides[1], attrs)
+    return {_NAMES.get(name, name): each for name, each in ratio.items()} | {"error": _error(ratio)}
 
 
-RULE = AnalysisRule(_combine, ("signal", "norm", "intensity"))
+RULE = AnalysisRule(_combine, _OUTPUTS)
 FRAMES_RULE = AnalysisRule(tm.Collect.combine_outputs, ("intensity",), per_row=True)

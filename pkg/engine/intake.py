@@ -14,6 +14,7 @@ from ..functors.columns.column import Column, Selection
 from ..functors.columns.field import Name
 from ..functors.columns.program import Buffer, Program
 from ..functors.runtime.arrays import Array, expand, is_masked, unknown
+from ..functors.steps.step import Step
 from ..planning.inputs import Feed, is_true
 from ..reducers.base import Batch
 from ..reducers.state import State, group_keys
@@ -135,6 +136,8 @@ class Intake:
         labels = list(choosers)
         if feed.where is not None:
             chosen = is_true(labels.pop(0))
+            if reason := feed.reducer._unchosen_are:
+                Step.tally(reason, np.count_nonzero(~chosen if keep is None else keep & ~chosen))
             keep = chosen if keep is None else keep & chosen
         if keep is not None and keep.all():
             keep = None

@@ -208,6 +208,7 @@ class Reducer(Recorded):
     by_train = False
     # Groupings whose labels arrive in `Batch.beside`, and make no dimension.
     _labels_beside: Mapping[str, object] = {}
+    _unchosen_are = ""  # If set, the report counts the rows that `where` leaves out by this name.
     _outputs: ClassVar[ExpectedOutputs | None] = None  # What a built-in `combine_outputs` expects.
 
     def __init__(
