@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 from typing import Unpack
 
 import numpy as np
@@ -22,6 +24,20 @@ _OUTPUTS = (*_NAMES.values(), "error", "count", "trains", "slope", "squares", "r
 
 class _PooledProfile(tm.Ratio):
     _unchosen_are = "frames for which where is false"
+
+
+class _Integration(Analysis):
+    def run(self, **options: Unpack[tm.ReduceOptions]) -> tm.Result:
+        try:
+            return super().run(**options)
+        except tm.CheckpointError:
+            # An earlier release may have begun this job, with other reducers.
+            if self.reducers["profile"].field != "signal":
+                raise
+            earlier = importlib.import_module("trainmap.upgrade.profiles").as_begun(self)
+            with contextlib.suppress(tm.CheckpointError):
+                return Analysis.run(earlier, **options)
+            raise
 
 
 @suggests_options(tm.ReduceOptions)
@@ -98,7 +114,7 @@ def profile_analysis(
     # Profiles pool if these are the same, which saved ones have in this form.
     parameters = repr(tm.Sum("signal", by, where=where))
     finish = functools.partial(_finish, azimuthal, per_frame, parameters)
-    return Analysis(with_more(own, also), source.apply_frames(azimuthal), finish)
+    return _Integration(with_more(own, also), source.apply_frames(azimuthal), finish)
 
 
 def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.Result) -> tm.Result:
@@ -106,6 +122,8 @@ def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.R
     ratio = others.pop("profile")
     profile = ratio.rename(_NAMES)
     profile["error"] = profile["error"].copy(data=_error({str(k): ratio[k].values for k in ratio}))
+    for name in ("intensity", "error"):
+        profile[name].attrs = dict(profile["signal"].attrs)
     bin_axes = [azimuthal.axis] if azimuthal.sectors is None else ["chi", azimuthal.axis]
     groups = [dim for dim in profile["signal"].dims if dim not in bin_axes]
     profile.attrs = attributes(ratio, "integrate", parameters, groups)
