@@ -8,10 +8,11 @@ from .analyses.darks import darks
 from .analyses.hits import find_hits
 from .analyses.profile import integrate
 from .analyses.scan import scan
-from .analyses.xpcs import Rings, xpcs
+from .analyses.xpcs import xpcs
 from .constants.constants import BadPixel, Constants
 from .constants.layout import Layout
 from .export.cxi import write_cxi
+from .geometry.rings import Rings
 from .steps.azimuthal import Azimuthal
 from .steps.common_mode import CommonMode
 from .steps.correct import Correct

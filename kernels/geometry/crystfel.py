@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -284,8 +283,3 @@ def _mark_in_lab(panel: Panel, size: float, low: Array, high: Array, bad: Array)
         return
     corners = (panel.first_corners()[..., :2] / size).round(6)  # Whole numbers stay whole.
     bad[panel.index] |= ((corners > low) & (corners < high)).all(axis=-1)
-
-
-def read_geom(path: str, kind: Any) -> Any:
-    """For the command line's images."""
-    return kind.from_crystfel_geom(path)

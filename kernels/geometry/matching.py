@@ -145,10 +145,6 @@ class Geometry:
             raise ValueError(f"The unit {unit.name} needs the geometry's wavelength.")
         return unit, axis or symbol, symbol
 
-    def locate(self, field: tm.Field) -> tuple[tuple[int, ...], Array]:
-        pixels = self.over(field)
-        return pixels.shape, pixels.places
-
     def over(self, field: tm.Field) -> PixelMap:
         """Where each pixel of these frames lies. It is a DataError if they do not fit."""
         is_shapeless = self.integrator.detector.shape is None
@@ -334,24 +330,3 @@ class PixelMap:
 def pixel_centres(geometry: object, field: tm.Field) -> Array:
     """x, y and z in metres of each pixel, for whatever `kernels.Azimuthal` takes, or NaN."""
     return Geometry.of(geometry).over(field).centres()
-
-
-def module_numbers(geometry: Any) -> range:
-    """The module number at each place of an EXtra-geom geometry. JUNGFRAU counts from 1."""
-    first = 1 if "JUNGFRAU" in type(geometry).__name__ else 0
-    return range(first, first + geometry.expected_data_shape[0])
-
-
-def module_places(
-    modules: Sequence[int] | None, count: int, held: int, numbers: range | None
-) -> list[int]:
-    """Where each of the data's `count` modules is among the `held` ones of a geometry.
-
-    `modules` and `numbers` are the module numbers of each, where known. The list is empty if they
-    do not tell.
-    """
-    if modules is None or held == 1:
-        return list(range(count)) if count == held else []
-    if count == held:  # The data's modules may have been asked for in any order.
-        return [sorted(modules).index(number) for number in modules]
-    return [number - numbers[0] for number in modules] if numbers else []

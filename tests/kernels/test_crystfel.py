@@ -251,3 +251,14 @@ REFUSED = {
 def test_doubtful_files_are_refused(message):
     with pytest.raises(tm.DataError, match=message):
         Geometry.of(saved(REFUSED[message]))
+
+
+def test_rings_leave_out_flagged_values():
+    frames = np.random.default_rng(0).uniform(1, 2, (8, *SHAPE))
+    frames[::3, SPOTS] = -1
+    rings = kernels.Rings(saved(geom("flag_lessthan = 0\nclen = 0.02\n")), [0, 15, 40])
+    found, expected = (
+        kernels.xpcs(tm.trains(each, rows_per_train=4), rings, backend="serial")["xpcs"]["g2"]
+        for each in (frames, np.where(frames < 0, np.nan, frames))
+    )
+    np.testing.assert_allclose(found, expected, equal_nan=False)
