@@ -258,7 +258,7 @@ def _mark_regions(file: GeomFile, panels: Sequence[Panel], bad: Array) -> None:
             if not (rows and columns):
                 raise tm.DataError(f"{region.name} in {region.path} ends before it begins.")
             for panel in chosen:
-                bad[*panel.block, _shared(rows, panel.rows), _shared(columns, panel.columns)] = True
+                bad[panel.block][_shared(rows, panel.rows), _shared(columns, panel.columns)] = True
         else:
             low, high = (
                 np.array([region[f"{end}_{axis}"].number() for axis in "xy"])

@@ -212,7 +212,7 @@ def _plain_panel(detector: h5py.Group, shape: tuple[int, ...]) -> Panel:
 def _module(module: h5py.Group, frame_shape: tuple[int, ...] | None) -> Panel:
     """`frame_shape` is given if this is the only module."""
     names = ("data_origin", "data_size", "slow_pixel_direction", "fast_pixel_direction")
-    fields = [_field(module, name) for name in names]
+    fields: list[h5py.Dataset] = [_field(module, name) for name in names]
     if None in fields:
         raise tm.DataError(f"{_named(module)} has no {names[fields.index(None)]}.")
     start, size = (tuple(map(int, _values(field))) for field in fields[:2])

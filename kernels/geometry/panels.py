@@ -68,7 +68,8 @@ class Panel:
 
     @property
     def centre(self) -> Array:
-        return self.corner + (len(self.rows) * self.slow + len(self.columns) * self.fast) / 2
+        diagonal = len(self.rows) * self.slow + len(self.columns) * self.fast
+        return np.asarray(self.corner + diagonal / 2)
 
     @property
     def normal(self) -> Array:

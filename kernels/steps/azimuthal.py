@@ -284,7 +284,7 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         signal, norm, bins = rest.pop("signal"), rest.pop("weight"), self.binding.prepared.bins
         if isinstance(bins, WholePixels):
             norm = norm * bins.grain
-        self.tally("frames without a good pixel", len(norm) - np.count_nonzero(norm.any(axis=1)))
+        self.tally("frames without a good pixel", len(norm) - int(norm.any(axis=1).sum()))
         with np.errstate(invalid="ignore", divide="ignore"):
             own = {"signal": signal, "norm": norm, "intensity": signal / norm}
         shape = (len(signal), *map(len, self._coords().values()))

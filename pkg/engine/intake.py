@@ -137,7 +137,8 @@ class Intake:
         if feed.where is not None:
             chosen = is_true(labels.pop(0))
             if reason := feed.reducer._unchosen_are:
-                Step.tally(reason, np.count_nonzero(~chosen if keep is None else keep & ~chosen))
+                unchosen = ~chosen if keep is None else keep & ~chosen
+                Step.tally(reason, int(unchosen.sum()))
             keep = chosen if keep is None else keep & chosen
         if keep is not None and keep.all():
             keep = None
