@@ -30,10 +30,10 @@ def _as_ratio(result: Result) -> Result:
     signal = summed["sum"]
     unknown = signal.dims, np.full(signal.shape, np.nan)
     ratio = summed[["count"]].assign(
-        dict.fromkeys(["error", "slope", "squares", "residual"], unknown),
         numerator=signal,
         denominator=norm,
         ratio=signal / norm.where(norm > 0),
         trains=summed["count"] * 0,
     )
+    ratio = ratio.assign(dict.fromkeys(["error", "slope", "squares", "residual"], unknown))
     return Result({"profile": ratio} | others, result.report)
