@@ -109,6 +109,14 @@ def test_threads_that_write_at_once_do_not_upset_hdf5(tmp_path):
         np.testing.assert_array_equal(read(tmp_path / f"{number}.h5")["data"], values)
 
 
+@pytest.mark.parametrize("small_shares", [0, 1 << 24])
+def test_without_a_checkpoint_the_rows_are_on_the_disk_once(path, small_shares):
+    write = sized(path, sizes={"small_shares": small_shares})
+    for _ in tm.watch({"out": write}, frames(), every=0, backend="serial"):
+        assert len(list(path.parent.glob("*.parts/*/*.h5"))) <= (small_shares == 0)
+    assert_whole(path)
+
+
 @pytest.mark.parametrize("chunk", [100, 800, 4000])
 def test_the_caller_compresses_no_part_again(path, monkeypatch, chunk):
     sizes = []
