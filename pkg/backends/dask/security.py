@@ -16,13 +16,14 @@ def make_credentials() -> Path:
     """
     from distributed.security import Security
 
-    keys = Security.temporary()  # type: ignore[no-untyped-call]
+    keys = Security.temporary()
     with explained(Path.cwd()):
         folder = Path(tempfile.mkdtemp(prefix="dask-", dir=Path.cwd()))  # For its owner alone.
         key, certificate = folder / "key.pem", folder / "certificate.pem"
         role = {"key": str(key), "cert": str(certificate)}
         tls = {"ca-file": str(certificate), "scheduler": role, "worker": role, "client": role}
-        no_pages = {"http": {"routes": []}}  # Dask would serve its status pages to anyone.
+        # Dask would serve its status pages to anyone.
+        no_pages: dict[str, object] = {"http": {"routes": []}}
         settings = {
             "comm": {"require-encryption": True, "default-scheme": "tls", "tls": tls},
             "scheduler": no_pages,
