@@ -36,7 +36,7 @@ _swept: set[Path] = set()
 
 
 @contextlib.contextmanager
-def commit_path(path: PathLike, *, overwrite: bool = True, durable: bool = True) -> Iterator[Path]:
+def commit_path(path: PathLike, *, overwrite: bool = False, durable: bool = True) -> Iterator[Path]:
     """An empty temporary file, which becomes `path` if the block ends without an error.
 
     For libraries that open the file themselves; they must close it within the block. The folder
@@ -81,7 +81,7 @@ def commit_path(path: PathLike, *, overwrite: bool = True, durable: bool = True)
 
 
 @contextlib.contextmanager
-def commit(path: PathLike, *, overwrite: bool = True) -> Iterator[BinaryIO]:
+def commit(path: PathLike, *, overwrite: bool = False) -> Iterator[BinaryIO]:
     """`commit_path`, with the temporary file open for writing."""
     with commit_path(path, overwrite=overwrite) as temporary, temporary.open("wb") as file:
         yield file

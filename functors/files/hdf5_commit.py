@@ -45,7 +45,7 @@ class PatientFile(io.FileIO):
 
 @contextlib.contextmanager
 def commit_hdf5(
-    path: PathLike, *, overwrite: bool = True, durable: bool = True
+    path: PathLike, *, overwrite: bool = False, durable: bool = True
 ) -> Iterator[PatientFile]:
     """A file object for HDF5 to write to. It gets its name if no write has failed."""
     with (

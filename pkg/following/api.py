@@ -11,6 +11,7 @@ from typing import Any, Unpack
 
 from ..api import CallOptions, checked_options
 from ..backends.choose import choose_backend
+from ..checkpoint.file import CheckpointFile
 from ..functors.files.commit import PathLike
 from ..functors.files.hdf5_locks import without_locks
 from ..functors.runtime.machine import default_memory, parse_bytes
@@ -22,7 +23,6 @@ from ..results.result import Result
 from .folder import Pace
 from .follower import Follower
 from .plain_files import PlainFiles
-from .progress import FollowerCheckpoint
 from .recording import Recording
 from .run_files import RunFiles
 from .totals import check_reducers
@@ -146,7 +146,7 @@ def follow_jobs(
     kept = None
     if checkpoint is not None:
         job = {**identity, "folder": where, "seed": checked.seed}
-        kept = FollowerCheckpoint(checkpoint, checkpoint_every, job)
+        kept = CheckpointFile(checkpoint, checkpoint_every, job)
     elif checkpoint_every is not None:
         raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
 
@@ -154,7 +154,7 @@ def follow_jobs(
         with choose_backend(checked) as backend:
             if backend.follow():  # The MPI ranks other than 0 serve until the end.
                 return
-            updates = Updates(checked, backend, recording, make_job, limit, tuning)
+            updates = Updates(checked, backend, recording, make_job, limit, tuning, kept)
             follower = Follower(recording, updates, kept, idle, every, checked.skips, pace)
             with contextlib.closing(follower.results()) as coming:
                 while True:

@@ -24,11 +24,12 @@ import time
 import warnings
 from collections.abc import Generator, Mapping, Sized
 
+from ..checkpoint.file import CheckpointFile
 from ..engine.call import warn_of_skips
 from ..functors.errors import DataError
 from ..results.result import Result
 from .folder import Pace
-from .progress import FollowerCheckpoint
+from .progress import Progress
 from .recording import Recording
 from .updates import SourceError, Updates
 
@@ -41,7 +42,7 @@ class Follower:
 
     recording: Recording
     updates: Updates
-    checkpoint: FollowerCheckpoint | None
+    checkpoint: CheckpointFile | None
     idle: float | None
     every: float
     skips: bool
@@ -58,8 +59,7 @@ class Follower:
 
     def results(self) -> Generator[Result]:
         with contextlib.nullcontext() if self.checkpoint is None else self.checkpoint.exclusive():
-            if self.checkpoint is not None and (found := self.checkpoint.load(skips=self.skips)):
-                self.updates.resume(*found)
+            self._resume()
             try:
                 yield from self._partial_results()
             finally:
@@ -68,6 +68,17 @@ class Follower:
             # that a later call can go on if their files do come.
             result = self._last_result()
         yield result
+
+    def _resume(self) -> None:
+        if self.checkpoint is None or (values := self.checkpoint.load()) is None:
+            return
+        with self.checkpoint.reading():
+            progress, totals = Progress.from_plain(values["progress"]), values["totals"]
+        if progress.report.skipped and not self.skips:
+            raise self.checkpoint.mismatch(
+                "it has skipped trains, and on_error changed from 'skip'"
+            )
+        self.updates.resume(progress, totals)
 
     def _partial_results(self) -> Generator[Result]:
         last_shown = -math.inf
@@ -216,7 +227,8 @@ class Follower:
         sound = updates.has_totals and not updates.changing
         if self.checkpoint is not None and self._uncommitted and sound:
             self._uncommitted = False
-            self.checkpoint.commit(updates.progress, updates.saved_totals())
+            values = {"progress": updates.progress.to_plain(), "totals": updates.saved_totals()}
+            self.checkpoint.save(values)
 
 
 def _coverage(done: Sized, waiting: Mapping[str, list[int]]) -> float:

@@ -9,6 +9,7 @@ threshold that ``source`` has computed from the run so far. So two more things a
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import inspect
 from collections.abc import Mapping
@@ -180,6 +181,8 @@ def _members(value: object) -> list[Any] | None:
         return [*value, *value.values()]
     if isinstance(value, Step):
         return [vars(value)]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, FunctionType):
         captured = inspect.getclosurevars(value).nonlocals
         return [value.__code__, value.__defaults__, value.__kwdefaults__, captured]

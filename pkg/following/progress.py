@@ -1,22 +1,17 @@
-"""How far a follower has got, and the file in which it keeps that."""
+"""How far a follower has got. Its checkpoint holds this and the totals."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from ..checkpoint.file import CheckpointFile
-from ..functors.files.commit import PathLike
 from ..functors.runtime.arrays import Array
 from ..results.report import Report
 from .folder import Stamp
 from .locality import Imprint
-
-_KIND = "follower"
 
 
 @dataclasses.dataclass
@@ -65,31 +60,3 @@ class Progress:
     def from_plain(cls, plain: Mapping[str, Any]) -> Progress:
         imprints = [Imprint(*each) for each in plain["imprints"]]
         return cls(**{**plain, "imprints": imprints, "report": Report(**plain["report"])})
-
-
-class FollowerCheckpoint:
-    """Keeps a `Progress` and the totals. `job` names all that the result depends on."""
-
-    def __init__(self, path: PathLike, every: float | None, job: Mapping[str, object]) -> None:
-        self.file = CheckpointFile(path, every, job)
-
-    def exclusive(self) -> AbstractContextManager[object]:
-        return self.file.exclusive()
-
-    def load(self, *, skips: bool) -> tuple[Progress, dict[str, Any]] | None:
-        """The progress and each reducer's saved total, or None if there is no file yet."""
-        values = self.file.load()
-        if values is None:
-            return None
-        with self.file.reading():
-            progress, totals = Progress.from_plain(values["progress"]), values["totals"]
-        if progress.report.skipped and not skips:
-            raise self.file.mismatch("it has skipped trains, and on_error changed from 'skip'")
-        return progress, totals
-
-    @property
-    def due(self) -> bool:
-        return self.file.due
-
-    def commit(self, progress: Progress, totals: Mapping[str, Any]) -> None:
-        self.file.save({"progress": progress.to_plain(), "totals": dict(totals)})

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..checkpoint.file import CheckpointFile
 from ..engine.call import Call
 from ..engine.reduce import Reduction
 from ..functors.columns.column import walk
@@ -79,7 +80,9 @@ class Updates:
         make_job: Callable[[Any], FollowedWork],
         memory: int,
         tuning: Tuning,
+        checkpoint: CheckpointFile | None,
     ) -> None:
+        self._checkpoint = checkpoint
         self._options = options
         self._backend = backend
         self._recording = recording
@@ -246,6 +249,7 @@ class Updates:
             self.changing = False
             return reason
         self.progress.shapes = shapes
+        self._note_opened(reduction.opened)
         self.progress.files.update(
             path for each in walk(reduction.columns) for path in each.files()
         )
@@ -253,6 +257,16 @@ class Updates:
             self.progress.report = dataclasses.replace(self.progress.report, lost={}, unpaired={})
         self._note(job, new, until, reduction.report())
         return None
+
+    def _note_opened(self, opened: Mapping[str, str]) -> None:
+        """Tell the checkpoint which files the steps have opened for themselves.
+
+        The recording's files have their own stamps. What ``source`` reads needs none: it is read
+        anew after a resume, and shows in the values and arguments that are compared then.
+        """
+        if self._checkpoint is not None:
+            for path in opened.keys() - self._recording.folder.files.keys():
+                self._checkpoint.opened.setdefault(path, opened[path])
 
     def _add(self, reduction: Reduction) -> str | None:
         collectors = {repr(each.census.feed.name): each for each in reduction.collectors.values()}
@@ -289,6 +303,7 @@ class Updates:
             tuning=self._tuning,
             first_index=first_index,
             keeps_states=True,
+            notes_opens=self._checkpoint is not None,
         )
         for census in reduction.censuses:
             check_feed(census.feed)

@@ -97,11 +97,6 @@ class Write(Sink):
         self._overwrite = overwrite
         self._single_file = bool(single_file)
 
-    def __fingerprint__(self) -> dict[str, object]:
-        """All but `overwrite`, which may be needed only to go on."""
-        names = {"path": self.path, "where": self.where, "compression": self.compression}
-        return {**names, "fields": list(self.fields.items())}
-
     def _with_sizes(self, **sizes: int) -> Self:
         """A copy with other sizes in its `Storage`, with which a test needs little data."""
         changed = copy.copy(self)

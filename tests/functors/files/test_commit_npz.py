@@ -22,7 +22,7 @@ ARRAYS = {
 
 
 def put(path, content):
-    with commit(path) as file:
+    with commit(path, overwrite=True) as file:
         file.write(content)
 
 

@@ -80,3 +80,32 @@ def test_a_train_that_goes_on_in_the_next_file(tmp_path):
         next(results)
     *_, last = results
     assert_same(last, reduce(tmp_path, source))
+
+
+def scaled_in_a_step(files):
+    return values(files).apply(lambda index, train_id, data: data * np.load("gain.npy"))
+
+
+def scaled_in_the_source(files):
+    gain = np.load("gain.npy")
+    return values(files).apply(lambda index, train_id, data: data * gain)
+
+
+@pytest.mark.parametrize("source", [scaled_in_a_step, scaled_in_the_source])
+def test_a_checkpoint_notices_a_file_that_the_users_code_reads(tmp_path, monkeypatch, source):
+    def follow_on():
+        options = {"idle": 0, "backend": "serial", "checkpoint": "job", "_pace": QUICK}
+        return list(tm.follow(REDUCERS, "data_*.h5", source=source, **options))[-1]
+
+    monkeypatch.chdir(tmp_path)
+    np.save("gain.npy", 2.0)
+    write(tmp_path, 0)
+    follow_on()
+    write(tmp_path, 1)
+    assert follow_on().report.resumed == 0.5
+    np.save("gain.npy", 3.0)
+    if source is scaled_in_a_step:
+        with pytest.raises(tm.CheckpointError, match="gain.npy"):
+            follow_on()
+    else:
+        assert_same(follow_on(), reduce(tmp_path, source))
