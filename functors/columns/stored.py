@@ -20,11 +20,13 @@ class Store:
 
     `compressed` says whether part of a row costs as much as all of it, `multi_row_chunks` whether
     several rows are compressed together, and `chunk_rows` the multiple at which shares begin.
+    `checks_in_prepare` says that only `prepare` notices a change, as the `files` are folders.
     """
 
     compressed = False
     multi_row_chunks = False
     chunk_rows = 1
+    checks_in_prepare = False
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:

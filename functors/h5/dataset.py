@@ -68,9 +68,6 @@ class NamedDataset:
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_reader": None}
 
-    def __fingerprint__(self) -> dict[str, object]:
-        return {"file": self.path, "dataset": self.name}
-
     def __str__(self) -> str:
         return f"{self.name} in {self.path}"
 

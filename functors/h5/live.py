@@ -48,10 +48,6 @@ class LivePart(NamedDataset):
             file = h5py.File(uuid.uuid4().hex, "w", driver="core", backing_store=False)
             self.dataset = file.create_dataset("data", data=self.dataset)
 
-    def __fingerprint__(self) -> dict[str, object]:
-        state = self.__getstate__()
-        return super().__fingerprint__() if self.on_disk else {"values": state["dataset"]}
-
     def _check_open(self) -> None:
         if not self.dataset and not self.on_disk:
             raise DataError(f"The file of {self.name} was closed. Keep it open while it is read.")

@@ -92,6 +92,10 @@ class Unpacked(Store):
         return self.store.chunk_rows
 
     @property
+    def checks_in_prepare(self) -> bool:  # type: ignore[override]
+        return self.store.checks_in_prepare
+
+    @property
     def chunk_shape(self) -> tuple[int, ...] | None:
         return self.store.chunk_shape
 

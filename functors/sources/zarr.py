@@ -272,6 +272,7 @@ class ZarrStore(Store):
     """
 
     compressed = True
+    checks_in_prepare = True
 
     def __init__(self, node: ZarrArray | Group, arrays: list[ZarrArray]) -> None:
         storage = _library().storage
@@ -310,9 +311,13 @@ class ZarrStore(Store):
     def prepare(self, first: Array, counts: Array) -> None:
         for learnt in self.learnt:
             learnt.check()
-        with contextlib.suppress(DataError):  # Reading reports it.
+        try:
             self._see_version()
             self._see_all_chunks(first[counts > 0], (first + counts)[counts > 0])
+        except MixedVersionsError:
+            raise
+        except DataError:
+            pass  # Reading reports it.
 
     def _see_all_chunks(self, first: Array, stop: Array) -> None:
         """Note the version of the chunks with these runs of rows, before any of them is read."""
@@ -336,11 +341,12 @@ class ZarrStore(Store):
     def _see_stored_chunks(self, array: ZarrArray) -> None:
         """Note the version of each file of an array, which may have far fewer than it claims."""
         folder = os.path.abspath(self._store.root / array.path)
-        paths = {os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names}
-        for path in paths:
-            workspace().versions.see(path, stamp_of_file(path))
         listed: dict[str, set[str]] = workspace().shared(self, dict)
-        listed[folder] = paths
+        if folder not in listed:
+            files = ((inner, name) for inner, _, names in os.walk(folder) for name in names)
+            listed[folder] = {os.path.join(*file) for file in files if file[1] not in _METADATA}
+        for path in listed[folder]:
+            workspace().versions.see(path, stamp_of_file(path))
 
     def _see_chunks(self, array: ZarrArray, rows: Array, box: Box, read: bool) -> None:
         """Raise if a file with part of these rows is not the version that this call saw first."""

@@ -12,6 +12,7 @@ from ..backends.choose import choose_backend
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, walk
 from ..functors.columns.source import Source
+from ..functors.columns.stored import Stored
 from ..functors.fingerprint.opened import seeded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
@@ -38,6 +39,7 @@ class Call:
         self.backend = backend or choose_backend(options)
         self.ledger = Ledger()
         self._damaged: dict[str, str] = {}
+        self._checked_at_end: list[Column] = []
         self._opens_backend = backend is None
         self._start = time.perf_counter()
 
@@ -51,8 +53,13 @@ class Call:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._exits.__exit__(*exception)
-        hide_engine(exception[1])
+        if exception[0] is None:
+            with self._exits:
+                for column in self._checked_at_end:  # Workers elsewhere cannot compare versions.
+                    column.prepare()
+        else:
+            self._exits.__exit__(*exception)
+            hide_engine(exception[1])
 
     def bind(self, source: Source) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
@@ -65,11 +72,16 @@ class Call:
 
     def prepare(self, columns: Iterable[Column]) -> None:
         """Let the columns do once what workers on this node would each do."""
+        columns = list(columns)
         if self.backend.shares_memory:
             prepare(columns)
         else:
             paths = (path for column in walk(columns) for path in column.files())
             self.workspace.versions.read_elsewhere(paths)
+            for column in walk(columns):
+                if isinstance(column, Stored) and column.store.checks_in_prepare:
+                    column.prepare()
+                    self._checked_at_end.append(column)
 
     def planned(self) -> None:
         """Note that the real work starts now."""

@@ -82,6 +82,18 @@ def test_what_was_learnt_from_a_file_is_checked(kind, what):
             use(source)
 
 
+def test_trains_that_were_chosen_by_their_values_are_not_taken_from_a_changed_file():
+    write("a.h5")
+    source = tm.hdf5("a.h5", "ids")
+    chosen = source.where("data", 10)[:1]
+    os.link("a.h5", "b.h5")
+    assert values(chosen) == [10]
+    rewrite("a.h5", put("ids", 0, 5))
+    with pytest.raises(tm.DataError, match="were chosen or checked in .*a.h5 have changed"):
+        values(chosen)
+    assert values(source) == [5, 11]
+
+
 def test_a_link_that_leads_elsewhere_is_followed():
     for number in (1, 2):
         with h5py.File(f"{number}.h5", "w") as file:
