@@ -33,7 +33,7 @@ from .numbering import (
     recorded_labels,
 )
 from .pairing import Partner
-from .slots import PulsePlaces, Slots, SlotValues, check_one_beamline
+from .slots import PulsePlaces, Slots, SlotValues, check_not_integrating, check_one_beamline
 
 On = Literal["pulseIndex", "pulseId"]
 
@@ -103,6 +103,8 @@ def partner_of(
     rows = side.bundle.column(side.name)
     if slots is None:
         check_one_beamline(rows, side.key)
+        if side.identity.labelled_by == "pulseIndex":
+            check_not_integrating(frames.bundle.column(frames.name), rows, side.key)
     if isinstance(rows, SlotValues) and rows.padding is not None:
         own_keys = PulsePlaces(own_keys, rows)
     return Partner(side.key, side.places, own_keys, frame_keys, False, slots)

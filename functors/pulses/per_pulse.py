@@ -29,7 +29,15 @@ from ..steps.frames import framed, frames_unknown
 from ..steps.keep_frames import keep_frames
 from .matching import check_some_id_matches
 from .numbering import numbers_by_id
-from .slots import SlotValues, SlotWithId, as_slots, check_one_beamline, padding_of, slots_as_rows
+from .slots import (
+    SlotValues,
+    SlotWithId,
+    as_slots,
+    check_not_integrating,
+    check_one_beamline,
+    padding_of,
+    slots_as_rows,
+)
 
 
 def per_pulse(
@@ -61,6 +69,8 @@ def per_pulse(
         wanted = numbers_by_id(bundle, like, "per_pulse()", remedy, has_slots=slots is not None)
         wanted = wanted or noted_places_of(bundle, like, "per_pulse()")
     rows = SlotValues(column, bundle.ids, name, bundle.column(like), wanted, listed)
+    if slots is None and pulse_ids is None:
+        check_not_integrating(bundle.column(like), rows, name)
     identities = {**bundle.identities, **identities_for(bundle, {name: like})}
     return dataclasses.replace(
         bundle, columns={**bundle.columns, name: rows}, identities=identities

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from ..columns.align import beside
 from ..columns.column import Column, Selection, Values, walk
 from ..columns.field import Field, Name
-from ..columns.frames import NUMBERS, Places
+from ..columns.frames import NUMBERS, Places, without_drops
 from ..columns.keys import NO_KEY, Keys, as_keys, find, masked_keys, read_ahead
 from ..errors import DataError
 from ..runtime.arrays import Array, absent, blank, expand, starts
@@ -190,12 +190,32 @@ def check_one_beamline(column: Column, name: Name) -> None:
             )
 
 
-def _has_pulses(arrays: Column) -> bool:
-    first_slot = arrays.narrow((0,))
+def check_not_integrating(frames: Column, pulses: Column, name: Name) -> None:
+    """Refuse to give the first of several `pulses` to a frame that has seen its whole train."""
+    behind = [each for each in walk([frames]) if each.field.framed and each.counts is not None]
+    is_jungfrau = any(each.field.detector == "jungfrau" for each in behind)
+    if not is_jungfrau or any(np.max(np.asarray(each.counts), initial=0) > 1 for each in behind):
+        return
+    if isinstance(pulses, SlotValues):
+        arrays = without_drops(pulses.inputs[0])
+        if pulses.padding is None or arrays is None or arrays.field.shape[0] < 2:
+            return
+        several = _has_pulses(arrays, slot=1)
+    else:
+        several = pulses.counts is not None and pulses.counts.max(initial=0) > 1
+    if several:
+        raise DataError(
+            f"The JUNGFRAU has one frame a train, which sees all the pulses of {name!r}. Sum them "
+            "over the train, as kernels.scan does. If it sees only the first, pass slots=[0]."
+        )
+
+
+def _has_pulses(arrays: Column, slot: int = 0) -> bool:
+    one_slot = arrays.narrow((slot,))
 
     def in_block(selection: Selection) -> bool:
-        energies = selection.get(first_slot).array
+        energies = selection.get(one_slot).array
         return bool(((energies != XGM_PADDING) & (energies != 0) & ~np.isnan(energies)).any())
 
-    blocks = read_ahead([first_slot], np.asarray(arrays.counts), in_block)
+    blocks = read_ahead([one_slot], np.asarray(arrays.counts), in_block)
     return any(found is True for _, found in blocks)

@@ -4,7 +4,7 @@ import extra_data
 import h5py
 import numpy as np
 import pytest
-from extra_data.components import AGIPD1M
+from extra_data.components import AGIPD1M, JUNGFRAU
 
 import trainmap as tm
 
@@ -125,6 +125,19 @@ def test_padding_is_no_pulse_in_an_outer_join_or_a_copy(planted):
     assert len(result["c"]["value"]) == (lit | truth.kept).sum()
     unpaired = {"det": (truth.kept & ~lit).sum(), "i0": (lit & ~truth.kept).sum()}
     assert result.report.unpaired == unpaired
+
+
+def test_a_frame_that_sees_the_whole_train_does_not_get_its_first_pulse(planted, tmp_path):
+    tm.testing.write_run(tmp_path, "jungfrau", module_shape=(2, 2), trains=2, frames=1)
+    det = tm.trains(JUNGFRAU(extra_data.RunDirectory(str(tmp_path), parallelize=False)))
+    for i0 in (planted.own_key, planted.xgm):
+        with pytest.raises(tm.DataError, match="one frame a train, which sees all"):
+            tm.trains({"det": det, "i0": i0}, on="pulseIndex")
+    source = tm.trains({"det": det, "i0": planted.own_key})
+    with pytest.raises(tm.DataError, match="one frame a train, which sees all"):
+        source.per_pulse("i0", like="det")
+    found = collect(source.per_pulse("i0", like="det", slots=[0]), "i0")["value"]
+    np.testing.assert_equal(found.values, planted.truth.i0[:2, 0])
 
 
 def test_a_laser_only_pulse_shifts_no_other(planted):
