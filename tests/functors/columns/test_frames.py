@@ -182,14 +182,15 @@ def test_a_kernel_s_own_pulse_ids_replace_the_stored_ones():
 def test_frames_after_a_filter_on_another_field_are_all_that_is_read():
     seen = []
 
-    def note(rows):
-        seen.append(len(rows))
-        return rows
+    class Note(tm.Step):
+        def __call__(self, rows):
+            seen.append(len(rows))
+            return rows
 
-    source = tm.trains({"det": planted().select("data").apply_frames(note), "x": np.arange(200)})
+    source = tm.trains({"det": planted().select("data").apply_frames(Note()), "x": np.arange(200)})
     source = source.filter(lambda index, train_id, x: x < 102, field="x").frames([1])
     assert collect(source, "det")["value"].values.tolist() == [[100, 1, 6], [101, 1, 6]]
-    assert sum(seen) == 2 + 1  # One more row tells the function's fields.
+    assert sum(seen) == 2
 
 
 def test_frames_are_chosen_although_another_source_never_gives_a_value():

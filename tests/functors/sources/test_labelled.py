@@ -56,18 +56,18 @@ def test_the_xgm_of_the_own_beamline_joins_the_detector_and_a_scan_groups_it(sca
 def test_a_job_with_components_is_recognised_again_saved_and_combined(scan, tmp_path):
     truth, run = scan
 
-    def job(slots, **options):
+    def job(slots, part=np.s_[::2], **options):
         trains = tm.trains({"det": AGIPD1M(run), "i0": XGM(run)}, on="pulseIndex", slots=slots)
         reducers = {"r": tm.Ratio("det", "i0", by=Scan(run[truth.motor[0]]))}
-        return tm.reduce(reducers, trains, backend="serial", **options)
+        return tm.reduce(reducers, trains[part], backend="serial", **options)
 
     first, again = (job([1, 0, -1, 2], checkpoint=tmp_path / "job") for _ in range(2))
     assert again["r"].equals(first["r"])
     with pytest.raises(tm.CheckpointError):
         job([0, 1, -1, 2], checkpoint=tmp_path / "job")
     first.save(tmp_path / "result.h5")
-    twice = tm.combine([tm.load(tmp_path / "result.h5"), again])
-    assert twice["r"]["count"].equals(2 * first["r"]["count"])
+    both = tm.combine([tm.load(tmp_path / "result.h5"), job([1, 0, -1, 2], np.s_[1::2])])
+    assert both["r"]["count"].equals(job([1, 0, -1, 2], np.s_[:])["r"]["count"])
 
 
 def test_a_scan_keeps_its_own_name_and_must_be_of_these_trains(scan):
