@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..functors.columns.column import walk
+from ..functors.columns.column import Selection, walk
 from ..functors.columns.ids import are_positions
 from ..functors.columns.source import Source
 from ..functors.fingerprint.entries import digest, fingerprint
@@ -26,7 +26,7 @@ from ..functors.runtime.arrays import Array, expand
 from ..functors.steps.batches import Groups
 from ..functors.steps.concat import chained
 from ..functors.steps.step import Step
-from .locality import _steps_of, leaves
+from .locality import _steps_of, _stored_columns, leaves
 
 # The arguments that lay out trains. They grow with the run, and the lineage stands for them.
 _LAYOUT = frozenset({"groups", "ids", "lost", "positions", "sizes"})
@@ -65,9 +65,7 @@ def _of_step(step: Source, parents: list[Lineage]) -> Lineage:
     ids, keywords = step.train_ids, _keywords(step)
     complete = np.zeros(len(step), bool)
     if not parents:
-        if ids.dtype.kind == "U":
-            ids = np.array([_number_of(np.array(each)) for each in ids.tolist()], np.uint64)
-        return Lineage(_mixed(ids, step._present), complete)
+        return Lineage(_of_leaf(step), complete)
     grouped = any(parent.grouped for parent in parents)
     if "groups" in keywords:
         return _of_groups(keywords["groups"], parents[0], step._parents[0]._present)
@@ -88,6 +86,20 @@ def _of_step(step: Source, parents: list[Lineage]) -> Lineage:
         parts.append(np.arange(len(step)))
     incomplete = np.logical_or.reduce([parent.incomplete for parent in parents])
     return Lineage(_mixed(*parts), incomplete, grouped)
+
+
+def _of_leaf(leaf: Source) -> Array:
+    """From the IDs, and from text in memory, such as a logbook's. Numbers have their imprints."""
+    ids = leaf.train_ids
+    parts = [_of_texts(ids.tolist()) if ids.dtype.kind == "U" else ids, leaf._present]
+    for column in _stored_columns(leaf):
+        if column.field.dtype.hasobject and not column.files():
+            parts.append(_of_texts(column.items(Selection(np.arange(len(leaf))))))
+    return _mixed(*parts)
+
+
+def _of_texts(values: list[object]) -> Array:
+    return np.array([_number_of(np.array(repr(value))) for value in values], np.uint64)
 
 
 def _of_groups(groups: Groups, parent: Lineage, has_data: Array) -> Lineage:

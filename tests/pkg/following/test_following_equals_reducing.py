@@ -170,3 +170,19 @@ def test_an_incomplete_batch_or_window_waits_and_nothing_is_read_twice(tmp_path,
 )
 def test_sources_that_go_by_the_files(tmp_path, source):
     follow_and_reduce(tmp_path, source, in_order(3, 3, 3, 3))
+
+
+def test_a_logbook_that_is_corrected_during_the_run(tmp_path):
+    log, pattern = tmp_path / "log.csv", tmp_path / "data_*.h5"
+    reducers = {"sum": tm.Sum("x", by="log")}
+
+    def bring(file):
+        record(tmp_path, *file)
+        log.write_text(f"train,sample\n100,{['water', 'ice'][file[0]]}\n103,gold\n")
+
+    def source(files):
+        return tm.trains({"x": tm.hdf5(files, "x", train_ids="ids"), "log": tm.hold(tm.table(log))})
+
+    first, *_, last = follow_with(in_order(3, 3), bring, reducers, pattern, source)
+    assert first["sum"]["log"].values.tolist() == ["water"]
+    assert_same(last, tm.reduce(reducers, source(str(pattern)), backend="serial"))
