@@ -35,16 +35,17 @@ def _gave_padding(column: Column) -> bool:
     if type(column.like) is Column:  # A row for each slot, of which a join has picked some.
         return False
     arrays = without_drops(column.inputs[0])
-    if arrays is None or column.wanted.counts is None or column.wanted.traits.computes:
+    wanted: Column | None = column.wanted
+    if column.wanted.counts is None and not isinstance(column.wanted, slots.SlotWithId):
+        wanted = numbering.as_recorded(column.wanted)  # A kernel's rows are some of these frames.
+    if arrays is None or wanted is None or wanted.counts is None or wanted.traits.computes:
         return True  # Only running the user's steps could tell.
-    stored = slots.SlotValues(
-        arrays, column.ids, column.name, column.like, column.wanted, column.slots
-    )
+    stored = slots.SlotValues(arrays, column.ids, column.name, wanted, wanted, column.slots)
 
     def in_block(selection: Selection) -> bool:
         return bool(np.any(stored.as_stored(selection).array == column.padding))
 
-    blocks = read_ahead(stored.inputs, column.wanted.counts, in_block)
+    blocks = read_ahead(stored.inputs, wanted.counts, in_block)
     return any(found is True for _, found in blocks)
 
 
