@@ -42,7 +42,6 @@ class MeanOfImage(RoiSums):
 
     def __init__(self, roi: object, mask: ArrayLike | None, mask_bits: int | None) -> None:
         super().__init__({"roi": roi}, mask=mask, mask_bits=mask_bits)
-        self.roi = roi
 
     def members(self, field: tm.Field) -> tuple[Array, list[Array]]:
         chosen = region_mask(self.regions["roi"], field, "The ROI") & ~self.fixed(field)

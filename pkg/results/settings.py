@@ -13,39 +13,49 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from ..functors.columns.recipe import is_ours, recipe_of
 from ..functors.columns.source import Source
 from ..functors.steps.step import Step
 
-_OF_ONE_RUN = {"constants", "mask", "distance", "wavelength", "energy", "field"}
-_OF_ONE_RUN |= {"padding", "inverted", "units"}  # How a scan reads its I0 and its veto.
+_OF_ONE_RUN = {"mask", "integrator", "distance", "wavelength", "energy", "modules", "field"}
+# These calibrate a run, or bring the inputs of a scan into one form.
+_STEPS_OF_ONE_RUN = {"Correct", "Mask", "Renamed", "Unpadded", "Flags", "SumOfSlots"}
 
 
 def settings_of(sources: Iterable[Source]) -> list[str]:
-    """A line for each region and each step with settings, among these sources' own calls."""
+    """A line for each region and each step, among these sources' own calls."""
     lines = set()
     for source in sources:
         keywords = getattr(source._build, "keywords", {})
         if "index" in keywords:
             lines.add(f"roi({_in_words(keywords['index'])})")
-        name, arguments = _call_of(keywords.get("function", keywords.get("kernel")))
-        listed = [
-            f"{key}={words}"
-            for key, value in arguments.items()
-            if key not in _OF_ONE_RUN and value is not None and (words := _in_words(value))
-        ]
-        if listed:
-            lines.add(f"{name}({', '.join(listed)})")
+        if line := _call_of(keywords.get("function", keywords.get("kernel"))):
+            lines.add(line)
     return sorted(lines)
 
 
-def _call_of(function: object) -> tuple[str, Mapping[str, object]]:
-    """The name and the arguments of a step, or of a function with bound keywords."""
+def _call_of(function: object) -> str | None:
+    """How a step was made, or the keywords that are bound to a function."""
     if isinstance(function, functools.partial):
-        return getattr(function.func, "__name__", "function"), function.keywords
-    if isinstance(function, Step):
-        names = inspect.signature(type(function)).parameters
-        return type(function).__name__, {name: getattr(function, name, None) for name in names}
-    return "", {}
+        return f"{getattr(function.func, '__name__', '')}({_listed(function.keywords, {})})"
+    if not isinstance(function, Step) or type(function).__name__ in _STEPS_OF_ONE_RUN:
+        return None
+    parameters = inspect.signature(type(function)).parameters
+    # A user's own step has no recipe, but mostly keeps its arguments under their names.
+    arguments = {name: vars(function).get(name) for name in parameters}
+    if is_ours(type(function)) and (recipe := recipe_of(function)):
+        arguments = dict(recipe.arguments)
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    return f"{type(function).__name__.lstrip('_')}({_listed(arguments, defaults)})"
+
+
+def _listed(arguments: Mapping[str, object], defaults: Mapping[str, object]) -> str:
+    listed = []
+    for name in sorted(arguments.keys() - _OF_ONE_RUN):
+        words = _in_words(arguments[name])
+        if words and words != _in_words(defaults.get(name)):
+            listed.append(f"{name}={words}")
+    return ", ".join(listed)
 
 
 def _in_words(value: object) -> str:
