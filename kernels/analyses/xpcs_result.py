@@ -35,7 +35,7 @@ class Jumps(tm.Reducer):
             self._append(state, group, (index, row), (index, row))
 
     def merge(self, state: Arrays, other: Arrays) -> None:
-        for group in np.flatnonzero(other["first_index"] != _NONE):
+        for group in np.flatnonzero(other["first_index"] != _NONE).tolist():
             first = other["first_index"][group], other["first"][group]
             self._append(state, group, first, (other["last_index"][group], other["last"][group]))
         state["jumps"] += other["jumps"]

@@ -103,7 +103,7 @@ def pooled_products(
         The product of the two gaps from `pool_means`, or the square of the one.
     """
     first_weight, second_weight = weights
-    total = gap_products * first_weight * (second_weight / (first_weight + second_weight))
+    total: Array = gap_products * first_weight * (second_weight / (first_weight + second_weight))
     for weight, own in zip(weights, products, strict=True):
         total = total + np.where(weight == 0, 0, own)
     return total

@@ -260,7 +260,7 @@ def side_by_side(parts: Sequence[Grouped], label: str, keys: Array) -> xarray.Da
     if first.joined is not None:
         longest = max(each.sizes[first.joined] for each in datasets)
         gaps = [longest - each.sizes[first.joined] for each in datasets]
-        for at in np.flatnonzero(gaps):
+        for at in np.flatnonzero(gaps).tolist():
             datasets[at] = datasets[at].pad({first.joined: (0, gaps[at])}, keep_attrs=True)
     varying = [name for name, own in first.dataset.coords.items() if first.joined in own.dims]
     along = xarray.DataArray(keys, dims=[label], name=label)

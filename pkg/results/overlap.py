@@ -2,7 +2,8 @@
 
 A dataset's attribute ``train_ids`` is a list in JSON. Each entry has ``ranges`` of IDs, as pairs of
 the first and the last, and the ``scopes`` within which those IDs name a train. A facility's IDs
-hold everywhere, which is the scope "". IDs that count rows, and names, hold only within a file.
+hold in a run such as "run 42", or `EVERYWHERE` if the run is unknown. IDs that count rows, and
+names, hold only in one dataset of one file.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ import numpy as np
 
 from ..functors.runtime.arrays import Array
 from .report import Report
+
+EVERYWHERE = ""
 
 Entry = dict[str, Any]
 
@@ -63,7 +66,9 @@ def find_shared(results: Sequence[Sequence[Entry]]) -> tuple[int, int, Any] | No
         for entry in entries:
             for scope, (first, last) in itertools.product(entry["scopes"], entry["ranges"]):
                 spans[scope, isinstance(first, str)].append((first, last, number))
-    for own in spans.values():
+    for (scope, _), own in spans.items():
+        if scope.startswith("run "):
+            own += spans.get((EVERYWHERE, False), [])
         own.sort()
         furthest = own[0]
         for span in own:

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from .._version import VERSION
@@ -15,10 +16,11 @@ from ..functors.columns.source import Source
 from ..functors.columns.stored import Stored
 from ..functors.h5.stack import Stack
 from ..functors.runtime.arrays import Array
-from .overlap import describe_trains
+from .overlap import EVERYWHERE, describe_trains
 from .settings import settings_of
 
 _LIBRARIES = ("numpy", "numba", "h5py", "extra_data", "xarray", "pyFAI")
+_RUN_FILE = re.compile(r"[A-Z]+-R([0-9]+)-")
 
 
 def provenance(source: Source, columns: Iterable[Column]) -> dict[str, str]:
@@ -46,12 +48,15 @@ def _with_parents(source: Source) -> list[Source]:
 
 
 def _scopes(sources: list[Source]) -> list[str]:
-    """Where the first source's IDs name a train: everywhere, or in the data that they count."""
+    """Where the first source's IDs name a train: in a run, in a dataset, or everywhere."""
     roots = [each for each in sources if not each._parents]
+    columns = list(walk(column for root in roots for column in root._bind().columns.values()))
     if not any(_are_local(each.train_ids) for each in (sources[0], *roots)):
-        return [""]
+        names = {os.path.basename(path) for column in columns for path in column.files()}
+        runs = {f"run {int(found[1])}" for found in map(_RUN_FILE.match, names) if found}
+        return sorted(runs) or [EVERYWHERE]
     scopes = set()
-    for column in walk(column for root in roots for column in root._bind().columns.values()):
+    for column in columns:
         if isinstance(column, Stored) and isinstance(column.store, Stack):
             # Two datasets of one file are two series of rows.
             parts = column.store.parts

@@ -75,6 +75,6 @@ def _in_words(value: object) -> str:
         words = ", ".join(map(_in_words, value))
         return f"[{words}]" if len(words) < 200 else f"<checksum {zlib.crc32(words.encode()):08x}>"
     if isinstance(value, np.ndarray) and value.dtype.kind in "biu":
-        checksum = zlib.crc32(np.ascontiguousarray(value, np.int64))
+        checksum = zlib.crc32(np.ascontiguousarray(value, np.int64).data)
         return f"<array of {value.shape}, checksum {checksum:08x}>"
     return ""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..functors.files.commit import PathLike, commit
+from ..functors.runtime.arrays import Array
 
 if TYPE_CHECKING:
     import pandas
@@ -66,7 +67,8 @@ def _as_table(datasets: Mapping[Hashable, xarray.Dataset], path: PathLike) -> pa
     columns: dict[str, xarray.Variable] = {}
     for dataset in datasets.values():
         for key, variable in dataset.coords.variables.items():
-            if str(key) in columns and not columns[str(key)].equals(variable):
+            known = columns.get(str(key), variable)
+            if known.dims != variable.dims or not _same(known.values, variable.values):
                 raise _refusal(path, f"its datasets have different labels along {key!r}")
             columns[str(key)] = variable
     labels = set(columns)
@@ -98,9 +100,17 @@ def _as_table(datasets: Mapping[Hashable, xarray.Dataset], path: PathLike) -> pa
             cells[str(dim)] = place
     for name, column in columns.items():
         if set(column.dims) <= set(sizes):
-            cells[name] = column.set_dims(sizes).transpose(*sizes).values.reshape(rows)
+            cells[name] = column.values[
+                tuple(places[list(sizes).index(dim)] for dim in column.dims)
+            ]
     first = [str(dim) for dim in sizes]
-    return pandas.DataFrame(cells)[[*first, *(name for name in cells if name not in first)]]
+    return pandas.DataFrame(cells, range(rows))[
+        [*first, *(name for name in cells if name not in first)]
+    ]
+
+
+def _same(first: Array, second: Array) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype.kind == second.dtype.kind == "f")
 
 
 def _refusal(path: PathLike, cause: str) -> ValueError:

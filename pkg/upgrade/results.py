@@ -55,7 +55,7 @@ def _profile(old: xarray.Dataset) -> xarray.Dataset:
     unknown = {name: (dims, np.full(shape, np.nan)) for name in ("slope", "squares", "residual")}
     counts = {name: (dims, np.zeros(shape, np.int64)) for name in ("count", "trains")}
     error = dims, np.full(shape, np.nan), old["intensity"].attrs
-    return old.assign(error=error, **counts, **unknown)
+    return old.assign({"error": error, **counts, **unknown})
 
 
 def _scan(old: xarray.Dataset) -> xarray.Dataset:

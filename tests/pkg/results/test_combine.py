@@ -272,3 +272,16 @@ def test_many_results_are_not_copied_for_each_further_one():
     rows = tm.combine([run({"r": Counted()}, np.arange(3))] * 64)["r"]
     assert rows["value"].values.tolist() == [0, 1, 2] * 64
     assert sum(copied) <= 6 * len(rows["value"])
+
+
+def test_a_copy_of_a_run_shares_its_trains_and_another_run_does_not(tmp_path):
+    def total(name):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["x"], file["train"] = np.ones(3), [7, 8, 9]
+        return run({"s": tm.Sum()}, tm.hdf5(tmp_path / name, "x", train_ids="train"))
+
+    first = total("RAW-R0042-DA01-S00000.h5")
+    assert tm.combine([first, total("RAW-R0043-DA01-S00000.h5")])["s"]["sum"] == 6
+    for name in ("CORR-R0042-DA01-S00000.h5", "hits.h5"):
+        with pytest.raises(ValueError, match="both hold train 7"):
+            tm.combine([first, total(name)])
