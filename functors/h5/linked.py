@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..errors import DataError
-from ..runtime.public import users_stacklevel
 from .dataset import NamedDataset
 from .virtual import Virtual
 
@@ -42,14 +41,46 @@ def not_repeated(paths: Sequence[str], parts: Sequence[Sequence[NamedDataset]]) 
             masters.update(dict.fromkeys(file.datasets if file.is_indirect else (), file))
         elif len(others) == len(file.datasets) and all(one.holds_them_whole for one in others):
             repeated.add(file.path)
-        elif file.holds_them_whole:  # Virtual datasets may each take another part of one source.
-            warnings.warn(
-                f"{others[0].path} and {file.path} share some of their data, which is read twice. "
-                "Open only one of them.",
-                UserWarning,
-                stacklevel=users_stacklevel(),
-            )
-    return [path for path in paths if os.path.realpath(path) not in repeated]
+        elif file.holds_them_whole:
+            raise _counted_twice(others[0].path, file.path)
+    remaining = [at for at, path in enumerate(paths) if os.path.realpath(path) not in repeated]
+    _check_mappings([contents[at].path for at in remaining], [parts[at] for at in remaining])
+    return [paths[at] for at in remaining]
+
+
+def _counted_twice(first: str, second: str) -> DataError:
+    return DataError(
+        f"{first} and {second} share some of their data, which would count twice. Open only one "
+        "of them."
+    )
+
+
+def _check_mappings(paths: Sequence[str], parts: Sequence[Sequence[NamedDataset]]) -> None:
+    """Virtual datasets of several files may each take a part of one source, but not the same."""
+    taken: dict[tuple[str, str], dict[str, set[tuple[range, ...]]]] = {}
+    for path, own in zip(paths, parts, strict=True):
+        for source, picked in _mapped(own):
+            boxes = taken.setdefault((os.path.realpath(source.path), source.name.lstrip("/")), {})
+            for other in boxes.keys() - {path}:
+                if any(_overlap(picked, box) for box in boxes[other]):
+                    raise _counted_twice(other, path)
+            boxes.setdefault(path, set()).add(picked)
+
+
+def _mapped(parts: Sequence[NamedDataset]) -> Iterator[tuple[NamedDataset, tuple[range, ...]]]:
+    """The source and the box in it of each mapping. A box without axes is the whole source."""
+    for part in parts:
+        with contextlib.suppress(DataError):  # It fails the reads of its own rows.
+            if isinstance(reader := part.reader(), Virtual):
+                known = (each for each in reader.mappings if each.picked is not None)
+                yield from ((each.part, each.picked or ()) for each in known)
+
+
+def _overlap(first: tuple[range, ...], second: tuple[range, ...]) -> bool:
+    return all(
+        a.start < b.stop and b.start < a.stop and any(at in b for at in a)
+        for a, b in zip(first, second, strict=False)
+    )
 
 
 def _contents(path: str, parts: Sequence[NamedDataset]) -> _Contents:

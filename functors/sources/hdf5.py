@@ -143,7 +143,32 @@ def _read(
     if isinstance(train_ids, str):
         by_file = zip(paths, *(series.parts for series in fields.values()), strict=True)
         ids = _Ids([_ids_in(NamedDataset(path, train_ids), groups) for path, *groups in by_file])
+        _check_no_train_twice(paths, ids.lists)
     return _bundle(fields, ids, per_train, bare, unpack)
+
+
+def _check_no_train_twice(paths: list[str], lists: list[Array]) -> None:
+    """Refuse a train that two files hold, unless its frames run on from one into the next."""
+    files = {path: ids for path, ids in zip(paths, lists, strict=True) if len(ids)}
+    # Names, and IDs that count from 0 or 1, may begin again in each file.
+    if any(ids.dtype.kind not in "iu" or ids.min() <= 1 for ids in files.values()):
+        return
+    has_frames = any(len(ids) == 1 or (ids[1:] == ids[:-1]).any() for ids in files.values())
+    holders: dict[int, str] = {}
+    last = None
+    for path, ids in files.items():
+        own = set(ids.tolist())
+        shared = {train_id for train_id in own if train_id in holders}
+        if has_frames and ids[0] == last:
+            shared.discard(int(ids[0]))
+        if shared:
+            raise DataError(
+                f"{holders[min(shared)]} and {path} both hold train {min(shared)}, which would "
+                "count twice. Leave one out. If their IDs only happen to be equal, open each on "
+                "its own and use tm.concat."
+            )
+        holders |= dict.fromkeys(own, path)
+        last = ids[-1]
 
 
 def from_dataset(
@@ -185,6 +210,7 @@ def from_dataset(
 
 def _paths(files: Path | Iterable[Path]) -> list[str]:
     paths: list[str] = []
+    matched: set[str] = set()
     for entry in [files] if isinstance(files, str | bytes | os.PathLike) else files:
         if not isinstance(entry, str | bytes | os.PathLike):
             raise TypeError(
@@ -197,10 +223,30 @@ def _paths(files: Path | Iterable[Path]) -> list[str]:
             found = sorted(glob.glob(path, recursive=True), key=_natural)
             if not found:
                 raise DataError(f"No file matches {path}.")
+            matched.update(map(os.path.abspath, found))
         paths += map(os.path.abspath, found)
     if not paths:
         raise DataError("The list of files is empty.")
-    return paths
+    return _each_file_once(paths, matched)
+
+
+def _each_file_once(paths: list[str], matched: set[str]) -> list[str]:
+    """Without further names of one file, such as a link ``latest.h5``, and repeated matches.
+
+    A path that was typed twice stays.
+    """
+    names: dict[object, str] = {}
+    for path in sorted(paths, key=os.path.islink):
+        stat = os.stat(path) if os.path.exists(path) else None
+        # Some network file systems give all files the inode 0.
+        names.setdefault((stat.st_dev, stat.st_ino) if stat and stat.st_ino else path, path)
+    wanted, once = set(names.values()), []
+    for path in paths:
+        if path in wanted:
+            once.append(path)
+            if path in matched:
+                wanted.remove(path)
+    return once
 
 
 def _natural(path: str) -> tuple[list[str | int], str]:

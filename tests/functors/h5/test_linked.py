@@ -1,5 +1,6 @@
 """A master file among the files that it stands for."""
 
+import os
 import warnings
 
 import h5py
@@ -60,5 +61,28 @@ def test_parts_of_one_source_are_all_kept():
     mapping("a.h5", np.s_[:1], 1)
     mapping("b.h5", np.s_[1:], 1)
     assert values(["a.h5", "b.h5"]) == [10, 11, 12]
-    with pytest.warns(UserWarning, match="a.h5 and .*x_data_1.h5 share some of their data"):
-        assert len(tm.hdf5(["a.h5", "x_data_1.h5"])) == 4
+    with pytest.raises(tm.DataError, match="a.h5 and .*x_data_1.h5 share some of their data"):
+        tm.hdf5(["a.h5", "x_data_1.h5"])
+    mapping("c.h5", np.s_[:2], 1)
+    with pytest.raises(tm.DataError, match="b.h5 and .*c.h5 share some of their data"):
+        tm.hdf5(["b.h5", "c.h5"])
+
+
+def test_a_file_with_two_names_counts_once():
+    os.symlink("x_data_2.h5", "latest.h5")
+    os.link("x_data_1.h5", "y.h5")
+    assert values("*.h5") == values(["x*.h5", "*_1.h5"]) == [10, 11, 12, 20, 21, 22]
+
+
+def test_a_train_that_two_files_hold_is_refused_unless_it_runs_on():
+    def opened(*lists):
+        for name, ids in zip("ab", lists, strict=True):
+            with h5py.File(f"{name}.h5", "w") as file:
+                file["x"] = file["train"] = ids
+        return tm.hdf5(["a.h5", "b.h5"], "x", train_ids="train")
+
+    assert opened([7, 7, 8], [8, 9, 9]).train_ids.tolist() == [7, 8, 9]
+    assert len(opened([0, 1], [0, 1])) == 4
+    for lists in (([7, 8], [8, 9]), ([8, 8, 9], [8, 8, 9])):
+        with pytest.raises(tm.DataError, match="a.h5 and .*b.h5 both hold train 8"):
+            opened(*lists)
