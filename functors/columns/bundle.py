@@ -91,25 +91,6 @@ class Bundle:
             return np.zeros(len(self.ids), np.int64)
         return occurrences(self.ids)
 
-    def __fingerprint__(self) -> dict[str, object]:
-        # A detector's gainStage follows from its other fields, and release 5be12cd had none.
-        implied = {name for name in self.hidden if str(name).endswith("gainStage")}
-        columns, hidden = self.columns, self.hidden
-        if implied:
-            columns = {name: column for name, column in columns.items() if name not in implied}
-            hidden = hidden - implied
-        return {
-            "aliases": self.aliases,
-            "columns": columns,
-            "form": self.form,
-            "gate": self.dropped,
-            "hidden": hidden,
-            "ids": self.ids,
-            "lost": self.lost,
-            "vacant": self.fields_unknown,
-            "order": tuple(columns),
-        }
-
     @functools.cached_property
     def names(self) -> Names:
         return Names(self.columns, self.hidden, self.aliases)

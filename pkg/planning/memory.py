@@ -206,6 +206,9 @@ class Budget:
             shrinks = self._needs(finer).total < 0.9 * needs.total
             if at_once and (not shrinks or (is_dear and at_once >= _FEW_AT_ONCE)):
                 break
+            # A share that fits with fewer decoded chunks gains nothing from reading them again.
+            if needs.least <= room and finer.times_read > FREE * within.times_read and not shrinks:
+                break
             if at_once and is_dear and not within.owned:
                 break
             if finer.region_sets == within.region_sets:

@@ -331,6 +331,16 @@ def test_random_steps_draw_from_the_seed_of_the_call(place):
     np.testing.assert_array_equal(rows(source), rows(plain))
 
 
+def test_a_small_budget_does_not_decode_a_cache_again_for_each_region(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "_BLOCKS", 256)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (400, 512, 512), "u2", chunks=(1, 512, 512))
+    source = tm.hdf5(tmp_path / "a.h5", "x").cache(tmp_path / "cache")
+    plan = tm.plan({"s": tm.Sum()}, source, backend="serial", memory="500 MB")
+    small = tm.plan({"s": tm.Sum()}, source, backend="serial", memory="40 MB")
+    assert small.bytes_to_read == plan.bytes_to_read
+
+
 def test_version_1_opens():
     found = list(tm.chunks(KEPT / "cache-1"))
     assert [train_id for _, train_id, _ in found] == [0, 2]
