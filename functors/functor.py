@@ -54,7 +54,7 @@ class Functor(Source):
     def _take(self, positions: Array, label: str) -> Self:
         """However trains were chosen, the recipe is the public call ``self[positions]``."""
         taken = super()._take(positions, label)
-        record(taken, "[]", [self], positions=np.asarray(positions, np.int64))
+        record(taken, "selection", [self], positions=np.asarray(positions, np.int64))
         return taken
 
     def __getitem__(self, which: Any) -> Functor:

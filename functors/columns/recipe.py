@@ -86,7 +86,7 @@ def record(source: Source, name: str, inputs: Sequence[Source] = (), /, **given:
         used = list(given) if inputs else list(given)[1:]
         as_given = {key: _as_it_is(given[key], {}) for key in used}
     leaf = None if inputs else source._fixed
-    vars(source)["_recipe"] = Recipe(name, given, as_given, recipes, leaf)
+    source.__dict__["_recipe"] = Recipe(name, given, as_given, recipes, leaf)
 
 
 def recorded(public: Public) -> Public:

@@ -150,7 +150,9 @@ def _of_constructed(value: object, recipe: Recipe) -> Contents:
     """The constructor's arguments, and each attribute that these do not account for."""
     arguments = {k: v for k, v in sorted(recipe.arguments.items()) if k not in _NOT_COUNTED}
     contents = Contents(arguments, call=(recipe.name, list(arguments)))
-    contents.files += [os.path.abspath(each) for each in arguments.values() if _names_a_file(each)]
+    contents.files += [
+        os.path.abspath(str(each)) for each in arguments.values() if _names_a_file(each)
+    ]
 
     with noting_opens(by_anyone=True) as opened:  # Such as the masks that a geometry file names.
         expected = _constructed_again(value, recipe)
@@ -186,7 +188,7 @@ def _constructed_again(value: object, recipe: Recipe) -> dict[str, object]:
     kind: Any = built_in_class(value)
     try:
         with warnings.catch_warnings(action="ignore"):  # The user has had them already.
-            return vars(kind(**recipe.arguments))
+            return dict(vars(kind(**recipe.arguments)))
     except Exception:
         return {}
 

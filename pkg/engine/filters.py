@@ -7,6 +7,7 @@ planned like any stored source.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from ..functors.columns.column import Column, Selection
 from ..functors.columns.reindex import Take, flags
 from ..functors.columns.source import TRAINS_AT_ONCE, Source
 from ..functors.errors import DataError
+from ..functors.fingerprint.opened import Opened, is_noting, noting_opens, pass_on
 from ..functors.runtime.arrays import Array
 from ..functors.steps.filter import keep_if
 from ..planning.cuts import even_bounds
@@ -118,12 +120,14 @@ def _run_filters(call: Call, dropped: Column, bundle: Bundle, tuning: Tuning) ->
         dropped=dropped,
         shares=np.split(positions, bounds[1:-1]),
         costs=costs,
+        notes_opens=is_noting(),
     )
     call.prepare([dropped])
     quiet = dataclasses.replace(call.options, progress=False)
     with Driver(job, call.backend, quiet, call.ledger) as driver:
         while not driver.finished:
-            driver.next()
+            if (outcome := driver.next()) is not None:
+                pass_on(outcome.payload or {})
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -131,16 +135,22 @@ class _FilterJob(Job):
     dropped: Column
     shares: list[Array]
     costs: Array
+    notes_opens: bool
 
     def runs(self) -> list[object]:
         return [self.dropped]
 
-    def run(self, task: Task, worker: Worker) -> None:
+    def run(self, task: Task, worker: Worker) -> Opened:
+        """Tell which trains are dropped, and give the files that the filters opened."""
+
         def test(trains: Selection) -> None:
             worker.emit(Dropped(trains.index[flags(self.dropped, trains)].tolist()))
 
         share = self.shares[task.number]
         share = share[~np.isin(share, list(task.skip))]
-        for block in cut(self.costs[share], most=TRAINS_AT_ONCE):
-            # If the block fails, each of its trains is tried alone, which also tests the good ones.
-            self.guarded(task, worker, Selection(share[block], scope=worker), test, test)
+        opened: Opened = {}
+        with noting_opens(opened) if self.notes_opens else contextlib.nullcontext():
+            for block in cut(self.costs[share], most=TRAINS_AT_ONCE):
+                # If the block fails, each train is tried alone, which also tests the good ones.
+                self.guarded(task, worker, Selection(share[block], scope=worker), test, test)
+        return opened

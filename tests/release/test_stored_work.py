@@ -24,7 +24,7 @@ ALL = list(JOBS[LAST])
 
 # The releases gave wrong numbers for these, so their checkpoints and caches must not be used.
 CORRECTED = {"every-reducer", "every-grouping", "scan", "scan-in-bins", "command-scan"}
-CORRECTED |= {"per-pulse", "join-by-pulse"}
+CORRECTED |= {"per-pulse", "join-by-pulse", "xpcs", "xpcs-rings"}
 
 
 def cases(names, releases=(FIRST, LAST), keep=lambda release, name: True):

@@ -21,6 +21,8 @@ def fingerprinted(*entries, **options):
 
 
 RECORDED = json.loads(fingerprint_jobs.RECORDED.read_text())
+# These analyses run other reducers now. tests/release has what becomes of their checkpoints.
+CHANGED = ("scan", "integrate", "xpcs")
 RECORDED_PYFAI = "2026.9.0"
 WITH_PYFAI = ("Rings", "Azimuthal", "Azimuthal, as a recipe", "integrate")
 
@@ -31,8 +33,7 @@ def jobs(tmp_path_factory):
         yield fingerprint_jobs.jobs()
 
 
-# These analyses run other reducers now. tests/release has what becomes of their checkpoints.
-@pytest.mark.parametrize("name", [name for name in RECORDED if name not in ("scan", "integrate")])
+@pytest.mark.parametrize("name", [name for name in RECORDED if name not in CHANGED])
 def test_entries_are_those_of_the_release(jobs, name):
     if name in WITH_PYFAI and importlib.metadata.version("pyFAI") != RECORDED_PYFAI:
         pytest.skip(f"its entries hold objects and tables of pyFAI {RECORDED_PYFAI}")

@@ -151,10 +151,11 @@ def test_a_cache_notices_the_file_that_a_librarys_function_loads():
         assert total(cached, backend="serial") == gain
 
 
-@pytest.mark.parametrize("way", ["processes", "threads", "a full cache"])
+@pytest.mark.parametrize("way", ["processes", "threads", "a full cache", "a filter"])
 def test_a_checkpoint_notices_a_file_that_a_step_opens(way):
     set_gain(2)
     source, options = scaled_late(READERS["numpy"]), {"checkpoint": "job.ckpt", "workers": 2}
+    options["checkpoint_every"] = 0
     if way == "a full cache":
         source = source.cache("kept")
         total(source, backend="serial")

@@ -76,7 +76,7 @@ def stop_at(part, reducers, source, path, **options):
 
 
 def header(path):
-    return read_npz(path, kind="checkpoint", version=2)[1]["header"]
+    return read_npz(path, kind="checkpoint", version=3)[1]["header"]
 
 
 @pytest.fixture
@@ -432,8 +432,8 @@ def test_a_mismatch_says_what_changed(tmp_path, path):
     changes = {
         "gain.* from 2 to 3": {"gain": 3},
         "code of function": {"square": True},
-        "ddof changed from 0 to 1": {"ddof": 1},
-        "train_ids changed": {"pick": slice(1, None)},
+        "MeanStd.ddof is new": {"ddof": 1},
+        "selection.positions changed": {"pick": slice(1, None)},
         "seed changed": {"seed": 1},
         "version changed from None to 'b'": {"version": "b"},
         "order of (the )?reducers": {"flip": True},
@@ -454,7 +454,7 @@ def test_a_damaged_or_foreign_file_is_refused_and_kept(tmp_path, path):
     flipped = bytearray(good)
     flipped[good.index(FRAMES[0].tobytes())] ^= 1
     np.savez(tmp_path / "mine.npz", x=np.arange(3))
-    write_npz(tmp_path / "newer", {}, {"header": {}}, kind="checkpoint", version=3)
+    write_npz(tmp_path / "newer", {}, {"header": {}}, kind="checkpoint", version=4)
     write_npz(tmp_path / "hollow", {}, {"header": {}}, kind="checkpoint")
     others = [(tmp_path / name).read_bytes() for name in ("mine.npz", "newer", "hollow")]
     for contents in [b"", b"my notes", good[:100], good[:-1], bytes(flipped), *others]:
