@@ -62,7 +62,7 @@ def check_parameters(value: object, verb: str, given: tuple[str, ...], other: st
     if isinstance(value, type) and "__call__" in dir(value):
         raise TypeError(f"{verb} needs an instance of the class, as {value.__name__}().")
     try:
-        signature = inspect.signature(value, follow_wrapped=False)  # type: ignore[arg-type]
+        signature = inspect.signature(value, follow_wrapped=False)
     except (TypeError, ValueError):  # Compiled code may not tell.
         return
     names = tuple(signature.parameters)

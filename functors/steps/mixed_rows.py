@@ -127,7 +127,7 @@ def _mixes(function: Callable[[Block], Results], one: Block, other: Block) -> bo
 
 def _joined(first: Array, second: Array) -> Array:
     if isinstance(first, np.ma.MaskedArray) or isinstance(second, np.ma.MaskedArray):
-        joined: Array = np.ma.concatenate([first, second])
+        joined: Array = np.ma.concatenate([first, second])  # type: ignore[no-untyped-call]
         return joined
     return np.concatenate([first, second])
 

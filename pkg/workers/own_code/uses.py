@@ -7,6 +7,7 @@ easier to read, but code that was typed in has none.
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
 import inspect
@@ -318,7 +319,7 @@ class _Frame:
             role = Role.SLICE if isinstance(step.argval, slice) else Role.OTHER
             self._stack.append(Value(known=step.argval, role=role))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            found = self._uses.attribute(*self._pop(1), name=step.argval)
+            found = self._uses.attribute(self._pop(1)[0], step.argval)
             self._stack += [found] + [_NULL] * effect
         elif name == "STORE_ATTR":
             value, owner = self._pop(2)
@@ -403,7 +404,7 @@ class _Frame:
         """The global or captured variable that an instruction means, if it means one."""
         if opname.endswith("_GLOBAL"):
             space = self._function.__globals__
-            builtin = self._function.__builtins__.get(name, UNKNOWN)
+            builtin = vars(builtins).get(name, UNKNOWN)
             return Value.outside(name, space.get(name, builtin), (id(space), name))
         if not opname.endswith("_DEREF") or name not in self._cells:
             return None
