@@ -111,11 +111,6 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
                 or len(parents) > 1
             )
 
-    def __fingerprint__(self) -> dict[str, object]:
-        if self._fixed is not None:
-            return {"contents": self._fixed}
-        return {"train_ids": self._ids, "step": self._build, "sources": self._parents}
-
     @classmethod
     def _of(cls, bundle: Bundle, label: str) -> Self:
         """The functor of a bundle that is ready."""

@@ -60,12 +60,14 @@ class Runner:
         self._loaded: tuple[Job, Settings] | None = None
         self._classes: Mapping[int, type] = {}
         self._workspace = Workspace()
+        self._threads: set[int] = set()
 
     def run(self, task: Task, worker: Worker) -> Outcome | Failed:
         """Run a share under the caller's settings. A job that does not load fails the share."""
         try:
             job, settings = self._load()
             with self._workspace.active(), settings.applied(), one_openmp_thread():
+                self._refuse_races_of_threads(job)
                 # Not `remote`, since an exception is packed here, with the caller's classes.
                 ending = execute(job, task, worker, remote=False)
                 if isinstance(ending, Outcome):
@@ -100,6 +102,13 @@ class Runner:
                 job.guard.start()
                 self._loaded = job, settings
             return self._loaded
+
+    def _refuse_races_of_threads(self, job: Job) -> None:
+        """The threads of a Dask worker share one copy of the job, with its buffers."""
+        if job.guard is not None and threading.get_ident() not in self._threads:
+            with self._lock:
+                job.guard.refuse_races(len(self._threads) + 1, forks=False)
+                self._threads.add(threading.get_ident())
 
     def _pack_error(self, error: BaseException) -> Packed:
         """Packed so that a class from a script or notebook comes home as itself."""

@@ -140,6 +140,7 @@ class Guard:
                     f"Workers cannot write to {_named(use)}, since its HDF5 file was opened before "
                     f"they were forked. {_WRITE}"
                 )
+        self._refuse_counts_in_copies()
         if not self._functions:
             return
         self._has_last_check = True
@@ -150,6 +151,20 @@ class Guard:
         with contextlib.suppress(OSError):  # Without /proc, all arrays get checksums.
             self._callers_memory = CallersMemory()
             exits.callback(self._callers_memory.close)
+
+    def _refuse_counts_in_copies(self) -> None:
+        """`for_region` gives copies of a step, whose attributes no watch would see."""
+        steps = [each for each in self._functions if isinstance(each, Step)]
+        copied = {id(step) for step in steps if type(step).for_region is not Step.for_region}
+        for use in self._uses:
+            holder, _ = use.place.variable or (None, "")
+            if use.kind is Kind.ADD and holder in copied and not use.place.keys:
+                uses = [each for each in self._uses if each.place.variable == use.place.variable]
+                if not rules.is_working_space(uses):
+                    raise KernelError(
+                        f"A step adds to {_named(use)}, of which each worker has its own copy. "
+                        "Return the values as a field, or count with self.tally(name, count)."
+                    )
 
     def start(self) -> None:
         """In a worker that has its own copy of the job: note how things are."""

@@ -1,6 +1,7 @@
 """What a user's code writes arrives, or the call fails with the variable's name."""
 # ruff: noqa: E501
 
+import copy
 import logging
 import textwrap
 
@@ -172,6 +173,21 @@ def test_steps_filters_and_reducers_are_watched_in_every_call():
             call()
     with pytest.raises(tm.KernelError, match="'self.rows'"):
         tm.reduce({"n": Noting()}, source)
+
+
+def test_a_count_in_a_regions_copy_of_a_step_is_refused():
+    class Counting(tm.Step):
+        rows = 0
+
+        def for_region(self, region, stored):
+            return copy.copy(self)
+
+        def __call__(self, data):
+            self.rows += len(data)
+            return data
+
+    with pytest.raises(tm.KernelError, match="'self.rows'.*tally"):
+        tm.reduce({"total": tm.Sum()}, tm.trains(FRAMES).apply_frames(Counting()))
 
 
 def test_a_step_must_not_add_to_an_array_since_it_may_run_twice():

@@ -175,7 +175,8 @@ def test_tables_are_set_up_in_the_worker_and_once():
             return data
 
     source = tm.trains(np.ones((40, 3))).apply_frames(OnDevice())
-    tm.reduce({"s": tm.Sum()}, source, workers=2)
+    with pytest.raises(tm.KernelError, match="'made'"):  # The list is a worker's.
+        tm.reduce({"s": tm.Sum()}, source, workers=2)
     assert made == []
     assert tm.reduce({"s": tm.Sum()}, source, backend="serial").report.shares > 1
     assert made == [(slice(0, 3),)]

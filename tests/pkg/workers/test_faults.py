@@ -217,15 +217,15 @@ def deadly_rows(source, train, fault):
 
 
 def test_replays_are_bounded_and_find_the_train_in_a_block(source):
-    tries = tm.alloc((), int)
+    tries = tm.alloc((), int, per_worker=tm.default_workers())
 
     def fault():
-        tries[()] += 1
+        tries[tm.worker_id()] += 1
         os._exit(1)
 
     with pytest.raises(tm.WorkerDied, match="train 1307,.*tried 4 times"):
         tm.reduce({"s": tm.Sum()}, deadly_rows(source, 1307, fault))
-    assert tries == 4
+    assert tries.sum() == 4
 
 
 def test_timeout_names_the_train(source):
