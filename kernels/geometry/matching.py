@@ -14,7 +14,7 @@ import numpy as np
 import trainmap as tm
 
 from ...functors.columns.field import recorded_places
-from ..pixels import Array, Cleaned, shown
+from ..pixels import Array, shown
 from . import extra
 from .crystfel import read_crystfel
 from .files import file_and_location, is_hdf5, library
@@ -301,7 +301,6 @@ class PixelMap:
             return None
         # The mask of a run of the European XFEL is not the dataset that a geometry file names.
         applies = mask_bits is None and self.field.detector is None
-        applies &= not isinstance(self.field, Cleaned)
         return Marks.of(self.panels, self.places, with_stored_masks=applies)
 
     def centres(self) -> Array:

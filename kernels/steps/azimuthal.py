@@ -171,6 +171,9 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
+        marks = bound.binding.prepared.marks
+        if marks is not None and marks.stored_masks and "mask" not in bound.wants:
+            bound.wants = (*bound.wants, "mask")  # No earlier step has known the geometry's bits.
         # Both are in the bins now, so workers need neither them nor pyFAI.
         bound.geometry = None
         bound.mask = None

@@ -76,14 +76,18 @@ class Intake:
         others = [
             (name, self._side(name, c, program, selection)) for name, c in feed.others.items()
         ]
-        pixels = feed.pixels and self._side(feed.reducer.where, feed.pixels, program, selection)
+        pixels = None
+        if feed.pixels is not None:
+            pixels = self._side(feed.reducer.where, feed.pixels, program, selection)
         notes_of = self._emit_notes(program, selection)
 
         def update(block: slice) -> None:
             sides = {}
             for name, buffer in others:
                 sides[name] = buffer.rows
-            self._update(notes_of(block), values.rows, sides, pixels and pixels.rows)
+            self._update(
+                notes_of(block), values.rows, sides, None if pixels is None else pixels.rows
+            )
 
         program.add(update)
 

@@ -216,6 +216,11 @@ def test_the_bits_of_a_mask_in_the_data():
     with pytest.warns(UserWarning, match="/entry/mask"):
         check_left_out(text, SPOTS & False)
 
+    source = tm.trains({"data": np.where(SPOTS, 1000, 1)[None], "mask": mask[None]})
+    cleaned = source.apply_frames(kernels.Mask(mask_bits=0, mask=np.zeros(SHAPE)))
+    step = kernels.Azimuthal("a.geom", 1, solid_angle=False)
+    assert next(iter(cleaned.apply_frames(step)))[2]["signal"] == (~(SPOTS | other)).sum()
+
 
 def test_a_default_below_all_panels_has_no_effect():
     with pytest.warns(UserWarning, match="coffset = 0.1 has no effect"):
