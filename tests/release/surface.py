@@ -175,22 +175,37 @@ def commands():
     except _ParserFound as error:
         [parser] = error.args
     [choice] = [action for action in parser._actions if isinstance(action.choices, dict)]
-    return {"": _flags(parser)} | {name: _flags(each) for name, each in choice.choices.items()}
+    return {"": _flags(parser, {})} | {
+        name: _flags(each, _defaults(name)) for name, each in choice.choices.items()
+    }
 
 
-def _flags(parser):
+def _defaults(command):
+    """Since 452db06, a command's dataclass holds the defaults, and its parser has none."""
+    kind = getattr(importlib.import_module("trainmap.cli.parser"), "COMMANDS", {}).get(command)
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    made = {f.name: f.default_factory() for f in fields if callable(f.default_factory)}
+    return {field.name: field.default for field in fields} | made
+
+
+def _flags(parser, defaults):
     flags = {}
     operands = [action for action in parser._actions if not action.option_strings]
     for action in parser._actions:
         for flag in action.option_strings or [f"operand {operands.index(action) + 1}"]:
             flags[flag] = {
                 "values": action.nargs,
-                "default": repr(action.default),
+                "default": repr(defaults.get(action.dest, action.default)),
                 "repeats": isinstance(action, argparse._AppendAction),
                 "required": action.required,
                 "choices": action.choices and list(action.choices),
             }
     return flags
+
+
+def _typed(default):
+    """A default's repr as it would be typed, so that it is no matter whether it is parsed."""
+    return default.removesuffix(".0").replace("', '", ",").strip("[']")
 
 
 def flag_breaks(old, new):
@@ -202,7 +217,7 @@ def flag_breaks(old, new):
         allowed = {
             "values": now["values"] == before["values"]
             or (before["values"], now["values"]) in [(None, "?"), ("+", "*")],
-            "default": now["default"] == before["default"] or before["required"],
+            "default": _typed(now["default"]) == _typed(before["default"]) or before["required"],
             "repeats": now["repeats"] >= before["repeats"],
             "required": now["required"] <= before["required"],
             "choices": not now["choices"] or set(before["choices"] or [None]) <= {*now["choices"]},
