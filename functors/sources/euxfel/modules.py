@@ -98,7 +98,8 @@ class Modules(Column):
     def cut_from(self) -> tuple[Field, Region]:
         module, region = self.inputs[0].cut_from()
         modules = () if self.field.modules is None else self.field.shape[:1]
-        field = dataclasses.replace(self.field, shape=modules + module.shape, coords={})
+        shape = modules + module.shape
+        field = dataclasses.replace(self.field, shape=shape, coords={}, crops=module.crops)
         return field, whole(modules) + region
 
     def take(self, positions: Array) -> Modules:
