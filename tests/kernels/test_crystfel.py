@@ -267,3 +267,20 @@ def test_rings_leave_out_flagged_values():
         for each in (frames, np.where(frames < 0, np.nan, frames))
     )
     np.testing.assert_allclose(found, expected, equal_nan=False)
+
+
+def test_the_geometry_follows_modules_and_rois_through_a_correction(tmp_path):
+    from extra_data import RunDirectory
+    from extra_data.components import AGIPD1M
+
+    options = {"trains": 3, "frames": 1, "modules": [1, 3], "module_shape": (8, 12), "kind": "raw"}
+    run = RunDirectory(tm.testing.write_run(tmp_path / "r", **options).folder)
+    raw = tm.trains(AGIPD1M(run, raw=True))
+    path = stacked("dim0 = %\ndim2 = ss\ndim3 = fs\n", "dim1")
+    tiles = pixel_centres(path, field((4, 8, 12)))[[1, 3]]
+    cut = raw.roi(np.s_[:, 2:, ::2])
+    corrected = cut.apply_frames(kernels.Correct(kernels.darks(raw, backend="serial"), stage=0))
+    for source in (cut.roi(0), corrected):
+        flipped = source.roi(np.s_[::-1, 1:])
+        found = pixel_centres(path, flipped.fields[flipped.resolve(None)])
+        np.testing.assert_array_equal(found, tiles[:, :1:-1, 2::2])
