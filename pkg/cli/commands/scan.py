@@ -78,9 +78,11 @@ class Scan(Integrating, Auxiliary, Following):
 
         frames = selection.corrected_frames(self, inputs, masked=self._integrates)
         drawing = geometry.drawing(self.geometry, frames[0])
+        units = {}
         if self._integrates:
             step = self.integration(drawing.placement.geometry, described(frames[0]))
             frames = [each.apply_frames(step).select("intensity") for each in frames]
+            units = {step.axis: step.axis_units, "chi": "deg"}
         beside = for_each(inputs, lambda found: self._i0_and_delay(found.aux))
         used = self._chosen_keys(inputs)
         slow: dict[str, tm.Functor | str]
@@ -109,6 +111,8 @@ class Scan(Integrating, Auxiliary, Following):
 
         def deliver(result: tm.Result) -> Answer:
             result["scan"].attrs |= {name: key for name, key in used.items() if key is not None}
+            for axis in units.keys() & result["scan"].coords.keys():
+                result["scan"][axis].attrs["units"] = units[axis]
             delays = counted(result["scan"].sizes["delay"], "delay")
             headline = f"{delays} of {used['motor']}"
             if used["i0"] is not None:

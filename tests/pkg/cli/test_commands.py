@@ -270,6 +270,7 @@ def test_a_scan_of_profiles_is_normalised_and_leaves_out_ice(cli):
     np.testing.assert_allclose(curve["ratio"].isel(q=0), [1, 1.1, 1.2], atol=3e-3)
     np.testing.assert_allclose(curve["difference"].isel(q=4), 0, atol=3e-3)
     assert curve["off_count"].isel(q=0).values.tolist() == [19, 20, 20]
+    assert curve["q"].units == "nm^-1"
 
 
 def test_a_curve_goes_into_a_table_and_an_image_is_not_lost(cli, corrected):

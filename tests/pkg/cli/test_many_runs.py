@@ -59,7 +59,9 @@ def test_an_error_names_its_run(cli, runs):
 
 
 @pytest.mark.parametrize("command", ["hits", "scan", "scan --pattern none --per-pixel"])
-def test_an_analysis_of_several_runs_equals_their_results_combined(cli, runs, command):
+def test_an_analysis_of_several_runs_equals_their_results_combined(cli, command):
+    small = {"modules": [0, 3], "module_shape": (16, 8), "trains": 16, "rate": 0.1}
+    runs = [tm.testing.write_run(f"r00{n}", run=n, first_train=100 * n, **small) for n in (42, 43)]
     name, *words = command.split()
     cli(name, *folders(runs), *words, *SERIAL, "--plot")
     assert os.path.exists(f"{name}-r0042-r0043.png")

@@ -49,6 +49,16 @@ def test_a_scan_has_its_error_bars():
     np.testing.assert_allclose(lengths, 2 * curve["difference_error"])
 
 
+def test_scans_side_by_side_give_a_curve_for_each_run():
+    scans = {}
+    for run in (41, 42, 43):
+        signal = tm.trains(np.random.default_rng(run).random(16) + 1, rows_per_train=2)
+        scans[run] = kernels.scan(signal, None, np.arange(8.0) // 4, backend="serial")
+    (axes,) = tm.combine(scans, label="run").plot().axes
+    for bars, scan in zip(axes.containers, scans.values(), strict=True):
+        np.testing.assert_allclose(bars.lines[0].get_ydata().astype(float), scan["scan"].difference)
+
+
 def test_a_long_profile_has_a_band_and_a_cake_is_a_map():
     attrs, q = {"combines_as": "kernels.integrate"}, np.linspace(1, 2, 100)
     profile = xarray.Dataset({"intensity": ("q", q), "error": ("q", 0 * q + 0.5)}, {"q": q}, attrs)
