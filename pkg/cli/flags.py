@@ -37,6 +37,7 @@ def flag(
         More for argparse's ``add_argument``. ``names`` are the spellings, if the field's name
         does not tell them.
     """
+    argument["default"] = default
     if default is not None:
         text, default = f"{text} (default: {default})", parse(str(default))
     argument |= {"metavar": metavar, "help": text, "type": parse}

@@ -87,9 +87,7 @@ def _add_flags(parser: argparse.ArgumentParser, kind: type[Command]) -> list[str
                 groups[part.heading] = parser.add_argument_group(part.heading)
             for argument in map(dict, fields.pop(name).metadata["arguments"]):
                 names = argument.pop("names", [spelt(name)])
-                # A flag that is not given is left out, so that the dataclass's default holds.
-                argument |= {"dest": name, "default": argparse.SUPPRESS}
-                groups[part.heading].add_argument(*names, **argument)
+                groups[part.heading].add_argument(*names, dest=name, **argument)
                 spellings += names
                 if not names:
                     operands.append(argument["metavar"] + "..." * ("nargs" in argument))

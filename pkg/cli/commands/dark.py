@@ -35,7 +35,7 @@ class Dark(Placing, Choosing, Running, Saving):
     layout: str | None = flag(
         "NAME", "agipd, dssc, jungfrau, jungfrau-packed, lpd or plain (default: the detector's)"
     )
-    sigmas: float = flag("N", "how far off a bad pixel is", values.positive, default=5)
+    sigmas: float = flag("N", "how far off a bad pixel is", values.positive, default=5.0)
     offset_limits: values.Interval = flag("LOW:HIGH", "of a good pixel, in ADU", values.interval)
     noise_limits: values.Interval = flag("LOW:HIGH", "of a good pixel, in ADU", values.interval)
 

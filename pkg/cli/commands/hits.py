@@ -33,7 +33,7 @@ class Hits(Placing, Following):
     )
 
     threshold: float = flag("X", "above which a pixel is lit", values.number, default=0.7)
-    sigmas: float = flag("N", "how far a hit stands out", values.positive, default=4)
+    sigmas: float = flag("N", "how far a hit stands out", values.positive, default=4.0)
     window: int = flag("N", "the frames it is compared with", values.count, default=200)
     cxi: str | None = flag("FILE", "write the hits' frames to a CXI file", role="output")
     event_list: str | None = flag("FILE", "list that file's frames for CrystFEL", role="output")
