@@ -19,6 +19,7 @@ _FLAGS = {
     r"\b(memory|stage|workers|timeout)=(?=\d)": r"--\1 ",
     r"\b(memory|layout|tolerance|modules|timeout|distance|wavelength|slots)=(?=\W|$)": r"--\1",
     r"\b(sectors|normalise|outliers)=": r"--\1 ",
+    r"\bversion=(?=,)": "--job-version",
     r"\bpulse_ids=": "--pulse-ids",
     r"\bmask_bits=0": "--mask-bits 0",
     r"To pass over those, use source\S+ ids\)\]": "A range of IDs passes over those",

@@ -41,9 +41,10 @@ def follow(command: Following, call: Invocation) -> Answer | None:
         return FollowedWork(analysis.reducers, analysis.source, analysis.finish)
 
     every = 1.0 if command.every is None else command.every
-    results = follow_jobs(
-        make_work, _identity(command), folder, idle=command.idle, every=every, **call.options
-    )
+    identity, options = _identity(command), dict(call.options)
+    if "version" in options:
+        identity["version"] = options.pop("version")
+    results = follow_jobs(make_work, identity, folder, idle=command.idle, every=every, **options)
     answer, show = None, _notebook_figure()
     with contextlib.closing(results):
         for result in results:

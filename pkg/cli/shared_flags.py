@@ -182,11 +182,12 @@ class Running(Command):
     timeout: float | None = flag("SECONDS", "the most that one train may take", values.positive)
     checkpoint: str | None = flag("FILE", "keep the work done, and go on from there", role="output")
     checkpoint_every: float | None = flag("SECONDS", "the time between commits", values.seconds)
+    job_version: str | None = flag("TEXT", "stands for the inputs that a checkpoint cannot see")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.checkpoint_every is not None and not self.checkpoint:
-            raise UsageError("--checkpoint-every needs --checkpoint.")
+        if not self.checkpoint and (self.checkpoint_every, self.job_version) != (None, None):
+            raise UsageError("--checkpoint-every and --job-version need --checkpoint.")
         if self.backend is not None and (self.backend == "dask") != bool(self.scheduler):
             raise UsageError("--backend dask and --scheduler ADDRESS_OR_FILE go together.")
 

@@ -105,6 +105,7 @@ def _options(command: Running, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         "timeout": command.timeout,
         "checkpoint": command.checkpoint,
         "checkpoint_every": command.checkpoint_every,
+        "version": command.job_version,
     }
     return {name: value for name, value in options.items() if value is not None}
 

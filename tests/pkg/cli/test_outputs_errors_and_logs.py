@@ -189,6 +189,14 @@ def test_a_checkpoint_resumes(cli, data):
     cli(*words, "--trains", "1:", ok=False).refused(1, "another job")
 
 
+@pytest.mark.parametrize("more", [[], ["--follow", "--idle", "0"]])
+def test_a_checkpoint_knows_the_version_of_its_job(cli, data, more):
+    words = ["reduce", "a*.h5", "--sum", "--checkpoint", "c", "--backend", "serial", *more]
+    cli(*words, "--job-version", "1")
+    assert cli(*words, "--job-version", "1", "--json").json["report"]["resumed"] == 1
+    cli(*words, "--job-version", "2", ok=False).refused(1, "another job")
+
+
 @pytest.mark.parametrize("method", [None, "forkserver"])
 def test_no_record_is_lost(cli, data, method):
     script("""
