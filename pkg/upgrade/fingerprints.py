@@ -30,13 +30,7 @@ from ..functors.fingerprint.objects import (
 from ..functors.fingerprint.reach import attached_to, library
 from ..functors.fingerprint.texts import array_digest, hashed, plain, stamp
 from ..functors.fingerprint.walk import Walk, _Item
-from ..functors.runtime.declared import (
-    ArrayInParts,
-    Sorted,
-    StandIn,
-    declaration_of,
-    sort_attributes,
-)
+from .declared import ArrayInParts, Sorted, StandIn, declaration_of, sort_attributes
 from .entries.ordered import ORDERED
 from .parameters import PARAMETERS
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...functors.runtime.declared import declare
 from ...kernels.analyses import dark_run, scan_steps, two_time, xpcs
 from ...kernels.export import cxi
 from ...kernels.geometry import rings
+from ..declared import declare
 
 declare(dark_run._Decode, "Decode", "layout")
 declare(dark_run._Cells, "Cells", "found")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...functors.cache import cache, columns
-from ...functors.runtime.declared import declare
+from ..declared import declare
 
 declare(cache.Cache, "Cache")
 declare(columns.Cached, "Cached")

@@ -17,7 +17,7 @@ from ...functors.columns import (
     stored,
 )
 from ...functors.runtime import jit
-from ...functors.runtime.declared import OMITTED, declare
+from ..declared import OMITTED, declare
 
 declare(bundle.Bundle, "Bundle", added="identities", derived="unpaired")
 declare(bundle.Bundle.take, "Bundle.take", "positions")

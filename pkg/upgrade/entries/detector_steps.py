@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...functors.runtime.declared import OMITTED, declare
 from ...kernels import pixels
 from ...kernels.constants import constants, layout
 from ...kernels.steps import (
@@ -19,6 +18,7 @@ from ...kernels.steps import (
     pixel_step,
     regions,
 )
+from ..declared import OMITTED, declare
 from . import folded_tables
 
 

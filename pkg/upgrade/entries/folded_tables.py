@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...functors.runtime.declared import ArrayInParts
 from ...kernels.pixels import Array
 from ...kernels.steps.gain_tables import FittedConstants
+from ..declared import ArrayInParts
 
 
 def folded_gain(constants: FittedConstants, stages: slice) -> ArrayInParts:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from ...functors.runtime.declared import OMITTED, declare
 from ...kernels.geometry import matching
 from ...kernels.steps import azimuthal
+from ..declared import OMITTED, declare
 from .detector_steps import once_bound
 
 declare(

@@ -18,7 +18,7 @@ from ...functors.pulses import (
     per_pulse,
     slots,
 )
-from ...functors.runtime.declared import StandIn, declare
+from ..declared import StandIn, declare
 
 
 def pulses_were_wrong(columns: Iterable[Column]) -> bool:

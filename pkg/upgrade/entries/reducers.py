@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ...functors.runtime.declared import declare
 from ...reducers import (
     base,
     collect,
@@ -16,6 +15,7 @@ from ...reducers import (
     sums,
     top,
 )
+from ..declared import declare
 
 declare(base.Slot, "Slot", "dtype fill kept shape")
 declare(base.Reducer, "Reducer", "by field weights where")

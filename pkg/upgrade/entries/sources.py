@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ...functors.h5 import dataset, live, stack
-from ...functors.runtime.declared import declare
 from ...functors.sources import chunks, join, labelled, memory, packed, pasha, written, zarr
 from ...functors.sources.euxfel import cells, contested, frame_labels, modules
+from ..declared import declare
 
 declare(dataset.NamedDataset, "Part", derived="_link_stamp _reader checks depth learnt owner")
 declare(live.LivePart, "LivePart", derived="dataset only_in")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ...functors import combine, functor
-from ...functors.runtime.declared import declare
 from ...functors.steps import (
     apply,
     apply_frames,
@@ -23,6 +22,7 @@ from ...functors.steps import (
     step,
     traced_rows,
 )
+from ..declared import declare
 
 declare(combine._zipped, "_zipped", "keys")
 declare(functor.Functor, "Functor")

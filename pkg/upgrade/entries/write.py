@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...functors.runtime.declared import declare
 from ...write import write
+from ..declared import declare
 
 declare(write.Write, "Write", options={"_single_file": False}, derived="needs _storage _overwrite")

@@ -11,7 +11,7 @@ from release import cpu
 
 import trainmap as tm
 from trainmap.functors.fingerprint.entries import differences, examine, fingerprint
-from trainmap.functors.runtime.declared import OMITTED, StandIn, declare
+from trainmap.upgrade.declared import OMITTED, StandIn, declare
 from trainmap.upgrade.fingerprints import changes, first_set, old_fingerprint
 from trainmap.upgrade.parameters import PARAMETERS
 
