@@ -220,6 +220,9 @@ class Guard:
             # A handle that this worker has opened. It ends without closing its files.
             self._files += [file for file in opened if file not in self._files]
             uses = [use._replace(kind=Kind.READ) if use.kind is Kind.GROW else use for use in uses]
+        handles = list(value.values()) if is_contents and isinstance(value, dict) else [value]
+        if all(map(_is_read_only_hdf5, handles)):  # What the code changes has been read from them.
+            uses = [use for use in uses if _is_no_part(use, int(is_contents))]
         if rules.is_working_space(uses):
             return
         remedy = _COLLECT
@@ -249,6 +252,15 @@ class Guard:
 
 def _is_writable_hdf5(value: Any) -> bool:
     return is_instance(value, "h5py", "HLObject") and bool(value) and value.file.mode != "r"
+
+
+def _is_read_only_hdf5(value: object) -> bool:
+    return is_instance(value, "h5py", "HLObject") and not _is_writable_hdf5(value)
+
+
+def _is_no_part(use: Use, depth: int) -> bool:
+    """Whether a use is other than a change below so many subscripts."""
+    return use.kind not in rules.CHANGES or len(use.place.keys) <= depth
 
 
 def _uses_at(uses: Sequence[Use], place: Value) -> list[Use]:

@@ -225,31 +225,29 @@ def _watch_contents(reached: Reached, watch_array: ArrayWatcher) -> Callable[[],
 
 def _watch_table(reached: Reached, watch_array: ArrayWatcher) -> Callable[[], bool]:
     """pandas writes to the array of a column, or replaces it."""
+    import pandas
+
     table: Any = reached.value
 
-    def columns() -> list[Array]:
-        each = [table] if table.ndim == 1 else [column for _, column in table.items()]
-        return [column.to_numpy() for column in each]
+    def arrays() -> list[Array]:
+        """Each column's own array, or its hashes where `to_numpy` would convert every value."""
+        columns = [table] if table.ndim == 1 else [column for _, column in table.items()]
+        return [
+            column.to_numpy()
+            if isinstance(column.dtype, np.dtype)
+            else np.array(checksum(pandas.util.hash_pandas_object(column, index=False).to_numpy()))
+            for column in columns
+        ]
 
-    before, again = columns(), columns()
-    # Some types are converted each time, and for those a conversion has to be compared.
-    are_views = list(map(np.may_share_memory, before, again))
-    views = [watch_array(reached, each) for each in itertools.compress(before, are_views)]
-    texts = [
-        None if view else repr(each.tolist()) for each, view in zip(before, are_views, strict=True)
-    ]
-    shape = table.shape
+    shape, before = table.shape, arrays()
+    in_place = [watch_array(reached, array) for array in before if array.ndim]
 
     def has_changed() -> bool:
-        if table.shape != shape or any(changed() for changed in views):
+        if table.shape != shape or any(changed() for changed in in_place):
             return True
-        for old, new, text in zip(before, columns(), texts, strict=True):
-            if text is not None and repr(new.tolist()) != text:
-                return True
-            is_replaced = text is None and not np.may_share_memory(old, new)
-            if is_replaced and checksum(old) != checksum(new):
-                return True
-        return False
+        pairs = zip(before, arrays(), strict=True)
+        replaced = ((old, new) for old, new in pairs if not np.may_share_memory(old, new))
+        return any(checksum(old) != checksum(new) for old, new in replaced)
 
     return has_changed
 

@@ -59,6 +59,7 @@ LOST = [
     ("def make():\n    x = 0\n    def up():\n        nonlocal x\n        x += 1\n    return up\nup = make()", "up()"),
     ("x = pd.DataFrame({'a': np.zeros(12)})", "x.loc[index, 'a'] = 1"),
     ("x = pd.DataFrame({'a': ['a'] * 12})", "x.loc[index, 'a'] = 'b'"),
+    ("x = pd.Series(pd.Categorical(['a', 'b'] * 6))", "x[index] = 'b'"),
     ("x = pd.Series(dtype=float)", "x[index] = 1"),
     ("x = xr.DataArray(np.zeros(12))", "x[index] = 1"),
     ("x = io.StringIO()", "print(index, file=x)"),
@@ -241,6 +242,12 @@ def test_binary_and_hdf5_files_are_refused(tmp_path):
         space = program("", "row = x[index : index + 1]\nrow[0] *= 2\nout[index] = row[0]", x=x)
         tm.map(space["kernel"], FRAMES)
         assert space["out"].all()
+    body = (
+        "if not x:\n    x['f'] = File(path)\nrow = x['f']['x'][:2]\nrow *= 3\nout[index] = row[0]"
+    )
+    space = program("x = {}", body, File=h5py.File, path=tmp_path / "out.h5")
+    tm.map(space["kernel"], FRAMES)
+    assert (space["out"] == 3).all()
 
 
 @pytest.mark.parametrize(
