@@ -113,3 +113,10 @@ class Unpacked(Store):
 
     def files(self) -> tuple[str, ...]:
         return self.store.files()
+
+
+def unpacks(packings: Sequence[Packing], unpack: bool | None) -> bool:
+    """Whether to unpack these arrays. They are unless the user says no."""
+    if unpack not in (None, True, False):
+        raise TypeError(f"unpack must be True or False, not {unpack!r}.")
+    return any(packings) and bool(unpack is None or unpack)

@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import h5py
 
 # These follow the names by which EXtra-data finds each detector's modules.
 _SOURCES = {
@@ -35,3 +41,31 @@ def model_of_component(component: object) -> str | None:
             if base.__name__.startswith(model.upper()):
                 return model
     return None
+
+
+def raw_model(model: str | None, dtype: np.dtype[Any]) -> str | None:
+    """`Field.raw` for a detector's frames. Raw words are uint16, and corrected values are not."""
+    if model is None or dtype.char != "H":
+        return None
+    return model.removesuffix("-parallel")
+
+
+def raw_model_of_path(path: str, dtype: np.dtype[Any]) -> str | None:
+    """`Field.raw` for a dataset of a run's file, or for an array that EXtra-data has named."""
+    found = re.search(r"([^/]+/[^/]+/[^/]+)[/.](image|data)[/.](\w+)$", path)
+    return found and raw_model(model_of_key(found[1], f"{found[2]}.{found[3]}"), dtype)
+
+
+def raw_model_of_dataset(dataset: h5py.Dataset) -> str | None:
+    """The same for an open dataset. A virtual one, as in a CXI file, goes by its first source."""
+    path = dataset.name or ""
+    if dataset.dtype.char == "H" and dataset.is_virtual:
+        properties = dataset.id.get_create_plist()
+        if properties.get_virtual_count():
+            path = properties.get_virtual_dsetname(0)
+    return raw_model_of_path(path, dataset.dtype)
+
+
+def number_in_name(source: str) -> int:
+    """The number of a JUNGFRAU module in the name of its source, such as 3 in ``JNGFR03``."""
+    return int(re.findall(r"\d+", source.partition(":")[0])[-1])
