@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from .columns.field import Name
 from .columns.recipe import record, recorded
 from .columns.source import Kernel, Source, reads_ahead
+from .events.make import events
+from .events.per_frame import per_frame
 from .pulses import choose, per_pulse
 from .pulses.recorded import RecordedFrames
 from .runtime.arrays import Array
@@ -219,6 +221,55 @@ class Functor(Source):
         if isinstance(function, Step):
             return self._derive(functools.partial(build, probe=None), label)
         return self._derive(build, label, probes=True)
+
+    @suggests_options()
+    @recorded
+    def events(
+        self, function: Callable[..., Any], *, field: Name | Sequence[Name] | None = None
+    ) -> Functor:
+        """Turn frames into events, such as photons or peaks, of which a frame has any number.
+
+        Each event has its frame's train, place and pulse ID, and any field with one number for
+        each frame. The source still knows the frames without events: see `per_frame`.
+
+        Parameters
+        ----------
+        function
+            It gets blocks of frames, as in `apply_frames`. It returns a dict of arrays of one
+            length, in which ``"frame"`` is each event's position in the block. A `Step` that acts
+            on modules gets one module at a time.
+        field
+            The field with the frames, or a list of fields, which then arrive as a dict.
+
+        Examples
+        --------
+        >>> def bright(frames):
+        ...     frame, x = np.nonzero(frames > 5)
+        ...     return {"frame": frame, "x": x}
+        >>> frames = tm.trains(np.array([[9, 0, 7], [0, 0, 0], [0, 8, 0]]), rows_per_train=3)
+        >>> found = tm.reduce({"x": tm.Collect("x")}, frames.events(bright))["x"]
+        >>> found["value"].values, found["frame"].values
+        (array([0, 2, 1]), array([0, 0, 2]))
+        """
+        build = functools.partial(events, function=function, field=field)
+        label = f".events({summary(function)})"
+        if isinstance(function, Step):
+            return self._derive(functools.partial(build, probe=None), label)
+        return self._derive(build, label, probes=True)
+
+    @recorded
+    def per_frame(self) -> Functor:
+        """Go back from events to frames, with their ``count`` and the sum of each numeric field.
+
+        A frame without events has 0.
+
+        Examples
+        --------
+        >>> frames = tm.trains(np.array([[2, 0, 1], [0, 0, 0]]), rows_per_train=2)
+        >>> list(kernels.photon_list(frames).select("photons").per_frame())
+        [(0, 0, {'count': array([2, 0]), 'photons': array([3, 0])})]
+        """
+        return self._derive(per_frame, ".per_frame()")
 
     @recorded
     def select(self, *names: Name) -> Self:

@@ -10,7 +10,8 @@ from .column import Column
 
 # "frame" is the place too, but as trainmap's own results give it. EXtra's "pulseIndex" counts the
 # machine's pulses, which a detector that has left frames out no longer does.
-Label = Literal["frame", "pulseIndex", "pulseId"]
+# "event" marks events, and "frameOfEvent" a frame's value that each of its events has been given.
+Label = Literal["frame", "pulseIndex", "pulseId", "event", "frameOfEvent"]
 NO_PLACE = -(2**62)
 
 

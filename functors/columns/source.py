@@ -18,6 +18,7 @@ from ..runtime.versions import Learnt
 from ..runtime.workspace import Scope, Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
+from .events import is_frames_field
 from .field import Field, Name
 
 MOST_STEPS = 64
@@ -196,7 +197,8 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
     @property
     def fields(self) -> dict[Name, Field]:
         """The description of each field. Your own steps run on one train, here, to find it."""
-        return {name: column.field for name, column in self._bound().columns.items()}
+        columns = self._bound().columns
+        return {name: each.field for name, each in columns.items() if not is_frames_field(name)}
 
     @suggests_options()
     def resolve(self, field: Name | None = None) -> Name:

@@ -11,6 +11,7 @@ from ..columns import labels
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection
+from ..columns.events import choosing_frames
 from ..columns.field import Name
 from ..columns.ids import look_up
 from ..columns.keys import Keys, as_keys, find
@@ -24,6 +25,10 @@ from .numbering import NumbersById, identity_of_table
 
 
 def frames(bundle: Bundle, which: ArrayLike | slice, field: Name | None) -> Bundle:
+    return choosing_frames(bundle, field, functools.partial(_frames, which))
+
+
+def _frames(which: ArrayLike | slice, bundle: Bundle, field: Name | None) -> Bundle:
     is_labelled = labels.is_xarray(which) or labels.row_labels(which)
     if is_labelled and not frames_unknown(bundle, field):
         return _labelled_frames(bundle, framed(bundle, field), which)

@@ -15,6 +15,7 @@ from ..columns.frames import Traced, identity_of, same_frames
 from ..columns.identity import Identity
 from ..columns.reindex import flags
 from ..errors import DataError, near_matches
+from ..events.join import frames_to_pair, with_their_events
 from ..runtime.arrays import Array
 from ..steps.apply import gated
 from ..steps.fields import FLAG
@@ -36,8 +37,15 @@ def join_pulses(
 ) -> tuple[Mapping[str, Bundle], dict[str, int]]:
     """The bundles with their frames paired, and how many frames of each have no partner.
 
-    Without `on`, only rows that came with labels are paired.
+    Without `on`, only rows that came with labels are paired. Events go with their frames.
     """
+    paired, unpaired = _join_frames(frames_to_pair(bundles), how, on, slots)
+    return with_their_events(paired, bundles), unpaired
+
+
+def _join_frames(
+    bundles: Mapping[str, Bundle], how: str, on: On | None, slots: SlotsOfSources | None
+) -> tuple[Mapping[str, Bundle], dict[str, int]]:
     if on is not None:
         bundles = _with_pulses_as_rows(bundles, on, slots)
     elif not any(each.labelled_by for b in bundles.values() for each in b.identities.values()):

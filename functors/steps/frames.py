@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
+from ..columns.events import choosing_frames
 from ..columns.field import Name
 from ..columns.frames import (
     frame_pulse_ids,
@@ -63,10 +64,13 @@ def with_places(bundle: Bundle, name: str, field: Name | None) -> Bundle:
     places = real_places_of(bundle, frames, "with_places()")
     column = bundle.column(frames)
     if column.counts is None:  # A train that a step has dropped must not come back as its places.
-        places = Drop(WhenRead(functools.partial(_has_no_rows, column), [column], FLAG)).apply(
-            places
-        )
+        places = without_dropped(places, column)
     return add_field(bundle, name, places, "Give with_places() another name.", like=frames)
+
+
+def without_dropped(labels: Column, frames: Column) -> Column:
+    """Labels that are known ahead, but only for the trains in which `frames` turns out any rows."""
+    return Drop(WhenRead(functools.partial(_has_no_rows, frames), [frames], FLAG)).apply(labels)
 
 
 def _has_no_rows(column: Column, selection: Selection) -> Values:
@@ -169,6 +173,10 @@ def _in_cycle_of_made_rows(ids: Array, flags: Array, selection: Selection, count
 
 
 def pulses(bundle: Bundle, pulse_ids: ArrayLike | slice, field: Name | None) -> Bundle:
+    return choosing_frames(bundle, field, functools.partial(_pulses, pulse_ids))
+
+
+def _pulses(pulse_ids: ArrayLike | slice, bundle: Bundle, field: Name | None) -> Bundle:
     if frames_unknown(bundle, field):
         return bundle
     name = framed(bundle, field)

@@ -12,6 +12,7 @@ import numpy as np
 from ..functors.columns.align import check_pair
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, crop, sharing_regions
+from ..functors.columns.events import HIT_INDEX, check_same_rows, hit_index_of, is_event
 from ..functors.columns.field import Name, Region
 from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
 from ..functors.runtime.arrays import Array, unknown
@@ -66,6 +67,8 @@ class Feed:
             pulse_ids = pulse_ids_of(bundle, field) if key == PULSE_ID else None
             if pulse_ids is not None:
                 others[key] = pulse_ids
+            elif key == HIT_INDEX:
+                others |= {key: hit_index_of(bundle, field)} if is_event(bundle, field) else {}
             elif found is not None and has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
         for key, grouping in reducer._labels_beside.items():
@@ -76,6 +79,8 @@ class Feed:
         feed = cls(
             name, reducer, bundle.ids, values, labels, where, pixels, weights, others, frames
         )
+        named = [reducer.where, reducer.weights, *reducer.needs, *(each.name for each in labels)]
+        check_same_rows(bundle, field, named)
         for other, column in feed.sides:
             check_pair(values, column, bundle.ids, (field, other))
         return feed

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..functors.columns.events import HIT_INDEX
 from ..functors.columns.field import Field, Name
 from ..functors.runtime.arrays import is_masked
 from ..functors.runtime.public import suggests_options
@@ -23,6 +26,7 @@ class Collect(Reducer):
 
     A train may have any number of rows. Where it may have several, the coordinate ``frame`` is
     each row's place in its train as recorded, and ``pulseId`` comes along if the source has it.
+    Events have those of their frame, and ``hitIndex``, their number within it.
     Masked integers turn the values into floats with NaN.
 
     Parameters
@@ -44,18 +48,29 @@ class Collect(Reducer):
     """
 
     per_row = True
-    wants = ("pulseId",)
+    wants = ("pulseId", HIT_INDEX)
+    _of_events = False
     _outputs = ExpectedOutputs(("value",))
 
     def __init__(self, field: Name = "data", by: Any = None, *, where: Name | None = None) -> None:
         super().__init__(field, by, where=where)
 
+    def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
+        if HIT_INDEX not in beside:
+            return self
+        bound = copy.copy(self)
+        bound._of_events = True
+        return bound
+
     def state(self, field: Field) -> dict[str, Slot]:
         slots = {"value": Slot(field.shape, field.dtype, kept=True)}
+        if self._of_events:
+            slots[HIT_INDEX] = Slot((), np.int64, kept=True)
         return slots | ({"pulseId": Slot((), np.int64, kept=True)} if field.framed else {})
 
     def update(self, state: Arrays, batch: Batch) -> Arrays:
-        return {"value": batch.masked(), "pulseId": pulse_ids(batch)}
+        kept = {"value": batch.masked(), "pulseId": pulse_ids(batch)}
+        return kept | ({HIT_INDEX: batch.beside[HIT_INDEX]} if self._of_events else {})
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         if about.field.framed and (outputs["frame"] < 0).any():
@@ -67,6 +82,8 @@ class Collect(Reducer):
             coords["frame"] = outputs["frame"]
             if (outputs["pulseId"] >= 0).any():
                 coords["pulseId"] = outputs["pulseId"]
+        if self._of_events:
+            coords[HIT_INDEX] = outputs[HIT_INDEX]
         coords |= {name: labels[outputs["group"]] for name, labels in about.groups.items()}
         value = outputs["value"]
         if is_masked(value):

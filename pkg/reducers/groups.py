@@ -13,6 +13,7 @@ import numpy as np
 
 from ..functors.columns.bundle import Bundle, cut, train_bytes
 from ..functors.columns.column import Column, Mapped, Selection, walk
+from ..functors.columns.events import as_frames, for_each_event, frames_of, is_event
 from ..functors.columns.field import Field, Name
 from ..functors.columns.foreign import comes_from
 from ..functors.columns.frames import Places, noted_places_of, without_drops
@@ -336,6 +337,9 @@ class Pattern(Grouping):
 
     def _column(self, bundle: Bundle, lead: Column, cycle: Array) -> Column:
         name = next((name for name, column in bundle.columns.items() if column is lead), None)
+        if name is not None and is_event(bundle, name):
+            frames = bundle.columns[frames_of(bundle, name)]
+            return for_each_event(bundle, name, self.labels(as_frames(bundle), frames).column)
         places: Column | None = None
         if name is not None and self.pulse_ids is not None:
             listed = as_keys(as_ids(self.pulse_ids))

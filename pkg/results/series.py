@@ -32,6 +32,10 @@ def as_series(dataset: xarray.Dataset, name: object, variable: str | None) -> pa
         if "frame" not in values.coords or by_id.duplicated().sum() <= index.duplicated().sum():
             index = by_id
     series = pandas.Series(values.values, index, name=name, copy=True)
+    if "hitIndex" in values.coords:
+        levels = [index.get_level_values(level) for level in index.names]
+        hits = pandas.Index(values["hitIndex"].values, name="hitIndex")
+        series.index = pandas.MultiIndex.from_arrays([*levels, hits])
     if "units" in values.attrs:
         series.attrs["units"] = values.attrs["units"]
     return series
