@@ -11,7 +11,7 @@ import contextlib
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Container, Generator, Iterator
 from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
@@ -27,7 +27,8 @@ class Scope:
     """The surroundings of the kernels and steps in one worker.
 
     `key` identifies the train and the function that are running, and is None between trains.
-    `tallies` holds what steps have counted for the report.
+    `tallies` holds what steps have counted for the report. `repeated` holds the columns whose
+    pixels are counted elsewhere, as when several regions each run a step on the whole frame.
     """
 
     def __init__(self, seed: int = 0, worker: int = 0) -> None:
@@ -35,7 +36,17 @@ class Scope:
         self.worker = worker
         self.key: tuple[object, ...] | None = None
         self.tallies: collections.Counter[str] = collections.Counter()
+        self.repeated: Container[object] = ()
+        self._set_aside: list[collections.Counter[str]] = []
         self._drawn: tuple[object, np.random.Generator] | None = None
+
+    def pause_tallies(self, block: object = None) -> None:
+        """Throw away what is counted until `resume_tallies`. Both can serve as a program's ops."""
+        self._set_aside.append(self.tallies)
+        self.tallies = collections.Counter()
+
+    def resume_tallies(self, block: object = None) -> None:
+        self.tallies = self._set_aside.pop()
 
     def enter(self, index: int, key: tuple[object, ...] | None) -> None:
         """Note that work begins on the train at `index` of the outermost source."""
