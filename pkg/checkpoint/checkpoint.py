@@ -74,7 +74,7 @@ class Checkpoint(Observer):
             return None
         if "begun_by" in self._first:
             return list(upgrade("checkpoints").feeds_of_version_1(reducers, bundle))
-        lanes = [lane for each in self._passes or () for lane in each.streams]
+        lanes = [lane for each in self._passes or () for lane in each.lanes]
         if bundle.dropped is not None and all(lane.counts is None for lane in lanes):
             # The plan was made without running the filters ahead.
             return [Feed.of(name, reducer, bundle) for name, reducer in reducers.items()]

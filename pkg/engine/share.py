@@ -89,35 +89,35 @@ class ReduceJob(Job):
                 for region in _regions_of(within, share, number)
             }
             bad: set[int] = set()
-            for stream in within.streams:
-                self._run_stream(task, worker, stream, intakes, writers, bad)
+            for lane in within.lanes:
+                self._run_lane(task, worker, lane, intakes, writers, bad)
             if bad:
                 return None
             worker.begin()
             parts = [(key[0], self._part(within, *key, each)) for key, each in intakes.items()]
             return Made(parts, dict(worker.tallies), opened)
 
-    def _run_stream(
+    def _run_lane(
         self,
         task: Task,
         worker: Worker,
-        stream: Lane,
+        lane: Lane,
         intakes: Mapping[tuple[int, int], Intake],
         writers: Mapping[int, ShareWriter],
         bad: set[int],
     ) -> None:
         share = self.plan.shares[task.number]
         within = self.plan.passes[share.pass_number]
-        in_turns = [number for number in stream.feeds if number not in stream.gathered]
+        in_turns = [number for number in lane.feeds if number not in lane.gathered]
         turns = [
             [intakes[number, region] for number in in_turns]
             for region in within.regions_in(share.region_set)
         ]
-        gathered = [intakes[number, 0] for number in stream.gathered]
-        feeds = [self.censuses[number].feed for number in stream.feeds]
+        gathered = [intakes[number, 0] for number in lane.gathered]
+        feeds = [self.censuses[number].feed for number in lane.feeds]
         opaque = any(feed.values.traits.opaque for feed in feeds)
-        windows = Windows(within, stream, share.range, opaque)
-        pipeline = Pipeline(stream, windows, turns, gathered, worker)
+        windows = Windows(within, lane, share.range, opaque)
+        pipeline = Pipeline(lane, windows, turns, gathered, worker)
 
         def work(window: Selection) -> None:
             pipeline.run(window)
@@ -131,11 +131,11 @@ class ReduceJob(Job):
             tallies = collections.Counter(worker.tallies)
             spare = [[_spare(intake) for intake in turn] for turn in turns]
             small = [*map(_spare, gathered)]
-            Pipeline(stream, windows, spare, small, worker).run(train)
+            Pipeline(lane, windows, spare, small, worker).run(train)
             self._report_dropped(train, worker)
             worker.tallies = tallies
 
-        hinted = self._hinted(within, share, stream)
+        hinted = self._hinted(within, share, lane)
         for window in windows.each(task.skip, worker, hinted):
             # After a skip the share will run again, but it goes on to find all the bad trains.
             if bad:
@@ -153,12 +153,12 @@ class ReduceJob(Job):
             if len(positions):
                 worker.emit(Dropped(positions.tolist()))
 
-    def _hinted(self, within: Pass, share: Share, stream: Lane) -> list[Column]:
+    def _hinted(self, within: Pass, share: Share, lane: Lane) -> list[Column]:
         """The columns of all that the share reads, unless it goes through several modules."""
-        if stream.modules > 1:
+        if lane.modules > 1:
             return []
         hull = _hull([within.regions[at] for at in within.regions_in(share.region_set)])
-        feeds = [self.censuses[number].feed for number in stream.feeds]
+        feeds = [self.censuses[number].feed for number in lane.feeds]
         return list(dict.fromkeys(feed.narrow(hull).values for feed in feeds))
 
     @functools.cached_property

@@ -25,11 +25,11 @@ _Rows = tuple[Array, Array | None]
 
 
 class Windows:
-    """The rows that one stream takes from one range of a pass."""
+    """The rows that one lane takes from one range of a pass."""
 
-    def __init__(self, within: Pass, stream: Lane, range_number: int, opaque: bool) -> None:
+    def __init__(self, within: Pass, lane: Lane, range_number: int, opaque: bool) -> None:
         self._pass = within
-        self._stream = stream
+        self._lane = lane
         self._range = range_number
         self._trains = within.trains_of(range_number)
         self._most_trains = _OPAQUE_TRAINS if opaque else BLOCK_ROWS
@@ -38,8 +38,8 @@ class Windows:
     def scattered(self) -> bool:
         """Whether the reads jump about in a file, which defeats the system's read-ahead."""
         within = self._pass
-        in_pieces = len(within.regions) > 1 and not self._stream.modules
-        return within.code is not None or self._stream.wanted is not None or in_pieces
+        in_pieces = len(within.regions) > 1 and not self._lane.modules
+        return within.code is not None or self._lane.wanted is not None or in_pieces
 
     def each(
         self, skip: Collection[int], scope: Scope, hinted: Sequence[Column]
@@ -49,7 +49,7 @@ class Windows:
         if not hinted or not self.scattered:
             yield from windows
             return
-        at_once = max(_HINTED_BLOCKS // self._stream.window_blocks, 1)
+        at_once = max(_HINTED_BLOCKS // self._lane.window_blocks, 1)
         ready: collections.deque[Selection] = collections.deque()
         while coming := list(itertools.islice(windows, at_once)):
             hint = _joined(coming)
@@ -72,14 +72,14 @@ class Windows:
 
     def _cut(self, rows: Selection) -> list[slice]:
         """Runs of entries that are each one window long."""
-        stream = self._stream
+        lane = self._lane
         if rows.row is None:
-            window_bytes = stream.window_blocks * stream.block_bytes
-            return cut(stream.costs[rows.index], window_bytes, self._most_trains)
-        return blocks_of(len(rows), stream.window_blocks * stream.block_rows)
+            window_bytes = lane.window_blocks * lane.block_bytes
+            return cut(lane.costs[rows.index], window_bytes, self._most_trains)
+        return blocks_of(len(rows), lane.window_blocks * lane.block_rows)
 
     def _listed(self) -> Iterator[_Rows]:
-        counts, trains = self._stream.counts, self._trains
+        counts, trains = self._lane.counts, self._trains
         if counts is None:
             yield np.arange(trains.start, trains.stop), None
         elif self._pass.code is None:
@@ -92,14 +92,14 @@ class Windows:
 
     def _in_order(self, counts: Array) -> Iterator[_Rows]:
         """Whole trains if each fits in a block and is wanted whole, and else single rows."""
-        stream, trains = self._stream, self._trains
+        lane, trains = self._lane, self._trains
         index = trains.start + counts[trains.start : trains.stop].nonzero()[0]
-        exact_blocks = stream.window_blocks > 1
-        fits = counts[index].max(initial=0) <= stream.block_rows
-        if fits and stream.wanted is None and not exact_blocks:
+        exact_blocks = lane.window_blocks > 1
+        fits = counts[index].max(initial=0) <= lane.block_rows
+        if fits and lane.wanted is None and not exact_blocks:
             yield index, None
             return
-        window_rows = stream.window_blocks * stream.block_rows
+        window_rows = lane.window_blocks * lane.block_rows
         listed = window_rows if exact_blocks else max(window_rows, _FEWEST_LISTED)
         for part in cut(counts[index], listed):
             train, row = expand(counts[index[part]])
@@ -108,7 +108,7 @@ class Windows:
     def _by_group(self, trains: range, code: Array) -> tuple[Array, Array]:
         """The rows of the share's groups in these trains, group after group."""
         groups = self._pass.groups_of(self._range)
-        firsts = self._stream.first_rows[trains.start : trains.stop + 1]
+        firsts = self._lane.first_rows[trains.start : trains.stop + 1]
         own = code[firsts[0] : firsts[-1]]
         places = ((own >= groups.start) & (own < groups.stop)).nonzero()[0]
         numbers = firsts[0] + places[np.argsort(own[places], kind="stable")]
@@ -116,9 +116,9 @@ class Windows:
         return self._wanted(trains.start + train, numbers - firsts[train])
 
     def _wanted(self, index: Array, row: Array) -> tuple[Array, Array]:
-        if self._stream.wanted is None:
+        if self._lane.wanted is None:
             return index, row
-        keep = self._stream.wanted[self._stream.first_rows[index] + row]
+        keep = self._lane.wanted[self._lane.first_rows[index] + row]
         return index[keep], row[keep]
 
 

@@ -27,7 +27,7 @@ _MOST_WINDOW_ROWS = 1 << 14
 
 
 def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
-    """The pass with its streams, and with its rows cut into about this many sets of regions."""
+    """The pass with its lanes, and with its rows cut into about this many sets of regions."""
     groups = _with_the_same_rows(work)
     by_module = _module_turns(work) if len(groups) == 1 and region_sets == 1 else None
     if by_module is not None:
@@ -47,8 +47,8 @@ def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
     cut = dataclasses.replace(
         draft, regions=regions, region_bounds=bounds, times_read=times, decoded_bytes=decoded
     )
-    streams = [_stream(work.only(group), cut, part, by_module is not None) for group in groups]
-    return dataclasses.replace(cut, streams=tuple(streams))
+    lanes = [_lane(work.only(group), cut, part, by_module is not None) for group in groups]
+    return dataclasses.replace(cut, lanes=tuple(lanes))
 
 
 def _with_the_same_rows(work: Work) -> list[list[int]]:
@@ -150,7 +150,7 @@ def _modules(work: Work) -> int:
     return max([1, *(len(call.field.modules or [0]) for call in sums)])
 
 
-def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
+def _lane(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
     """`part` is how much of a row's bytes is worked on at once."""
     tuning, counts, costs = work.tuning, work.counts, _costs(work)
     rows = 1 if counts is None else max(int(counts.sum()), 1)
@@ -158,7 +158,7 @@ def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
     block_rows = min(max(round(tuning.block_bytes / row_bytes), 1), BLOCK_ROWS)
     if block_rows > 2:
         block_rows = 4 * round(block_rows / 4)  # Sums take four rows at a time.
-    stream = Lane(
+    lane = Lane(
         feeds=tuple(work.censuses),
         counts=counts,
         costs=costs,
@@ -167,7 +167,7 @@ def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
         wanted=work.wanted,
     )
     if not _sets_up_ahead(work) or (block_rows > _FEW_ROWS and len(within.regions) == 1):
-        return stream
+        return lane
     gathered = _gathered(work) if by_module or len(within.regions) == 1 else []
     # Sums are kept beside the outputs that are made of them, so each value counts several times.
     small = 4 * sum(column.field.nbytes for column in work.only(gathered).columns)
@@ -178,7 +178,7 @@ def _stream(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
             size = _HINTED_WINDOW_BYTES * within.region_sets // len(within.regions)
         window = min(window, int(size / row_bytes))
     return dataclasses.replace(
-        stream,
+        lane,
         window_blocks=max(math.ceil(window / block_rows), 2),
         gathered=tuple(gathered),
         modules=_modules(work) if by_module else 0,

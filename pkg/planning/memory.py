@@ -138,7 +138,7 @@ class Budget:
 
     def _work(self, within: Pass) -> Work:
         censuses = {number: self.censuses[number] for number in sorted(within.feeds)}
-        return Work(censuses, self.tuning, self.drops, within.streams[0].wanted)
+        return Work(censuses, self.tuning, self.drops, within.lanes[0].wanted)
 
     def _in_caller(self, passes: Sequence[Pass]) -> int:
         """The labels and the results, and the merged states with what it takes to finish them."""
@@ -165,7 +165,7 @@ class Budget:
                 sent += part * int(groups.max(initial=0)) * census.group_output_bytes
             else:
                 sent += state  # The caller gets a copy while the worker still has its own.
-        buffers = max(_buffers(stream, within, work) for stream in within.streams)
+        buffers = max(_buffers(lane, within, work) for lane in within.lanes)
         decoding = 3 * work.chunks.largest  # Compressed, inflated and unshuffled.
         decoded = within.decoded_bytes
         if not decoded and any(column.traits.multi_row_chunks for column in work.columns):
@@ -281,32 +281,32 @@ def _pixels(region: Region | None) -> int:
     return math.prod(len(axis) for axis in region or () if isinstance(axis, range))
 
 
-def _buffers(stream: Lane, within: Pass, work: Work) -> int:
-    """The bytes that a worker holds to go through a stream, besides the states."""
+def _buffers(lane: Lane, within: Pass, work: Work) -> int:
+    """The bytes that a worker holds to go through a lane, besides the states."""
     part = min(within.times_read / len(within.regions), 1.0)
-    if stream.modules:
-        part = 1 / stream.modules
-    rows = work.only(stream.feeds).rows
+    if lane.modules:
+        part = 1 / lane.modules
+    rows = work.only(lane.feeds).rows
     total_rows = max(int(rows.sum()), 1)
-    least_rows = 1 if stream.counts is None else np.maximum(stream.counts, 1)
-    least = int((stream.costs // least_rows).max(initial=0))
-    block = min(max(least, stream.block_bytes), int(stream.costs.sum()))
-    in_hand = math.ceil(total_rows * block / max(int(stream.costs.sum()), 1)) * stream.window_blocks
+    least_rows = 1 if lane.counts is None else np.maximum(lane.counts, 1)
+    least = int((lane.costs // least_rows).max(initial=0))
+    block = min(max(least, lane.block_bytes), int(lane.costs.sum()))
+    in_hand = math.ceil(total_rows * block / max(int(lane.costs.sum()), 1)) * lane.window_blocks
     share_rows = int(within.rows_in_ranges(rows).max(initial=0))
     in_hand = min(in_hand, share_rows)
-    gathered = sum(column.field.nbytes for column in work.only(stream.gathered).columns)
+    gathered = sum(column.field.nbytes for column in work.only(lane.gathered).columns)
     return math.ceil(_BUFFERS * block * part) + in_hand * (_INDEX_BYTES + 4 * gathered)
 
 
 def _without(within: Pass, feed: int) -> Pass:
     """The same shares and blocks, for one reducer less."""
-    streams = [
+    lanes = [
         dataclasses.replace(
-            stream,
-            feeds=tuple(number for number in stream.feeds if number != feed),
-            gathered=tuple(number for number in stream.gathered if number != feed),
+            lane,
+            feeds=tuple(number for number in lane.feeds if number != feed),
+            gathered=tuple(number for number in lane.gathered if number != feed),
         )
-        for stream in within.streams
+        for lane in within.lanes
     ]
-    kept = tuple(stream for stream in streams if stream.feeds)
-    return dataclasses.replace(within, streams=kept, owned=within.owned - {feed})
+    kept = tuple(lane for lane in lanes if lane.feeds)
+    return dataclasses.replace(within, lanes=kept, owned=within.owned - {feed})

@@ -15,6 +15,8 @@ from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
 
+_LANES_KEY = "streams"  # In checkpoints.
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Lane:
@@ -79,7 +81,7 @@ class Pass:
         Who proposed the pass, what it is cut by, and why it won.
     """
 
-    streams: tuple[Lane, ...]
+    lanes: tuple[Lane, ...]
     owned: frozenset[int] = frozenset()
     train_bounds: Array
     group_bounds: Array | None = None
@@ -95,11 +97,11 @@ class Pass:
 
     @property
     def feeds(self) -> list[int]:
-        return [feed for stream in self.streams for feed in stream.feeds]
+        return [feed for lane in self.lanes for feed in lane.feeds]
 
     @property
     def gathered(self) -> list[int]:
-        return [feed for stream in self.streams for feed in stream.gathered]
+        return [feed for lane in self.lanes for feed in lane.gathered]
 
     @property
     def group_runs(self) -> int:
@@ -149,8 +151,9 @@ class Pass:
             None if region is None else [_plain_axis(axis) for axis in region]
             for region in self.regions
         ]
-        streams = [_fields(stream) for stream in self.streams]
-        return _fields(self) | {"streams": streams, "owned": sorted(self.owned), "regions": regions}
+        plain = _fields(self) | {"owned": sorted(self.owned), "regions": regions}
+        plain[_LANES_KEY] = [_fields(lane) for lane in plain.pop("lanes")]
+        return plain
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Pass:
@@ -158,9 +161,9 @@ class Pass:
             None if region is None else tuple(range(*axis) for axis in region)
             for region in plain["regions"]
         )
-        streams = tuple(Lane(**stream) for stream in plain["streams"])
-        own = {"streams": streams, "owned": frozenset(plain["owned"]), "regions": regions}
-        return cls(**{**plain, **own})
+        fields = {**plain, "owned": frozenset(plain["owned"]), "regions": regions}
+        lanes = tuple(Lane(**lane) for lane in fields.pop(_LANES_KEY))
+        return cls(lanes=lanes, **fields)
 
 
 def _fields(value: Lane | Pass) -> dict[str, Any]:
@@ -242,7 +245,7 @@ class Plan:
             line = f"  pass {number}: {names}; {_counted(each.ranges, 'share')} by {each.by}"
             if each.region_sets > 1:
                 line += f" × {each.region_sets} regions"
-            if (modules := max(stream.modules for stream in each.streams)) > 1:
+            if (modules := max(lane.modules for lane in each.lanes)) > 1:
                 line += f", each through {modules} modules in turn"
             lines += [line, f"    why: {each.reason}"]
         return "\n".join(lines)

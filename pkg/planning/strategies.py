@@ -36,7 +36,7 @@ def by_train(work: Work, labeller: Labeller) -> list[Pass]:
     ranges = count_shares(states, work)
     if work.ordered:
         ranges = min(ranges, _MOST_PARTS)
-    draft = Pass(streams=(), train_bounds=_train_bounds(work, ranges), strategy="by_train")
+    draft = Pass(lanes=(), train_bounds=_train_bounds(work, ranges), strategy="by_train")
     return [laid_out(work, draft, 1)]
 
 
@@ -64,7 +64,7 @@ def by_region(work: Work, labeller: Labeller) -> list[Pass]:
         bounds = _train_bounds(work, 1 if keeps_much else max(ranges, 1))
         owned = frozenset(work.censuses if len(bounds) <= 2 else ())
         by = "region" if owned else "train"
-        draft = Pass(streams=(), owned=owned, train_bounds=bounds, strategy="by_region", by=by)
+        draft = Pass(lanes=(), owned=owned, train_bounds=bounds, strategy="by_region", by=by)
         proposals.append(laid_out(work, draft, count))
     return proposals
 
@@ -139,7 +139,7 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
         runs = min(runs, max(4, math.ceil(held / sets / (32 * tuning.large_state))))
     runs = tuning.ranges or max(runs, 1)
     draft = Pass(
-        streams=(),
+        lanes=(),
         owned=frozenset(owned),
         train_bounds=np.array([0, work.trains]),
         group_bounds=_group_bounds(owner.code, owner.groups, runs),
@@ -160,7 +160,7 @@ def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> Pass:
     most_runs = max(groups // work.least_groups_together, 1)
     runs = min(math.ceil(ranges / full_windows), most_runs)
     draft = Pass(
-        streams=(),
+        lanes=(),
         train_bounds=_train_bounds(work, max(round(ranges / runs), 1)),
         group_bounds=_group_bounds(code, groups, runs),
         code=code,

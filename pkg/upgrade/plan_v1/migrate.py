@@ -46,7 +46,7 @@ def _migrated(old: sizes.OldPass, censuses: Sequence[Census], drops: bool) -> Pa
         train_bounds = np.array([0, len(censuses[0].rows)])
         code, group_bounds = _as_groups(old, old.order, censuses)
     return Pass(
-        streams=tuple(_stream(stream, old, censuses, drops) for stream in old.streams),
+        lanes=tuple(_lane(lane, old, censuses, drops) for lane in old.streams),
         owned=old.owned,
         train_bounds=train_bounds,
         group_bounds=group_bounds,
@@ -73,7 +73,7 @@ def _as_groups(old: sizes.OldPass, order: Array, censuses: Sequence[Census]) -> 
     return code, old.bounds
 
 
-def _stream(
+def _lane(
     old: sizes.OldLane, within: sizes.OldPass, censuses: Sequence[Census], drops: bool
 ) -> Lane:
     """A reducer's bits may depend on its batches, so they are cut as they were."""
