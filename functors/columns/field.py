@@ -41,6 +41,13 @@ class Field:
         detector in a European XFEL run. The layout of raw data follows from it. With
         ``"lpd-parallel"`` a train holds all its frames in each gain stage in turn, and the field
         ``gainStage`` has each frame's stage.
+    raw
+        The type of detector whose raw words these are, with their offsets and gain stages. Steps
+        that expect photons refuse them.
+    overflows
+        Whether a NaN may be a pixel that is too bright for its constants, and so counts as lit.
+    module_sources
+        The source of each module that the run has of this detector, by module number.
     bad_pixels
         Flags of the row's shape for the pixels that the file itself calls bad, as in an EIGER's
         ``pixel_mask``. The steps of ``kernels`` leave them out.
@@ -70,6 +77,9 @@ class Field:
     padding: float | None = None
     beamlines: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     crops: tuple[Crop, ...] | None = dataclasses.field(default=(), repr=False)
+    raw: str | None = dataclasses.field(default=None, repr=False)
+    overflows: bool = dataclasses.field(default=False, repr=False)
+    module_sources: Mapping[int, str] = dataclasses.field(default_factory=dict, repr=False)
 
     @property
     def size(self) -> int:

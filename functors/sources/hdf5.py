@@ -33,8 +33,10 @@ from ..runtime.public import suggests_options
 from ..runtime.versions import ABSENT, Learnt, Stamp, digest
 from ..runtime.workspace import Workspace
 from . import swissfel
+from .euxfel.models import raw_model_of_dataset
+from .grids import by_point, grid_of
 from .limits import check_rows, check_shapes
-from .packed import Packing, Unpacked, packing_of, wants_unpacking
+from .packed import Packing, Unpacked, packing_of, unpacks
 from .written import output_in, written
 
 if TYPE_CHECKING:
@@ -78,8 +80,7 @@ def hdf5(
         frame axis. Among several datasets, one with a row for each train has none.
     unpack
         For datasets with the attributes ``scale_factor``, ``add_offset``, ``_FillValue`` or
-        ``missing_value``: True gives the values that xarray gives, and False the stored ones. By
-        default the stored ones come with a warning.
+        ``missing_value``: False gives the stored values, instead of those that xarray gives.
 
     Examples
     --------
@@ -200,6 +201,8 @@ def from_dataset(
             [_packing(dataset)],
             False,
             bad_pixels(dataset.file, dataset),
+            raw_model_of_dataset(dataset),
+            grid_of(dataset.file, dataset.name) if dataset.name else (),
         )
         if part.on_disk:
             _learn_meaning(part, dataset.file, dataset)
@@ -280,6 +283,8 @@ class _Series:
     packings: list[Packing]
     indirect: bool  # Whether a file's rows lie in another file.
     bad_pixels: Array | None
+    raw: str | None
+    grid: tuple[int, ...]  # The points of a scan in each row.
 
     @classmethod
     def of(cls, paths: list[str], name: str | None) -> _Series:
@@ -296,6 +301,7 @@ class _Series:
                         packings.append(_packing(dataset))
                         _learn_meaning(part, file, dataset)
                         indirect |= dataset.is_virtual or dataset.file.filename != file.filename
+                    raw, grid = raw_model_of_dataset(dataset), grid_of(file, part.name)
                     own = bad_pixels(file, dataset)
                     _learn_mask(parts[-1], file, own)
                     if own is not None:
@@ -309,13 +315,12 @@ class _Series:
             listed = ", but ".join(f"{part} is in {unit}" for unit, part in list(units.items())[:2])
             raise DataError(f"{listed}. Open files with different units separately.")
         stack = Stack([part for group in parts for part in group])
-        return cls(stack, parts, next(iter(units), None), packings, indirect, bad)
+        return cls(stack, parts, next(iter(units), None), packings, indirect, bad, raw, grid)
 
     def store(self, unpack: bool | None) -> tuple[Store, np.dtype[np.generic]]:
         """The store that gives the field's values, and their type."""
         stack = self.stack
-        packings = dict(zip(map(str, stack.parts), self.packings, strict=True))
-        if not wants_unpacking(packings, unpack, "tm.hdf5"):
+        if not unpacks(self.packings, unpack):
             return stack, stack.dtype
         unpacked = Unpacked(stack, stack.dtype, stack.lengths, self.packings)
         return unpacked, unpacked.dtype
@@ -459,6 +464,7 @@ def _bundle(
 
     if id_ends is not None:
         check_in_step(id_ends, "The dataset of train IDs")
+    grid = max((series.grid for series in fields.values()), key=len)
     columns: dict[Name, Column] = {}
     for key, series in fields.items():
         check_in_step(series.ends, series.parts[0][0].name)
@@ -470,7 +476,8 @@ def _bundle(
             own is not None,
             units=series.units,
             bad_pixels=series.bad_pixels,
+            raw=series.raw,
         )
         own = ones if own is None else own
-        columns[key] = Stored(store, field, starts(own), own)
+        columns[key] = by_point(Stored(store, field, starts(own), own), grid)
     return Bundle(ids, columns, "bare" if bare else "dict")

@@ -24,6 +24,7 @@ from ..columns.stored import array_column
 from ..pulses.numbering import identity_of_table
 from ..runtime.arrays import Array, starts
 from .by_run import names_runs
+from .euxfel.models import raw_model, raw_model_of_path
 from .memory import array_bundle
 
 # What EXtra-data calls the axes of a detector's frames within a train. LPD may have two of them.
@@ -43,6 +44,7 @@ class _Labelled(Column):
             units=labelled.attrs.get("units"),
             dims=dims,
             coords={dim: labelled[dim].values for dim in dims if dim in labelled.coords},
+            raw=_raw_model(labelled),
         )
         plain = array_column(labelled.values, counts, field)
         super().__init__(field, plain.counts, [plain])
@@ -60,6 +62,13 @@ class _Labelled(Column):
 
     def narrow(self, region: Region) -> Column:
         return self.inputs[0].narrow(region)
+
+
+def _raw_model(labelled: Labelled) -> str | None:
+    """EXtra-data names an array after its key, and AGIPD's axis of planes ``data_gain``."""
+    if labelled.sizes.get("data_gain") == 2:
+        return raw_model("agipd", labelled.dtype)
+    return raw_model_of_path(str(labelled.name), labelled.dtype)
 
 
 def _modules(labelled: Labelled) -> tuple[int, ...] | None:

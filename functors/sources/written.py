@@ -20,6 +20,7 @@ from ..errors import DataError
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
 from ..runtime.arrays import Array
+from .euxfel.models import raw_model
 from .limits import check_rows
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class _Described(TypedDict):
     modules: tuple[int, ...] | None
     dims: tuple[str, ...] | None
     detector: str | None
+    raw: str | None
+    overflows: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +172,7 @@ def output_in(path: str) -> WrittenFile | None:
             fields = json.loads(file.attrs["fields"])
             optional = [*_LABELS, *(MASKS + name for name in fields)]
             names = [*fields, *(name for name in optional if name in file)]
-            datasets = {name: _described(file[name].attrs) for name in names}
+            datasets = {name: _described(file[name]) for name in names}
             for name in ("index/trainId", "index/count"):
                 check_rows(file[name].size, f"{name} in {path}")
             ids = as_ids(file["index/trainId"][:], f"The train IDs of {path}")
@@ -181,10 +184,14 @@ def output_in(path: str) -> WrittenFile | None:
             raise DataError(f"{path} is damaged: {error}") from error
 
 
-def _described(attributes: h5py.AttributeManager) -> _Described:
+def _described(dataset: h5py.Dataset) -> _Described:
+    attributes, dtype = dataset.attrs, dataset.dtype
     modules, dims = attributes.get("modules"), attributes.get("dims")
+    detector = text(attributes.get("detector"))
     return {
+        "raw": text(attributes["raw"]) if "raw" in attributes else raw_model(detector, dtype),
+        "overflows": bool(attributes.get("overflows", False)),
         "modules": None if modules is None else tuple(modules.tolist()),
         "dims": None if dims is None else tuple(json.loads(dims)),
-        "detector": text(attributes["detector"]) if "detector" in attributes else None,
+        "detector": detector,
     }

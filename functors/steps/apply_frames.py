@@ -22,6 +22,8 @@ from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
 
+_MOST_ROWS_READ_AHEAD = 1 << 24
+
 
 def apply_frames(
     bundle: Bundle, function: Function, field: Name | Sequence[Name] | None, probe: Prober | None
@@ -33,6 +35,9 @@ def apply_frames(
     names = field_names(bundle, field)
     if any(name not in bundle.columns for name in names):  # An earlier step gave no values.
         return bundle
+    given = set(bundle.columns)
+    if isinstance(function, Step):
+        function, bundle = function._rearranged(bundle, names[0])
     frames = bundle.columns[names[0]]
     loaded: dict[Name, Column] = {}
     cutting, region = _bound(function, frames, functools.partial(_stored, bundle, names[0], loaded))
@@ -67,6 +72,8 @@ def apply_frames(
         sweep = columns[label]
     call = call_with(outputs)
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
+    kept = {name: column for name, column in bundle.columns.items() if name in given}
+    bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
     return with_fields(bundle, added, like=call.main)
 
 
@@ -109,6 +116,9 @@ def _stored(bundle: Bundle, name: Name, loaded: dict[Name, Column], key: str) ->
     found = bundle.sibling(name, key)
     if found is None or bundle.columns[found].traits.computes:
         return None
+    rows = bundle.columns[found].counts
+    if rows is not None and rows.sum() > _MOST_ROWS_READ_AHEAD:
+        return None  # A file may only claim them.
     try:
         array, counts = bundle.columns[found].read(Selection(np.arange(len(bundle.ids))))
     except DataError:  # Left to the train that it belongs to, which the caller may skip.
@@ -159,7 +169,8 @@ def _described(results: Results, given: Field, function: Function) -> Outputs:
         field = Field(array.shape[1:], array.dtype, given.framed)
         by_module = given.modules is not None and field.shape[:1] == (len(given.modules),)
         if field.shape == given.shape:
-            field = dataclasses.replace(given, dtype=array.dtype, units=None)
+            # The function may have corrected them.
+            field = dataclasses.replace(given, dtype=array.dtype, units=None, raw=None)
         elif by_module and len(field.shape) > 2:
             field = dataclasses.replace(field, modules=given.modules)
         if isinstance(function, Step):

@@ -260,7 +260,11 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     dtype = first.dtype if len(types) == 1 else np.result_type(*types)
     framed = any(field.framed for field in fields.values())
     crops = first.crops if all(_cut_alike(first, field) for field in fields.values()) else None
-    return dataclasses.replace(first, dtype=dtype, framed=framed, coords=coords, crops=crops)
+    raw = next((field.raw for field in fields.values() if field.raw), None)
+    overflows = any(field.overflows for field in fields.values())
+    return dataclasses.replace(
+        first, dtype=dtype, framed=framed, coords=coords, crops=crops, raw=raw, overflows=overflows
+    )
 
 
 def _cut_alike(first: Field, second: Field) -> bool:

@@ -89,6 +89,7 @@ def _index(column: Column, index: Any) -> Column:
     chosen = Field(
         field.shape[:lead] + result, field.dtype, field.framed, field.modules, field.units
     )
+    chosen = dataclasses.replace(chosen, raw=field.raw, overflows=field.overflows)
     box, gather = crop(column, tuple(region)), functools.partial(_gather, tuple(places))
     bad_pixels = box.field.bad_pixels
     if bad_pixels is not None:

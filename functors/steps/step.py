@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from ..columns.bundle import Bundle
 from ..columns.field import Field, Name
 from ..columns.program import Buffer, Program
 from ..columns.recipe import Recorded
@@ -57,6 +58,10 @@ class Step(Recorded):
     def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
         """Add the op that runs the step. A built-in step may know a quicker way than this one."""
         return emit_call(program, self, data, beside)
+
+    def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Step, Bundle]:
+        """The step and its input, if it merges several rows into one. New fields are its own."""
+        return self, bundle
 
     def bind(self, field: Field, stored: Callable[[str], Array | None]) -> Step:
         """Refuse data that does not suit the step, and return the step to run on it.

@@ -13,6 +13,8 @@ import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
+from ..units import check_raw_threshold
+from . import too_bright
 from .masking import Flags
 from .pixel_step import PixelStep
 
@@ -103,7 +105,13 @@ class LitPixels(PixelStep[None, _Threshold]):
         self.threshold = finite(threshold, "The threshold")
         self.scaled = bool(scaled)
 
+    @property
+    def revision(self) -> int:
+        """Pixels that are too bright for their constants were once left out."""
+        return int(self._binding is not None and self.pixels.overflows)
+
     def prepare(self, field: tm.Field, stored: Stored) -> None:
+        check_raw_threshold(field, self.threshold, "LitPixels")
         if field.size >= 2**31:
             raise tm.DataError(f"LitPixels counts under 2**31 pixels a frame, not {field.size}.")
 
@@ -126,6 +134,10 @@ class LitPixels(PixelStep[None, _Threshold]):
             threshold = self._threshold_for(rows.dtype)
         lit, good = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
         _count(rows, flags, bits, threshold.value, self.scaled, lit, good)
+        if self.pixels.overflows:
+            bright = too_bright.count(rows, flags, bits)
+            lit += bright
+            good += bright
         if not self.scaled:
             return {"lit": lit}
         if self._own_region is None:

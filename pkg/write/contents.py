@@ -67,6 +67,10 @@ def label(
             attrs["dims"] = json.dumps(field.dims)
         if field.detector is not None:
             attrs["detector"] = field.detector
+        if field.detector or field.raw:
+            attrs["raw"] = field.raw or ""
+        if field.overflows:
+            attrs["overflows"] = 1
     first = next(iter(fields))
     root.attrs.update(
         provenance,

@@ -19,7 +19,7 @@ from .cells import Cells
 from .extra_types import Component, ComponentKey
 from .file_index import MOST_FRAMES_IN_TRAIN
 from .frame_labels import AgreedLabels, GainStage, LabelKey
-from .models import frames_key, model_of_component
+from .models import frames_key, model_of_component, raw_model
 from .modules import ABSENT_BITS, Absence, MaskedOut, Modules
 from .run_index import Key
 
@@ -47,21 +47,25 @@ class Detector:
         How often a train repeats its frames: 3 for LPD in parallel-gain mode.
     model
         Its type, as in `Field.detector`.
+    sources
+        As in `Field.module_sources`.
     """
 
     name: str
     main: str
     stages: int
     model: str | None
+    sources: Mapping[int, str]
 
     @classmethod
     def of(cls, component: Component) -> Detector:
         """The layout of one of EXtra-data's components."""
         model = model_of_component(component)
         main = getattr(component, "_main_data_key", frames_key(model))
+        sources = {int(number): name for number, name in component.modno_to_source.items()}
         if getattr(component, "parallel_gain", False):
-            return cls(component.detector_name, main, stages=3, model="lpd-parallel")
-        return cls(component.detector_name, main, stages=1, model=model)
+            return cls(component.detector_name, main, 3, "lpd-parallel", sources)
+        return cls(component.detector_name, main, 1, model, sources)
 
     @property
     def folded(self) -> bool:
@@ -99,7 +103,7 @@ class Detector:
                 columns[name] = modules.side_by_side(extra, ABSENT_BITS if name == "mask" else None)
         if extras and "mask" not in columns:
             absent = np.stack([part.counts != modules.counts for part in data.inputs], axis=1)
-            like_data = dataclasses.replace(data.field, detector=None)
+            like_data = dataclasses.replace(data.field, detector=None, raw=None)
             columns["mask"] = Absence(like_data, modules.counts, absent)
         if extras and self.stages > 1:
             columns["gainStage"] = GainStage(modules.counts, self.stages)
@@ -201,6 +205,7 @@ class _ModuleKeys:
         """The key of all modules as one column. `blank` fills an absent module."""
         parts = self.parts(key)
         one = parts[0].field
+        model = self.detector.model if key == self.detector.main else None
         field = Field(
             shape=(len(parts), *one.shape),
             dtype=one.dtype,
@@ -208,7 +213,9 @@ class _ModuleKeys:
             modules=self.numbers,
             units=one.units,
             dims=("module", *_AXES.get(len(one.shape), one.axes)),
-            detector=self.detector.model if key == self.detector.main else None,
+            detector=model,
+            raw=raw_model(model, one.dtype),
+            module_sources=self.detector.sources,
         )
         return Modules(field, self.counts, parts, blank)
 
