@@ -19,16 +19,32 @@ class InPhotons(float):
 def refuse_raw(field: tm.Field, who: str) -> None:
     """It is a DataError if the frames still have their offsets and gain stages."""
     if field.raw is not None:
+        planes = " For work in ADU, roi(0) keeps the signal." if has_gain_plane(field) else ""
         raise tm.DataError(
             f"{who} needs corrected frames, but these are raw {field.raw.upper()} data. Open the "
             "corrected files, or apply kernels.Correct first (--constants on the command line)."
+            + planes
         )
+
+
+def refuse_whole_trains(field: tm.Field, who: str) -> None:
+    """It is a DataError if each row is all the frames of a train, as in JUNGFRAU's bare key."""
+    is_bare_key = field.detector == "jungfrau" and field.modules is None
+    if is_bare_key and len(field.shape) == 3 and field.shape[0] > 1:
+        raise tm.DataError(
+            f"{who} would take the {field.shape[0]} memory cells of a train for one frame. Open "
+            "the detector as extra_data.components.JUNGFRAU(run), even for one module."
+        )
+
+
+def has_gain_plane(field: tm.Field) -> bool:
+    """Whether half of the values are AGIPD's gain levels, and no signal."""
+    return field.raw == "agipd" and field.shape[field.modules is not None :][-3:-2] == (2,)
 
 
 def check_raw_threshold(field: tm.Field, threshold: float, who: str) -> None:
     """Raw frames may be compared with a threshold in ADU, but not with one in photons."""
-    has_gain_plane = field.raw == "agipd" and field.shape[field.modules is not None :][:-2] == (2,)
-    if has_gain_plane or threshold < _BELOW_ANY_DARK_LEVEL:
+    if has_gain_plane(field) or threshold < _BELOW_ANY_DARK_LEVEL:
         refuse_raw(field, who)
 
 

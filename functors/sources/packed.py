@@ -1,12 +1,11 @@
 """Values that are stored packed, as xarray and netCDF write them.
 
 The stored integers stand for ``stored * scale_factor + add_offset``, and one of them for a missing
-value. Some programs apply that themselves, so the values are unpacked only when the user says so.
+value.
 """
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,7 +13,6 @@ import numpy as np
 from ..columns.stored import Store
 from ..runtime.arrays import Array, starts
 from ..runtime.lru import by_chunk
-from ..runtime.public import users_stacklevel
 from ..runtime.slabs import Box
 
 Packing = dict[str, object]
@@ -41,21 +39,11 @@ def packing_of(attributes: Mapping[str, object], dtype: np.dtype[np.generic]) ->
     return packing
 
 
-def wants_unpacking(packings: Mapping[str, Packing], unpack: bool | None, opener: str) -> bool:
-    """Whether to unpack these arrays, given by their names. It warns if the user has not said."""
+def unpacks(packings: Sequence[Packing], unpack: bool | None) -> bool:
+    """Whether to unpack these arrays. They are unless the user says no."""
     if unpack not in (None, True, False):
         raise TypeError(f"unpack must be True or False, not {unpack!r}.")
-    packed = [name for name, packing in packings.items() if packing]
-    if packed and unpack is None:
-        listed = ", ".join(f"{key} = {value}" for key, value in packings[packed[0]].items())
-        warnings.warn(
-            f"{packed[0]} holds packed values ({listed}), which are read as they are stored. "
-            f"Pass unpack=True to {opener} for the values that xarray gives, or unpack=False to "
-            "keep the stored ones.",
-            UserWarning,
-            stacklevel=users_stacklevel(),
-        )
-    return bool(packed and unpack)
+    return any(packings) and bool(unpack is None or unpack)
 
 
 def _unpacked(stored: Array, packing: Packing) -> Array:
@@ -113,10 +101,3 @@ class Unpacked(Store):
 
     def files(self) -> tuple[str, ...]:
         return self.store.files()
-
-
-def unpacks(packings: Sequence[Packing], unpack: bool | None) -> bool:
-    """Whether to unpack these arrays. They are unless the user says no."""
-    if unpack not in (None, True, False):
-        raise TypeError(f"unpack must be True or False, not {unpack!r}.")
-    return any(packings) and bool(unpack is None or unpack)

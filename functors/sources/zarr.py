@@ -34,7 +34,7 @@ from ..runtime.slabs import Box, Chunking, read_by_slabs, strips
 from ..runtime.versions import ABSENT, Learnt, MixedVersionsError, Stamp, digest, stamp_of_file
 from ..runtime.workspace import workspace
 from .limits import check_rows, check_shapes
-from .packed import Packing, Unpacked, packing_of, wants_unpacking
+from .packed import Packing, Unpacked, packing_of, unpacks
 
 if TYPE_CHECKING:
     from zarr import Array as ZarrArray
@@ -72,8 +72,7 @@ def zarr(
         For an array: a number, a count for each train, or ``"auto"`` for runs of equal IDs.
     unpack
         For arrays with a ``scale_factor``, an ``add_offset`` or a value that marks missing data:
-        True gives the values that xarray gives, and False the stored ones. By default the stored
-        ones come with a warning.
+        False gives the stored values, instead of those that xarray gives.
 
     Examples
     --------
@@ -118,10 +117,10 @@ def zarr(
         ask = functools.partial(_first_ids, ZarrStore(id_array, [id_array]), len(listed))
         stored.learnt.append(Learnt("train IDs", _address(id_array), ABSENT, ask, _digest(listed)))
     rows: Store = stored
-    packings = {_address(array): _packing(array) for array in arrays.values()}
-    if wants_unpacking(packings, unpack, "tm.zarr"):
+    packings = [_packing(array) for array in arrays.values()]
+    if unpacks(packings, unpack):
         lengths = np.array([array.shape[0] for array in arrays.values()], np.int64)
-        rows = unpacked = Unpacked(rows, field.dtype, lengths, list(packings.values()))
+        rows = unpacked = Unpacked(rows, field.dtype, lengths, packings)
         field = dataclasses.replace(field, dtype=unpacked.dtype)
     column = Stored(rows, field, starts(counts), counts)
     return Functor._of(Bundle(ids, {"data": column}, "bare"), "zarr")

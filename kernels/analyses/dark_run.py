@@ -167,6 +167,6 @@ def _recognised(field: tm.Field, *, has_cells: bool, has_codes: bool) -> Layout:
     module = field.shape if field.modules is None else field.shape[1:]
     if len(module) == 3 and module[0] == 2:
         return as_layout("agipd")
-    if len(module) == 3 and module[0] == 1:
+    if len(module) == 3 and module[0] == 1 and field.raw != "agipd":
         raise ValueError("This looks like raw LPD or DSSC data. State its layout=.")
     return as_layout("jungfrau" if has_codes else "plain")

@@ -15,6 +15,7 @@ from ...functors.runtime.public import suggests_options
 from ..constants.constants import BadPixel, Constants
 from ..constants.layout import STAGES, Layout
 from ..pixels import Array, Name, shown
+from ..steps.fitting import numbers_in_sources
 from .dark_run import DarkRun
 
 Limits = tuple[ArrayLike, ArrayLike] | None
@@ -118,7 +119,7 @@ def darks(
         mask=mask,
         thresholds=thresholds,
         cells=found.get("cells"),
-        modules=modules,
+        modules=numbers_in_sources(first.pixels),
         layout=None if is_unknown else first.layout,
         report=report,
     )

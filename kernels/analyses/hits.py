@@ -14,16 +14,19 @@ import trainmap as tm
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, finite
 from ..steps.lit import LitPixels
+from ..units import InPhotons, checked_energy, one_photon, refuse_whole_trains
 from .analysis import Analysis, AnalysisRule, Arrays, Attributes, Reducers, attributes, with_more
+from .hit_limits import limits
 
-_IQR_OF_NORMAL = 1.349
+USUAL_THRESHOLD = InPhotons(0.7)
 
 
 @suggests_options(tm.ReduceOptions)
 def find_hits(
     source: object,
-    threshold: float = 0.7,
+    threshold: float = USUAL_THRESHOLD,
     *,
+    photon_energy: float | None = None,
     sigmas: float = 4.0,
     window: int = 200,
     by: object = None,
@@ -43,10 +46,13 @@ def find_hits(
     source
         Corrected frames, or anything that `tm.trains` takes.
     threshold
-        A pixel is lit above this value, in the units of the data. About 0.7 photons is usual.
+        A pixel is lit above this value, in the units of the data. By default it is 0.7 photons.
+    photon_energy
+        In keV. It converts frames that are in keV or eV, or that state no units.
     sigmas, window
-        A hit exceeds the median of the `window` frames around it by `sigmas` standard deviations.
-        One of those is the interquartile range over 1.349, but at least one pixel.
+        A hit exceeds the median of the blank frames among the `window` around it by `sigmas`
+        standard deviations. One of those is their interquartile range over 1.349, but at least one
+        pixel. Up to nine frames in ten may be hits.
     by
         Labels to add to each frame as coordinates, such as ``"run"``: a field's name, `tm.Bins`,
         `tm.Steps`, `tm.Pattern`, or a list of these. Frames without a label are left out.
@@ -76,9 +82,20 @@ def find_hits(
     >>> hits["trainId"].values[hits["hit"]], float(hits["rate"])
     (array([ 20, 150]), 0.01)
     """
+    source = tm.trains(source)
+    threshold = in_units_of(source.fields[source.resolve(field)], threshold, photon_energy)
     step = LitPixels(threshold, scaled=True, field=field, mask=mask, mask_bits=mask_bits)
-    analysis = hits_analysis(tm.trains(source), step, sigmas, window, by=by, also=also)
+    analysis = hits_analysis(source, step, sigmas, window, by=by, also=also)
     return analysis.run(**options)
+
+
+def in_units_of(frames: tm.Field, threshold: float, photon_energy: float | None) -> float:
+    """The threshold of `find_hits` for these frames."""
+    refuse_whole_trains(frames, "find_hits")
+    photon_energy = checked_energy(photon_energy, "threshold", threshold)
+    if not isinstance(threshold, InPhotons):
+        return threshold
+    return threshold * one_photon(frames, photon_energy, "find_hits", "a threshold")
 
 
 def hits_analysis(
@@ -100,7 +117,8 @@ def hits_analysis(
 
 def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> tm.Result:
     collected = result["hits"]
-    judged = _judge(collected["value"].values, sigmas, window)
+    places = collected["frame"].values if "frame" in collected.coords else None
+    judged = _judge(collected["value"].values, places, sigmas, window)
     hits = collected.rename(value="lit").assign(
         limit=("trainId", judged["limit"], {"units": "pixels"}),
         hit=("trainId", judged["hit"]),
@@ -117,18 +135,13 @@ def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> 
     return tm.Result({**result, "hits": hits}, report)
 
 
-def _judge(lit: Array, sigmas: float, window: int) -> Arrays:
+def _judge(lit: Array, places: Array | None, sigmas: float, window: int) -> Arrays:
     """Each frame's limit, whether it is a hit, and the share of hits. NaN counts are not judged."""
-    import pandas
-
     known = np.isfinite(lit)
     limit = np.full(len(lit), np.nan)
     if not known.any():
         return {"limit": limit, "hit": known, "rate": np.array(np.nan)}
-    moving = pandas.Series(lit[known]).rolling(min(window, int(known.sum())), center=True)
-    sigma = (moving.quantile(0.75) - moving.quantile(0.25)) / _IQR_OF_NORMAL
-    # The frames at either end take the nearest full window.
-    limit[known] = (moving.median() + sigmas * sigma.clip(lower=1)).bfill().ffill()
+    limit[known] = limits(lit[known], None if places is None else places[known], sigmas, window)
     hit = lit > limit
     return {"limit": limit, "hit": hit, "rate": np.array(hit.sum() / known.sum())}
 
@@ -137,7 +150,7 @@ def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
     """The frames are judged again, since the windows now reach from one run into the next."""
     per_frame = {name: array for name, array in first.items() if name != "rate"}
     rows = tm.Collect.combine_outputs(per_frame, second, attrs)
-    return rows | _judge(rows["lit"], attrs["sigmas"], attrs["window"])
+    return rows | _judge(rows["lit"], rows.get("frame"), attrs["sigmas"], attrs["window"])
 
 
 RULE = AnalysisRule(_combine, ("lit", "limit", "hit", "rate"), per_row=True)

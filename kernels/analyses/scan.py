@@ -15,6 +15,7 @@ from ...reducers.shaping import joined_units
 from ..pixels import Array, Name, finite
 from ..steps.mask import Mask
 from ..steps.regions import region_mask
+from ..units import has_gain_plane, refuse_raw
 from .analysis import Analysis
 from .scan_curve import CurveMaker
 from .scan_inputs import ScanInputs, comes_from_extra
@@ -197,6 +198,10 @@ def scan_analysis(
         raise ValueError(f"outliers= is a number of deviations, such as 5, not {outliers}.")
     if normalise is not None and labels and "dark" in labels:
         raise ValueError("normalise= cannot subtract 'dark' frames first. Label them None.")
+
+    # The mean of 'dark' frames takes the place of the offsets.
+    if has_gain_plane(source.fields[field]) or "dark" not in (labels or ()):
+        refuse_raw(source.fields[field], "scan")
 
     per_pixel = per_pixel or normalise is not None or "chi" in source.fields[field].axes
     inputs = ScanInputs(*_with_signal(source, field, per_pixel, roi, mask, mask_bits))

@@ -223,6 +223,8 @@ def _axes(dataset: h5py.Dataset, lengths: Sequence[Sequence[int] | None]) -> tup
             for axis, length in zip(order, dataset.shape, strict=True)
         )
     ]
+    # The facility never puts the cells first, which tells 128 cells from AGIPD's 128 columns.
+    fitting = [order for order in fitting if order[0] != "cell"] or fitting
     # Two axes of length 1 may be swapped without changing anything.
     distinct = {
         tuple(axis for axis, length in zip(order, dataset.shape, strict=True) if length > 1)

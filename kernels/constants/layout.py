@@ -77,6 +77,10 @@ class Layout:
         """Whether the value differs from the stored word."""
         return self.value_bits is not None or self.zero != 0
 
+    @property
+    def is_jungfraus(self) -> bool:
+        return self in (_KNOWN["jungfrau"], _KNOWN["jungfrau-packed"])
+
 
 _KNOWN = {
     "agipd": Layout("plane"),
@@ -99,30 +103,42 @@ def as_layout(layout: Layout | str) -> Layout:
 
 def layout_of_detector(field: tm.Field) -> Layout | None:
     """The layout of a known detector's raw words, or None if the field holds something else."""
-    if field.detector is None or field.dtype.char != "H":  # Raw words are uint16.
+    model = field.raw or field.detector
+    if model is None or field.dtype.char != "H":  # Raw words are uint16.
         return None
-    if field.detector == "agipd" and _within_module(field)[-3:-2] != (2,):
-        return None  # The signal plane has been taken out, and is plain numbers.
-    return _KNOWN.get("lpd" if field.detector == PARALLEL_GAIN else field.detector)
+    if model == "agipd" and _within_module(field)[-3:-2] != (2,):
+        return None  # The signal plane is alone, and is plain numbers.
+    return _KNOWN.get("lpd" if model == PARALLEL_GAIN else model)
 
 
 def _within_module(field: tm.Field) -> tuple[int, ...]:
     return field.shape if field.modules is None else field.shape[1:]
 
 
-def planes(layout: Layout, field: tm.Field) -> int:
-    """The length of the axis before the image axes that raw data has, or 0 without one."""
+def planes(layout: Layout, field: tm.Field, *, is_held: bool = False) -> int:
+    """The length of the axis before the image axes that raw data has, or 0 without one.
+
+    An AGIPD that `is_held` in one stage may have been recorded without its gain plane.
+    """
     if field.dtype.kind not in "iu" and (layout.gain != "none" or layout.decodes):
         raise tm.DataError(f"Raw data is made of integers, but this is {field.dtype}.")
     before_image = _within_module(field)[-3:-2]
     if layout.gain == "plane":
+        if is_held and before_image in ((), (1,)) and not _had_two_planes(field):
+            return len(before_image)
         if before_image != (2,):
             raise tm.DataError(
                 "Raw AGIPD data has a signal plane and a gain plane before its two image axes, "
-                f"but this has {shown(field)}. Keep both, as roi(np.s_[:, rows, columns]) does."
+                f"but this has {shown(field)}. Keep both, as roi(np.s_[:, rows, columns]) does. "
+                "If no gain plane was recorded, give the stage= that the detector was held in."
             )
         return 2
     return 1 if before_image == (1,) else 0
+
+
+def _had_two_planes(field: tm.Field) -> bool:
+    """Whether ``roi`` has picked one, which may be the gain plane."""
+    return any(shape[-3:-2] == (2,) for shape, _ in field.crops or ())
 
 
 def without_planes(field: tm.Field) -> tm.Field:

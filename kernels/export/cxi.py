@@ -15,6 +15,7 @@ from ...functors.runtime.public import suggests_options
 from ..analyses.analysis import Analysis
 from ..constants.constants import BadPixel
 from ..pixels import ALL_BITS, Array, Name, Stored, shown
+from ..units import refuse_whole_trains
 
 if TYPE_CHECKING:
     import h5py
@@ -63,7 +64,8 @@ def write_cxi(
         A field that is true for the frames or trains to write.
     modules
         The module numbers that the file has places for, or how many. By default they are 0 to 15
-        for AGIPD, DSSC and LPD, 1 to the highest for JUNGFRAU, and otherwise those of the source.
+        for AGIPD, DSSC and LPD, 1 to the highest for a JUNGFRAU of several modules, and otherwise
+        those of the source.
     compression
         ``"gzip"``, a gzip level from 1 to 9, or None.
     overwrite
@@ -87,11 +89,15 @@ def write_cxi(
     ...     print(file["entry_1/data_1/data"].shape, file["entry_1/trainId"][:])
     (4, 2, 8, 4) [7 7 8 8]
     """
-    if modules is None:
-        modules = getattr(source, "n_modules", None)  # EXtra-data's detectors know theirs.
+    places_in_detector = getattr(source, "n_modules", None)  # EXtra-data's detectors know theirs.
     source = tm.trains(source)
     field = source.resolve(field)
     rows = source.fields[field]
+    refuse_whole_trains(rows, "write_cxi")
+    if modules is None:
+        # A JF500K is one module, whatever its number.
+        is_lone = ["_JF500K" in name for name in rows.module_sources.values()] == [True]
+        modules = rows.modules if is_lone else places_in_detector
     places = _module_numbers(rows, modules)
     # A field called gain or mask beside the frames need not be one of pixels.
     wants = [key for key in ("mask", "gain") if _has_shape(source, field, key, rows.shape)]
@@ -205,6 +211,7 @@ class _InPlaces(tm.Step):
             units=units,
             dims=self.rows.dims,
             detector=self.rows.detector,
+            raw=self.rows.raw if name == "cxi_data" else None,
         )
 
 

@@ -11,8 +11,11 @@ import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
 from ..pixels import ActsOn, Array, Name, Stored, shown
+from ..units import InPhotons, checked_energy, one_photon
 from .block_median import Room, key_of, median, room_for
 from .mask import Mask
+
+_HALF_A_PHOTON = InPhotons(0.5)
 
 
 @tm.jit
@@ -49,8 +52,10 @@ class CommonMode(Mask):
     block
         The shape of an ASIC, or of any block that drifts as one, such as ``(1, 64)``.
     limit
-        A median further from zero than this is taken for light, and stays. The default is half a
-        photon for data in photons. None always subtracts.
+        A median further from zero than this is taken for light, and stays. It is in the units of
+        the data, and by default half a photon. None always subtracts.
+    photon_energy
+        In keV. It converts frames that are in keV or eV, or that state no units.
     field
         The field with the frames.
     mask
@@ -71,8 +76,9 @@ class CommonMode(Mask):
     def __init__(
         self,
         block: tuple[int, int] = (64, 64),
-        limit: float | None = 0.5,
+        limit: float | None = _HALF_A_PHOTON,
         *,
+        photon_energy: float | None = None,
         field: Name | None = None,
         mask: ArrayLike | None = None,
         mask_bits: int | None = None,
@@ -84,12 +90,16 @@ class CommonMode(Mask):
             raise ValueError(f"limit must be 0 or more, or None, not {limit}.")
         self.block = int(block[0]), int(block[1])
         self.limit = np.inf if limit is None else float(limit)
+        self.goes_by_units = isinstance(limit, InPhotons)
+        self.photon_energy = checked_energy(photon_energy, "limit", limit)
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         image = field.shape[-2:]
         if len(image) < 2 or image[0] % self.block[0] or image[1] % self.block[1]:
             raise tm.DataError(f"Blocks of {self.block} do not tile {shown(field)}.")
         bound = super().bind(field, stored)
+        if self.goes_by_units:
+            bound.limit *= one_photon(field, self.photon_energy, "CommonMode", "limit=")
         if field.modules is not None and len(field.shape) == 2:
             bound.acts_on = "frame"  # Each module is one line, so a block may span several.
         return bound

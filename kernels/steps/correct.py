@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -12,9 +13,10 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.bundle import Bundle
 from ...functors.columns.program import Buffer, Program
 from ...functors.runtime.public import suggests_options
-from ..constants.constants import Constants
+from ..constants.constants import BadPixel, Constants
 from ..constants.layout import (
     PARALLEL_GAIN,
     STAGES,
@@ -23,21 +25,17 @@ from ..constants.layout import (
     planes,
     without_planes,
 )
-from ..pixels import Array, Name, Region, Stored, cleaned_field, flat, floating, loop_dtype, whole
-from . import fitting
-from .gain_loops import UNKNOWN_CELL, CellLookup, Coding, Decoding, GainRules, correct_module
-from .gain_tables import (
-    FittedConstants,
-    GainTables,
-    gain_tables,
-    is_copied_for_each_cell,
-    module_views,
-)
+from ..pixels import Array, Name, Region, Stored, cleaned_field, flat, floating, loop_dtype
+from . import fitting, parallel_gain, too_bright
+from .gain_loops import UNKNOWN_CELL, Coding, Decoding, GainRules, correct_module
+from .gain_pages import Page, Pages
+from .gain_tables import FittedConstants, module_views
 from .masking import blank
 from .pixel_step import PixelStep, RegionSetup
 
 # The name under which the report counts them.
 WITHOUT_CONSTANTS = "pixels without constants"
+_LPD_BITS = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +48,10 @@ class _Correction:
         Where a pixel's stage is: as in `Layout.gain`, or ``"frame"`` for its frame's ``gainStage``.
     planes
         The length of the axis of planes before the image, or 0 without one.
+    large
+        Flags for JUNGFRAU's larger pixels, if they count as bad.
+    overflows
+        Whether light can drive a pixel into a stage without constants.
     """
 
     layout: Layout
@@ -57,6 +59,8 @@ class _Correction:
     planes: int
     constants: FittedConstants
     rules: GainRules
+    large: Array | None
+    overflows: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,24 +75,27 @@ class _RegionTables:
         The region's pixels in each of its modules.
     first_stage
         The stage of a pixel that tells no other.
+    large
+        The flat places of the pixels that are bad for their size.
     """
 
     shape: tuple[int, ...]
     module_size: int
     planes: int
-    modules: list[GainTables]
-    cells: CellLookup
+    modules: list[Pages]
     rules: GainRules
     first_stage: int
+    large: Array | None
 
 
 @suggests_options()
 class Correct(PixelStep[_Correction, _RegionTables]):
     """Replaces raw frames by float32 ``(value - offset) / gain`` for each pixel's stage and cell.
 
-    Bad pixels become NaN. So do pixels in a stage without constants, which the report counts as
-    ``counted["pixels without constants"]``. Constants that do not fit the data's shape, modules or
-    cells are refused when the step is added. A train without cell IDs follows ``on_error``.
+    Bad pixels become NaN. So do pixels in a stage without constants, which `LitPixels` still finds
+    lit and the report counts as ``counted["pixels without constants"]``. An LPD in parallel gain
+    gives one frame for each pulse. Constants that do not fit the data's shape, modules or cells
+    are refused when the step is added. A train without cell IDs follows ``on_error``.
 
     Parameters
     ----------
@@ -114,6 +121,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
     """
 
     acts_on = "pixel"
+    _merges_stages = False
 
     def __init__(
         self,
@@ -146,6 +154,29 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         self.sweep = None if self.cells is None else "cellId"
         self.needs = _needs(self.cells, self.stage_from)
 
+    @property
+    def revision(self) -> int:
+        """JUNGFRAU's larger pixels once counted as others do, and parallel gain three times."""
+        if self._binding is None:
+            return 0
+        correction = self.binding.prepared
+        if correction.large is None:
+            return int(self._merges_stages)
+        flagged = np.bitwise_and.reduce(correction.constants.mask, axis=(0, 1))
+        is_flagged = (flagged & np.uint32(self.bad_bits)) != 0
+        return int((correction.large & ~is_flagged).any())
+
+    def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Self, Bundle]:
+        if self.stage is not None or bundle.columns[name].field.detector != PARALLEL_GAIN:
+            return self, bundle
+        pulses = parallel_gain.by_pulse(bundle, name)
+        if pulses is None:
+            return self, bundle
+        step = copy.copy(self)
+        step._merges_stages = True
+        step.needs = (*self.needs, *parallel_gain.LATER_STAGES)
+        return step, pulses
+
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
         correction = bound.binding.prepared
@@ -170,7 +201,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
                 f"The constants have {len(constants.offset)} stages. Give them a layout=."
             )
 
-        plane_count = planes(layout, field)
+        plane_count = planes(layout, field, is_held=self.stage is not None)
         if plane_count == 1 and constants.offset.shape[2:] == field.shape:
             plane_count = 0  # The constants have that axis too.
         pixels = without_planes(field) if plane_count else field
@@ -178,7 +209,13 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         if self.cells is not None and (cell_ids := stored("cellId")) is not None:
             fitting.refuse_other_cells(fitting.one_for_each_frame(cell_ids, "cellId"), self.cells)
         rules = self._rules(layout, stage_from, field.dtype, constants.offset)
-        return _Correction(layout, stage_from, plane_count, views, rules)
+        large = None
+        is_jungfrau = "jungfrau" in (field.raw, field.detector) or layout.is_jungfraus
+        if is_jungfrau and self.bad_bits & BadPixel.NON_STANDARD_SIZE:
+            large = fitting.large_jungfrau_pixels(pixels)
+        switches = self._merges_stages or stage_from not in ("none", "frame")
+        overflows = switches and not rules.has_constants[1 : len(layout.codes)].all()
+        return _Correction(layout, stage_from, plane_count, views, rules, large, overflows)
 
     def _rules(
         self, layout: Layout, stage_from: str, dtype: np.dtype[np.generic], offset: Array
@@ -216,26 +253,18 @@ class Correct(PixelStep[_Correction, _RegionTables]):
             for module in itertools.product(*ranges[:leading])
         ]
 
-        cells, copied_places = self.cells, None
-        if cells is not None and views and any(map(is_copied_for_each_cell, views[0])):
-            cell_ids = stored("cellId")
-            if cell_ids is not None:
-                # One cell at least stays, as tables without any would serve every frame.
-                wanted = np.isin(cells, np.asarray(cell_ids))
-                copied_places = np.flatnonzero(wanted) if wanted.any() else np.zeros(1, int)
-                cells = cells[copied_places]
-        order = np.zeros(0, np.int64) if cells is None else cells.argsort()
-        ids = np.zeros(0) if cells is None else cells[order].astype(np.float64)
-
+        large = None
+        if correction.large is not None:
+            large = np.flatnonzero(np.broadcast_to(correction.large, pixels.shape)[region])
         shape = tuple(map(len, ranges))
         return _RegionTables(
             shape,
             module_size=math.prod(shape[leading:]),
             planes=max(correction.planes, 1),
-            modules=[gain_tables(each, copied_places) for each in views],
-            cells=CellLookup(ids, order),
+            modules=[Pages(each, self.cells) for each in views],
             rules=correction.rules,
             first_stage=self.stage or 0,
+            large=large,
         )
 
     def __call__(
@@ -245,20 +274,33 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         gain: Array | None = None,
         mask: Array | None = None,
         gainStage: Array | None = None,
+        secondStage: Array | None = None,
+        thirdStage: Array | None = None,
     ) -> Array:
-        frames = len(data)
-        if frames or self._own_region is not None:
-            part = self._part
-        else:  # The caller compiles the loops, for which the tables of one cell will do.
-            part = self._make_part(whole(self.binding.field), lambda key: np.zeros(0))
+        part, frames = self._part, len(data)
         out = tm.scratch((frames, *part.tables.shape), np.float32)
-        labels = _frame_labels(frames, cellId, gainStage, part.tables.first_stage)
-        if not self._correct(part, data, gain, mask, *labels, out):
+        cells, stages = _frame_labels(frames, cellId, gainStage, part.tables.first_stage)
+        if not self._correct(part, data, gain, mask, cells, stages, out):
             self._refuse_cells(cellId)
+        if secondStage is not None and thirdStage is not None:
+            words, saturated = data, np.ones(out.shape, bool)
+            for stage, later in enumerate((secondStage, thirdStage), 1):
+                bits = self.layout.value_bits or _LPD_BITS
+                saturated &= parallel_gain.is_saturated(words, bits).reshape(out.shape)
+                if not saturated.any():
+                    break
+                words, coarser = later, tm.scratch(out.shape, np.float32)
+                self._correct(part, words, gain, mask, cells, stages + stage, coarser)
+                if not part.tables.rules.has_constants[stage]:
+                    self.tally(WITHOUT_CONSTANTS, int(saturated.sum()))
+                    too_bright.mark(coarser, ~np.isnan(out))
+                np.copyto(out, coarser, where=saturated)
         return out
 
     def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
         """The frames are corrected straight into their destination, if they have one."""
+        if self._merges_stages:
+            return super()._emit(program, data, **beside)
         part, result = self._part, program.buffer(private=True)
         shape, first_stage = part.tables.shape, part.tables.first_stage
         cells, stages = beside.get("cellId"), beside.get("gainStage")
@@ -295,16 +337,22 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
         told = raw if gain is None else gain.reshape(raw.shape)
         photons = out.reshape(frames, modules, 1, tables.module_size)
-        for module, constants in enumerate(tables.modules):
-            lacking = correct_module(
-                raw, told, module, cell_ids, stages, tables.cells, constants, tables.rules, photons
-            )
-            if lacking == UNKNOWN_CELL:
-                return False
-            if lacking:
-                self.tally(WITHOUT_CONSTANTS, lacking)
+        for module, pages in enumerate(tables.modules):
+            for run, page in pages.single or pages.for_frames(cell_ids):
+                given = raw[run], told[run], module, cell_ids[run], stages[run]
+                lacking = correct_module(
+                    *given, page.cells, page.tables, tables.rules, photons[run]
+                )
+                if lacking == UNKNOWN_CELL:
+                    return False
+                if lacking and not self._merges_stages:
+                    self.tally(WITHOUT_CONSTANTS, lacking)
+                    if self.binding.prepared.overflows:
+                        _mark_too_bright(*given, page, tables.rules, photons[run])
+        corrected = out.reshape(frames, modules * tables.module_size)
+        if tables.large is not None:
+            corrected[:, tables.large] = np.nan
         if len(flags) or not frames:
-            corrected = out.reshape(frames, modules * tables.module_size)
             blank(corrected, flags, bits, corrected)
         return True
 
@@ -325,10 +373,34 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         cell_ids = cell_ids.reshape(len(cell_ids))
         fitting.refuse_missing_cells(fitting.missing_cells(cell_ids, self.cells))
         fitting.refuse_other_cells(cell_ids, self.cells)
-        raise ValueError("This step was made for the rows of other cells.")
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
-        return cleaned_field(self.pixels, field.dtype, self.units)
+        corrected = cleaned_field(self.pixels, field.dtype, self.units)
+        return dataclasses.replace(corrected, raw=None, overflows=self.binding.prepared.overflows)
+
+
+def _mark_too_bright(
+    raw: Array,
+    told: Array,
+    module: int,
+    cell_ids: Array,
+    stages: Array,
+    page: Page,
+    rules: GainRules,
+    out: Array,
+) -> None:
+    """Mark the good pixels of one module that are in a later stage without constants.
+
+    A second correction finds them, in which those stages alone have constants: the first stage's.
+    """
+    is_lacking = ~rules.has_constants
+    is_lacking[[0, STAGES]] = False
+    offset, gain, mask = (table._replace(stage_step=0) for table in page.tables[:3])
+    tables = page.tables._replace(offset=offset, gain=gain, mask=mask)
+    rules = rules._replace(has_constants=is_lacking)
+    found = tm.scratch(out.shape, out.dtype)
+    correct_module(raw, told, module, cell_ids, stages, page.cells, tables, rules, found)
+    too_bright.mark(out[:, module], ~np.isnan(found[:, module]))
 
 
 def _frame_labels(

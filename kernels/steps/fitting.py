@@ -8,6 +8,8 @@ import numpy as np
 
 import trainmap as tm
 
+from ...functors.columns.field import recorded_places
+from ...functors.sources.euxfel.models import number_in_name
 from ..constants.constants import Constants
 from ..pixels import Array, compact, shown
 from .gain_tables import FittedConstants
@@ -15,6 +17,9 @@ from .gain_tables import FittedConstants
 # These detectors always have 16 modules, numbered from 0. A JUNGFRAU may have any number.
 _SIXTEEN_MODULES = ("agipd", "dssc", "lpd", "lpd-parallel")
 _MOST_RUNS_LISTED = 12
+# A JUNGFRAU module has 2 by 4 chips. The pixels where they meet are two or four times as large.
+_JUNGFRAU_MODULE = (512, 1024)
+_LARGE_ROWS, _LARGE_COLUMNS = [255, 256], [255, 256, 511, 512, 767, 768]
 
 
 def fitted(constants: Constants, pixels: tm.Field, *, with_thresholds: bool) -> FittedConstants:
@@ -44,9 +49,38 @@ def fitted(constants: Constants, pixels: tm.Field, *, with_thresholds: bool) -> 
     return FittedConstants(view(constants.offset), view(gain), view(mask), thresholds, places)
 
 
+def numbers_in_sources(pixels: tm.Field) -> tuple[int, ...] | None:
+    """The modules as constants number them, which JUNGFRAU's ``first_modno=`` does not change."""
+    if pixels.modules is None or pixels.detector != "jungfrau" or not pixels.module_sources:
+        return pixels.modules
+    return tuple(number_in_name(pixels.module_sources[number]) for number in pixels.modules)
+
+
+def _numbered_like(own: tuple[int, ...] | None, pixels: tm.Field) -> tuple[int, ...] | None:
+    """The data's modules in the numbers of the constants' `own`."""
+    if own is not None and pixels.detector == "jungfrau":
+        in_sources = set(map(number_in_name, pixels.module_sources.values()))
+        if set(own) <= set(pixels.module_sources) and not set(own) <= in_sources:
+            return pixels.modules  # Only the new numbers fit them.
+    return numbers_in_sources(pixels)
+
+
+def large_jungfrau_pixels(pixels: tm.Field) -> Array | None:
+    """Flags for the last axes of these frames, unless they are no part of a whole module."""
+    large = np.zeros(_JUNGFRAU_MODULE, bool)
+    large[_LARGE_ROWS] = large[:, _LARGE_COLUMNS] = True
+    if pixels.shape[-2:] == _JUNGFRAU_MODULE:
+        return large
+    shape, places = recorded_places(pixels) or ((), 0)
+    if shape[-2:] != _JUNGFRAU_MODULE:
+        return None
+    return np.asarray(large.reshape(-1)[places % large.size])
+
+
 def _module_places(constants: Constants, pixels: tm.Field) -> tuple[int, ...] | None:
     """Where the data's modules are in the constants, unless they are the same."""
-    shape, own, theirs = constants.offset.shape[2:], constants.modules, pixels.modules
+    shape, own = constants.offset.shape[2:], constants.modules
+    theirs = _numbered_like(own, pixels)
     has_some_of_sixteen = pixels.detector in _SIXTEEN_MODULES and 0 < len(theirs or ()) < 16
     if own is None and has_some_of_sixteen and shape == (16, *pixels.shape[1:]):
         own = tuple(range(16))  # Unlabelled constants of the whole detector.
@@ -56,9 +90,10 @@ def _module_places(constants: Constants, pixels: tm.Field) -> tuple[int, ...] | 
     elif shape == pixels.shape or (1, *shape) == pixels.shape or shape == (1, *pixels.shape):
         return None
     modules = "" if constants.modules is None else f" with the modules {list(constants.modules)}"
+    renumbered = "" if theirs == pixels.modules else f", whose sources are numbered {theirs}"
     raise tm.DataError(
-        f"The constants have frames of shape {shape}{modules}, but the data has {shown(pixels)}. "
-        "Use the constants of these modules, or leave out the others with modules=."
+        f"The constants have frames of shape {shape}{modules}, but the data has {shown(pixels)}"
+        f"{renumbered}. Use the constants of these modules, or leave out the others with modules=."
     )
 
 

@@ -73,22 +73,22 @@ def module_views(constants: FittedConstants, module: tuple[int, ...], image: Reg
     return views
 
 
-def is_copied_for_each_cell(view: Array) -> bool:
-    """Whether the cost of a view's table depends on the number of cells."""
-    return compact(view).shape[1] > 1 and not _can_be_read_in_place(view)
+def bytes_copied_for_each_cell(views: list[Array]) -> int:
+    """What one more cell adds to the `gain_tables` of these views."""
+    by_cell = [view for view in views if compact(view).shape[1] > 1]
+    copied = [view for view in by_cell if not _can_be_read_in_place(view)]
+    return sum(view[: len(compact(view)), 0].nbytes for view in copied)
 
 
-def gain_tables(views: list[Array], cell_places: Array | None) -> GainTables:
-    """The tables of `module_views`. With `cell_places`, they are copies of those cells alone."""
-    offset, gain, mask, *thresholds = (_table(view, cell_places) for view in views)
+def gain_tables(views: list[Array], cells: slice) -> GainTables:
+    """The tables of `module_views`, for the cells in these places."""
+    offset, gain, mask, *thresholds = (_table(view, cells) for view in views)
     return GainTables(offset, gain, mask, thresholds[0] if thresholds else None)
 
 
-def _table(view: Array, cell_places: Array | None) -> ConstantTable:
+def _table(view: Array, places: slice) -> ConstantTable:
     stages, cells = compact(view).shape[:2]
-    view = view[:stages, :cells]
-    if cell_places is not None and cells > 1:
-        view = view[:, cell_places]
+    view = view[:stages, places if cells > 1 else slice(1)]
     if not _can_be_read_in_place(view):
         view = np.array(view, order="C")
     stage_step, cell_step = (

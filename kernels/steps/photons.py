@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +11,11 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name, cleaned_field, finite
+from ..pixels import Array, Name, Stored, cleaned_field, finite
+from ..units import InPhotons, checked_energy, one_photon, refuse_raw
 from .mask import Mask
+
+ONE_PHOTON = InPhotons(1.0)
 
 
 @tm.jit
@@ -30,9 +33,11 @@ class Photons(Mask):
     Parameters
     ----------
     adu_per_photon
-        The signal of one photon.
+        The signal of one photon, in the units of the data. By default they must be photons.
     rounding
         The part of a photon from which a signal is rounded up.
+    photon_energy
+        In keV. It converts frames that are in keV or eV, or that state no units.
     field
         The field with the frames.
     mask
@@ -51,9 +56,10 @@ class Photons(Mask):
 
     def __init__(
         self,
-        adu_per_photon: float = 1.0,
+        adu_per_photon: float = ONE_PHOTON,
         rounding: float = 0.5,
         *,
+        photon_energy: float | None = None,
         field: Name | None = None,
         mask: ArrayLike | None = None,
         mask_bits: int | None = None,
@@ -64,8 +70,18 @@ class Photons(Mask):
                 "adu_per_photon must be positive, and rounding above 0 and at most 1, not "
                 f"{adu_per_photon} and {rounding}."
             )
-        self.adu_per_photon = adu_per_photon
+        self.photon_energy = checked_energy(photon_energy, "adu_per_photon", adu_per_photon)
+        self.goes_by_units = isinstance(adu_per_photon, InPhotons)
+        self.adu_per_photon = 1.0 if self.goes_by_units else adu_per_photon
         self.rounding = rounding
+
+    def bind(self, field: tm.Field, stored: Stored) -> Self:
+        refuse_raw(field, "Photons")
+        bound = super().bind(field, stored)
+        if self.goes_by_units:
+            signal = one_photon(field, self.photon_energy, "Photons", "adu_per_photon=")
+            bound.adu_per_photon *= signal
+        return bound
 
     def change(self, frames: Array) -> None:
         numbers = np.array([self.adu_per_photon, 1 - self.rounding, 0], frames.dtype)
@@ -122,9 +138,10 @@ def _entry(data: _Train, name: Name) -> Array | None:
 @suggests_options()
 def photon_list(
     source: object,
-    adu_per_photon: float = 1.0,
+    adu_per_photon: float = ONE_PHOTON,
     rounding: float = 0.5,
     *,
+    photon_energy: float | None = None,
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
@@ -140,9 +157,11 @@ def photon_list(
     source
         Corrected frames, or anything that `tm.trains` takes.
     adu_per_photon
-        The signal of one photon.
+        The signal of one photon, in the units of the data. By default they must be photons.
     rounding
         The part of a photon from which a signal is rounded up.
+    photon_energy
+        In keV. It converts frames that are in keV or eV, or that state no units.
     field
         The field with the frames.
     mask
@@ -162,7 +181,9 @@ def photon_list(
     name = frames.resolve(field)
     pixels = frames.fields[name]
     pulses = frames.sibling(name, "pulseId")
-    step = Photons(adu_per_photon, rounding, mask=mask, mask_bits=mask_bits)
+    step = Photons(
+        adu_per_photon, rounding, photon_energy=photon_energy, mask=mask, mask_bits=mask_bits
+    )
     inputs, outputs = [name], ["image", "pixel", "photons"]
     if pulses is not None:
         inputs.append(pulses)

@@ -17,6 +17,7 @@ import trainmap as tm
 
 from ..functors.errors import near_matches
 from ..functors.sources.euxfel.checks import damaged_files, repeated_train
+from ..functors.sources.euxfel.models import number_in_name
 from ..functors.sources.euxfel.passed_over import own_list_of_files
 from ..functors.sources.euxfel.xgm import ALL_PULSES, own_pulses_key
 from .errors import Failure, UsageError, listing
@@ -146,8 +147,13 @@ class Run:
     def _current(self, sources: Iterable[str]) -> list[str]:
         return sorted(set(sources) - set(self.data.legacy_sources))
 
-    def frames(self, wanted: str | None, modules: list[int] | None) -> tm.Functor:
-        """The data that ``--source`` names, or that of the only detector."""
+    def frames(
+        self, wanted: str | None, modules: list[int] | None, *, unfold: bool = False
+    ) -> tm.Functor:
+        """The data that ``--source`` names, or that of the only detector.
+
+        With `unfold`, a JUNGFRAU module that is named gives a frame for each of its memory cells.
+        """
         name, _, key = (wanted or "").partition(",")
         exact = name in self.data.all_sources
         found = [] if exact else _matching(name, list(self.detectors))
@@ -172,7 +178,12 @@ class Run:
             raise UsageError(f"--modules applies to a whole detector, which {name} is not.")
         if self._parallel_gain:
             raise UsageError(f"--parallel-gain applies to a whole LPD, which {name} is not.")
-        return self.key(wanted, "--source")
+        named = self.key(wanted, "--source")
+        rows = named.fields[named.resolve(None)]
+        if not (unfold and rows.detector == "jungfrau" and rows.shape[:-2] > (1,)):
+            return named
+        source = self.chosen["--source"].partition(",")[0]
+        return self.frames(source.partition("/")[0], [number_in_name(source)])
 
     def _component(self, name: str, modules: list[int] | None) -> MultimodDetectorBase:
         """EXtra-data's object for a detector, which compares the frame counts of its modules."""

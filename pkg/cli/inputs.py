@@ -131,7 +131,9 @@ class Input:
                 "--source, --modules and --parallel-gain go with European XFEL runs, not --dataset."
             )
         if self.kind == "run":
-            return self._guarded(self.run.frames(flags.source, flags.modules))
+            return self._guarded(
+                self.run.frames(flags.source, flags.modules, unfold=flags.unfolds_cells)
+            )
         if self.kind == "chunks":
             whole = tm.chunks(self.files[0])
             return whole if flags.dataset is None else whole.select(flags.dataset)

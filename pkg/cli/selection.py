@@ -11,9 +11,9 @@ import trainmap as tm
 
 from ..functors.runtime.arrays import Array
 from ..kernels.geometry.masks import read_mask
+from ..kernels.units import has_gain_plane
 from .errors import Failure, UsageError
 from .inputs import RUN, Input, described, for_each
-from .logs import log
 from .shared_flags import Correcting, Joining
 
 if TYPE_CHECKING:
@@ -30,19 +30,14 @@ def joined_frames(flags: Joining, inputs: Sequence[Input]) -> list[tm.Functor]:
 def corrected_frames(
     flags: Correcting, inputs: Sequence[Input], *, masked: bool
 ) -> list[tm.Functor]:
-    """The frames for an analysis. Raw ones without ``--constants`` draw a warning or an error."""
+    """The frames for an analysis, which itself refuses any other raw data that it cannot use."""
 
     def corrected(found: Input) -> tm.Functor:
         whole = choose_trains(found)
-        stored = described(whole)
-        raw = found.kind == "run" and stored.modules is not None and stored.dtype == np.uint16
-        if raw and flags.constants is None:
+        kept = whole if flags.roi is None or flags.constants else whole.roi(flags.roi)
+        if flags.constants is None and has_gain_plane(described(kept)):
             title = found.name if found.one_of_several else flags.title
-            advice = f"{title} is raw. Correct it with --constants, from 'trainmap dark'."
-            kept = stored if flags.roi is None else described(whole.roi(flags.roi))
-            if len(kept.shape) > 3:  # Its gain plane would count as signal.
-                raise UsageError(advice)
-            log.warning("%s", advice)
+            raise UsageError(f"{title} is raw. Correct it with --constants, from 'trainmap dark'.")
         return prepare(flags, whole, masked=masked)
 
     return for_each(inputs, corrected)

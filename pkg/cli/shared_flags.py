@@ -49,6 +49,8 @@ class Paths(Command):
 @dataclasses.dataclass(frozen=True)
 class Choosing(Paths):
     heading = "what to read"
+    # Whether a JUNGFRAU module that --source names must come frame by frame.
+    unfolds_cells: ClassVar[bool] = False
 
     source: str | None = flag(
         "NAME",

@@ -49,17 +49,42 @@ def test_one_dark_in_parallel_gain_gives_all_three_stages(lpd):
 
 def test_a_frame_in_parallel_gain_gets_the_constants_of_its_own_stage(lpd):
     source, _, constants = lpd
-    found, report = collect(source[:2].apply_frames(Correct(constants, mask_bits=0)))
     values = (collect(source[:2])[0] & 0xFFF).reshape(2, *constants.offset.shape)
-    np.testing.assert_array_equal(
-        found.reshape(values.shape), (values - constants.offset) / constants.gain
-    )
-    assert not report.counted
+    expected = (values - constants.offset) / constants.gain
+    for stage in range(3):
+        alone = source[:2].frames([2 * stage, 2 * stage + 1])
+        found, report = collect(alone.apply_frames(Correct(constants, mask_bits=0)))
+        np.testing.assert_array_equal(found.reshape(expected[:, 0].shape), expected[:, stage])
+        assert not report.counted
 
     found, report = collect(source[:2].apply_frames(Correct(constants, stage=1, mask_bits=0)))
     is_nan = np.isnan(found).reshape(2, 3, -1)
     assert is_nan[:, [0, 2]].all() and not is_nan[:, 1].any()
     assert report.counted == {LACKING: is_nan.sum()}
+
+
+def test_parallel_gain_gives_each_pulse_once_in_its_finest_unsaturated_stage(lpd, tmp_path):
+    constants = lpd[2]
+    truth = tm.testing.write_run(
+        tmp_path, "lpd", "raw", parallel_gain=True, trains=4, rate=20, hit_rate=0.5, **SIZES
+    )
+    raw = tm.trains(opened(LPD1M, truth, parallel_gain=True))
+    values = (collect(raw)[0] & 0xFFF).reshape(4, *constants.offset.shape)
+    each = (values - constants.offset) / constants.gain
+    fine, medium = (values[:, stage] <= 3583 for stage in (0, 1))
+    assert fine.any() and (medium & ~fine).any()
+    expected = np.select([fine, medium], [each[:, 0], each[:, 1]], each[:, 2])
+
+    step = Correct(constants, mask_bits=0)
+    corrected = raw.apply_frames(step)
+    np.testing.assert_array_equal(
+        collect(corrected, workers=2, backend="processes")[0], np.vstack(expected)
+    )
+    np.testing.assert_array_equal(next(iter(corrected))[2]["data"], expected[0])
+    second = raw.pulses([truth.pulse_ids[1]]).roi(np.s_[2:9, 1:5]).apply_frames(step)
+    np.testing.assert_array_equal(collect(second)[0], expected[:, 1, :, 2:9, 1:5])
+    with pytest.raises(tm.DataError, match="each pulse in all three stages"):
+        collect(raw.frames([0, 3, 4]).apply_frames(step))
 
 
 def test_a_stage_that_a_dark_in_parallel_gain_lacks_has_no_constants(lpd):

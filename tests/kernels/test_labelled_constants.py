@@ -9,6 +9,7 @@ import xarray as xr
 
 import trainmap as tm
 from trainmap.kernels import Constants
+from trainmap.kernels.constants import calibration as facility
 
 DIMS = ("gain", "cell", "module", "slow_scan", "fast_scan")
 LABELS = {"cell": [4, 1], "module": [7, 3]}
@@ -165,6 +166,13 @@ def test_jungfrau_constants_with_a_module_that_lacks_its_gain(tmp_path):
     np.testing.assert_array_equal(found.gain[:, :, 1], given["RelativeGain10Hz"][12])
     dark, flat = (stacked(given[name]).astype(int) for name in names[1:])
     np.testing.assert_array_equal(found.mask, dark | flat)
+
+
+def test_128_unlabelled_cells_are_told_from_agipds_128_columns(tmp_path):
+    with h5py.File(tmp_path / "offset.h5", "w") as file:
+        offset = file.create_dataset("offset", (128, 512, 128, 3), "f4", chunks=True)
+        axes = facility._axes(offset, [(3,), None, (512,), (128,)])
+    assert axes == ("fast_scan", "slow_scan", "cell", "gain")
 
 
 def test_dssc_constants_have_no_gain_axis(tmp_path):

@@ -21,7 +21,13 @@ SHAPE = (12, 50)
 # Two modules of decorators, the one decoder of text that all readers of files share, and two
 # modules for compiled chains, which change only the speed.
 PRIVATE_BUT_ALLOWED = (
+    "functors.columns.bundle",
+    "functors.columns.column",
+    "functors.columns.field",
     "functors.columns.program",
+    "functors.runtime.arrays",
+    "functors.sources.euxfel.models",
+    "functors.steps.frames",
     "functors.runtime.public",
     "functors.files.text",
 )

@@ -26,13 +26,17 @@ class Hits(Placing, Following):
     """Count lit pixels and find the hits."""
 
     heading = "analysis"
+    unfolds_cells = True
     examples = (
         "proc/r0042 --plot",
-        "raw/r0042 --constants dark.h5 --threshold 0.7 -o hits.h5",
+        "raw/r0042 --constants dark.h5 -o hits.h5",
         "r0042 r0043 --cxi hits.cxi --event-list hits.lst",
     )
 
-    threshold: float = flag("X", "above which a pixel is lit", values.number, default=0.7)
+    threshold: float | None = flag(
+        "X", "above which a pixel is lit, in the data's units (default: 0.7 photons)", values.number
+    )
+    energy: float | None = flag("KEV", "the photon energy, for frames in keV", values.positive)
     sigmas: float = flag("N", "how far a hit stands out", values.positive, default=4.0)
     window: int = flag("N", "the frames it is compared with", values.count, default=200)
     cxi: str | None = flag("FILE", "write the hits' frames to a CXI file", role="output")
@@ -48,7 +52,7 @@ class Hits(Placing, Following):
             raise UsageError("CrystFEL cuts the lines of an --event-list at spaces. Rename --cxi.")
 
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
-        from ...kernels.analyses.hits import hits_analysis
+        from ...kernels.analyses.hits import USUAL_THRESHOLD, hits_analysis, in_units_of
         from ...kernels.analyses.mean_image import with_mean_image
         from .. import delivery, geometry, selection
         from ..inputs import RUN, described
@@ -58,9 +62,12 @@ class Hits(Placing, Following):
             raise UsageError("--cxi takes images, and these frames have fewer than two axes.")
         live_run = self.follow and inputs[0].kind == "run"
         drawing = geometry.drawing(self.geometry, sources[0], against_time=live_run)
+        frames = selection.end_to_end(inputs, sources)
+        given = USUAL_THRESHOLD if self.threshold is None else self.threshold
+        threshold = in_units_of(described(frames), given, self.energy)
         analysis = hits_analysis(
-            selection.end_to_end(inputs, sources),
-            tm.kernels.LitPixels(self.threshold, scaled=True, mask_bits=0),
+            frames,
+            tm.kernels.LitPixels(threshold, scaled=True, mask_bits=0),
             self.sigmas,
             self.window,
             by=RUN if len(inputs) > 1 else None,

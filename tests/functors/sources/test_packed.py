@@ -34,16 +34,14 @@ def save(path, encoding, values=VALUES):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_hdf5_gives_what_xarray_gives_or_warns(tmp_path, encoding):
+def test_hdf5_gives_what_xarray_gives(tmp_path, encoding):
     path = tmp_path / "a.h5"
     expected = save(path, encoding)
     np.testing.assert_array_equal(rows(tm.hdf5(path, "x", unpack=True)), expected, strict=True)
     with h5py.File(path) as file:
         stored = file["x"][...]
-        with pytest.warns(UserWarning, match="x in .*a.h5 holds packed values.*unpack=True"):
-            tm.trains(file["x"])
-    with pytest.warns(UserWarning, match="_FillValue = "):
-        np.testing.assert_array_equal(rows(tm.hdf5(path, "x")), stored, strict=True)
+        np.testing.assert_array_equal(rows(tm.trains(file["x"])), expected, strict=True)
+    np.testing.assert_array_equal(rows(tm.hdf5(path, "x")), expected, strict=True)
     with warnings.catch_warnings(action="error"):
         np.testing.assert_array_equal(rows(tm.hdf5(path, "x", unpack=False)), stored)
 
@@ -62,15 +60,13 @@ def test_plain_floats_draw_no_warning(tmp_path):
 
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_zarr_gives_what_xarray_gives_or_warns(tmp_path, encoding, version):
+def test_zarr_gives_what_xarray_gives(tmp_path, encoding, version):
     pytest.importorskip("zarr")
     data = xarray.Dataset({"x": (("t", "p"), VALUES), "plain": (("t", "p"), VALUES)})
     # Zarr's attributes are JSON, which has no float32.
     encoding = {key: v.item() if isinstance(v, np.generic) else v for key, v in encoding.items()}
     data.to_zarr(tmp_path, zarr_format=version, encoding={"x": encoding}, consolidated=False)
     expected = xarray.open_zarr(tmp_path, consolidated=False, chunks=None)["x"].values
-    np.testing.assert_array_equal(rows(tm.zarr(tmp_path, "x", unpack=True)), expected, strict=True)
-    with pytest.warns(UserWarning, match="holds packed values"):
-        tm.zarr(tmp_path, "x")
+    np.testing.assert_array_equal(rows(tm.zarr(tmp_path, "x")), expected, strict=True)
     with warnings.catch_warnings(action="error"):
         tm.zarr(tmp_path, "plain")
