@@ -12,6 +12,7 @@ from .analyses.xpcs import xpcs
 from .constants.constants import BadPixel, Constants
 from .constants.layout import Layout
 from .export.cxi import write_cxi
+from .export.emc import write_emc
 from .geometry.rings import Rings
 from .steps.azimuthal import Azimuthal
 from .steps.common_mode import CommonMode
@@ -19,7 +20,8 @@ from .steps.correct import Correct
 from .steps.digitizer import Digitizer
 from .steps.lit import LitPixels
 from .steps.mask import Mask
-from .steps.photons import Photons, photon_list
+from .steps.photon_list import photon_list, to_frames
+from .steps.photons import Photons
 from .steps.regions import CentreOfMass, RoiSums
 
 __all__ = [
@@ -41,6 +43,8 @@ __all__ = [
     "integrate",
     "photon_list",
     "scan",
+    "to_frames",
     "write_cxi",
+    "write_emc",
     "xpcs",
 ]

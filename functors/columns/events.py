@@ -19,9 +19,9 @@ from .align import beside
 from .bundle import BLOCK_BYTES, Bundle, compute_in_blocks
 from .column import Column, Gap, Mapped, Selection, Values
 from .field import Field, Name
-from .frames import NUMBERS, identity_of, places_of
-from .identity import Identity
-from .keys import Keys, as_keys, find
+from .frames import NUMBERS, frame_numbers, identity_of, places_of
+from .identity import Identity, Label
+from .keys import NO_KEY, Keys, as_keys, find
 
 FRAMES = "eventFrames"
 HIT_INDEX = "hitIndex"  # EXtra's name for an event's number within its frame.
@@ -169,12 +169,13 @@ def events_bundle(
     link: Column,
     frames: Column,
     pulse_ids: Column | None,
+    labelled_by: Label | None,
 ) -> Bundle:
     """The bundle of events with these fields, given the columns of their frames."""
     event_ids = pulse_ids and Spread(pulse_ids, link, frames, ids, "pulseId")
     places = Spread(frames, link, frames, ids, "frame")
     identities: dict[Name, Identity] = dict.fromkeys(fields, Identity(places, event_ids, "event"))
-    identities[FRAMES] = Identity(frames, pulse_ids)
+    identities[FRAMES] = Identity(frames, pulse_ids, labelled_by)
     columns = {**fields, FRAMES: frames}
     return Bundle(ids, columns, hidden=frozenset([FRAMES]), identities=identities)
 
@@ -254,6 +255,36 @@ def check_same_rows(bundle: Bundle, name: Name, others: Sequence[Any]) -> None:
                 "cannot be paired. Go back to frames with per_frame(), or join one number for "
                 "each frame to the events with tm.trains({...})."
             )
+
+
+@dataclasses.dataclass(frozen=True)
+class FramesBehind:
+    """The frames of a field's events, for a reducer that keeps them too.
+
+    `of_frames` names the fields whose values the events have from their frames.
+    """
+
+    places: Column
+    identity: Identity
+    of_frames: frozenset[Name]
+
+    @classmethod
+    def of(cls, bundle: Bundle, name: Name, fields: Sequence[Name]) -> FramesBehind:
+        frames = frames_of(bundle, name)
+        labels = {each: identity_of(bundle, bundle.resolve(each)).labelled_by for each in fields}
+        of_frames = frozenset(each for each in fields if labels[each] == "frameOfEvent")
+        return cls(bundle.columns[frames], identity_of(bundle, frames), of_frames)
+
+    def read(self, trains: Selection, ids: Array) -> tuple[Array, Array, Array]:
+        """Each frame's train, its place as ``Batch.frame`` has it, and its pulse ID or -1."""
+        places, counts = trains.get(self.places)
+        places, pulse_ids = as_keys(places), np.full(len(places), NO_KEY)
+        if self.identity.pulse_ids is not None:
+            names = ("the frames of the events", "pulseId")
+            pulse_ids = as_keys(beside(trains, counts, self.identity.pulse_ids, ids, names))
+        real = places != NO_KEY  # Others were added by an outer join.
+        pulse_ids = np.where(pulse_ids == NO_KEY, -1, pulse_ids)
+        return trains.index.repeat(counts)[real], frame_numbers(places[real]), pulse_ids[real]
 
 
 class Passing(NamedTuple):

@@ -21,8 +21,9 @@ from .field import Field
 class Rows:
     """Marks what an `apply` step returns as several rows of its train, rather than one.
 
-    As many rows as the train has frames are taken to be those frames, in order, and keep their
-    places and pulse IDs. More or fewer have neither, unless `frames` tells.
+    If the kernel always returns as many rows as the train has frames, they are those frames, in
+    order, and keep their places and pulse IDs. Otherwise they have neither, unless `frames` tells.
+    For photons or peaks, see `Functor.events`.
 
     Parameters
     ----------

@@ -20,7 +20,7 @@ from ..columns.events import (
     spread_fields,
 )
 from ..columns.field import Field, Name
-from ..columns.frames import places_of, pulse_ids_of
+from ..columns.frames import identity_of, places_of
 from ..steps.apply_frames import _bound, _keywords, _stored
 from ..steps.arguments import check_parameters
 from ..steps.frames import without_dropped
@@ -61,7 +61,8 @@ def events(
         name: EventField(found, name, each, frames) for name, each in fields.items()
     }
     columns = columns or {HIT_INDEX: HitIndex(found)}
-    made = events_bundle(bundle.ids, columns, found, frames, pulse_ids_of(bundle, call.main))
+    own = identity_of(bundle, call.main)
+    made = events_bundle(bundle.ids, columns, found, frames, own.pulse_ids, own.labelled_by)
     return _with_small_fields(made, bundle, call, found)
 
 

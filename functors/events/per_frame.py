@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -135,23 +136,30 @@ def per_frame(bundle: Bundle) -> Bundle:
         return _from_call(column, is_count) or _Totals(values, link, bundle.columns[frames])
 
     columns: dict[Name, Column] = {COUNT: totals(names[0], is_count=True)}
-    by_frame: list[Name] = [COUNT]
-    for name, column in bundle.columns.items():
-        if name not in names:
-            if not is_frames_field(name):
-                columns[name] = column
-        elif bundle.identities[name].labelled_by == "frameOfEvent":
-            if (own := _before_spreading(column)) is not None:
-                columns[name] = own
-                by_frame.append(name)
-        elif column.field.dtype.kind in "biufc" and name not in {*bundle.hidden, HIT_INDEX}:
+    for name in names:
+        is_own = bundle.identities[name].labelled_by == "event"
+        is_label = name in bundle.hidden or name == HIT_INDEX
+        if is_own and not is_label and bundle.columns[name].field.dtype.kind in "biufc":
             columns[name] = totals(name)
-            by_frame.append(name)
-    identities = {name: each for name, each in bundle.identities.items() if name in columns}
-    identities = {name: each for name, each in identities.items() if name not in names}
+    return with_frames(bundle, frames, columns)
+
+
+def with_frames(bundle: Bundle, frames: Name, made: Mapping[Name, Column]) -> Bundle:
+    """The bundle of the frames behind events: what was `made` of these, and what they had."""
+    by_frame, others = dict(made), {}
+    for name, column in bundle.columns.items():
+        if name in made or is_frames_field(name):
+            continue
+        if not is_event(bundle, name):
+            others[name] = column
+        elif bundle.identities[name].labelled_by == "frameOfEvent":
+            own = _before_spreading(column)
+            by_frame |= {name: own} if own else {}
+    identities = {name: each for name, each in bundle.identities.items() if name in others}
     if bundle.columns[frames].field.framed:
         identities |= dict.fromkeys(by_frame, identity_of(bundle, frames))
-    hidden = bundle.hidden & set(columns)
+    columns = {**by_frame, **others}
+    hidden = (bundle.hidden & set(columns)) - set(made)
     return dataclasses.replace(
         bundle, columns=columns, form="dict", hidden=hidden, identities=identities
     )

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Selection, Values
+from ..columns.events import is_event
 from ..columns.field import Field, Name
 from ..columns.frames import PULSE_ID, identities_for, with_own_pulse_ids
 from ..columns.identity import Identity
@@ -23,7 +24,7 @@ from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.workspace import current
 from .arguments import TRAIN, check_parameters
-from .traced_rows import traced_identity
+from .traced_rows import Returned, has_other_number, traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
@@ -61,15 +62,30 @@ class KernelCall(Column):
             None if isinstance(each, Gap) else each.get(key) for each in self.results(selection)
         ]
 
-    def identities(self) -> dict[Name, Identity]:
+    def identities(self, probe: Prober) -> dict[Name, Identity]:
         """The identity of each field of rows that the kernel returns."""
         keys = [key for key, field in (self.outputs or {}).items() if field.framed]
-        return {
-            key or "data": traced_identity(
-                self.bundle, key, self, functools.partial(self.rows, key)
-            )
-            for key in keys
-        }
+        of_frames = self._with_a_row_for_each_frame(set(keys), probe)
+        identities = {}
+        for key in keys:
+            returned = Returned(functools.partial(self.rows, key), key in of_frames)
+            identities[key or "data"] = traced_identity(self.bundle, key, self, returned)
+        return identities
+
+    def _with_a_row_for_each_frame(self, keys: set[Name | None], probe: Prober) -> set[Name | None]:
+        """One train may have as many rows as frames by chance, so a few are asked."""
+        if not any(self.bundle.columns[name].field.framed for name in self.bundle.visible):
+            return keys
+        trains = self.bundle.present().nonzero()[0]
+        asked = np.unique(trains[[0, len(trains) // 2, -1]]) if keys else trains[:0]
+        while keys and (others := probe(functools.partial(self._others, keys), self.bundle, asked)):
+            keys = keys - others
+        return keys
+
+    def _others(self, keys: set[Name | None], train: Selection) -> set[Name | None] | None:
+        """The fields in which a train has more or fewer rows than frames, if there are any."""
+        rows = {key: self.rows(key, train)[0] for key in keys}
+        return {key for key in keys if has_other_number(self.bundle, rows[key], train)} or None
 
     def learn(
         self, wanted: set[Name | None], selection: Selection
@@ -166,7 +182,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
             "bare",
             dropped=call,
             lost=bundle.lost,
-            identities=call.identities(),
+            identities=call.identities(probe),
             unpaired=bundle.unpaired,
         )
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
@@ -174,7 +190,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     result = dataclasses.replace(
         result,
         fields_unknown=bundle.fields_unknown or outputs is None,
-        identities={**result.identities, **call.identities()},
+        identities={**result.identities, **call.identities(probe)},
     )
     return with_own_pulse_ids(result, added)
 
@@ -220,6 +236,9 @@ def with_fields(bundle: Bundle, added: Mapping[Name, Column], like: Name | None 
     identities = {name: each for name, each in identities.items() if name not in added}
     if like is not None:
         identities |= identities_for(bundle, dict.fromkeys(added, like))
+        if is_event(bundle, like):  # Even what is made of a frame's value is the event's own.
+            own = dataclasses.replace(bundle.identities[like], labelled_by="event")
+            identities |= dict.fromkeys(added, own)
     result = dataclasses.replace(
         bundle,
         columns={**bundle.columns, **added},

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
+from ..columns.events import is_event
 from ..columns.field import Name
 from ..columns.frames import NUMBERS, Traced, places_of, pulse_ids_of
 from ..columns.identity import Identity
@@ -19,9 +20,6 @@ from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, starts
 from .rearrange import WhenRead
 
-# What a kernel has returned in one field for each selected train, if it has returned rows.
-Returned = Callable[[Selection], list[Rows | None]]
-
 
 class _Origin(NamedTuple):
     """The labels of a field with frames that the kernel was given."""
@@ -30,9 +28,36 @@ class _Origin(NamedTuple):
     pulse_ids: Column | None
 
 
+class Returned(NamedTuple):
+    """One field of rows that a kernel returns.
+
+    Attributes
+    ----------
+    rows
+        What it has returned for each selected train, if it has returned rows.
+    are_frames
+        Whether rows that do not name their frames are the train's frames, all and in order.
+    """
+
+    rows: Callable[[Selection], list[Rows | None]]
+    are_frames: bool
+
+
+def has_other_number(given: Bundle, made: Rows | None, train: Selection) -> bool:
+    """Whether a train's rows, which do not name their frames, are more or fewer than those."""
+    if made is None or made.frames is not None:
+        return False
+    had = [int(train.get(places_of(given, name)).counts[0]) for name in _framed(given)]
+    return max(had, default=0) > 1 and len(np.asanyarray(made.array)) not in (0, *had)
+
+
+def _framed(given: Bundle) -> list[Name]:
+    return [each for each in given.visible if given.columns[each].field.framed]
+
+
 def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Returned) -> Identity:
     """The identity of a field of rows that a kernel makes from the `given` bundle."""
-    names = [each for each in given.visible if given.columns[each].field.framed]
+    names = _framed(given)
     # The field that it replaces is its likeliest origin, and then the main one.
     names.sort(key=lambda each: (each != name, each != given.find("data")))
     origins = [_Origin(places_of(given, each), pulse_ids_of(given, each)) for each in names]
@@ -45,8 +70,10 @@ def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Re
         origin = next(each for each in origins if each.pulse_ids is not None)
         places = Traced(places, origin.places)
         pulse_ids = Traced(WhenRead(read, [*inputs, *id_columns], NUMBERS), origin.pulse_ids)
-    labelled = given.identities.get(names[0]) if names else None
-    return Identity(places, pulse_ids, labelled.labelled_by if labelled else None)
+    labelled_by = given.identities.get(names[0], Identity()).labelled_by if names else None
+    if names and is_event(given, names[0]):
+        labelled_by = "event" if returned.are_frames else None
+    return Identity(places, pulse_ids, labelled_by)
 
 
 class _Trace(NamedTuple):
@@ -66,14 +93,16 @@ def _traces(
 ) -> list[_Trace]:
     frames = [selection.get(origin.places).counts.tolist() for origin in origins]
     traces = []
-    for entry, made in enumerate(returned(selection)):
+    for entry, made in enumerate(returned.rows(selection)):
         had = [(origin, own[entry]) for origin, own in zip(origins, frames, strict=True)]
         had = [(origin, count) for origin, count in had if count]
-        traces.append(_trace(made, had, ids[selection.index[entry]]))
+        traces.append(_trace(made, had, ids[selection.index[entry]], returned.are_frames))
     return traces
 
 
-def _trace(made: Rows | None, had: list[tuple[_Origin, int]], train_id: object) -> _Trace:
+def _trace(
+    made: Rows | None, had: list[tuple[_Origin, int]], train_id: object, are_frames: bool
+) -> _Trace:
     count = 0 if made is None else len(np.asanyarray(made.array))
     if made is not None and made.frames is not None:
         if not had:  # The kernel has cut a train's one value into pulses, and tells their places.
@@ -81,7 +110,7 @@ def _trace(made: Rows | None, had: list[tuple[_Origin, int]], train_id: object) 
         origin, frames = had[0]
         return _Trace(count, origin, _chosen(made.frames, frames, count, train_id))
     for origin, frames in had:
-        if frames == count:
+        if frames == count and (are_frames or frames == 1):
             return _Trace(count, origin, np.arange(count))
     if all(frames == 1 for _, frames in had):  # Such as a digitizer's trace, cut into pulses.
         return _Trace(count, places=np.arange(count))
@@ -135,6 +164,12 @@ def _pulse_ids(
     traces = _traces(ids, returned, origins, selection)
     parts: list[Array | None] = []
     for entry, trace in enumerate(traces):
+        if returned.are_frames and trace.places is not None and (trace.places < 0).any():
+            raise DataError(
+                f"In train {ids[selection.index[entry]]}, tm.Rows has {trace.size} rows. In other "
+                "trains it has one for each frame, so it is unknown whether rows are frames. Say "
+                "which frames they are, as tm.Rows(rows, frames=...), or use events()."
+            )
         column = trace.origin and trace.origin.pulse_ids
         parts.append(_labels(trace, column, selection, entry) if column else None)
     keys, counts = _joined(parts, traces)

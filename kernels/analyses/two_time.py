@@ -11,9 +11,12 @@ import numpy as np
 import trainmap as tm
 
 from ..pixels import Array
+from . import sparse_rings
 
 PIXELS = "ring_pixels"
 TIME = "frame_time"  # Each frame's place in its train, or its pulse ID.
+# With a larger part of the pixels listed, products of dense matrices are quicker.
+_MOST_LISTED = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +92,13 @@ class TwoTime:
         if second is None:
             return matrices
         (a, a_places), (b, b_places) = first, second
+        if a.dtype.hasobject:  # The frames are lists of events.
+            one, other = sparse_rings.Train.of(a), sparse_rings.Train.of(b)
+            if len(one.slot) <= _MOST_LISTED * len(a) * self.bounds[-1]:
+                found = sparse_rings.correlate(one, other, self.bounds)
+                matrices[:, a_places[:, None], b_places] = found
+                return matrices
+            a, b = one.dense(self.bounds[-1]), other.dense(self.bounds[-1])
         for matrix, start, stop in zip(matrices, self.bounds, self.bounds[1:], strict=False):
             matrix[np.ix_(a_places, b_places)] = _correlate(a[:, start:stop], b[:, start:stop])
         return matrices

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+from collections.abc import Mapping
 from typing import Unpack
 
 import numpy as np
@@ -15,9 +16,11 @@ from ...functors.runtime.public import suggests_options
 from ..geometry.marks import Marks
 from ..geometry.rings import Rings
 from ..pixels import Array, Name, Stored, plain
+from ..steps.photon_list import frame_lists, frames_behind, listed_photons
 from ..steps.pixel_step import PixelStep
 from ..steps.regions import labelled
 from .analysis import Analysis, one_row_a_train
+from .sparse_rings import FIELDS, ListedPhotons, RingEvents, slots_of
 from .two_time import PIXELS, TIME, TwoTime, lags_between
 from .xpcs_result import MATRICES, CorrelationMaker, Jumps
 
@@ -58,6 +61,14 @@ class _Gather(PixelStep[None, None]):
             self.marks.blank(rows)
         out = tm.scratch((len(rows), len(self.order)), rows.dtype)
         return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
+
+    def good_pixels(self, pixels: tm.Field) -> Array:
+        """For each flat pixel, whether the fixed masks leave it in."""
+        ones = np.ones((1, *pixels.shape), np.float32)
+        rows = self.bind(pixels, lambda key: None).cleaned(ones, None)
+        if self.marks is not None:
+            self.marks.blank(rows)
+        return np.asarray(~np.isnan(rows[0]))
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return plain(field, "pixel")
@@ -191,7 +202,8 @@ def xpcs(
     Parameters
     ----------
     source
-        Corrected frames, or anything that `tm.trains` takes.
+        Corrected frames, or anything that `tm.trains` takes. A photon list does not tell bad
+        pixels from dark ones, so give it the `mask` that it was made with.
     rings
         `Rings`, or a label image that is 0 outside the rings.
     frames
@@ -229,23 +241,69 @@ def xpcs(
     array([[2., 2.]])
     """
     source = tm.trains(source)
-    field = source.resolve(field)
-    pixels = source.fields[field]
+    photons = listed_photons(source, field)
+    field = photons or source.resolve(field)
+    pixels = frames_behind(source, photons) if photons else source.fields[field]
     names, members = labelled(rings._labels(pixels) if isinstance(rings, Rings) else rings, pixels)
     marks = rings._marks(pixels, mask_bits) if isinstance(rings, Rings) else None
     gather = _Gather(np.concatenate(members), mask=mask, mask_bits=mask_bits, marks=marks)
-    gathered = source.apply_frames(gather, field=field)
+    coords = {"ring": names, **(rings._centres(names) if isinstance(rings, Rings) else {})}
     if frames is not None:
         _check_size(len(names), operator.index(frames))
-    axis = _Axis.of(source, field, frames)
-    _check_size(len(names), len(axis.times))
 
+    def run(gathered: tm.Functor, recorded: tm.Functor, name: Name) -> tm.Result:
+        axis = _Axis.of(recorded, name, frames)
+        _check_size(len(names), len(axis.times))
+        timed = _with_times(gathered, axis, recorded, name)
+        return _analysis(timed, source, members, axis, coords, background, by).run(**options)
+
+    if photons:
+        good = gather.good_pixels(pixels)
+        members = [own[good[own]] for own in members]
+        lists = _listed_rings(source, photons, slots_of(np.concatenate(members), pixels))
+        return run(lists, lists, PIXELS)
+    dense = source.apply_frames(gather, field=field)
+    if marks is not None or not (pixels.dtype.kind in "biu" or pixels.units == "photons"):
+        return run(dense, source, field)
+    events = source.events(RingEvents(gather.order, mask, mask_bits), field=field)
+    try:
+        return run(frame_lists(events, FIELDS, PIXELS), source, field)
+    except tm.CheckpointError as refusal:
+        try:  # Earlier releases ran counts as dense frames too, and their checkpoints go on so.
+            return run(dense, source, field)
+        except tm.CheckpointError:
+            raise refusal from None
+
+
+def _listed_rings(source: tm.Functor, photons: Name, slots: Array) -> tm.Functor:
+    """The frames of a photon list, each with its events in the rings."""
+    pixel = source.sibling(photons, "pixel")
+    if pixel is None:
+        raise tm.DataError(f"xpcs() needs the field pixel beside {photons!r}, as photon_list has.")
+    events = source.select(pixel, photons).apply_frames(
+        ListedPhotons(slots), field=[pixel, photons]
+    )
+    return frame_lists(events, FIELDS, PIXELS)
+
+
+def _with_times(gathered: tm.Functor, axis: _Axis, source: tm.Functor, field: Name) -> tm.Functor:
+    """The rings' pixels, and each frame's time unless its position tells that."""
     if axis.by_position:
-        gathered = gathered.select(PIXELS)
-    elif axis.by_pulse_id:
-        gathered = tm.zip({PIXELS: gathered.select(PIXELS), TIME: _pulse_ids(source, field)})
-    else:
-        gathered = gathered.with_places(TIME, field=PIXELS).select(PIXELS, TIME)
+        return gathered.select(PIXELS)
+    if axis.by_pulse_id:
+        return tm.zip({PIXELS: gathered.select(PIXELS), TIME: _pulse_ids(source, field)})
+    return gathered.with_places(TIME, field=PIXELS).select(PIXELS, TIME)
+
+
+def _analysis(
+    gathered: tm.Functor,
+    source: tm.Functor,
+    members: list[Array],
+    axis: _Axis,
+    coords: Mapping[str, object],
+    background: bool,
+    by: object,
+) -> Analysis:
     paired = None
     if background:
         previous, paired = _previous(gathered.train_ids)
@@ -260,11 +318,8 @@ def xpcs(
     reducers["g2"] = tm.MeanStd(f"{prefix}g2", by, ddof=1)
     if background:
         reducers["jumps"] = Jumps(f"{prefix}g2", by)
-    coords = {"ring": names, **axis.coords()}
-    if isinstance(rings, Rings):
-        coords |= rings._centres(names)
-    finish = CorrelationMaker(coords, f"background={bool(background)}, by={by!r}")
-    return Analysis(reducers, correlated, finish).run(**options)
+    parameters = f"background={bool(background)}, by={by!r}"
+    return Analysis(reducers, correlated, CorrelationMaker({**coords, **axis.coords()}, parameters))
 
 
 def _check_size(rings: int, frames: int) -> None:

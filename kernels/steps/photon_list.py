@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.events import is_event
 from ...functors.columns.program import Buffer, Program
-from ...functors.columns.recipe import record
+from ...functors.columns.recipe import record, recorded
 from ...functors.events.labels import with_frame_labels
+from ...functors.events.lists import as_dense, as_lists, frame_field
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, floating
 from .mask import Mask
@@ -120,3 +123,49 @@ def photon_list(
     listed = events._derive(build, "")
     record(listed, "photon_list", [events])
     return listed
+
+
+@suggests_options()
+def to_frames(events: object, *, field: Name = "photons") -> tm.Functor:
+    """The dense frames of a photon list, a few at a time. Pixels without an event are 0.
+
+    Parameters
+    ----------
+    events
+        Events with the field ``pixel``, a flat index into the frames that they were found in.
+    field
+        The field whose values are added up in each pixel.
+
+    Examples
+    --------
+    >>> events = kernels.photon_list(tm.trains(np.array([[0, 2.1], [0, 0]]), rows_per_train=2))
+    >>> next(iter(kernels.to_frames(events)))[2].tolist()
+    [[0, 2], [0, 0]]
+    """
+    source = tm.trains(events)
+    frames = source._derive(
+        functools.partial(as_dense, pixel="pixel", values=field), ".to_frames()"
+    )
+    record(frames, "to_frames", [source], field=field)
+    return frames
+
+
+@recorded
+def frame_lists(
+    events: tm.Functor, fields: Sequence[Name] = ("pixel", "photons"), name: Name = "data"
+) -> tm.Functor:
+    """A source of frames, whose one field has the `FrameEvents` of these fields."""
+    return events._derive(functools.partial(as_lists, name=name, fields=fields), "")
+
+
+def listed_photons(source: tm.Functor, field: Name | None) -> Name | None:
+    """The field with the photons if the source is a photon list, and None if it has frames."""
+    bundle = source._bound()
+    name = bundle.find("photons" if field is None else field)
+    return name if name is not None and is_event(bundle, name) else None
+
+
+def frames_behind(events: tm.Functor, field: Name = "photons") -> tm.Field:
+    """The description of the frames that a photon list was made of."""
+    bundle = events._bound()
+    return frame_field(bundle, bundle.resolve(field))

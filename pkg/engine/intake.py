@@ -18,6 +18,7 @@ from ..functors.steps.step import Step
 from ..planning.inputs import Feed, is_true
 from ..reducers.base import Batch
 from ..reducers.state import State, group_keys
+from .sink import ShareWriter
 
 
 class Target(Protocol):
@@ -53,6 +54,9 @@ class Intake:
         """Read the selected rows, and add them to the target in one batch."""
         feed = self.feed
         values, counts = selection.get(feed.values)
+        if feed.behind is not None and isinstance(self.target, ShareWriter):
+            index, places, pulse_ids = feed.behind.read(selection, feed.ids)
+            self.target.add_frames(index + self.first_index, places, pulse_ids)
         if not len(values):
             return
 

@@ -12,7 +12,14 @@ import numpy as np
 from ..functors.columns.align import check_pair
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, crop, sharing_regions
-from ..functors.columns.events import HIT_INDEX, check_same_rows, hit_index_of, is_event
+from ..functors.columns.events import (
+    FRAMES,
+    HIT_INDEX,
+    FramesBehind,
+    check_same_rows,
+    hit_index_of,
+    is_event,
+)
 from ..functors.columns.field import Name, Region
 from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
 from ..functors.runtime.arrays import Array, unknown
@@ -35,6 +42,8 @@ class Feed:
         The fields that it needs or wants.
     frames
         Each row's place in its train, if `values` cannot tell it.
+    behind
+        The frames of events, for a reducer that wants those too.
     """
 
     name: Hashable
@@ -47,6 +56,7 @@ class Feed:
     weights: Column | None
     others: Mapping[Name, Column]
     frames: Column | None = None
+    behind: FramesBehind | None = None
 
     @classmethod
     def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
@@ -62,7 +72,7 @@ class Feed:
         if reducer.weights is not None:
             weights = one_value(bundle, reducer.weights, "weights")
         others = {need: bundle.column(need) for need in reducer.needs}
-        for key in reducer.wants:
+        for key in (each for each in reducer.wants if each != FRAMES):
             found = bundle.sibling(field, key)
             pulse_ids = pulse_ids_of(bundle, field) if key == PULSE_ID else None
             if pulse_ids is not None:
@@ -76,8 +86,21 @@ class Feed:
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
         labels = tuple(labels_for(reducer.by, bundle, values))
         frames = frame_numbers_of(bundle, field)
+        behind = None
+        if FRAMES in reducer.wants and is_event(bundle, field):
+            behind = FramesBehind.of(bundle, field, [reducer.field, *reducer.needs])
         feed = cls(
-            name, reducer, bundle.ids, values, labels, where, pixels, weights, others, frames
+            name,
+            reducer,
+            bundle.ids,
+            values,
+            labels,
+            where,
+            pixels,
+            weights,
+            others,
+            frames,
+            behind,
         )
         named = [reducer.where, reducer.weights, *reducer.needs, *(each.name for each in labels)]
         check_same_rows(bundle, field, named)

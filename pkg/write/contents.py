@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..functors.events.stored import GROUP
 from ..functors.runtime.arrays import Array
 from ..functors.sources.written import FORMAT, MASKS, VERSION
 from ..reducers.base import Arrays
-from .parts import ROWS, Parts
+from .parts import FRAME_LIST, ROWS, Parts
 from .table import GrowingDatasets, file_dtype, storable
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ def label(
     ids, counts = trains_written(parts, receipts)
     provenance = dict(facts)
     index = {"trainId": ids, "count": counts, "skipped": np.asarray(provenance.pop("skipped"))}
+    if parts.events is not None:
+        index |= _index_of_events(parts, receipts)
+        root.require_group(GROUP).attrs["about"] = json.dumps(parts.events)
     for name, array in index.items():
         array = storable(array)
         root.create_dataset(f"index/{name}", data=array.astype(file_dtype(array.dtype)))
@@ -83,12 +87,34 @@ def label(
     )
 
 
+def _index_of_events(parts: Parts, receipts: Sequence[Arrays]) -> Arrays:
+    """It lists every frame, and so also the trains whose frames have no events."""
+    lists = [receipt[FRAME_LIST] for receipt in receipts if FRAME_LIST in receipt]
+    train, places, pulse_ids = np.concatenate([np.empty((3, 0), np.int64), *lists], axis=1)
+    trains, frames = np.unique(train, return_counts=True)
+    with_events, counts = _rows_by_train(receipts)
+    events = np.zeros(len(parts.ids), np.int64)
+    events[with_events] = counts
+    return {
+        "trainId": parts.ids[trains],
+        "count": events[trains],
+        "frames/count": frames,
+        "frames/frame": places,
+        "frames/pulseId": pulse_ids,
+    }
+
+
 def trains_written(parts: Parts, receipts: Sequence[Arrays]) -> tuple[Array, Array]:
     """The IDs of the trains that have rows, and how many each has."""
+    index, counts = _rows_by_train(receipts)
+    return parts.ids[index], counts
+
+
+def _rows_by_train(receipts: Sequence[Arrays]) -> tuple[Array, Array]:
     none = np.empty(0, np.int64)
     index = np.concatenate([none, *(receipt["index"] for receipt in receipts)])
     counts = np.concatenate([none, *(receipt["count"] for receipt in receipts)])
-    return parts.ids[index], counts
+    return index, counts
 
 
 def output_id(receipts: Sequence[Arrays]) -> str:

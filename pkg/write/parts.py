@@ -18,6 +18,7 @@ from ..reducers.collect import pulse_ids
 from .table import GrowingDatasets, Storage, joined, new_file, storable
 
 ROWS = "rows/"  # In a receipt, the rows of a share that is too small for a part.
+FRAME_LIST = "frames"  # In a receipt, the train, place and pulse ID of each frame behind events.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +37,8 @@ class Parts:
         A share with no more bytes than this hands back its rows, and writes no part.
     resumable
         Whether a later call may need the parts, which must then survive a power cut.
+    events
+        If the rows are events, what the file says of their frames.
     """
 
     folder: Path
@@ -45,6 +48,7 @@ class Parts:
     storage: Storage
     small: int
     resumable: bool
+    events: Mapping[str, object] | None = None
 
     @contextlib.contextmanager
     def __call__(self, share: int) -> Iterator[_Attempt]:
@@ -95,10 +99,14 @@ class _Attempt:
         self._held: list[Arrays] = []
         self._bytes = 0
         self._trains: list[tuple[Array, Array]] = []
+        self._frames: list[Array] = []
         self._table: GrowingDatasets | None = None
 
     def update(self, batch: Batch) -> None:
         self._batches.append(batch)
+
+    def add_frames(self, index: Array, places: Array, pulse_ids: Array) -> None:
+        self._frames.append(np.stack([index, places, pulse_ids]))
 
     def flush(self) -> None:
         batches, self._batches = self._batches, []
@@ -131,5 +139,6 @@ class _Attempt:
             "index": index,
             "count": np.add.reduceat(counts, first),
             "datasets": np.array(list(rows if self._table is None else self._table.names), str),
+            **({FRAME_LIST: np.concatenate(self._frames, axis=1)} if self._frames else {}),
             **{ROWS + name: array for name, array in rows.items()},
         }

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..engine.sink import OpenSink, Sink
 from ..functors.columns.column import Column, walk
+from ..functors.columns.events import FRAMES
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
@@ -41,7 +42,7 @@ class Write(Sink):
 
     The output is one file, with a dataset for each field beside ``trainId``, ``frame`` and
     ``pulseId``. It appears only once it is complete. Until then, the workers' compressed rows pass
-    through the folder ``<path>.parts``.
+    through the folder ``<path>.parts``. Events open again as events, with their empty frames.
 
     The result holds ``rows``, the number of rows written for each train that has any, and, once
     it is complete, the attribute ``path``.
@@ -75,7 +76,7 @@ class Write(Sink):
     [10 11] [7 7 8 8 9 9]
     """
 
-    wants = ("pulseId",)
+    wants = ("pulseId", FRAMES)
 
     def __init__(
         self,
@@ -133,11 +134,24 @@ class Write(Sink):
             self._storage,
             self._storage.small_shares // max(shares, _FEWEST_SHARES),
             resumable,
+            self._about_events(feed),
         )
         destination = Destination(path, self._overwrite, self.complete)
         busy = FileExistsError(f"Another reducer or call is writing {path}. Choose another path.")
         with exclusive(path, busy), OpenWrite(destination, parts) as output:
             yield output
+
+    def _about_events(self, feed: Feed) -> dict[str, object] | None:
+        if feed.behind is None:
+            return None
+        frames, of_frames = feed.behind.places.field, feed.behind.of_frames
+        return {
+            "shape": frames.coords["shape"].tolist(),
+            "modules": frames.coords["modules"].tolist() if "modules" in frames.coords else None,
+            "framed": frames.framed,
+            "labelled_by": feed.behind.identity.labelled_by,
+            "of_frames": [name for name, source in self.fields.items() if source in of_frames],
+        }
 
 
 def _gzip_level(compression: object) -> int | None:

@@ -24,7 +24,7 @@ ALL = list(JOBS[LAST])
 
 # The releases gave wrong numbers for these, so their checkpoints and caches must not be used.
 CORRECTED = {"every-reducer", "every-grouping", "scan", "scan-in-bins", "command-scan"}
-CORRECTED |= {"per-pulse", "join-by-pulse", "xpcs", "xpcs-rings"}
+CORRECTED |= {"per-pulse", "join-by-pulse", "photon-list", "xpcs", "xpcs-rings"}
 
 
 def cases(names, releases=(FIRST, LAST), keep=lambda release, name: True):
@@ -162,7 +162,7 @@ def test_a_checkpoint_of_wrong_numbers_is_refused(sample):
         sample.job.run(checkpoint="job.ckpt")
 
 
-@cases(["per-pulse", "join-by-pulse"])
+@cases(["per-pulse", "join-by-pulse", "photon-list"])
 def test_a_cache_of_wrong_numbers_is_not_replayed(sample):
     sample.restore("whole")
     jobs.collect(sample.job.source().cache("cache"))

@@ -1,5 +1,6 @@
 """Events against the same lists from NumPy."""
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -227,3 +228,73 @@ def test_bad_functions_are_refused(function, message):
     source = by_frame((FRAMES + 1) * np.arange(1, 25).reshape(6, 4, 1) ** 4)
     with pytest.raises(Exception, match=message):
         collect(source.events(function), "x")
+
+
+@pytest.mark.parametrize("numbers", [[3, 4, 5, 4, 4, 4], [4, 4, 4, 4, 4, 5], [4, 4, 4, 1, 4, 4]])
+def test_rows_do_not_become_frames_by_chance(numbers):
+    source = frames().apply(lambda index, train_id, data: tm.Rows(np.arange(numbers[index])))
+    assert "pulseId" not in collect(source, "data").coords
+
+
+def test_rows_that_turn_out_to_be_no_frames_are_refused_their_pulse_ids():
+    source = frames().apply(lambda index, train_id, data: tm.Rows(np.arange(4 + (index == 1))))
+    assert tm.reduce({"s": tm.Sum()}, source, backend="serial")["s"]["sum"] == 40
+    with pytest.raises(Exception, match="unknown whether rows are frames"):
+        collect(source, "data")
+
+
+def test_a_kernel_with_a_row_for_each_event_keeps_their_frames():
+    source = frames().events(nonzero).apply(lambda i, train_id, data: {"y": tm.Rows(data["x"])})
+    assert_events(source, field="y")
+    assert_counts(source)
+
+
+@pytest.mark.parametrize("weights", [None, "i0"])
+def test_a_histogram_of_several_fields_is_numpys(tmp_path, weights):
+    bins, ends = (3, [1, 2.5, 8]), [(0, 6), None]
+    source = frames(i0=by_frame(I0)).events(nonzero)
+    reducer = tm.Histogram(["x", "value"], bins, tm.Pattern([0, 1]), range=ends, weights=weights)
+    parts = [tm.reduce({"h": reducer}, part, backend="serial") for part in (source[:2], source[2:])]
+    parts[0].save(tmp_path / "first.h5")
+    found = tm.combine([tm.load(tmp_path / "first.h5"), parts[1]])["h"]
+    assert found["count"].dims == ("pattern", "x", "value")
+    for parity in (0, 1):
+        own = parity == FRAME % 2
+        own_weights = weights and I0[TRAIN, FRAME][own]
+        counts, edges = np.histogramdd([X[own], VALUE[own]], bins, ends, weights=own_weights)
+        np.testing.assert_array_equal(found["count"][parity], counts)
+    np.testing.assert_array_equal(found["x_edges"], edges[0])
+
+
+@pytest.mark.parametrize(
+    ("bins", "ends"), [((4,), [(0, 1)] * 2), (4, (0, 1)), (4, None), (1 << 13, [(0, 1)] * 2)]
+)
+def test_bad_bins_in_several_dimensions(bins, ends):
+    with pytest.raises(ValueError, match="Histogram"):
+        tm.Histogram(["y", "x"], bins, range=ends)
+
+
+def test_a_delay_line_detector_gives_extras_hits(tmp_path):
+    components = pytest.importorskip("extra.components")
+    hits = np.zeros((24, 7), [("x", "f8"), ("y", "f8"), ("t", "f8"), ("m", "i4")])
+    for name in "xyt":
+        hits[name] = np.where(FRAMES > 0, FRAMES, np.nan).reshape(24, 7)
+    triggers = np.zeros(24, [("start", "i4"), ("pulse", "i2"), ("fel", "?"), ("ppl", "?")])
+    triggers["pulse"], triggers["fel"] = np.tile(PULSES + 200, 6), True
+    source = "SQS_REMI_DLD6/DET/TOP:output"
+    with h5py.File(tmp_path / "CORR-R0001-REMI01-S00000.h5", "w") as file:
+        groups = [f"INSTRUMENT/{source}/raw", f"INSTRUMENT/{source}/rec"]
+        file["METADATA/dataSourceId"] = np.array(groups, "S")
+        file["INDEX/trainId"] = IDS.astype("u8")
+        for group, key, rows in (("raw", "triggers", triggers), ("rec", "hits", hits)):
+            file[f"INDEX/{source}/{group}/first"] = np.arange(0, 24, 4, dtype="u8")
+            file[f"INDEX/{source}/{group}/count"] = np.full(6, 4, "u8")
+            file[f"INSTRUMENT/{source}/{group}/{key}"] = rows
+    detector = components.DelayLineDetector(RunDirectory(tmp_path, parallelize=False))
+    result = tm.reduce({"t": tm.Collect("t")}, detector, checkpoint=tmp_path / "ckpt")
+    expected = detector.hits()["t"].droplevel(["fel", "ppl"])
+    pd.testing.assert_series_equal(result.series("t"), expected, check_index_type=False)
+    counts = collect(tm.trains(detector).per_frame(), "count")["value"]
+    np.testing.assert_array_equal(counts, (FRAMES > 0).sum(axis=2).ravel())
+    joined = tm.trains({"hits": detector, "i0": tm.trains(I0, train_ids=IDS)}, on="pulseIndex")
+    np.testing.assert_array_equal(collect(joined, "i0")["value"], I0[TRAIN, FRAME])

@@ -22,7 +22,7 @@ def fingerprinted(*entries, **options):
 
 RECORDED = json.loads(fingerprint_jobs.RECORDED.read_text())
 # These analyses run other reducers now. tests/release has what becomes of their checkpoints.
-CHANGED = ("scan", "integrate", "xpcs")
+CHANGED = ("scan", "integrate", "photon_list", "xpcs")
 RECORDED_PYFAI = "2026.9.0"
 WITH_PYFAI = ("Rings", "Azimuthal", "Azimuthal, as a recipe", "integrate")
 

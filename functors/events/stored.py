@@ -1,0 +1,96 @@
+"""Events in a file of `trainmap.Write`, which lists all their frames beside them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..columns.bundle import Bundle
+from ..columns.column import Column, Selection, Values
+from ..columns.events import FRAMES, EventRows, Link, events_bundle, frames_column
+from ..columns.field import Field, Name
+from ..columns.keys import NO_KEY, masked_keys
+from ..columns.stored import array_column
+from ..errors import DataError
+from ..h5.files import opened
+from ..h5.names import LIBRARY_ERRORS, text
+from ..runtime.arrays import Array
+
+GROUP = "index/frames"
+
+
+class _Listed(EventRows):
+    """Stored events. They hide their counts, or a train without any would pass for absent."""
+
+    def __init__(self, stored: Column, frames: Column) -> None:
+        super().__init__(stored.field, frames, stored)
+
+    def read(self, selection: Selection) -> Values:
+        return selection.get(self.inputs[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class _FrameList:
+    """The group of one file. `about` is its attribute of that name."""
+
+    about: dict[str, Any]
+    count: Array
+    place: Array
+    pulse_id: Array
+
+
+def _frames_in(path: str) -> _FrameList | None:
+    with opened(path, keep=True) as file:
+        try:
+            if GROUP not in file:
+                return None
+            group = file[GROUP]
+            about = json.loads(text(group.attrs["about"]) or "")
+            found = _FrameList(about, *(group[name][:] for name in ("count", "frame", "pulseId")))
+            trains = file["index/trainId"].size
+        except (*LIBRARY_ERRORS, ValueError) as error:
+            raise DataError(f"{path} is damaged: {error}") from error
+    frames = {int(found.count.sum()), len(found.place), len(found.pulse_id)}
+    if len(found.count) != trains or len(frames) > 1 or (found.count < 0).any():
+        raise DataError(f"{path} is damaged: the lengths in {GROUP} do not agree.")
+    return found
+
+
+def as_events(
+    bundle: Bundle, paths: Sequence[str], datasets: Mapping[str, str], places: Name | None
+) -> Bundle:
+    """The rows of these files as events, if they were written from events.
+
+    `datasets` has the dataset behind each field, and `places` is the field of the rows' places.
+    """
+    lists = [_frames_in(path) for path in paths]
+    found = [each for each in lists if each is not None]
+    if not found or places is None:
+        return bundle
+    about = found[0].about
+    for path, each in zip(paths, lists, strict=True):
+        if each is None or each.about != about:
+            raise DataError(f"{path} has no events of the same frames as the other files.")
+    count, place, pulse_id = (
+        np.concatenate([getattr(each, name) for each in found])
+        for name in ("count", "place", "pulse_id")
+    )
+    modules = about["modules"] and tuple(about["modules"])
+    field = Field(tuple(about["shape"]), np.dtype(bool), about["framed"], modules)
+    frames = frames_column(array_column(place, count), field)
+    pulse_ids = None
+    if (pulse_id >= 0).any():
+        pulse_ids = array_column(masked_keys(np.where(pulse_id < 0, NO_KEY, pulse_id)), count)
+    fields = {name: _Listed(column, frames) for name, column in bundle.columns.items()}
+    link = Link(fields[places], frames)
+    events = events_bundle(bundle.ids, fields, link, frames, pulse_ids, about["labelled_by"])
+    identities = dict(events.identities)
+    for name, dataset in datasets.items():
+        if dataset in about["of_frames"]:
+            identities[name] = dataclasses.replace(identities[name], labelled_by="frameOfEvent")
+    hidden = bundle.hidden | {FRAMES}
+    return dataclasses.replace(bundle, columns=events.columns, hidden=hidden, identities=identities)
