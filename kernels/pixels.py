@@ -21,41 +21,25 @@ ActsOn = Literal["frame", "module", "pixel"]
 ALL_BITS = 0xFFFFFFFF
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Cleaned(tm.Field):
-    """A field whose bad pixels are NaN already, so that later kernels leave the mask unread.
-
-    Attributes
-    ----------
-    stored_dtype
-        The type that the values had in the file, if nothing but that type has changed since.
-        The values with which a detector marks its bad pixels depend on it.
-    """
-
-    stored_dtype: np.dtype[Any] | None = None
-
-
 def cleaned_field(
     pixels: tm.Field,
     dtype: np.dtype[Any],
     units: str | None,
     stored_dtype: np.dtype[Any] | None = None,
-) -> Cleaned:
+) -> tm.Field:
     """The description of these frames once a step has turned their bad pixels into NaN."""
-    kept = {each.name: getattr(pixels, each.name) for each in dataclasses.fields(tm.Field)}
-    return dataclasses.replace(Cleaned(**kept), dtype=dtype, units=units, stored_dtype=stored_dtype)
+    stored = dtype if stored_dtype is None else stored_dtype
+    return dataclasses.replace(pixels.without_mask(), dtype=dtype, units=units, stored_dtype=stored)
 
 
 def stored_dtype(field: tm.Field) -> np.dtype[Any]:
     """The type that a field's values had before any `Mask`."""
-    if isinstance(field, Cleaned) and field.stored_dtype is not None:
-        return field.stored_dtype
-    return field.dtype
+    return field.dtype if field.stored_dtype is None else field.stored_dtype
 
 
 def plain(field: tm.Field, *dims: str, units: str | None = None, **coords: Array) -> tm.Field:
     """The description of an output that is no image, whatever its shape happens to be."""
-    return tm.Field(field.shape, field.dtype, field.framed, None, units, dims, coords)
+    return tm.Field(field.shape, field.dtype, field.framed, None, units, dims, coords, mask_bits=0)
 
 
 def whole(field: tm.Field) -> Region:

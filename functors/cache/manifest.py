@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import math
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
@@ -234,21 +233,17 @@ def _to_plain(field: Field) -> dict[str, Any]:
     plain = {each.name: getattr(field, each.name) for each in dataclasses.fields(Field)}
     plain |= {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)}
     plain["beamlines"] = {}  # These are columns of the source, which a cache does without.
-    if hasattr(field, "stored_dtype"):
-        plain["cleaned"] = None if field.stored_dtype is None else np.empty(0, field.stored_dtype)
+    if field.stored_dtype is not None:
+        plain["stored_dtype"] = np.empty(0, field.stored_dtype)
     return plain
 
 
 def field_of(about: AboutPart) -> Field:
     """The field of a part, as it was before it was cached."""
     arguments = about["field"] | {"dtype": about["field"]["dtype"].dtype}
-    if "cleaned" not in arguments:
-        return Field(**arguments)
-    # A detector step has applied the mask, and the steps after the cache must not apply it again.
-    stored = arguments.pop("cleaned")
-    kind: type[Field] = importlib.import_module("trainmap.kernels.pixels").Cleaned
-    arguments["stored_dtype"] = None if stored is None else stored.dtype
-    return kind(**arguments)
+    if arguments.get("stored_dtype") is not None:
+        arguments["stored_dtype"] = arguments["stored_dtype"].dtype
+    return Field(**arguments)
 
 
 def _is_loose(column: Column) -> bool:

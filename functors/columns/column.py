@@ -77,7 +77,13 @@ class Selection:
 
     def get(self, column: Column) -> Values:
         """The column's values. Other readers may get the same array."""
-        return self.once(column, column.read)
+        if column not in self.scope.repeated:
+            return self.once(column, column.read)
+        self.scope.pause_tallies()
+        try:
+            return self.once(column, column.read)
+        finally:
+            self.scope.resume_tallies()
 
     def put(self, column: Column, values: Values) -> None:
         """Have `get` give these values, which were worked out in another way."""
@@ -153,7 +159,12 @@ class Column:
         def emit() -> Buffer:
             if self.traits.slight or selection.has(self):
                 return program.look_up(selection.get(self).array)
-            return self._emit(program, selection)
+            if self not in selection.scope.repeated:
+                return self._emit(program, selection)
+            program.add(selection.scope.pause_tallies)
+            buffer = self._emit(program, selection)
+            program.add(selection.scope.resume_tallies)
+            return buffer
 
         return program.once((self, selection), emit)
 
@@ -247,7 +258,7 @@ class Column:
         return entry, row[entry], there.astype(np.int64)
 
 
-class _RowByRow(Column):
+class RowByRow(Column):
     """A column with one row for each row of its input."""
 
     def numbers(self, index: Array, row: Array) -> Array:
@@ -257,7 +268,7 @@ class _RowByRow(Column):
         return self.inputs[0].most_rows()
 
 
-class Cropped(_RowByRow):
+class Cropped(RowByRow):
     """A region that is cut out after reading."""
 
     def __init__(self, column: Column, region: Region) -> None:
@@ -281,7 +292,7 @@ class Cropped(_RowByRow):
         return uncut_axes(self.inputs[0].field, self.region)
 
 
-class Rerouted(_RowByRow):
+class Rerouted(RowByRow):
     """A `region` of the column `uncut`, which `shortcut` gives without working out the rest."""
 
     def __init__(self, uncut: Column, region: Region, shortcut: Column) -> None:
@@ -303,7 +314,7 @@ class Rerouted(_RowByRow):
         return uncut_axes(self.uncut.field, self.region)
 
 
-class Mapped(_RowByRow):
+class Mapped(RowByRow):
     """A function of the project's own, applied to each row of a column."""
 
     def __init__(self, column: Column, function: Callable[[Array], Array], field: Field) -> None:

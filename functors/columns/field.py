@@ -13,6 +13,10 @@ from ..runtime.arrays import Array
 
 Name = str | tuple[str, str]
 
+ALL_BITS = 0xFFFFFFFF
+# The attributes of a `Field` whose values are all valid, or NaN or masked already.
+NO_MASK: Mapping[str, Any] = {"bad_pixels": None, "valid_range": None, "mask_bits": 0}
+
 # One entry for each axis of a row: a range with a positive step, or an integer that drops it.
 Region = tuple[int | range, ...]
 
@@ -49,8 +53,8 @@ class Field:
     module_sources
         The source of each module that the run has of this detector, by module number.
     bad_pixels
-        Flags of the row's shape for the pixels that the file itself calls bad, as in an EIGER's
-        ``pixel_mask``. The steps of ``kernels`` leave them out.
+        Flags for the pixels that the file calls bad in every row, as in an EIGER's ``pixel_mask``.
+        They have the shape of the row, or of its last axes.
     padding
         The value in the slots of a train's array that hold no pulse, such as the 1.0 of an XGM.
     beamlines
@@ -58,6 +62,14 @@ class Field:
     crops
         The cuts that ``roi`` has made, by which a geometry finds the pixels in the frames as they
         were recorded. None if the rows come from several sources that were cut differently.
+    valid_range
+        The lowest and the highest valid value, if the file states any.
+    mask_bits
+        The bits of the field ``mask`` beside this one that make a pixel bad. None stands for all.
+        It is 0 once a step has turned the bad pixels into NaN.
+    stored_dtype
+        After such a step, the type that these values had before it. The values with which a
+        detector marks its bad pixels depend on that.
 
     Examples
     --------
@@ -80,6 +92,9 @@ class Field:
     raw: str | None = dataclasses.field(default=None, repr=False)
     overflows: bool = dataclasses.field(default=False, repr=False)
     module_sources: Mapping[int, str] = dataclasses.field(default_factory=dict, repr=False)
+    valid_range: tuple[float, float] | None = None
+    mask_bits: int | None = None
+    stored_dtype: np.dtype[Any] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int:
@@ -98,6 +113,10 @@ class Field:
             return self.dims
         first = () if self.modules is None else ("module",)
         return first + tuple(f"dim_{axis}" for axis in range(len(self.shape) - len(first)))
+
+    def without_mask(self) -> Field:
+        """The description of rows in which only what is NaN or masked is bad."""
+        return dataclasses.replace(self, **NO_MASK)
 
 
 def whole(shape: tuple[int, ...]) -> Region:
@@ -124,9 +143,6 @@ def narrowed(field: Field, region: Region) -> Field:
     index = as_index(region)
     kept = {axis: part for axis, part in enumerate(index) if isinstance(part, slice)}
     axes = field.axes
-    bad_pixels = None
-    if kept and field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
-        bad_pixels = field.bad_pixels[index]
     keeps_slots = 0 in kept and (kept[0].start, kept[0].step) == (0, 1)
     crops, lead = field.crops, int(field.modules is not None)
     if region[lead:] != whole(field.shape[lead:]):
@@ -136,7 +152,7 @@ def narrowed(field: Field, region: Region) -> Field:
         beamlines=field.beamlines if keeps_slots else {},
         shape=tuple(len(part) for part in region if isinstance(part, range)),
         modules=field.modules[kept[0]] if field.modules is not None and 0 in kept else None,
-        bad_pixels=bad_pixels,
+        bad_pixels=bad_pixels_after(field, index),
         crops=crops,
         dims=None if field.dims is None else tuple(axes[axis] for axis in kept),
         coords={
@@ -145,6 +161,13 @@ def narrowed(field: Field, region: Region) -> Field:
             if axes[axis] in field.coords
         },
     )
+
+
+def bad_pixels_after(field: Field, index: tuple[Any, ...]) -> Array | None:
+    """`Field.bad_pixels` once a NumPy index has cut the rows."""
+    if field.bad_pixels is None:
+        return None
+    return np.asarray(np.broadcast_to(field.bad_pixels, field.shape)[index])
 
 
 def crops_after(field: Field, index: tuple[Any, ...]) -> tuple[Crop, ...] | None:

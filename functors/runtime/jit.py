@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import Array
+from .arrays import Array, is_masked
 from .bytecode import essence, reads
 from .garbage import collector_paused
 
@@ -240,7 +240,9 @@ class _Loop:
 
     def _check_and_run(self, *args: Any) -> Any:
         if self._may_change:
-            return self._current()(*args)
+            # numba takes no masked arrays. Those of trainmap hold 0 in their bad pixels.
+            plain = [each.filled(0) if is_masked(each) else each for each in args]
+            return self._current()(*plain)
         with collector_paused():
             self._run = self._current()
             return self._run(*args)

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
+from ..columns.masks import checked_bits, choose_bits
 from ..columns.recipe import recorded
 from ..functor import Functor
 from ..pulses.join import SlotsOfSources
@@ -41,6 +42,7 @@ def trains(
     rows_per_train: ArrayLike | Literal["auto"] | None = None,
     modules: Sequence[int] | None = None,
     shift: int = 0,
+    mask_bits: int | None = None,
 ) -> Functor:
     """Wrap a collection in a functor. `map` and `reduce` do this for you.
 
@@ -74,6 +76,9 @@ def trains(
         For detectors, and for functors of their frames: the module numbers to read.
     shift
         What to add to the train IDs: -1 for a device that files its data one train late.
+    mask_bits
+        The bits of the stored mask that make a pixel bad, for all later steps and reducers. By
+        default any bit does. With 0 they get the values as stored, and no mask is read.
 
     Examples
     --------
@@ -100,11 +105,17 @@ def trains(
     for name in given:
         if name not in adapter.options:
             raise TypeError(f"{name}= does not apply to a {type(collection).__name__}.")
+    bits = None if mask_bits is None else checked_bits(mask_bits)
+    if "mask_bits" in adapter.options:
+        given["mask_bits"], bits = bits, None
     opened = adapter.open(value, **given)
     if not isinstance(opened, Functor):
         opened = Functor._of(opened, adapter.label or type(value).__name__)
         if train_ids is None and names_runs(labelled.name_of_ids(value, axis)):
             mark_by_run(opened)
+    if bits is not None:
+        choose = functools.partial(choose_bits, mask_bits=bits)
+        opened = opened._derive(choose, f"[mask_bits {bits:#x}]")
     return _shifted(opened, shift) if shift else opened
 
 
@@ -163,10 +174,10 @@ def _join(
 # The readers of files are imported on first use, since they bring h5py with them.
 
 
-def _open_dataset(dataset: object, train_ids: Any = None, rows_per_train: Any = None) -> Functor:
+def _open_dataset(dataset: object, **options: Any) -> Functor:
     from .hdf5 import from_dataset
 
-    return from_dataset(dataset, train_ids=train_ids, rows_per_train=rows_per_train)
+    return from_dataset(dataset, **options)
 
 
 def _open_extra_data(value: object, modules: Sequence[int] | None = None) -> Functor:
@@ -225,7 +236,7 @@ _ADAPTERS = (
         (),
         "array",
     ),
-    _Adapter(lambda x: is_instance(x, "h5py", "Dataset"), _open_dataset, _ROWS),
+    _Adapter(lambda x: is_instance(x, "h5py", "Dataset"), _open_dataset, (*_ROWS, "mask_bits")),
     _Adapter(lambda x: is_instance(x, "h5py", "Group"), _refuse_group),
     _Adapter(lambda x: isinstance(x, str | os.PathLike), _open_path),
     _Adapter(extra.is_component, extra.component_bundle),

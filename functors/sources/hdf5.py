@@ -17,6 +17,16 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name
 from ..columns.ids import as_ids, comparable, trains_of_rows
+from ..columns.masks import (
+    MASK,
+    AnyMask,
+    WholeParts,
+    checked_bits,
+    choose_bits,
+    mask_beside,
+    own_mask_name,
+    with_hidden,
+)
 from ..columns.recipe import recorded
 from ..columns.stored import Store, Stored
 from ..errors import DataError
@@ -26,7 +36,7 @@ from ..h5.files import opened, stamp_of
 from ..h5.linked import not_repeated
 from ..h5.live import LivePart
 from ..h5.names import LIBRARY_ERRORS, find_dataset, stacked_names, text
-from ..h5.pixel_mask import bad_pixels
+from ..h5.pixel_mask import StoredMasks, common_masks, stored_masks
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options
@@ -56,6 +66,7 @@ def hdf5(
     train_ids: ArrayLike | None = None,
     rows_per_train: ArrayLike | None = None,
     unpack: bool | None = None,
+    mask_bits: int | None = None,
 ) -> Functor:
     """The rows of a dataset in one HDF5 file, or in several laid end to end.
 
@@ -81,6 +92,9 @@ def hdf5(
     unpack
         For datasets with the attributes ``scale_factor``, ``add_offset``, ``_FillValue`` or
         ``missing_value``: False gives the stored values, instead of those that xarray gives.
+    mask_bits
+        The bits of the file's masks that make a pixel bad: by default all, or the lower 16 of a
+        NeXus ``pixel_mask``. With 0, steps and reducers get the values as stored.
 
     Examples
     --------
@@ -94,6 +108,7 @@ def hdf5(
     [(900, (2, 8, 8)), (901, (2, 8, 8)), (1000, (2, 8, 8)), (1001, (2, 8, 8))]
     """
     paths = _paths(files)
+    bits = None if mask_bits is None else checked_bits(mask_bits)
     bare = dataset is None or isinstance(dataset, str)
     names: Mapping[str, str | None]
     if dataset is None or isinstance(dataset, str):
@@ -103,40 +118,43 @@ def hdf5(
         if not names or not all(isinstance(name, str) for name in (*names, *names.values())):
             raise TypeError("dataset must be a name, or a list or dict with at least one name.")
     with Workspace():
-        read = functools.partial(_read, paths, unpack, is_output=True)
+        read = functools.partial(_read, paths, unpack, 0, is_output=True)
         plain = train_ids is None and rows_per_train is None
         own = written(paths, names, bare, read) if plain else None
         if own is None and rows_per_train is None:
-            channel = functools.partial(_read_channel, unpack)
+            channel = functools.partial(_read_channel, unpack, bits)
             own = swissfel.channels(paths, names, train_ids, bare, channel)
-        bundle = own or _read(paths, unpack, names, train_ids, rows_per_train, bare)
+        bundle = own or _read(paths, unpack, bits, names, train_ids, rows_per_train, bare)
+        if bits is not None:
+            bundle = choose_bits(bundle, bits)
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     return Functor._of(bundle, f"hdf5({os.path.basename(paths[0])}{more})")
 
 
 def _read_channel(
-    unpack: bool | None, paths: list[str], names: Mapping[str, str], ids: str
+    unpack: bool | None, bits: int | None, paths: list[str], names: Mapping[str, str], ids: str
 ) -> Bundle:
-    return _read(paths, unpack, names, ids, None, False)
+    return _read(paths, unpack, bits, names, ids, None, False)
 
 
 def _read(
     paths: list[str],
     unpack: bool | None,
+    bits: int | None,
     names: Mapping[str, str | None],
     train_ids: ArrayLike | None,
     per_train: ArrayLike | None,
     bare: bool,
     is_output: bool = False,
 ) -> Bundle:
-    fields = {key: _Series.of(paths, name) for key, name in names.items()}
+    fields = {key: _Series.of(paths, name, bits) for key, name in names.items()}
     longest = max(fields.values(), key=lambda series: int(series.ends[-1]))
     if len(paths) > 1 and longest.indirect:
         # A pattern such as *.h5 matches a master file, and also the files that it stands for.
         remaining = not_repeated(paths, longest.parts)
         if remaining != paths:
             paths = remaining
-            fields = {key: _Series.of(paths, name) for key, name in names.items()}
+            fields = {key: _Series.of(paths, name, bits) for key, name in names.items()}
     if is_output:
         for path, *groups in zip(paths, *(series.parts for series in fields.values()), strict=True):
             _learn_output(path, groups)
@@ -177,6 +195,7 @@ def from_dataset(
     *,
     train_ids: ArrayLike | None = None,
     rows_per_train: ArrayLike | None = None,
+    mask_bits: int | None = None,
 ) -> Functor:
     """The functor of an open ``h5py.Dataset``. `train_ids` may name a dataset in its file."""
     import h5py
@@ -194,19 +213,22 @@ def from_dataset(
         if isinstance(train_ids, h5py.Dataset):
             ids = _Ids([_ids_in(LivePart(train_ids), [stack.parts])])
         _check_claims(dataset)
+        file = dataset.file
+        masks = stored_masks(file, [dataset.name], mask_bits) if dataset.name else StoredMasks()
         series = _Series(
             stack,
             [stack.parts],
             _units(dataset),
             [_packing(dataset)],
             False,
-            bad_pixels(dataset.file, dataset),
+            masks,
+            {name: Stack([LivePart(find_dataset(file, name))]) for name in masks.datasets},
             raw_model_of_dataset(dataset),
             grid_of(dataset.file, dataset.name) if dataset.name else (),
         )
         if part.on_disk:
             _learn_meaning(part, dataset.file, dataset)
-            _learn_mask([part], dataset.file, series.bad_pixels)
+            _learn_masks([part], file, masks, mask_bits)
         bundle = _bundle({"data": series}, ids, rows_per_train, True, None)
     return Functor._of(bundle, f"Dataset({part.name})")
 
@@ -282,14 +304,15 @@ class _Series:
     units: str | None
     packings: list[Packing]
     indirect: bool  # Whether a file's rows lie in another file.
-    bad_pixels: Array | None
+    masks: StoredMasks
+    mask_rows: Mapping[str, Stack]  # The datasets of the `masks` that have a row for each frame.
     raw: str | None
     grid: tuple[int, ...]  # The points of a scan in each row.
 
     @classmethod
-    def of(cls, paths: list[str], name: str | None) -> _Series:
+    def of(cls, paths: list[str], name: str | None, bits: int | None) -> _Series:
         parts, units, packings, indirect = [], {}, [], False
-        bad: Array | None = None
+        masks: dict[str, StoredMasks] = {}
         for path in paths:
             with opened(path, keep=True) as file:
                 try:
@@ -302,10 +325,8 @@ class _Series:
                         _learn_meaning(part, file, dataset)
                         indirect |= dataset.is_virtual or dataset.file.filename != file.filename
                     raw, grid = raw_model_of_dataset(dataset), grid_of(file, part.name)
-                    own = bad_pixels(file, dataset)
-                    _learn_mask(parts[-1], file, own)
-                    if own is not None:
-                        bad = own if bad is None or bad.shape != own.shape else bad | own
+                    masks[path] = stored_masks(file, [part.name for part in parts[-1]], bits)
+                    _learn_masks(parts[-1], file, masks[path], bits)
                 except DataError:
                     raise
                 except LIBRARY_ERRORS as error:
@@ -315,7 +336,31 @@ class _Series:
             listed = ", but ".join(f"{part} is in {unit}" for unit, part in list(units.items())[:2])
             raise DataError(f"{listed}. Open files with different units separately.")
         stack = Stack([part for group in parts for part in group])
-        return cls(stack, parts, next(iter(units), None), packings, indirect, bad, raw, grid)
+        common = common_masks(masks)
+        mask_rows = {}
+        for dataset_name in common.datasets:
+            mask_rows[dataset_name] = Stack([NamedDataset(path, dataset_name) for path in paths])
+        return cls(
+            stack, parts, next(iter(units), None), packings, indirect, common, mask_rows, raw, grid
+        )
+
+    def mask_of(self, frames: Stored, grid: tuple[int, ...]) -> Column | None:
+        """The mask of each of these frames, if the files have any that varies."""
+        found: list[Column] = []
+        for name, rows in self.mask_rows.items():
+            if not np.array_equal(rows.lengths.cumsum(), self.ends):
+                raise DataError(f"{name} does not have one entry for each row of {self}.")
+            field = Field(rows.shape, rows.dtype, frames.field.framed)
+            column = Stored(rows, field, frames.first, frames.counts)
+            if name != self.masks.good_frames:
+                found.append(by_point(column, grid))
+            elif field.size == 1:
+                found.append(WholeParts(column.narrow((0,) * len(field.shape)), frames.field))
+            else:
+                raise DataError(f"{name} does not have one entry for each row of {self}.")
+        if len(found) > 1 or any(each.field.dtype.kind == "f" for each in found):
+            return AnyMask(found)
+        return found[0] if found else None
 
     def store(self, unpack: bool | None) -> tuple[Store, np.dtype[np.generic]]:
         """The store that gives the field's values, and their type."""
@@ -349,13 +394,14 @@ def _meaning(part: NamedDataset) -> tuple[str | None, str]:
         return _units(dataset), repr(_packing(dataset))
 
 
-def _mask(part: NamedDataset) -> bytes | None:
-    with part.anew().open() as (file, dataset):
-        return _mask_digest(bad_pixels(file, dataset))
+def _masks_now(part: NamedDataset, names: list[str], bits: int | None) -> object:
+    with part.anew().open() as (file, _):
+        return _summary(stored_masks(file, names, bits))
 
 
-def _mask_digest(bad: Array | None) -> bytes | None:
-    return None if bad is None else digest(bad)
+def _summary(masks: StoredMasks) -> object:
+    bad_pixels = None if masks.bad_pixels is None else digest(masks.bad_pixels)
+    return bad_pixels, masks.valid_range, masks.datasets
 
 
 def _first_ids(part: NamedDataset, count: int) -> bytes:
@@ -380,10 +426,12 @@ def _learn_meaning(part: NamedDataset, file: h5py.File, dataset: h5py.Dataset) -
         part.learnt.append(Learnt(what, path, _stamp(holder), ask, answer))
 
 
-def _learn_mask(parts: Sequence[NamedDataset], file: h5py.File, bad: Array | None) -> None:
+def _learn_masks(
+    parts: Sequence[NamedDataset], file: h5py.File, masks: StoredMasks, bits: int | None
+) -> None:
     """Have the parts of one file insist on its bad pixels."""
-    ask = functools.partial(_mask, parts[-1].anew())
-    learnt = Learnt("bad pixels", parts[-1].path, _stamp(file), ask, _mask_digest(bad))
+    ask = functools.partial(_masks_now, parts[-1].anew(), [part.name for part in parts], bits)
+    learnt = Learnt("bad pixels", parts[-1].path, _stamp(file), ask, _summary(masks))
     for part in parts:
         part.learnt.append(learnt)
 
@@ -466,6 +514,7 @@ def _bundle(
         check_in_step(id_ends, "The dataset of train IDs")
     grid = max((series.grid for series in fields.values()), key=len)
     columns: dict[Name, Column] = {}
+    masks: dict[Name, Column] = {}
     for key, series in fields.items():
         check_in_step(series.ends, series.parts[0][0].name)
         own = counts if series.ends[-1] == rows else None
@@ -475,9 +524,22 @@ def _bundle(
             dtype,
             own is not None,
             units=series.units,
-            bad_pixels=series.bad_pixels,
+            bad_pixels=series.masks.bad_pixels,
+            # The limits are those of the stored values.
+            valid_range=series.masks.valid_range if store is series.stack else None,
+            mask_bits=series.masks.mask_bits,
             raw=series.raw,
         )
         own = ones if own is None else own
-        columns[key] = by_point(Stored(store, field, starts(own), own), grid)
-    return Bundle(ids, columns, "bare" if bare else "dict")
+        frames = Stored(store, field, starts(own), own)
+        columns[key] = by_point(frames, grid)
+        if (mask := series.mask_of(frames, grid)) is not None:
+            masks[key] = mask
+    bundle = Bundle(ids, columns, "bare" if bare else "dict")
+    hidden: dict[Name, Column] = {}
+    for name, mask in masks.items():
+        if (given := mask_beside(bundle, name)) is None:
+            hidden[MASK if bare else own_mask_name(name)] = mask
+        elif fields[str(name)].masks.datasets != (fields[str(given)].parts[0][0].name.strip("/"),):
+            hidden[own_mask_name(name)] = AnyMask([mask, columns[given]])
+    return with_hidden(bundle, hidden)

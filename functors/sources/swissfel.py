@@ -75,9 +75,10 @@ def channels(
     elif not len(ids):
         raise DataError(f"The channels {', '.join(sorted(groups))} have no {_IDS} in common.")
     columns: dict[Name, Column] = {}
+    hidden = frozenset[Name]().union(*(part.hidden for part in parts.values()))
     for key, part in parts.items():
         wanted, has = comparable([ids, part.ids])
         if not np.array_equal(wanted, has):
             part = part.take(look_up(ids, part.ids, str(names[key])), ids)
         columns |= part.columns
-    return Bundle(ids, columns, "bare" if bare else "dict")
+    return Bundle(ids, columns, "bare" if bare else "dict", hidden)

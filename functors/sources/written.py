@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import posixpath
 from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
@@ -14,6 +15,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
 from ..columns.field import Name, Region
 from ..columns.ids import as_ids, comparable
+from ..columns.masks import MASK
 from ..columns.program import Buffer, Program
 from ..columns.stored import Masked, Stored
 from ..errors import DataError
@@ -41,6 +43,7 @@ class _Described(TypedDict):
     detector: str | None
     raw: str | None
     overflows: bool
+    mask_bits: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +119,10 @@ def written(
         return None
     labels = [name for name in ("frame", "pulseId", PLACES_ASIDE) if name in contents.datasets]
     hidden = {name: name for name in labels if name not in wanted}
+    for key, name in wanted.items():  # A mask that was written beside the values goes with them.
+        mask = posixpath.join(posixpath.dirname(name), MASK)
+        if mask in contents.fields and mask not in wanted.values():
+            hidden[MASK if bare else f"{key}.{MASK}"] = mask
     masks = {MASKS + key: MASKS + n for key, n in wanted.items() if MASKS + n in contents.datasets}
     ids = np.concatenate(comparable([output.ids for output in outputs]))
     counts = np.concatenate([output.counts for output in outputs]) if contents.framed else None
@@ -194,4 +201,5 @@ def _described(dataset: h5py.Dataset) -> _Described:
         "modules": None if modules is None else tuple(modules.tolist()),
         "dims": None if dims is None else tuple(json.loads(dims)),
         "detector": detector,
+        "mask_bits": int(attributes["mask_bits"]) if "mask_bits" in attributes else None,
     }

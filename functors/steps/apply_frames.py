@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..columns.align import beside
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Selection
 from ..columns.field import Field, Name, Region, narrowed, whole
+from ..columns.masks import MASK, fits, gaps_in, valid_columns
 from ..columns.stored import array_column
+from ..columns.valid import ValidValues
 from ..errors import DataError
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, blank
 from .apply import with_fields
 from .arguments import check_parameters
 from .frame_call import FrameCall, Output
@@ -23,6 +26,7 @@ from .roi import field_names
 from .step import Step
 
 _MOST_ROWS_READ_AHEAD = 1 << 24
+_SHARE_PLANTED = 0.25
 
 
 def apply_frames(
@@ -42,7 +46,12 @@ def apply_frames(
     loaded: dict[Name, Column] = {}
     cutting, region = _bound(function, frames, functools.partial(_stored, bundle, names[0], loaded))
     keywords = _keywords(bundle, names[0], cutting.function)
-    columns = {**bundle.columns, **loaded}
+    step = cutting.function if isinstance(cutting.function, Step) else Step()
+    by_row, fixed = not step._reads_mask(), not step._knows_fixed_mask
+    valid = valid_columns(bundle, names, by_row=by_row, fixed=fixed)
+    columns = {**bundle.columns, **loaded, **valid}
+    if by_row and (mask := keywords.get(MASK)) and _is_applied(columns[mask], frames):
+        keywords[MASK] = None
     named = {name: columns[name] for name in (*names, *keywords.values()) if name}
     as_dict = isinstance(field, list) or len(names) > 1
     call_with = functools.partial(
@@ -68,13 +77,18 @@ def apply_frames(
         )
 
     sweep = frames.sweep
-    if isinstance(step := cutting.function, Step) and (label := keywords.get(step.sweep or "")):
+    if label := keywords.get(step.sweep or ""):
         sweep = columns[label]
     call = call_with(outputs)
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
     kept = {name: column for name, column in bundle.columns.items() if name in given}
     bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
     return with_fields(bundle, added, like=call.main)
+
+
+def _is_applied(mask: Column, frames: Column) -> bool:
+    """Whether `valid_columns` has dealt with a mask. A step refuses one that does not fit."""
+    return frames.field.mask_bits == 0 or (fits(mask, frames) and mask.field.mask_bits != 0)
 
 
 def _bound(function: Function, frames: Column, stored: Stored) -> tuple[Cutting, Region]:
@@ -159,7 +173,42 @@ def _outputs_of_a_train(call: FrameCall, selection: Selection) -> Outputs | None
     if call.counts is not None:  # One row tells as much as a train of them.
         selection = selection.inner(slice(None), selection.index, np.zeros(1, np.int64))
     results, counts = call.results(selection)
-    return _described(results, call.field, call.cutting.function) if counts.any() else None
+    if not counts.any():
+        return None
+    outputs = _described(results, call.field, call.cutting.function)
+    if isinstance(call.named[call.main], ValidValues):
+        arrays = {
+            name: beside(selection, counts, column, call.ids, (call.main, name))
+            for name, column in call.named.items()
+        }
+        for name in moved_images(call, arrays, results):
+            outputs[name] = outputs[name].without_mask()
+    return outputs
+
+
+def moved_images(
+    call: FrameCall, arrays: Mapping[Name, Array], before: Results
+) -> list[Name | None]:
+    """The outputs in which a function takes bad pixels to other places, as a flip does.
+
+    `before` is what it gave for these rows. It is tried again with some more pixels made bad.
+    """
+    rows, function = arrays[call.main], call.function_for(call.region)
+    planted = (np.random.default_rng(0).random(rows.shape) < _SHARE_PLANTED) & ~gaps_in(rows)
+    if rows.dtype.kind in "fc":
+        holed = np.where(planted, blank((), rows.dtype), rows)
+    else:
+        holed = np.ma.masked_where(planted, rows)
+    images = [name for name, each in before.items() if each.shape == rows.shape]
+    if not images:
+        return []
+    after = checked(call.call(function, {**arrays, call.main: holed}), len(rows))
+    moved = []
+    for name in images:
+        gaps = gaps_in(after[name])
+        if (gaps & ~gaps_in(before[name])).any() and (planted & ~gaps).any():
+            moved.append(name)
+    return moved
 
 
 def _described(results: Results, given: Field, function: Function) -> Outputs:
@@ -170,7 +219,9 @@ def _described(results: Results, given: Field, function: Function) -> Outputs:
         by_module = given.modules is not None and field.shape[:1] == (len(given.modules),)
         if field.shape == given.shape:
             # The function may have corrected them.
-            field = dataclasses.replace(given, dtype=array.dtype, units=None, raw=None)
+            field = dataclasses.replace(
+                given, dtype=array.dtype, units=None, raw=None, valid_range=None
+            )
         elif by_module and len(field.shape) > 2:
             field = dataclasses.replace(field, modules=given.modules)
         if isinstance(function, Step):

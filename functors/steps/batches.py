@@ -12,6 +12,7 @@ import numpy as np
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Mapped, Selection, Values, crop, walk
 from ..columns.field import Field, Name, Region, whole
+from ..columns.masks import mask_facts
 from ..columns.objects import Loose
 from ..columns.source import Source
 from ..errors import DataError
@@ -90,7 +91,9 @@ class Grouped(Column):
             lead += (groups.length,)
         if own.framed:
             lead += (frames,)
-        field = Field(lead + own.shape, own.dtype, units=own.units) if lead else own
+        field = (
+            Field(lead + own.shape, own.dtype, units=own.units, **mask_facts(own)) if lead else own
+        )
         counts = None
         if column.counts is not None:
             full = groups.sizes if groups.length is None else 1

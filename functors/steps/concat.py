@@ -16,6 +16,7 @@ from ..columns.field import Field, Name, Region, recorded_places
 from ..columns.frames import NUMBERS, Combined, identity_of, places_of
 from ..columns.identity import Identity
 from ..columns.keys import masked_keys
+from ..columns.masks import with_masks_alike
 from ..columns.names import check_unused
 from ..columns.objects import conform
 from ..columns.program import Buffer, Gathered, Program
@@ -280,6 +281,7 @@ def chained(*bundles: Bundle, ids: Array) -> Bundle:
     parts = _Parts(np.array([len(bundle.ids) for bundle in bundles], np.int64), ids)
     real = {n: b for n, b in enumerate(bundles) if b.present().any() and not b.fields_unknown}
     real = real or {0: bundles[0]}
+    real = dict(zip(real, with_masks_alike(list(real.values())), strict=True))
     lead_number, lead = next(iter(real.items()))
     for number, bundle in real.items():
         for name in sorted(set(lead.visible) ^ set(bundle.visible), key=str)[:1]:

@@ -13,6 +13,7 @@ from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Mapped, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.frames import identities_for, with_own_pulse_ids
+from ..columns.masks import keeping_masks, mask_beside, with_hidden
 from ..columns.names import check_unused, renamed
 from ..columns.reindex import Drop, flags
 from ..columns.stored import array_column
@@ -30,8 +31,12 @@ def select(bundle: Bundle, fields: Sequence[Name]) -> Bundle:
     columns |= {name: column for name, column in bundle.columns.items() if name in hidden}
     form = "dict" if bundle.form == "bare" and names != bundle.visible else bundle.form
     identities = identities_for(bundle, {name: name for name in columns})
-    return dataclasses.replace(
+    chosen = dataclasses.replace(
         bundle, columns=columns, hidden=hidden, form=form, identities=identities
+    )
+    masks = [found for name in names if (found := mask_beside(bundle, name))]
+    return with_hidden(
+        chosen, {name: bundle.columns[name] for name in masks if name not in columns}
     )
 
 
@@ -41,14 +46,16 @@ def rename(bundle: Bundle, names: Mapping[Name, str]) -> Bundle:
         zip(renamed(list(bundle.columns), changes), bundle.columns.values(), strict=True)
     )
     named = bundle.form == "bare" and any(changes.get(old, old) != old for old in bundle.visible)
-    return dataclasses.replace(
+    old_names = dict(zip(columns, bundle.columns, strict=True))
+    result = dataclasses.replace(
         bundle,
         columns=columns,
         form="dict" if named else bundle.form,
         hidden=frozenset(changes.get(name, name) for name in bundle.hidden),
         aliases={alias: changes.get(name, name) for alias, name in bundle.aliases.items()},
-        identities=identities_for(bundle, dict(zip(columns, bundle.columns, strict=True))),
+        identities=identities_for(bundle, old_names),
     )
+    return keeping_masks(result, bundle, old_names)
 
 
 def add_field(

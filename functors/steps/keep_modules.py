@@ -42,13 +42,15 @@ class _SideBySide(Column):
     """Columns of one module each, with the same rows, as one column."""
 
     def __init__(self, modules: Sequence[Column]) -> None:
-        first = modules[0]
+        first, bad_pixels = modules[0], None
+        if first.field.bad_pixels is not None:
+            bad_pixels = np.concatenate([np.asarray(each.field.bad_pixels) for each in modules])
         field = dataclasses.replace(
             first.field,
             shape=(len(modules), *first.field.shape[1:]),
             modules=tuple(number for each in modules for number in each.field.modules or ()),
             coords={k: v for k, v in first.field.coords.items() if k != first.field.axes[0]},
-            bad_pixels=None,
+            bad_pixels=bad_pixels,
         )
         super().__init__(field, first.counts, modules)
         self.sweep = first.sweep

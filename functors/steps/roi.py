@@ -12,7 +12,8 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Mapped, crop
-from ..columns.field import Field, Name, crops_after, whole
+from ..columns.field import Field, Name, bad_pixels_after, crops_after, whole
+from ..columns.masks import MASK, keeping_masks, mask_facts
 from ..runtime.arrays import Array
 
 
@@ -34,7 +35,7 @@ def roi(bundle: Bundle, index: Any, field: Name | Sequence[Name] | None) -> Bund
             continue
         pixels = columns[name].field
         names = [name]
-        for key in ("mask", "gain"):
+        for key in (MASK, "gain"):
             other = bundle.sibling(name, key)
             if other is not None and bundle.columns[other].field.shape == pixels.shape:
                 names.append(other)
@@ -45,7 +46,8 @@ def roi(bundle: Bundle, index: Any, field: Name | Sequence[Name] | None) -> Bund
                 shape = pixels.shape[pixels.modules is not None :]
                 message = f"The ROI does not fit {name!r}, whose rows have shape {shape}: {error}"
                 raise IndexError(message) from None
-    return dataclasses.replace(bundle, columns=columns)
+    uncut = {name: name for name, column in columns.items() if column is bundle.columns[name]}
+    return keeping_masks(dataclasses.replace(bundle, columns=columns), bundle, uncut)
 
 
 def _index(column: Column, index: Any) -> Column:
@@ -69,9 +71,7 @@ def _index(column: Column, index: Any) -> Column:
             return column
         flips = [slice(None, None, 1 if part.step > 0 else -1) for part in ranges]
         rest = (slice(None),) * (1 + lead) + tuple(flips)
-        bad_pixels = column.field.bad_pixels
-        if bad_pixels is not None and bad_pixels.shape == column.field.shape:
-            bad_pixels = bad_pixels[rest[1:]]
+        bad_pixels = bad_pixels_after(column.field, rest[1:])
         crops = crops_after(column.field, tuple(flips))
         flipped = dataclasses.replace(column.field, coords={}, bad_pixels=bad_pixels, crops=crops)
         return Mapped(column, operator.itemgetter(rest), flipped)
@@ -91,10 +91,8 @@ def _index(column: Column, index: Any) -> Column:
     )
     chosen = dataclasses.replace(chosen, raw=field.raw, overflows=field.overflows)
     box, gather = crop(column, tuple(region)), functools.partial(_gather, tuple(places))
-    bad_pixels = box.field.bad_pixels
-    if bad_pixels is not None:
-        bad_pixels = gather(bad_pixels)
-    return Mapped(box, gather, dataclasses.replace(chosen, bad_pixels=bad_pixels, crops=crops))
+    facts = mask_facts(field) | {"bad_pixels": bad_pixels_after(box.field, (..., *places))}
+    return Mapped(box, gather, dataclasses.replace(chosen, crops=crops, **facts))
 
 
 def _is_int(part: object) -> bool:

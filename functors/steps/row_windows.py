@@ -12,6 +12,7 @@ from ..columns.align import check_rows
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values, crop
 from ..columns.field import Field, Name, Region
+from ..columns.masks import mask_beside, mask_facts, own_mask_name, with_hidden
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
 from .batches import VALID_REMEDY, crop_lead
@@ -123,7 +124,7 @@ class _Windows(Column):
     def __init__(self, column: Column, cutter: _Cutter, fill: object) -> None:
         own = column.field
         shape = (cutter.spacing.length, *own.shape)
-        field = Field(shape, own.dtype, framed=cutter.seed is None, units=own.units)
+        field = Field(shape, own.dtype, cutter.seed is None, units=own.units, **mask_facts(own))
         if cutter.sizes is None or column.counts is None:
             super().__init__(field, None, [column, *cutter.columns.values()])
         else:
@@ -194,10 +195,18 @@ def row_windows(
             f"Field {(flat or ['data'])[0]!r} has one value for each train, and no rows to cut. "
             "Open it with rows_per_train=, or return tm.Rows(array) from apply()."
         )
+    for name in tuple(names):  # A mask that is not cut with its frames would no longer fit them.
+        mask = mask_beside(bundle, name)
+        if mask is not None and mask not in names:
+            names.append(mask if mask in bundle.hidden else own_mask_name(name))
+            bundle = with_hidden(bundle, {names[-1]: bundle.columns[mask]})
     cutter = _Cutter(bundle, {name: bundle.columns[name] for name in names}, spacing, seed)
     longest = 0 if cutter.sizes is None else int(cutter.sizes.max(initial=0))
     spacing.check_padding(longest, sum(each.field.nbytes for each in cutter.columns.values()))
-    cut = {name: _Windows(column, cutter, fill) for name, column in cutter.columns.items()}
+    cut = {
+        name: _Windows(column, cutter, None if name in bundle.hidden else fill)
+        for name, column in cutter.columns.items()
+    }
     if field is None and cutter.sizes is not None:
         for name in bundle.hidden:  # Such as cell IDs, which must stay in step with their frames.
             column = bundle.columns[name]

@@ -19,6 +19,10 @@ class Step(Recorded):
     When the step is added it is called on zero rows. That tells its fields, raises its errors
     before any work, and compiles its loops before the workers start. It must not change its input.
 
+    Bad pixels arrive as NaN, or masked in a type without NaN. A step that needs or wants ``"mask"``
+    gets the stored values with that field beside them instead. An image that it returns keeps
+    the mask. If it moves or fills bad pixels, its `describe` gives ``field.without_mask()``.
+
     Attributes
     ----------
     field
@@ -51,6 +55,7 @@ class Step(Recorded):
     sweep: str | None = None
     acts_on: Literal["frame", "module", "pixel"] = "frame"
     adds_up: bool = False
+    _knows_fixed_mask = False  # Whether it leaves out `Field.bad_pixels` itself.
 
     def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:
         raise NotImplementedError
@@ -62,6 +67,10 @@ class Step(Recorded):
     def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Step, Bundle]:
         """The step and its input, if it merges several rows into one. New fields are its own."""
         return self, bundle
+
+    def _reads_mask(self) -> bool:
+        """Whether it applies the field ``mask`` itself, and so gets the values as stored."""
+        return "mask" in (*self.needs, *self.wants)
 
     def bind(self, field: Field, stored: Callable[[str], Array | None]) -> Step:
         """Refuse data that does not suit the step, and return the step to run on it.

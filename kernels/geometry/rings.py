@@ -12,7 +12,7 @@ import trainmap as tm
 
 from ...functors.columns.recipe import Recorded
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Cleaned
+from ..pixels import Array
 from .marks import Marks
 from .matching import Geometry
 
@@ -67,7 +67,7 @@ class Rings(Recorded):
         return np.asarray(labels)
 
     def _marks(self, field: tm.Field, mask_bits: int | None) -> Marks | None:
-        if mask_bits is None and isinstance(field, Cleaned):
+        if mask_bits is None and field.mask_bits == 0:
             mask_bits = 0  # An earlier step has applied the stored mask.
         return self._geometry.over(field).marks(mask_bits)
 

@@ -253,6 +253,10 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         """Earlier releases integrated the pixels that a file marks by their values or bits."""
         return int(self._binding is not None and self._binding.prepared.marks is not None)
 
+    def _reads_mask(self) -> bool:
+        marks = self.binding.prepared.marks
+        return super()._reads_mask() or (marks is not None and marks.bits is not None)
+
     @property
     def bad_bits(self) -> int:
         marks = self.binding.prepared.marks

@@ -16,7 +16,7 @@ from .pixel_step import PixelStep
 
 @suggests_options()
 class Mask(PixelStep[None, None]):
-    """Replaces the frames by floats with NaN in the bad pixels, which reducers then leave out.
+    """Replaces the frames by floats with NaN in the bad pixels.
 
     Parameters
     ----------
@@ -50,7 +50,10 @@ class Mask(PixelStep[None, None]):
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
-        if type(self) is Mask and bound.mask is None and "mask" in bound.wants:
+        has_own = any(
+            each is not None for each in (bound.mask, field.bad_pixels, field.valid_range)
+        )
+        if type(self) is Mask and not has_own and "mask" in bound.wants:
             bound.needs = ("mask",)  # Without it, this step would do nothing and not say so.
         return bound
 

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
+from ...functors.columns.valid import as_words
 from ..pixels import ALL_BITS, Array, flat, floating
 
-Flags = NDArray[np.uint32]
+Flags = NDArray[np.uint32] | NDArray[np.uint8]
 
 NO_FLAGS: Flags = np.zeros((0, 0), np.uint32)
 _ANY_BIT = np.uint32(ALL_BITS)
@@ -66,7 +67,7 @@ class Masking:
         rows
             The data as contiguous (row, value).
         flags
-            uint32 of shape (n, pixel). n is 0 if nothing is masked, 1 if one mask serves all
+            Integers of shape (n, pixel). n is 0 if nothing is masked, 1 if one mask serves all
             frames, and otherwise the number of frames.
         bits
             A pixel is bad where ``flags & bits`` is not 0.
@@ -92,6 +93,8 @@ class Masking:
                 if is_the_only_mask and not self.has_planes:
                     return rows, mask.reshape(rows.shape), self.bits
 
+        if not is_plain and mask is None and not len(self.fixed) and not self.has_planes:
+            return rows, flat(np.ma.getmaskarray(data).view(np.uint8)), _ANY_BIT
         if is_plain and mask is None:
             if len(self.fixed) and not self.has_planes and self.fixed.size != rows.shape[1]:
                 raise ValueError(f"The step's mask does not fit rows of shape {data.shape[1:]}.")
@@ -135,7 +138,4 @@ def _as_words(mask: Array, shape: tuple[int, ...]) -> Flags:
             f"The field mask has {mask.dtype} rows of shape {mask.shape[1:]}, which are no "
             f"flags for data of shape {shape[1:]}. Pass mask_bits=0 to go without it."
         )
-    words: Flags = mask.astype(np.uint32, copy=False)
-    if mask.dtype == bool:
-        words = words * _ANY_BIT
-    return np.ma.filled(words, ALL_BITS)  # Where no mask was stored, no pixel is safe.
+    return as_words(mask)

@@ -12,7 +12,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import operator
 from collections.abc import Mapping
 from typing import Generic, Self, TypeVar, cast
 
@@ -21,11 +20,11 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.masks import checked_bits
 from ..pixels import (
     ALL_BITS,
     ActsOn,
     Array,
-    Cleaned,
     Name,
     Region,
     Stored,
@@ -70,9 +69,10 @@ def nothing_stored(key: str) -> None:
 
 
 class PixelStep(tm.Step, Generic[Prepared, Tables]):
-    """A step that leaves out NaN, masked values, a fixed mask and the ``mask`` field."""
+    """A step that leaves out the field's bad pixels, and those of its own `mask`."""
 
     has_own_bits = False  # Whether `mask_bits` has a use without the field.
+    _knows_fixed_mask = True
     _binding: Binding[Prepared] | None = None
     _own_region: Region | None = None
 
@@ -88,8 +88,8 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
                 "mask= takes an array that is nonzero at bad pixels. To leave the stored mask "
                 "unread, pass mask_bits=0."
             )
-        if mask_bits is not None and not -ALL_BITS - 1 <= operator.index(mask_bits) <= ALL_BITS:
-            raise ValueError(f"mask_bits must fit in 32 bits, unlike {mask_bits}.")
+        if mask_bits is not None:
+            checked_bits(mask_bits)
         self.field = field
         self.mask = None if mask is None else np.asarray(mask) != 0
         self.mask_bits = mask_bits
@@ -115,7 +115,7 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
         if field.dtype.kind not in "biuf" or field.dtype.itemsize > 8:
             raise tm.DataError(f"{name} works on real numbers, not on {field.dtype}.")
         bound = copy.copy(self)  # The step may be added to other sources too.
-        if field.bad_pixels is not None and field.bad_pixels.shape == field.shape:
+        if field.bad_pixels is not None and field.bad_pixels.any():
             bound.mask = self.fixed(field) | field.bad_pixels
         prepared = bound.prepare(field, stored)
         pixels = bound.pixels_of(field, prepared)
@@ -129,7 +129,7 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
 
         if self.mask_bits and not self.has_own_bits:
             bound.needs = (*bound.needs, "mask")  # The bits would be ignored without it.
-        elif self.mask_bits or (self.mask_bits is None and not isinstance(field, Cleaned)):
+        elif self.mask_bits or (self.mask_bits is None and field.mask_bits != 0):
             bound.wants = (*bound.wants, "mask")
         return bound
 
@@ -182,6 +182,10 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
         return {name: value for name, value in vars(self).items() if name not in made}
 
     # The masks.
+
+    def _reads_mask(self) -> bool:
+        """With bits of its own it does. Otherwise it shares the valid values with other readers."""
+        return self.mask_bits is not None
 
     @property
     def bad_bits(self) -> int:

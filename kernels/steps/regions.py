@@ -50,7 +50,7 @@ def _sum_spans(
     counts: Array,
 ) -> None:
     """`_Spans` describes `first` and `spans`."""
-    lanes, none = np.zeros(_LANES), np.empty(0, np.uint32)
+    lanes, none = np.zeros(_LANES), np.empty(0, flags.dtype)
     for i in range(len(rows)):
         for region in range(len(first) - 1):
             count = widest = 0
@@ -119,6 +119,8 @@ class _Spans:
 @suggests_options()
 class RoiSums(SummingStep[_Spans, _Spans]):
     """Adds ``roi_sum``, the sum of the good pixels in each region, and their number ``roi_pixels``.
+
+    The sum of a region without a good pixel is NaN.
 
     Parameters
     ----------
@@ -191,6 +193,11 @@ class RoiSums(SummingStep[_Spans, _Spans]):
         sums, counts = tm.scratch(shape, np.float64), tm.scratch(shape, np.int64)
         _sum_spans(rows, flags, bits, part.tables.first, part.tables.spans, sums, counts)
         return {"roi_sum": sums, "roi_pixels": counts}
+
+    def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
+        if "roi_pixels" not in sums:
+            return sums
+        return {**sums, "roi_sum": np.where(sums["roi_pixels"] > 0, sums["roi_sum"], np.nan)}
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         units = self.pixels.units if name == "roi_sum" else "pixels"

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..functors.cache.blocks import MANIFEST, load
 from ..functors.cache.cache import CachedJob
+from ..functors.columns.field import NO_MASK
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
 from ..functors.files.commit import commit
@@ -29,6 +30,10 @@ def todays_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """A manifest of version 1, with the keys that it may lack."""
     for about in manifest["columns"]:
         about.setdefault("most", about["counts"])
+        field = about["field"]
+        if "cleaned" in field:  # A detector step had turned the bad pixels into NaN.
+            stored = field.pop("cleaned")
+            field |= {**NO_MASK, "stored_dtype": field["dtype"] if stored is None else stored}
     return {"identities": {}, "unpaired": {}} | manifest
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column
 from ..functors.columns.frames import PULSE_ID
+from ..functors.columns.valid import ValidValues
 from ..functors.files.npz import Npz
 from ..planning.inputs import Feed, has_same_rows
 from ..reducers.base import Reducer
@@ -45,6 +46,9 @@ def _without_even_windows(coded: list[Any]) -> list[Any]:
 
 def flaw(columns: Iterable[Column]) -> str | None:
     """Why an earlier release's numbers were wrong, where only the bound columns can tell."""
+    columns = list(columns)
+    if any(isinstance(column, ValidValues) for column in columns):
+        return "the release that wrote it let bad pixels into a reducer"
     if pulses_were_wrong(columns):
         return "the release that wrote it took padding, or another pulse, for a frame's pulse"
     return None

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from types import FunctionType
 
 from ..functors.columns.column import Column
+from ..functors.columns.field import Field
 from ..functors.columns.recipe import is_ours, revision_of
 from ..functors.columns.stored import Store
 from ..functors.fingerprint.contents import Contents
@@ -106,6 +107,8 @@ class _OldWalk(Walk):
             return value.tag, Contents(dict(value.entries))
         declaration = declaration_of(type(value))
         tag = type(value).__name__.lstrip("_") if declaration is None else declaration.tag
+        if isinstance(value, Field) and value.stored_dtype is not None:
+            tag = "Cleaned"  # A field whose bad pixels were NaN had a class of its own.
         declared = _declared_attributes(value)
         contents = open_plainly(value) if declared is None else _open_declared(value, declared)
         if isinstance(value, Store | Column):

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...columns.bundle import Bundle
-from ...columns.column import Column
-from ...columns.field import Field, Name, whole
-from ...columns.stored import Stored
+from ...columns.column import Column, Selection
+from ...columns.field import ALL_BITS, Field, Name, whole
+from ...columns.masks import AnyMask, WholeParts
+from ...columns.stored import Stored, array_column
 from ...errors import DataError
 from ...runtime.arrays import Array, expand
+from ...runtime.workspace import Workspace
 from ...steps.frames import keep_rows, pulses
 from .cells import Cells
 from .extra_types import Component, ComponentKey
@@ -26,6 +28,7 @@ from .run_index import Key
 IMAGE_EXTRAS = {name: f"image.{name}" for name in ("cellId", "pulseId", "mask", "gain")}
 _JUNGFRAU_EXTRAS = {"cellId": "data.memoryCell", "mask": "data.mask", "gain": "data.gain"}
 _AXES = {2: ("slow_scan", "fast_scan"), 3: ("data_gain", "slow_scan", "fast_scan")}
+_EMPTY_SLOT = 255  # JUNGFRAU's receiver clears its cell IDs to this before each train.
 _ALL_PULSES = slice(0, 2700, 1)
 
 
@@ -93,11 +96,14 @@ class Detector:
 
         data = modules.side_by_side(key, ABSENT_BITS if key == extras.get("mask") else None)
         columns: dict[Name, Column] = {"data": data}
+        filled = modules.filled_slots() if extras and self.folded else None
         for name, extra in extras.items():
             if name == "data" or not modules.have(extra):
                 continue
             if name in ("cellId", "pulseId"):
-                about = LabelKey(self.name, extra, tuple(stored), cells=name == "cellId")
+                about = LabelKey(
+                    self.name, extra, tuple(stored), name == "cellId", filled is not None
+                )
                 columns[name] = AgreedLabels(modules.parts(extra), self.stages, ids, about)
             else:
                 columns[name] = modules.side_by_side(extra, ABSENT_BITS if name == "mask" else None)
@@ -105,6 +111,8 @@ class Detector:
             absent = np.stack([part.counts != modules.counts for part in data.inputs], axis=1)
             like_data = dataclasses.replace(data.field, detector=None, raw=None)
             columns["mask"] = Absence(like_data, modules.counts, absent)
+        if filled is not None:
+            columns["mask"] = AnyMask([columns["mask"], WholeParts(filled, data.field)])
         if extras and self.stages > 1:
             columns["gainStage"] = GainStage(modules.counts, self.stages)
         if keyed is None:
@@ -118,7 +126,7 @@ class Detector:
             return self._select_pulses(bundle, modules.counts, keyed)
         return bundle
 
-    def _masked(self, data: Column, mask: Column, choice: _MaskChoice) -> Column:
+    def _masked(self, data: Modules, mask: Column, choice: _MaskChoice) -> Column:
         """Follow EXtra-data's ``masked_data``."""
         if data.field.shape != mask.field.shape:
             raise DataError(f"The mask of {self.name} does not have the shape of this key.")
@@ -130,6 +138,10 @@ class Detector:
                     f"The {data.field.dtype} data of {self.name} cannot hold {value} in masked "
                     "pixels. Pass masked_value= to masked_data(), or use the mask field."
                 )
+        # Steps and reducers leave out the same pixels. For NaN they need no mask.
+        bits = ALL_BITS if choice.bits is None else int(choice.bits) & ALL_BITS
+        field = dataclasses.replace(data.field, mask_bits=bits if value == value else 0)
+        data = Modules(field, data.counts, data.inputs, data.blank)
         return MaskedOut(data, mask, choice.bits, value)
 
     def _select_pulses(self, bundle: Bundle, counts: Array, keyed: ComponentKey) -> Bundle:
@@ -218,6 +230,22 @@ class _ModuleKeys:
             module_sources=self.detector.sources,
         )
         return Modules(field, self.counts, parts, blank)
+
+    def filled_slots(self) -> Column | None:
+        """For each of JUNGFRAU's slots and modules, whether it holds a frame. None if all do."""
+        key = _JUNGFRAU_EXTRAS["cellId"]
+        if not self.have(key):
+            return None
+        index = expand(self.counts)[0]
+        filled = np.ones((len(index), len(self.numbers)), bool)
+        for place, part in enumerate(self.parts(key)):
+            try:
+                with Workspace():  # A source whose slots are all filled does not depend on this.
+                    cells = part.read(Selection(np.arange(len(self.counts)))).array
+            except DataError:  # Left to the train that it belongs to, which the caller may skip.
+                continue
+            filled[part.counts[index] > 0, place] = cells.reshape(-1) != _EMPTY_SLOT
+        return None if filled.all() else array_column(filled, self.counts)
 
     def _check_alike(self, key: str) -> None:
         kinds: dict[str, int] = {}

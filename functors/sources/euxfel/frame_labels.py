@@ -23,6 +23,7 @@ class LabelKey:
     key: str
     modules: tuple[int, ...]
     cells: bool
+    has_empty_slots: bool = False  # Whether a missing cell ID stands for a slot without a frame.
 
 
 class AgreedLabels(Column):
@@ -60,6 +61,8 @@ class AgreedLabels(Column):
         values, index = self._agreed(selection)
         if self.about.cells and values.array.dtype.kind == "u":
             marker = np.iinfo(values.array.dtype).max
+            if self.about.has_empty_slots:
+                return Values(np.ma.masked_equal(values.array, marker), values.counts)
             if len(missing := np.nonzero(values.array == marker)[0]):
                 raise DataError(
                     f"A frame of train {self.ids[index[missing[0]]]} of {self.about.detector} has "

@@ -113,7 +113,9 @@ class Absence(Column):
     counts: Array
 
     def __init__(self, field: Field, counts: Array, absent: Array) -> None:
-        super().__init__(dataclasses.replace(field, dtype=np.dtype("u4"), units=None), counts)
+        # The data of an absent module is NaN or masked as it is, so no reader needs these bits.
+        words = dataclasses.replace(field, dtype=np.dtype("u4"), units=None, mask_bits=0)
+        super().__init__(words, counts)
         self.absent = absent
 
     def read(self, selection: Selection) -> Values:

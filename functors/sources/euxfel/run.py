@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -13,6 +14,7 @@ import numpy as np
 from ...columns.bundle import Bundle
 from ...columns.column import Column
 from ...columns.field import Name
+from ...columns.masks import mask_beside
 from ...columns.source import reads_ahead
 from ...errors import DataError
 from ...functor import Functor
@@ -73,7 +75,26 @@ def from_extra_data(value: object, *, modules: int | Iterable[int] | None = None
 def _request(value: OfSource, keys: Iterable[str] | None, extras: Iterable[str] = ()) -> Request:
     files = sorted({file.filename for file in value.files})
     listed = None if keys is None else sorted(keys)
-    return Request(value.source, value.section, files, listed, [*extras, *keys_beside(listed)])
+    beside = [*extras, *keys_beside(listed), *_mask_keys(listed)]
+    return Request(value.source, value.section, files, listed, list(dict.fromkeys(beside)))
+
+
+def _mask_keys(keys: Collection[str] | None) -> list[str]:
+    """The keys that were not chosen, but would hold the masks of those that were."""
+    groups = {key.partition(".")[0] for key in keys or ()} & {"image", "data"}
+    return sorted({f"{group}.mask" for group in groups} - set(keys or ()))
+
+
+def _masks_hidden(bundle: Bundle, masks: Collection[Name]) -> Bundle:
+    """These fields were not chosen. They stay, hidden, where they are the masks of others."""
+    chosen = [name for name in bundle.visible if name not in masks]
+    used = {mask_beside(bundle, name) for name in chosen if masks}
+    columns = {
+        name: each for name, each in bundle.columns.items() if name not in masks or name in used
+    }
+    return dataclasses.replace(
+        bundle, columns=columns, hidden=bundle.hidden | (set(masks) & set(columns))
+    )
 
 
 class _Found(NamedTuple):
@@ -117,7 +138,6 @@ def _sources(run: DataCollection, names: Iterable[str]) -> list[SourceData]:
 
 
 def _key(value: KeyData) -> Functor:
-    # Without the mask, which steps would apply unasked: a key's values are EXtra-data's.
     image = value.index_group == "image"
     extras = {name: key for name, key in IMAGE_EXTRAS.items() if image and name != "mask"}
     found = _read(value, [_request(value, [value.key], extras.values())])
@@ -128,7 +148,9 @@ def _key(value: KeyData) -> Functor:
         if key in keys
     }
     columns = {"data": keys[value.key].column, **hidden}
-    bundle = Bundle(found.ids, columns, "bare", frozenset(hidden))
+    for key in set(_mask_keys([value.key])) & set(keys):
+        columns["mask"] = keys[key].column
+    bundle = _masks_hidden(Bundle(found.ids, columns, "bare", frozenset(hidden)), ["mask"])
     return found.functor(bundle, f"{value.source} {value.key}")
 
 
@@ -136,14 +158,17 @@ def _source(source: SourceData) -> Functor:
     found = _read(source, [_request(source, source.sel_keys)])
     keys = found.keys[source.source]
     columns: dict[Name, Column] = {key: one.column for key, one in keys.items()}
-    return found.functor(Bundle(found.ids, columns, "sparse"), source.source)
+    bundle = _masks_hidden(Bundle(found.ids, columns, "sparse"), _mask_keys(source.sel_keys))
+    return found.functor(bundle, source.source)
 
 
 def _collection(run: DataCollection) -> Functor:
     requests = [_request(one, one.sel_keys) for one in _sources(run, sorted(run.all_sources))]
     found = _read(run, requests, family=_run_of)
     # EXtra-data has no public list of aliases. Without one, fields keep their full names.
-    return found.functor(_nested(found.ids, found.keys, getattr(run, "_aliases", {})), "run")
+    bundle = _nested(found.ids, found.keys, getattr(run, "_aliases", {}))
+    masks = {(one.source, key) for one in requests for key in _mask_keys(one.keys)}
+    return found.functor(_masks_hidden(bundle, masks), "run")
 
 
 def _nested(

@@ -96,7 +96,6 @@ declare(
     derived="_binding _own_region",
 )
 declare(pixel_step.SummingStep, "SummingStep")
-declare(pixels.Cleaned, "Cleaned", derived="stored_dtype")
 declare(
     regions.RoiSums,
     "RoiSums",

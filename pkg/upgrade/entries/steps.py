@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+
 from ...functors import combine, functor
+from ...functors.columns.valid import ValidValues
 from ...functors.steps import (
     apply,
     apply_frames,
@@ -23,6 +26,23 @@ from ...functors.steps import (
     traced_rows,
 )
 from ..declared import declare
+
+
+def _with_stored_mask(call: frame_call.FrameCall) -> frame_call.FrameCall:
+    """A step on pixels got the stored values and their mask, and gave the same numbers."""
+    values = call.named[call.main]
+    if not isinstance(values, ValidValues) or call.keywords.get("mask", "") is not None:
+        return call
+    name = values.names[1]
+    if values.mask is None or name is None or values.field.valid_range is not None:
+        return call
+    then = copy.copy(call)
+    then.keywords = call.keywords | {"mask": name}
+    columns = call.named | {call.main: values.inputs[0], name: values.mask}
+    then.named = {key: columns[key] for key in (*call.names, *then.keywords.values()) if key}
+    then.inputs = tuple(then.named.values())
+    return then
+
 
 declare(combine._zipped, "_zipped", "keys")
 declare(functor.Functor, "Functor")
@@ -54,6 +74,7 @@ declare(
     "as_dict function ids keywords lead named names outputs",
     found={"lead": "main", "function": lambda call: call.cutting.function},
     derived="cutting region",
+    counts_as=_with_stored_mask,
 )
 declare(frame_call.Output, "Output", "call key sweep")
 declare(frames.with_places, "with_places", "field name")

@@ -1,0 +1,195 @@
+"""The values of a field without those that its mask calls bad."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..runtime.arrays import Array, is_masked
+from ..runtime.buffers import scratch
+from ..runtime.jit import jit
+from .align import beside, buffer_beside
+from .column import Column, RowByRow, Selection, Values, crop
+from .field import ALL_BITS, Name, Region
+from .program import Buffer, Program
+
+_STRIP = 256
+_NO_FLAGS = np.zeros((0, 0), np.uint8)
+
+
+@jit
+def _overwrite(rows: Array, words: Array, bits: np.uint32, filler: Any, flags: Array) -> bool:
+    """Put `filler` where `words` has any of the `bits`, and tell whether it has.
+
+    `words` has one row for all rows or one for each. `flags` notes the pixels, unless it is empty.
+    """
+    found = False
+    for i in range(len(rows)):
+        for start in range(0, rows.shape[1], _STRIP):
+            word = words[i % len(words), start : start + _STRIP]
+            seen = np.uint32(0)
+            for p in range(len(word)):
+                seen = np.uint32(seen | word[p])
+            if not seen & bits:  # Most of a mask is zero, and the values there are not touched.
+                continue
+            found = True
+            row = rows[i, start : start + _STRIP]
+            for p in range(len(word)):
+                value = row[p]
+                row[p] = filler if np.uint32(word[p] & bits) else value
+            if len(flags):
+                flag = flags[i, start : start + _STRIP]
+                for p in range(len(word)):
+                    flag[p] |= np.uint8(np.uint32(word[p] & bits) != 0)
+    return found
+
+
+def as_words(mask: Array) -> Array:
+    """A mask as plain uint32. True sets every bit, and so does a place where no mask was stored."""
+    if mask.dtype.kind == "f":
+        mask = np.ma.masked_invalid(mask).filled(-1).astype(np.int64)
+    words = mask.astype(np.uint32, copy=False)
+    if mask.dtype == bool:
+        words = words * np.uint32(ALL_BITS)
+    filled: Array = np.ma.filled(words, ALL_BITS) if is_masked(words) else words
+    return filled
+
+
+class ValidValues(RowByRow):
+    """Rows with NaN in their bad pixels, or masked and 0 there in a type without NaN.
+
+    Two of these are equal if they have the same inputs, so that all readers share the work.
+
+    Parameters
+    ----------
+    mask
+        The column of a mask that varies by row, if there is one.
+    ids, names
+        The train IDs, and the names of the two fields, for errors.
+    with_fixed
+        Whether `Field.bad_pixels` counts. A step may have that in its own tables.
+    """
+
+    def __init__(
+        self,
+        values: Column,
+        mask: Column | None,
+        ids: Array,
+        names: tuple[Name, Name | None],
+        with_fixed: bool,
+    ) -> None:
+        inputs = [values] if mask is None else [values, mask]
+        known = all(column.counts is not None for column in inputs)
+        super().__init__(values.field, values.counts if known else None, inputs)
+        self.mask = mask
+        self.ids = ids
+        self.names = names
+        self.with_fixed = with_fixed
+        self.sweep = values.sweep
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ValidValues):
+            return False
+        return (self.inputs, self.with_fixed) == (other.inputs, other.with_fixed)
+
+    def __hash__(self) -> int:
+        return hash(self.inputs)
+
+    def read(self, selection: Selection) -> Values:
+        rows, counts = selection.get(self.inputs[0])
+        mask = None
+        if self.mask is not None:
+            mask = beside(selection, counts, self.mask, self.ids, self.names)
+        return Values(self._without_bad(rows, mask, self._fixed(), private=False), counts)
+
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        values, fixed = self.inputs[0].buffer_in(program, selection), self._fixed()
+        mask = None
+        if self.mask is not None:
+            mask = buffer_beside(program, selection, self.mask, self.ids, self.names)
+        result = program.buffer(private=True)
+
+        def leave_out(block: slice) -> None:
+            words = None if mask is None else mask.rows
+            result.rows = self._without_bad(values.rows, words, fixed, private=values.is_private)
+
+        program.add(leave_out)
+        return result
+
+    def narrow(self, region: Region) -> Column:
+        mask = None if self.mask is None else crop(self.mask, region)
+        values = crop(self.inputs[0], region)
+        return ValidValues(values, mask, self.ids, self.names, self.with_fixed)
+
+    def prepare(self) -> None:
+        """Compile the loop, so that workers inherit it."""
+        shape, mask = (0, *self.field.shape), None
+        if self.mask is not None:
+            mask = np.zeros(shape, self.mask.field.dtype)
+        self._without_bad(np.zeros(shape, self.field.dtype), mask, self._fixed(), private=True)
+
+    def _fixed(self) -> Array | None:
+        """The field's bad pixels as one row of bytes."""
+        if not self.with_fixed or self.field.bad_pixels is None:
+            return None
+        flags = np.broadcast_to(self.field.bad_pixels, self.field.shape)
+        return flags.astype(np.uint8, order="C").reshape(1, -1)
+
+    def _without_bad(
+        self, rows: Array, mask: Array | None, fixed: Array | None, *, private: bool
+    ) -> Array:
+        """`private` rows are changed where they are, and so stay in the cache."""
+        if rows.shape[1:] != self.field.shape:  # A step has given no rows.
+            return rows
+        flat = (len(rows), math.prod(rows.shape[1:]))
+        values = np.asarray(rows)
+        if not (private and values.flags.c_contiguous and values.flags.writeable):
+            values = scratch(rows.shape, rows.dtype)
+            values[...] = np.asarray(rows)
+
+        reasons = [(flags, ALL_BITS) for flags in self._beyond_range(values)]
+        if is_masked(rows):
+            reasons.append((np.ma.getmaskarray(rows), ALL_BITS))
+        if mask is not None and not _repeats_zero(mask):
+            is_plain_flags = type(mask) is np.ndarray and mask.dtype == bool
+            if is_plain_flags:
+                reasons.append((mask, ALL_BITS))
+            else:
+                reasons.append((as_words(mask), self.field.mask_bits or ALL_BITS))
+        masks = [(np.ascontiguousarray(each).reshape(flat), bits) for each, bits in reasons]
+        if fixed is not None:
+            masks.append((fixed, ALL_BITS))
+
+        # The loop moves bits, so it serves every type of the same size.
+        unsigned = np.dtype(f"u{values.itemsize}")
+        flags, filler = _NO_FLAGS, np.zeros((), values.dtype)
+        if values.dtype.kind in "fc":
+            filler[...] = np.nan
+        else:
+            flags = scratch(flat, np.uint8)
+            flags.fill(0)
+        target, pattern, found = values.reshape(flat).view(unsigned), filler.view(unsigned)[()], 0
+        for words, bits in masks:
+            plain = words.view(np.uint8) if words.dtype == bool else words
+            found |= _overwrite(target, plain, np.uint32(bits), pattern, flags)
+        if not found or flags is _NO_FLAGS:
+            return values
+        return np.ma.MaskedArray(values, flags.view(bool).reshape(values.shape))
+
+    def _beyond_range(self, values: Array) -> list[Array]:
+        low, high = self.field.valid_range or (-math.inf, math.inf)
+        beyond = []
+        if low > -math.inf:
+            beyond.append(np.less(values, low, out=scratch(values.shape, bool)))
+        if high < math.inf:
+            beyond.append(np.greater(values, high, out=scratch(values.shape, bool)))
+        return beyond
+
+
+def _repeats_zero(mask: Array) -> bool:
+    """Whether a mask is a few zeros that were broadcast, as for frames that are all good."""
+    if type(mask) is not np.ndarray or not mask.size or mask.strides[-1]:
+        return False
+    return not mask[tuple(slice(None) if stride else slice(1) for stride in mask.strides)].any()
