@@ -42,6 +42,9 @@ class _Gather(PixelStep[None, None]):
         self.order = order
         self.marks = marks
 
+    def _reads_mask(self) -> bool:
+        return super()._reads_mask() or (self.marks is not None and self.marks.bits is not None)
+
     @property
     def bad_bits(self) -> int:
         return (self.marks and self.marks.bits) or super().bad_bits

@@ -212,6 +212,7 @@ class _InPlaces(tm.Step):
             dims=self.rows.dims,
             detector=self.rows.detector,
             raw=self.rows.raw if name == "cxi_data" else None,
+            mask_bits=0,  # The mask goes into the file beside the values.
         )
 
 

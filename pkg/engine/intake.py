@@ -13,6 +13,7 @@ from ..functors.columns.align import beside, buffer_beside
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.field import Name
 from ..functors.columns.program import Buffer, Program
+from ..functors.columns.valid import ValidValues
 from ..functors.runtime.arrays import Array, expand, is_masked, unknown
 from ..functors.steps.step import Step
 from ..planning.inputs import Feed, is_true
@@ -178,7 +179,9 @@ class Intake:
             others = {name: array[keep] for name, array in others.items()}
             pixels = None if pixels is None else pixels[keep]
         mask = None
-        if pixels is not None or type(values) is not np.ndarray:
+        if pixels is None and is_masked(values) and isinstance(self.feed.values, ValidValues):
+            values, mask = np.asarray(values), np.ma.getmaskarray(values)  # It has put 0 there.
+        elif pixels is not None or type(values) is not np.ndarray:
             values, mask = _unmask(values, None if pixels is None else ~is_true(pixels))
         self.target.update(Batch(values, mask, group, weights, index, frame, others))
 

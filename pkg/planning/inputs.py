@@ -22,6 +22,7 @@ from ..functors.columns.events import (
 )
 from ..functors.columns.field import Name, Region
 from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
+from ..functors.columns.masks import MASK, valid_columns
 from ..functors.runtime.arrays import Array, unknown
 from ..reducers.base import Reducer, Slot
 from ..reducers.groups import Labels, labels_for, one_value
@@ -35,7 +36,7 @@ class Feed:
     Attributes
     ----------
     values
-        The reducer's own field.
+        The reducer's own field, without its bad pixels.
     where, pixels
         Its ``where=``: the first if that has one flag a row, and the second if one a pixel.
     others
@@ -61,17 +62,20 @@ class Feed:
     @classmethod
     def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
         field = bundle.resolve(reducer.field)
-        values = bundle.column(field)
+        taken = [field, *reducer.needs, *([] if reducer.where is None else [reducer.where])]
+        by_row = MASK not in reducer.wants
+        valid = valid_columns(bundle, [bundle.resolve(each) for each in taken], by_row=by_row)
+        values = valid[field]
         where = pixels = weights = None
         if reducer.where is not None:
-            flags = bundle.column(reducer.where)
+            flags = valid[bundle.resolve(reducer.where)]
             if flags.field.size != 1 and flags.field.shape == values.field.shape:
                 pixels = flags
             else:
                 where = one_value(bundle, reducer.where, "where")
         if reducer.weights is not None:
             weights = one_value(bundle, reducer.weights, "weights")
-        others = {need: bundle.column(need) for need in reducer.needs}
+        others = {need: valid[bundle.resolve(need)] for need in reducer.needs}
         for key in (each for each in reducer.wants if each != FRAMES):
             found = bundle.sibling(field, key)
             pulse_ids = pulse_ids_of(bundle, field) if key == PULSE_ID else None

@@ -75,6 +75,8 @@ def label(
             attrs["raw"] = field.raw or ""
         if field.overflows:
             attrs["overflows"] = 1
+        if field.mask_bits or field.stored_dtype is not None:  # The bits were chosen.
+            attrs["mask_bits"] = field.mask_bits
     first = next(iter(fields))
     root.attrs.update(
         provenance,

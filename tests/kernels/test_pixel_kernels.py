@@ -24,12 +24,14 @@ PRIVATE_BUT_ALLOWED = (
     "functors.columns.bundle",
     "functors.columns.column",
     "functors.columns.field",
+    "functors.columns.masks",
     "functors.columns.program",
+    "functors.columns.valid",
+    "functors.files.text",
     "functors.runtime.arrays",
+    "functors.runtime.public",
     "functors.sources.euxfel.models",
     "functors.steps.frames",
-    "functors.runtime.public",
-    "functors.files.text",
 )
 
 
@@ -138,12 +140,15 @@ def test_roi_sums_of_slices_masks_and_labels():
     summed = source.apply_frames(kernels.RoiSums(regions))
     for name, region in regions.items():
         own = np.stack([frame[region].ravel() for frame in clean])
-        np.testing.assert_allclose(collect(summed, "roi_sum").sel(roi=name), np.nansum(own, 1))
+        expected = np.where(np.isnan(own).all(1), np.nan, np.nansum(own, 1))
+        np.testing.assert_allclose(collect(summed, "roi_sum").sel(roi=name), expected)
         assert (collect(summed, "roi_pixels").sel(roi=name) == np.isfinite(own).sum(1)).all()
     labels = np.random.default_rng(1).choice([0, 3, 7], SHAPE)
     found = collect(source.apply_frames(kernels.RoiSums(labels)), "roi_sum")
     assert found["roi"].values.tolist() == [3, 7]
-    np.testing.assert_allclose(found.T, [np.nansum(clean[:, labels == n], 1) for n in (3, 7)])
+    np.testing.assert_allclose(
+        found.T, [np.ma.masked_invalid(clean[:, labels == n]).sum(1).filled(np.nan) for n in (3, 7)]
+    )
 
 
 def test_centre_of_mass():
@@ -295,11 +300,13 @@ def test_importing_kernels_loads_no_heavy_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_single_key_is_not_masked_unasked(tmp_path):
+def test_a_single_key_has_its_mask(tmp_path):
     truth = tm.testing.write_run(tmp_path, module_shape=(16, 8))
     key = RunDirectory(tmp_path)[truth.sources[0], truth.key]
-    lit = tm.reduce({"lit": tm.Collect("lit")}, tm.trains(key).apply_frames(kernels.LitPixels(0.7)))
-    assert (lit["lit"]["value"] == (key.ndarray() > 0.7).sum(axis=(1, 2))).all()
+    above = key.ndarray() > 0.7
+    for bits, lit in ((None, above & (truth.mask[0] == 0)), (0, above)):
+        counted = tm.trains(key, mask_bits=bits).apply_frames(kernels.LitPixels(0.7))
+        assert (collect(counted, "lit") == lit.sum(axis=(1, 2))).all()
     for step in (kernels.LitPixels(0.7, mask_bits=1), kernels.Mask()):
         with pytest.raises(tm.DataError, match="needs a field 'mask'"):
-            tm.trains(key).apply_frames(step)
+            tm.trains(key.ndarray()).apply_frames(step)

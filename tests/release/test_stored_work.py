@@ -25,6 +25,12 @@ ALL = list(JOBS[LAST])
 # The releases gave wrong numbers for these, so their checkpoints and caches must not be used.
 CORRECTED = {"every-reducer", "every-grouping", "scan", "scan-in-bins", "command-scan"}
 CORRECTED |= {"per-pulse", "join-by-pulse", "photon-list", "xpcs", "xpcs-rings"}
+# Their reducers took in the pixels that the files mask. A cache has the values as stored, and is
+# right if it has the mask too.
+CACHED_WITH_MASK = {"run-source", "agipd", "join", "outer-join", "pulses", "lit-pixels"}
+CACHED_WITH_MASK |= {"chosen-modules"}
+CORRECTED |= CACHED_WITH_MASK | {"run-folder", "run", "run-key", "pattern-by-pulse", "write-small"}
+CORRECTED |= {"command-reduce", "command-reduce-join"}
 
 
 def cases(names, releases=(FIRST, LAST), keep=lambda release, name: True):
@@ -38,7 +44,7 @@ def is_right(release, name):
 
 
 def is_cached(release, name):
-    return JOBS[release][name].cached and is_right(release, name)
+    return JOBS[release][name].cached and (is_right(release, name) or name in CACHED_WITH_MASK)
 
 
 both = pytest.mark.parametrize("release", [FIRST, LAST])
@@ -91,7 +97,7 @@ class Sample:
 
     def replay(self, kind):
         self.restore(kind)
-        result = jobs.collect(self.job.source().cache("cache"))
+        result = jobs.collect(tm.trains(self.job.source().cache("cache"), mask_bits=0))
         self.check(result, kind, exact=kind == "whole")
         assert set(jobs.NOTED) <= set(self.facts["noted"][kind])
         assert len(list(Path("cache").iterdir())) == 1, "a new cache was begun"
@@ -162,7 +168,7 @@ def test_a_checkpoint_of_wrong_numbers_is_refused(sample):
         sample.job.run(checkpoint="job.ckpt")
 
 
-@cases(["per-pulse", "join-by-pulse", "photon-list"])
+@cases(["per-pulse", "join-by-pulse", "photon-list", "run-key"])
 def test_a_cache_of_wrong_numbers_is_not_replayed(sample):
     sample.restore("whole")
     jobs.collect(sample.job.source().cache("cache"))
@@ -196,11 +202,20 @@ def test_a_cache_opens_without_its_source(sample, release, name):
         with pytest.raises(tm.DataError, match="lacks 2 of 8 trains. Complete it with a pass"):
             tm.chunks(sample.folder / "whole" / "cache")
         return
-    sample.check(jobs.collect(tm.chunks(sample.folder / "whole" / "cache")), "whole")
+    cache = tm.chunks(sample.folder / "whole" / "cache")
+    sample.check(jobs.collect(tm.trains(cache, mask_bits=0)), "whole")
 
 
 @pytest.mark.parametrize("release", [LAST])
-@pytest.mark.parametrize("name", later_jobs.FOLLOWERS)
+@pytest.mark.parametrize("name", ["follow-run"])
+def test_a_follower_of_wrong_numbers_is_refused(sample, name):
+    sample.restore("interrupted")
+    with pytest.raises(tm.CheckpointError, match="bad pixels"):
+        later_jobs.follow(name, True, checkpoint="job.ckpt")
+
+
+@pytest.mark.parametrize("release", [LAST])
+@pytest.mark.parametrize("name", ["follow-files"])
 def test_a_follower_goes_on_with_its_work_kept(sample, name):
     sample.restore("interrupted")
     with pytest.raises(tm.CheckpointError, match="seed changed"):
@@ -244,7 +259,7 @@ def another_release(monkeypatch):
     replace("99.0.0", number)
 
 
-@cases(["where", "write-small", "apply", "correct"])
+@cases(["where", "write-where", "apply", "correct"])
 def test_a_checkpoint_resumes_under_another_release_number(sample, another_release):
     for dataset in sample.resume().values():
         assert json.loads(dataset.attrs["versions"])["trainmap"] == another_release
