@@ -1,5 +1,7 @@
 """How the commands open a run that is not quite sound, and what they find in it."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -87,6 +89,26 @@ def test_the_xgm_gives_the_pulses_of_the_own_beamline(cli, detector):
     truth = tm.testing.write_run("r", detector, shared_tunnel=True, **TINY)
     cli("reduce", "r", "--source", "DOOCS:output", "--collect", "--backend", "serial", "-o", "o.h5")
     np.testing.assert_equal(tm.load("o.h5")["collect"]["value"].values[:, :2], truth.i0)
+
+
+def test_hits_of_a_lone_jungfrau_module_in_kev(cli):
+    source, frames = "FXE_XAD_JF500K/DET/JNGFR03:daqOutput", np.ones((12, 4, 4, 2), "f4")
+    frames[5, 2] = 9.5
+    os.mkdir("r")
+    with h5py.File("r/CORR-R0001-JNGFR03-S00000.h5", "w") as file:
+        file["METADATA/dataSourceId"] = [f"INSTRUMENT/{source}/data".encode()]
+        file["INDEX/trainId"] = np.arange(100, 112, dtype="u8")
+        index = file.create_group(f"INDEX/{source}/data")
+        index["first"], index["count"] = np.arange(12, dtype="u8"), np.ones(12, "u8")
+        adc = file.create_dataset(f"INSTRUMENT/{source}/data/adc", data=frames)
+        adc.attrs.update(unitSymbol="eV", metricPrefixSymbol="k")
+    cli("hits", "r", ok=False).refused(1, "in keV", "--energy")
+    for choice in ([], ["--source", source]):
+        cli("hits", "r", *choice, "--energy", "9.5", "--cxi", "a.cxi", "--force")
+        with h5py.File("a.cxi") as file:
+            np.testing.assert_array_equal(
+                file["entry_1/data_1/data"], [[frames[5, 2]]], strict=True
+            )
 
 
 def test_parallel_gain_tells_the_stages_apart(cli):
