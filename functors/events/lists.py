@@ -55,7 +55,8 @@ class _FromLists(Column):
     def _train(self, selection: Selection, entry: int) -> list[FrameEvents]:
         repeat = 0 if selection.repeat is None else int(selection.repeat[entry])
         key = (int(selection.index[entry]), repeat, selection.scope)
-        recent = current.memos[_Recent].setdefault(self, {})
+        columns: _Recent = current.memos[_Recent]
+        recent = columns.setdefault(self, {})
         if key not in recent:
             if len(recent) >= _TRAINS_KEPT:
                 del recent[next(iter(recent))]

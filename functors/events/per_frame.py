@@ -29,7 +29,7 @@ class _Totals(Column):
 
     def __init__(self, values: Column | None, link: Column, frames: Column) -> None:
         inputs = [link, frames, *filter(None, [values])]
-        super().__init__(_total_field(values and values.field, frames), None, inputs)
+        super().__init__(_total_field(values.field if values else None, frames), None, inputs)
         self.values = values
 
     def read(self, selection: Selection) -> Values:

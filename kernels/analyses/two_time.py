@@ -93,7 +93,7 @@ class TwoTime:
             return matrices
         (a, a_places), (b, b_places) = first, second
         if a.dtype.hasobject:  # The frames are lists of events.
-            one, other = sparse_rings.Train.of(a), sparse_rings.Train.of(b)
+            one, other = sparse_rings.Train.of(list(a)), sparse_rings.Train.of(list(b))
             if len(one.slot) <= _MOST_LISTED * len(a) * self.bounds[-1]:
                 found = sparse_rings.correlate(one, other, self.bounds)
                 matrices[:, a_places[:, None], b_places] = found

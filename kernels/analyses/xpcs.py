@@ -294,7 +294,9 @@ def _with_times(gathered: tm.Functor, axis: _Axis, source: tm.Functor, field: Na
     if axis.by_position:
         return gathered.select(PIXELS)
     if axis.by_pulse_id:
-        return tm.zip({PIXELS: gathered.select(PIXELS), TIME: _pulse_ids(source, field)})
+        sides = {PIXELS: gathered.select(PIXELS), TIME: _pulse_ids(source, field)}
+        timed: tm.Functor = tm.zip(sides)
+        return timed
     return gathered.with_places(TIME, field=PIXELS).select(PIXELS, TIME)
 
 

@@ -49,7 +49,7 @@ def _list_photons(
 class _PhotonEvents(Photons):
     """Lists what `Photons` would count, without making the image."""
 
-    acts_on = "module"
+    acts_on: Any = "module"
 
     def tables_for(self, region: Region, stored: Stored) -> Any:
         """The flat index of the region's first pixel."""

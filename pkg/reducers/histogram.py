@@ -213,7 +213,7 @@ def _check_number(bins: int) -> None:
 
 def _centres(edges: Array) -> Array:
     with np.errstate(invalid="ignore"):
-        return edges[:-1].astype(float) / 2 + edges[1:].astype(float) / 2
+        return np.asarray(edges[:-1].astype(float) / 2 + edges[1:].astype(float) / 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -348,7 +348,7 @@ class Histogram(Reducer):
     def _edges(self, dtype: np.dtype[Any]) -> Array:
         """NumPy rounds the edges of equal bins to the type of the data."""
         like = np.empty(0, np.uint8 if dtype.kind == "b" else native(dtype))
-        return np.histogram_bin_edges(like, self.bins, self.range)  # type: ignore[arg-type]
+        return np.histogram_bin_edges(like, self.bins, self.range)
 
     @functools.cached_property
     def _placers(self) -> dict[np.dtype[Any], _Placer]:
