@@ -68,11 +68,7 @@ def droplets(
     >>> photons["ss"], photons["fs"]
     (array([0.2], dtype=float32), array([1.5], dtype=float32))
     """
-    if not finite(adu_per_photon, "adu_per_photon") > 0:
-        raise ValueError(f"adu_per_photon must be positive, not {adu_per_photon}.")
-    core = np.asarray(adu_per_photon / 5 if threshold is None else threshold, float)
-    rim = core / 2 if rim_threshold is None else np.asarray(rim_threshold, float)
-    step = _Droplets(float(adu_per_photon), core, rim, mask=mask, mask_bits=mask_bits)
+    step = _Droplets(adu_per_photon, threshold, rim_threshold, mask=mask, mask_bits=mask_bits)
     return tm.trains(source).events(step, field=field).select(*_FIELDS)
 
 
@@ -198,10 +194,20 @@ class _Droplets(PixelStep[Array, _Thresholds]):
     acts_on = "module"
 
     def __init__(
-        self, adu: float, core: Array, rim: Array, *, mask: ArrayLike | None, mask_bits: int | None
+        self,
+        adu_per_photon: float,
+        threshold: ArrayLike | None,
+        rim_threshold: ArrayLike | None,
+        *,
+        mask: ArrayLike | None,
+        mask_bits: int | None,
     ) -> None:
         super().__init__(mask=mask, mask_bits=mask_bits)
-        self.adu_per_photon = adu
+        if not finite(adu_per_photon, "adu_per_photon") > 0:
+            raise ValueError(f"adu_per_photon must be positive, not {adu_per_photon}.")
+        self.adu_per_photon = float(adu_per_photon)
+        core = np.asarray(adu_per_photon / 5 if threshold is None else threshold, float)
+        rim = np.asarray(core / 2 if rim_threshold is None else rim_threshold, float)
         self.thresholds = core, rim
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:

@@ -26,6 +26,8 @@ from .ring_background import RingTables, bright_pixels, ring_tables
 
 MOST_BACKGROUND_RADIUS = 50
 
+_FIELDS = ("module", "ss", "fs", "intensity", "pixels", "snr")
+
 
 @suggests_options()
 def peaks(
@@ -90,33 +92,21 @@ def peaks(
     >>> fs["trainId"].values, fs.values.round(1)
     (array([1]), array([50.5], dtype=float32))
     """
-    if not (finite(threshold, "The threshold") >= 0 and finite(snr, "snr") > 0):
-        raise ValueError(f"threshold must be 0 or more and snr positive, not {threshold}, {snr}.")
-    if not 1 <= operator.index(min_pixels) <= operator.index(max_pixels):
-        raise ValueError(f"min_pixels must be from 1 to max_pixels: {min_pixels}, {max_pixels}.")
-    if not 1 <= operator.index(background_radius) <= MOST_BACKGROUND_RADIUS:
-        raise ValueError(
-            f"background_radius must be from 1 to {MOST_BACKGROUND_RADIUS} pixels, not "
-            f"{background_radius}."
-        )
-    if not min_radius < max_radius:
-        raise ValueError(f"min_radius must be below max_radius: {min_radius}, {max_radius}.")
-    if operator.index(max_peaks) < 1:
-        raise ValueError(f"max_peaks must be 1 or more, not {max_peaks}.")
-    sizes = (min_pixels, max_pixels, 2 * background_radius, max_peaks)
     step = _Peaks(
         geometry,
-        float(threshold),
-        Criteria(float(snr), *map(int, sizes)),
-        (min_radius, max_radius),
-        modules,
+        threshold=threshold,
+        snr=snr,
+        min_pixels=min_pixels,
+        max_pixels=max_pixels,
+        background_radius=background_radius,
+        min_radius=min_radius,
+        max_radius=max_radius,
+        max_peaks=max_peaks,
+        modules=modules,
         mask=mask,
         mask_bits=mask_bits,
     )
     return tm.trains(source).events(step, field=field).select(*_FIELDS)
-
-
-_FIELDS = ("module", "ss", "fs", "intensity", "pixels", "snr")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,15 +126,33 @@ class _Peaks(PixelStep[_Search, None]):
     def __init__(
         self,
         geometry: object,
-        threshold: float,
-        criteria: Criteria,
-        radius_range: tuple[float, float],
-        modules: Sequence[int] | None,
         *,
+        threshold: float,
+        snr: float,
+        min_pixels: int,
+        max_pixels: int,
+        background_radius: int,
+        min_radius: float,
+        max_radius: float,
+        max_peaks: int,
+        modules: Sequence[int] | None,
         mask: ArrayLike | None,
         mask_bits: int | None,
     ) -> None:
         super().__init__(mask=mask, mask_bits=mask_bits)
+        if not (finite(threshold, "The threshold") >= 0 and finite(snr, "snr") > 0):
+            raise ValueError(f"threshold must be 0 or more and snr positive: {threshold}, {snr}.")
+        if not 1 <= operator.index(min_pixels) <= operator.index(max_pixels):
+            raise ValueError(f"min_pixels must be from 1 to {max_pixels}, not {min_pixels}.")
+        if not 1 <= operator.index(background_radius) <= MOST_BACKGROUND_RADIUS:
+            raise ValueError(
+                f"background_radius must be from 1 to {MOST_BACKGROUND_RADIUS} pixels, not "
+                f"{background_radius}."
+            )
+        if not min_radius < max_radius:
+            raise ValueError(f"min_radius must be below max_radius: {min_radius}, {max_radius}.")
+        if operator.index(max_peaks) < 1:
+            raise ValueError(f"max_peaks must be 1 or more, not {max_peaks}.")
         self.geometry: Geometry | Array | None
         if hasattr(geometry, "__array__") or isinstance(geometry, list):
             if modules is not None:
@@ -152,9 +160,10 @@ class _Peaks(PixelStep[_Search, None]):
             self.geometry = np.asarray(geometry, float)
         else:
             self.geometry = Geometry.of(geometry, places=modules)
-        self.threshold = threshold
-        self.criteria = criteria
-        self.radius_range = radius_range
+        self.threshold = float(threshold)
+        sizes = (min_pixels, max_pixels, 2 * background_radius, max_peaks)
+        self.criteria = Criteria(float(snr), *map(int, sizes))
+        self.radius_range = min_radius, max_radius
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         refuse_raw(field, "peaks()")
