@@ -6,10 +6,12 @@ meets one of them.
 
 from __future__ import annotations
 
-from . import hits, mean_image, profile, scan_curve
+from . import crystals, hits, mean_image, profile, scan_curve
 from . import xpcs_result as speckle_result
 
 RULES = {
+    "kernels.crystals": crystals.RULE,
+    "kernels.crystals.powder": crystals.POWDER_RULE,
     "kernels.find_hits": hits.RULE,
     "kernels.integrate": profile.RULE,
     "kernels.integrate.frames": profile.FRAMES_RULE,

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name, Region, Stored, finite, floating, spread
+from ..pixels import Array, Name, Region, Stored, finite, spread
 from ..units import refuse_raw
 from .images import module_numbers
 from .pixel_step import PixelStep
@@ -120,7 +120,7 @@ def _place_several(image: Array, adu: float, droplet: Array, rest: Array, places
     largest.clear()
     for k in range(len(droplet)):
         y, x = droplet[k, 0], droplet[k, 1]
-        whole, rest[y + 1, x + 1] = divmod(image[y, x] / adu, 1.0)
+        whole, rest[y + 1, x + 1] = divmod(np.float64(image[y, x]) / adu, 1.0)
         heapq.heappush(largest, (-rest[y + 1, x + 1], y, x))
         for _ in range(min(int(whole), len(places) - placed)):
             places[placed, 0], places[placed, 1] = y, x
@@ -234,19 +234,20 @@ class _Droplets(PixelStep[Array, _Thresholds]):
         ]
 
     def tables_for(self, region: Region, stored: Stored) -> _Thresholds:
-        dtype, numbers = floating(self.pixels.dtype), self.binding.prepared
+        numbers = self.binding.prepared
         if len(region) > 2:
             numbers = numbers[region[0]]
         shape = (len(numbers), *self.pixels.shape[-2:])
         core, rim = (
-            each[region].astype(dtype, order="C").reshape(shape)
+            each[region].astype(np.float32, order="C").reshape(shape)
             for each in self._by_pixel(self.pixels)
         )
         return _Thresholds(core, rim, numbers)
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
         core, rim, numbers = self._part.tables
-        frames = self.cleaned(data, mask).reshape(len(data), *core.shape)
+        frames = self.cleaned(data, mask).astype(np.float32, copy=False)
+        frames = frames.reshape(len(data), *core.shape)
         rest = np.zeros((core.shape[1] + 2, core.shape[2] + 2))
         if not len(data):  # The call on no rows compiles the loops, before the workers start.
             self._places(np.zeros_like(core[0]), 0, rest)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..functors.runtime.arrays import Array
 from . import curves
 from .figures import BLUE, GREY, ORANGE
 from .images import Placement
@@ -16,7 +17,7 @@ from .variables import VariablePanel, pixel_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
 Panel = Callable[["Axes"], None]
 
@@ -50,16 +51,25 @@ def noise_histogram(axes: Axes, dataset: Dataset) -> None:
         axes.set_title(f"Bad pixels: {int(bad.sum()):,} of {bad.size:,}, in any cell or stage")
 
 
+def _counts_of(hits: Dataset) -> tuple[Array, str]:
+    """What the frames were judged by, and its name."""
+    if "peaks" in hits:
+        return hits["peaks"].values, "peaks"
+    return hits["lit"].values, "lit pixels"
+
+
 def lit_pixels(axes: Axes, hits: Dataset) -> None:
-    """Each frame's count, with the hits marked and the limit that they exceed."""
-    trains, lit, hit = hits["trainId"].values, hits["lit"].values, hits["hit"].values
+    """Each frame's count of lit pixels or peaks, with the hits marked and their limit."""
+    trains, hit = hits["trainId"].values, hits["hit"].values
+    lit, counted = _counts_of(hits)
+    limit = hits["limit"].values if "limit" in hits else np.full(len(lit), hits.attrs["min_peaks"])
     thinned = slice(None, None, math.ceil(len(lit) / curves.MOST_POINTS) or 1)
     for chosen, colour, name in ((~hit, BLUE, "no hit"), (hit, ORANGE, "hit")):
         some = chosen.nonzero()[0][:: math.ceil(chosen.sum() / curves.MOST_POINTS) or 1]
         size = 4 if len(lit) < 2000 else 1.5
         axes.plot(trains[some], lit[some], ".", markersize=size, color=colour, label=name)
-    axes.plot(trains[thinned], hits["limit"].values[thinned], color=GREY, lw=1, label="limit")
-    axes.set(xlabel="train ID", ylabel="lit pixels in a frame")
+    axes.plot(trains[thinned], limit[thinned], color=GREY, lw=1, label="limit")
+    axes.set(xlabel="train ID", ylabel=f"{counted} in a frame")
     axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
     axes.set_title(f"Hits: {hit.sum():,} of {len(hit):,} frames")
     axes.yaxis.set_major_formatter("{x:,.6g}")
@@ -73,7 +83,7 @@ def hit_rate(axes: Axes, hits: Dataset, *, against_time: bool = False) -> None:
 
     `against_time` suits the European XFEL, whose train IDs count tenths of a second.
     """
-    judged = np.isfinite(hits["lit"].values)
+    judged = np.isfinite(_counts_of(hits)[0])
     trains, hit = hits["trainId"].values[judged], hits["hit"].values[judged]
     along = "train ID"
     if against_time and len(trains):
@@ -89,6 +99,17 @@ def hit_rate(axes: Axes, hits: Dataset, *, against_time: bool = False) -> None:
     if trains.dtype.kind in "iu" and len(trains) and trains.max() > trains.min():
         axes.set_xlim(trains.min(), trains.max())
         curves.whole_ticks(axes)
+
+
+def marked_hit(axes: Axes, frame: DataArray, places: Array, placement: Placement) -> None:
+    """A frame, with a circle about each peak. `places` has their indices, a row for each axis."""
+    title = f"The hit with most peaks: {places.shape[1]:,}, in train {frame['trainId'].values}"
+    if "frame" in frame.coords:
+        title += f", frame {frame['frame'].values}"
+    VariablePanel(frame, "signal", title, placement=placement)(axes)
+    modules = frame["module"].values.tolist() if "module" in frame.dims else None
+    x, y, _ = placement.centres(frame.shape, modules)[tuple(places)].T * 1e3
+    axes.scatter(x, y, s=45, facecolors="none", edgecolors="red", linewidths=0.8)
 
 
 def profile(dataset: Dataset) -> list[Panel]:

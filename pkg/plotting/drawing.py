@@ -30,11 +30,13 @@ _MOST_PANELS = 12
 class Drawing:
     """Draws the datasets of a result on a figure.
 
-    With `against_time`, train IDs count tenths of a second, as at the European XFEL.
+    With `against_time`, train IDs count tenths of a second, as at the European XFEL. The
+    panels in `first` show what is not in the result.
     """
 
     placement: Placement = dataclasses.field(default_factory=Placement)
     against_time: bool = False
+    first: tuple[Panel, ...] = ()
 
     @classmethod
     def of(cls, result: Mapping[Any, Dataset], geometry: object) -> Drawing:
@@ -49,8 +51,9 @@ class Drawing:
         return cls(Placement(geometry, frames))
 
     def __call__(self, result: Mapping[Any, Dataset], figure: Figure) -> None:
-        frames_first = sorted(result, key=lambda name: not _is_mean_frame(result[name]))
-        panels = [panel for name in frames_first for panel in self._panels(name, result[name])]
+        panels = list(self.first)
+        for name in sorted(result, key=lambda name: not _is_frame(result[name])):
+            panels += self._panels(name, result[name])
         if len(panels) > _MOST_PANELS:
             figure.supxlabel(f"The first {_MOST_PANELS} of {len(panels)} panels")
         panels = panels[:_MOST_PANELS] or [_nothing]
@@ -59,10 +62,13 @@ class Drawing:
 
     def _panels(self, name: object, dataset: Dataset) -> list[Panel]:
         made_by = dataset.attrs.get("combines_as")
-        if _is_mean_frame(dataset):
+        if made_by == "kernels.mean_image":
             mean = VariablePanel(dataset["mean"], "mean", "Mean frame", placement=self.placement)
             return [mean] if mean.array.ndim > 1 else []
-        if made_by == "kernels.find_hits":
+        if made_by == "kernels.crystals.powder":
+            title = "Virtual powder pattern: the peaks of all hits"
+            return [VariablePanel(dataset["count"], "peaks", title, placement=self.placement)]
+        if made_by in ("kernels.find_hits", "kernels.crystals"):
             return [
                 functools.partial(analyses.lit_pixels, hits=dataset),
                 functools.partial(analyses.hit_rate, hits=dataset, against_time=self.against_time),
@@ -93,8 +99,8 @@ class Drawing:
         return panels
 
 
-def _is_mean_frame(dataset: Dataset) -> bool:
-    return dataset.attrs.get("combines_as") == "kernels.mean_image"
+def _is_frame(dataset: Dataset) -> bool:
+    return dataset.attrs.get("combines_as") in ("kernels.mean_image", "kernels.crystals.powder")
 
 
 def _histogram(axes: Axes, name: object, dataset: Dataset) -> None:

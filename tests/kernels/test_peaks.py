@@ -1,13 +1,19 @@
 """Bragg peaks, against planted spots, a plain NumPy peakfinder8 and OM's."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import ndimage
 
 import trainmap as tm
-from benchmarks.peaks import collected, distances, peaks_of_om, water_jet
 from trainmap import kernels
 
+BENCHMARK = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "peaks.py"))
+collected, distances, peaks_of_om, water_jet = (
+    BENCHMARK[name] for name in ("collected", "distances", "peaks_of_om", "water_jet")
+)
 FIELDS = ("module", "ss", "fs", "intensity", "pixels", "snr")
 RADII = np.hypot(*np.indices((64, 64)) - 31.3)
 
