@@ -48,7 +48,7 @@ def with_peak_lists(
     sides = {"frames": frames, "peaks": lists.select("lists")}
     both = tm.trains(sides, join="left", on="pulseIndex" if rows.framed else "trainId")
     step = _PaddedLists(tuple(numbers), rows.shape[-2], int(width))
-    return both.apply_frames(step, field=["frames.cxi_frame", both.resolve("peaks")])
+    return both.apply_frames(step, field="peaks")
 
 
 class _PaddedLists(tm.Step):
@@ -59,8 +59,7 @@ class _PaddedLists(tm.Step):
         self.height = height
         self.width = width
 
-    def __call__(self, data: dict[str, Array]) -> dict[str, Array]:
-        _, lists = data.values()
+    def __call__(self, lists: Array) -> dict[str, Array]:
         counts = np.zeros(len(lists), np.int32)
         x, y, total = np.zeros((3, len(lists), self.width), np.float32)
         for row, events in enumerate(lists):

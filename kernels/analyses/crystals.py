@@ -1,0 +1,80 @@
+"""Finding the frames that have Bragg peaks, and adding those up to a virtual powder pattern."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+import trainmap as tm
+
+from ..pixels import Array
+from ..steps.images import module_numbers
+from .analysis import Analysis, AnalysisRule, Arrays, Attributes, attributes
+
+_AXES = ("module", "slow_scan", "fast_scan")
+
+
+def crystals_analysis(
+    peaks: tm.Functor, frames: tm.Field, min_peaks: int, by: str | None = None
+) -> Analysis:
+    """From the events of `kernels.peaks` in such frames.
+
+    Its dataset ``"hits"`` has each frame's number of ``peaks``, whether that makes it a ``hit``,
+    and the ``rate``. ``"powder"`` has the ``count`` of the hits' peaks in each pixel.
+    """
+    numbers = module_numbers(frames, "peaks()")
+    sides = {"peak": peaks.with_places("place"), "frame": peaks.per_frame()}
+    marked = sides["peak"].apply(functools.partial(_of_hits, min_peaks))
+    source = tm.zip({"peak": marked, "frame": sides["frame"]})
+    centres = [np.sort(numbers), *map(np.arange, frames.shape[-2:])]
+    edges = [np.append(each, each[-1] + 1) - 0.5 for each in centres]
+    reducers = {
+        "hits": tm.Collect("frame.count", by and f"frame.{by}"),
+        "powder": tm.Histogram(["peak.module", "peak.ss", "peak.fs"], edges, where="peak.of_hit"),
+    }
+    return Analysis(reducers, source, functools.partial(_finish, frames, min_peaks, by))
+
+
+def _of_hits(min_peaks: int, index: int, train_id: object, peaks: Arrays) -> dict[str, tm.Rows]:
+    """Flag the peaks of a train whose frames have enough of them."""
+    _, frame, counts = np.unique(peaks["place"], return_inverse=True, return_counts=True)
+    return {"of_hit": tm.Rows(counts[frame] >= min_peaks, frames=slice(None))}
+
+
+def _finish(frames: tm.Field, min_peaks: int, by: str | None, result: tm.Result) -> tm.Result:
+    import xarray
+
+    collected = result["hits"].rename(value="peaks")
+    if by is not None:
+        collected = collected.rename({f"frame.{by}": by})
+    hit = collected["peaks"] >= min_peaks
+    hits = collected.assign(hit=hit, rate=_rate(hit.values))
+    parameters = f"min_peaks={min_peaks}"
+    hits.attrs = attributes(collected, "crystals", parameters, [by] if by else [])
+    hits.attrs["min_peaks"] = min_peaks
+
+    in_order = np.argsort(np.argsort(module_numbers(frames, "peaks()")))
+    count = result["powder"]["count"].values[in_order].reshape(frames.shape)
+    coords = {} if frames.modules is None else {"module": list(frames.modules)}
+    powder = xarray.Dataset({"count": (_AXES[-count.ndim :], count)}, coords)
+    powder.attrs = attributes(collected, "crystals.powder", parameters, [])
+    return tm.Result({"hits": hits, "powder": powder}, result.report)
+
+
+def _rate(hit: Array) -> Array:
+    return np.array(hit.mean() if len(hit) else np.nan)
+
+
+def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+    per_frame = {name: array for name, array in first.items() if name != "rate"}
+    rows = tm.Collect.combine_outputs(per_frame, second, attrs)
+    return rows | {"rate": _rate(rows["hit"])}
+
+
+def _add_counts(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
+    return {"count": first["count"] + second["count"]}
+
+
+RULE = AnalysisRule(_combine, ("peaks", "hit", "rate"), per_row=True)
+POWDER_RULE = AnalysisRule(_add_counts, ("count",))
