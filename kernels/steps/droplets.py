@@ -245,7 +245,7 @@ class _Droplets(PixelStep[Array, _Thresholds]):
         return _Thresholds(core, rim, numbers)
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        core, rim, numbers = self._part.tables
+        core, _, numbers = self._part.tables
         frames = self.cleaned(data, mask).astype(np.float32, copy=False)
         frames = frames.reshape(len(data), *core.shape)
         rest = np.zeros((core.shape[1] + 2, core.shape[2] + 2))
