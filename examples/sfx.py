@@ -1,4 +1,4 @@
-"""Serial crystallography: from raw frames and the facility's constants to a CXI file of hits.
+"""Serial crystallography: from raw frames and the facility's constants to a CXI file with peaks.
 
 It needs the package euxfel-EXtra.
 """
@@ -67,12 +67,20 @@ with tempfile.TemporaryDirectory() as name:
 
     raw = tm.trains(AGIPD1M(RunDirectory(folder / "r42"), raw=True))
     photons = raw.apply_frames(kernels.Correct(constants))
-    hits = kernels.find_hits(photons, threshold=0.7)["hits"]
-    kernels.write_cxi(photons.frames(hits["hit"]), folder / "hits.cxi")
+
+    # Each pixel's distance from the beam. For a real detector, give the path of its .geom file.
+    radii = np.hypot(*np.indices((2 * 64, 32))).reshape(2, 64, 32) + 200
+    search = {"threshold": 20, "min_pixels": 1}  # The planted peaks are single pixels.
+    peaks = kernels.peaks(photons, radii, **search)
+    counts = tm.reduce({"n": tm.Collect("count")}, peaks.per_frame())["n"]["value"]
+    hits = photons.frames(counts >= 2)
+    kernels.write_cxi(hits, folder / "hits.cxi", peaks=kernels.peaks(hits, radii, **search))
 
     with h5py.File(folder / "hits.cxi") as file:
         frames = file["entry_1/data_1/data"][:]
         names = file["entry_1/experiment_identifier"].asstr()[:].tolist()
+        lists = {name: dataset[:] for name, dataset in file["entry_1/result_1"].items()}
 
 print(f"{len(frames)} hits were written, and {truth.hits.sum()} were planted")
-print(f"The first is {names[0]}, whose brightest peak has {np.nanmax(frames[0]):.0f} photons")
+print(f"The first is {names[0]}, with {lists['nPeaks'][0]} peaks in a slab of {frames[0].shape}")
+print(f"Its brightest peak has {lists['peakTotalIntensity'][0].max():.0f} photons")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from ..analyses.analysis import Analysis
 from ..constants.constants import BadPixel
 from ..pixels import ALL_BITS, Array, Name, Stored, shown
 from ..units import refuse_whole_trains
+from . import peak_lists
 
 if TYPE_CHECKING:
     import h5py
@@ -40,6 +42,8 @@ def write_cxi(
     *,
     field: Name | None = None,
     where: Name | None = None,
+    peaks: object = None,
+    max_peaks: int = 2048,
     modules: int | Sequence[int] | None = None,
     compression: Literal["gzip"] | int | None = "gzip",
     overwrite: bool = False,
@@ -62,6 +66,11 @@ def write_cxi(
         The field with the frames.
     where
         A field that is true for the frames or trains to write.
+    peaks
+        The events of `kernels.peaks`, for these frames or more, to list in ``entry_1/result_1``.
+        The modules then lie one below the other, in the slab that CrystFEL needs for such lists.
+    max_peaks
+        The width of those lists. A frame with more peaks is an error.
     modules
         The module numbers that the file has places for, or how many. By default they are 0 to 15
         for AGIPD, DSSC and LPD, 1 to the highest for a JUNGFRAU of several modules, and otherwise
@@ -101,11 +110,20 @@ def write_cxi(
     places = _module_numbers(rows, modules)
     # A field called gain or mask beside the frames need not be one of pixels.
     wants = [key for key in ("mask", "gain") if _has_shape(source, field, key, rows.shape)]
-    step = _InPlaces(places, (*wants, "cellId"))
+    step = _InPlaces(places, (*wants, "cellId"), as_slab=peaks is not None)
     placed = source.apply_frames(step, field=field)
     datasets: dict[str, Name] = {
         dataset: name for name, dataset in _DATASETS.items() if name in placed.fields
     }
+    if peaks is not None:
+        kept = {name: name for name in datasets.values()}
+        if where is not None:
+            kept[placed.resolve(where)] = "cxi_where"
+            where = "frames.cxi_where"
+        placed = placed.select(*kept).rename(kept)
+        placed = peak_lists.with_peak_lists(placed, peaks, rows, places, max_peaks)
+        datasets = {dataset: f"frames.{name}" for dataset, name in datasets.items()}
+        datasets |= {f"{peak_lists.GROUP}/{name}": name for name in peak_lists.DATASETS}
     write = _CxiWrite(path, datasets, places, where, compression, overwrite)
     return Analysis({"cxi": write}, placed).run(**options)
 
@@ -141,13 +159,21 @@ def _module_numbers(rows: tm.Field, wanted: int | Sequence[int] | None) -> tuple
     return numbers
 
 
+def _slab(frames: Array) -> Array:
+    """The modules of each frame, one below the other."""
+    return frames.reshape(len(frames), math.prod(frames.shape[1:-1]), frames.shape[-1])
+
+
 class _InPlaces(tm.Step):
     """Puts each module into its place among all the detector's, and completes the mask."""
 
     rows: tm.Field
 
-    def __init__(self, numbers: tuple[int, ...] | None, wants: tuple[str, ...]) -> None:
+    def __init__(
+        self, numbers: tuple[int, ...] | None, wants: tuple[str, ...], as_slab: bool = False
+    ) -> None:
         self.numbers = numbers
+        self.as_slab = as_slab
         self.wants = wants
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
@@ -170,6 +196,8 @@ class _InPlaces(tm.Step):
         }
         if gain is not None:
             outputs["cxi_gain"] = self._placed(np.ma.filled(gain, 0), 0)
+        if self.as_slab:
+            outputs = {name: _slab(array) for name, array in outputs.items()}
         if cellId is not None:
             outputs["cxi_cell"] = self._cells(np.ma.filled(cellId, 0), flags)
         return outputs
@@ -203,6 +231,8 @@ class _InPlaces(tm.Step):
         if name == "cxi_cell":
             return tm.Field(field.shape, field.dtype, field.framed)
         units = self.rows.units if name == "cxi_data" else None
+        if self.as_slab:
+            return tm.Field(field.shape, field.dtype, field.framed, units=units)
         return tm.Field(
             field.shape,
             field.dtype,
@@ -251,6 +281,7 @@ class _CxiWrite(tm.Write):
         shape = detector["data"].shape
         if len(shape) > 3:
             axes.insert(1, "module_identifier")
+        if len(shape) > 3 or self._numbers is not None:
             detector["module_identifier"] = self._numbers or np.arange(shape[1])
         if len(shape) > 4:  # The two planes of raw AGIPD data.
             axes.insert(2, "data_gain")
@@ -259,7 +290,8 @@ class _CxiWrite(tm.Write):
         for name in {"data", "mask", "gain"} & set(detector):
             detector[name].attrs["axes"] = ":".join(axes)
         if "cellId" in entry:
-            entry["cellId"].attrs["axes"] = ":".join(axes[: entry["cellId"].ndim])
+            of_cells = ["experiment_identifier", "module_identifier"][: entry["cellId"].ndim]
+            entry["cellId"].attrs["axes"] = ":".join(of_cells)
 
     def _identify_frames(self, file: h5py.File) -> None:
         """Add each frame's IDs, and its name such as ``10042:8``."""

@@ -101,14 +101,18 @@ def hit_rate(axes: Axes, hits: Dataset, *, against_time: bool = False) -> None:
         curves.whole_ticks(axes)
 
 
-def marked_hit(axes: Axes, frame: DataArray, places: Array, placement: Placement) -> None:
-    """A frame, with a circle about each peak. `places` has their indices, a row for each axis."""
-    title = f"The hit with most peaks: {places.shape[1]:,}, in train {frame['trainId'].values}"
+def marked_hit(
+    axes: Axes, frame: DataArray, module: Array, ss: Array, fs: Array, placement: Placement
+) -> None:
+    """A frame, with a circle about each of the peaks that `kernels.peaks` has found in it."""
+    title = f"The hit with most peaks: {len(ss):,}, in train {frame['trainId'].values}"
     if "frame" in frame.coords:
         title += f", frame {frame['frame'].values}"
     VariablePanel(frame, "signal", title, placement=placement)(axes)
     modules = frame["module"].values.tolist() if "module" in frame.dims else None
-    x, y, _ = placement.centres(frame.shape, modules)[tuple(places)].T * 1e3
+    centres = placement.centres(frame.shape, modules).reshape(-1, *frame.shape[-2:], 3)
+    images = module if modules is None else [modules.index(number) for number in module]
+    x, y, _ = centres[images, ss.round().astype(int), fs.round().astype(int)].T * 1e3
     axes.scatter(x, y, s=45, facecolors="none", edgecolors="red", linewidths=0.8)
 
 

@@ -65,13 +65,18 @@ def test_a_scan_over_three_raw_runs(run):
 def test_sfx_from_raw_frames_to_cxi(run):
     pytest.importorskip("extra.calibration")
     names = run("sfx")
-    truth, frames = names["truth"], names["frames"]
+    truth, frames = names["truth"], names["frames"].reshape(-1, 16, 64, 32)
     trains, places = truth.hits.nonzero()
     planted = zip(truth.train_ids[trains], truth.pulse_ids[places], strict=True)
     assert names["names"] == [f"{train}:{pulse}" for train, pulse in planted]
     expected = np.where(truth.mask, np.nan, photons_of(truth)[truth.hits.ravel()])
     np.testing.assert_allclose(frames[:, 3:5], expected, atol=1, rtol=0.05)
     assert np.isnan(np.delete(frames, [3, 4], axis=1)).all()
+    lists = names["lists"]
+    listed = np.arange(2048) < lists["nPeaks"][:, None]
+    y, x = (lists[name][listed].astype(int) for name in ("peakYPosRaw", "peakXPosRaw"))
+    bright = names["frames"][listed.nonzero()[0], y, x]
+    assert len(bright) > 0.7 * 4 * len(frames) and (bright > 150).all()
 
 
 def test_photons(run):
