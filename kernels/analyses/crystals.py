@@ -24,9 +24,8 @@ def crystals_analysis(
     and the ``rate``. ``"powder"`` has the ``count`` of the hits' peaks in each pixel.
     """
     numbers = module_numbers(frames, "peaks()")
-    sides = {"peak": peaks.with_places("place"), "frame": peaks.per_frame()}
-    marked = sides["peak"].apply(functools.partial(_of_hits, min_peaks))
-    source = tm.zip({"peak": marked, "frame": sides["frame"]})
+    marked = peaks.with_places("place").apply(functools.partial(_of_hits, min_peaks))
+    source = tm.zip({"peak": marked, "frame": peaks.per_frame()})
     centres = [np.sort(numbers), *map(np.arange, frames.shape[-2:])]
     edges = [np.append(each, each[-1] + 1) - 0.5 for each in centres]
     reducers = {
@@ -38,7 +37,8 @@ def crystals_analysis(
 
 def _of_hits(min_peaks: int, index: int, train_id: object, peaks: Arrays) -> dict[str, tm.Rows]:
     """Flag the peaks of a train whose frames have enough of them."""
-    _, frame, counts = np.unique(peaks["place"], return_inverse=True, return_counts=True)
+    places = peaks["place"] if len(peaks["ss"]) else []  # It is absent without events.
+    _, frame, counts = np.unique(places, return_inverse=True, return_counts=True)
     return {"of_hit": tm.Rows(counts[frame] >= min_peaks, frames=slice(None))}
 
 

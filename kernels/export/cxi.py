@@ -116,13 +116,7 @@ def write_cxi(
         dataset: name for name, dataset in _DATASETS.items() if name in placed.fields
     }
     if peaks is not None:
-        kept = {name: name for name in datasets.values()}
-        if where is not None:
-            kept[placed.resolve(where)] = "cxi_where"
-            where = "frames.cxi_where"
-        placed = placed.select(*kept).rename(kept)
-        placed = peak_lists.with_peak_lists(placed, peaks, rows, places, max_peaks)
-        datasets = {dataset: f"frames.{name}" for dataset, name in datasets.items()}
+        placed = peak_lists.with_peak_lists(placed, "cxi_data", peaks, rows, places, max_peaks)
         datasets |= {f"{peak_lists.GROUP}/{name}": name for name in peak_lists.DATASETS}
     write = _CxiWrite(path, datasets, places, where, compression, overwrite)
     return Analysis({"cxi": write}, placed).run(**options)

@@ -19,7 +19,6 @@ from .pixel_step import PixelStep
 
 MOST_PHOTONS = 1 << 22  # In one module of one frame.
 
-_FIELDS = ("module", "ss", "fs")
 _NEIGHBOURS = ((-1, 0), (0, -1), (0, 1), (1, 0))
 _MEMBER, _TAKEN = 1, 2  # The states of a pixel, other than 0.
 
@@ -69,7 +68,7 @@ def droplets(
     (array([0.2], dtype=float32), array([1.5], dtype=float32))
     """
     step = _Droplets(adu_per_photon, threshold, rim_threshold, mask=mask, mask_bits=mask_bits)
-    return tm.trains(source).events(step, field=field).select(*_FIELDS)
+    return tm.trains(source).events(step, field=field)
 
 
 class _Thresholds(NamedTuple):

@@ -26,8 +26,6 @@ from .ring_background import RingTables, bright_pixels, ring_tables
 
 MOST_BACKGROUND_RADIUS = 50
 
-_FIELDS = ("module", "ss", "fs", "intensity", "pixels", "snr")
-
 
 @suggests_options()
 def peaks(
@@ -106,7 +104,7 @@ def peaks(
         mask=mask,
         mask_bits=mask_bits,
     )
-    return tm.trains(source).events(step, field=field).select(*_FIELDS)
+    return tm.trains(source).events(step, field=field)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -116,14 +116,17 @@ def flags(tmp_path):
     return words.split()
 
 
-@pytest.mark.parametrize("files, more", [(["a.h5"], ["--rows-per-train", 3]), (["a.h5"], [])])
+@pytest.mark.parametrize(
+    "files, more", [(["a.h5"], ["--rows-per-train", 3]), (["a.h5", "b.h5"], [])]
+)
 def test_the_command_finds_draws_and_writes_crystals(cli, flags, files, more):  # noqa: F811
     outputs = ["-o", "hits.h5", "--plot", "hits.png", "--cxi", "hits.cxi", "--json"]
-    assert cli("hits", *files, *flags, *more, "--min-peaks", 2, *outputs).json["hits"] == 4
-    check_file("hits.cxi", COUNTS >= 2)
+    ended, runs = cli("hits", *files, *flags, *more, "--min-peaks", 2, *outputs), len(files)
+    assert ended.json["hits"] == 4 * runs
+    check_file("hits.cxi", np.tile(np.flatnonzero(COUNTS >= 2), runs))
     result = tm.load("hits.h5")
-    np.testing.assert_array_equal(result["hits"]["peaks"], COUNTS)
-    powder = result["powder"]["count"].values
+    np.testing.assert_array_equal(result["hits"]["peaks"], np.tile(COUNTS, runs))
+    powder = result["powder"]["count"].values / runs
     assert [powder[module, ss, fs + 1] for module, ss, fs in SPOTS] == [4, 4, 3, 1]
     assert powder.sum() == 12
 
