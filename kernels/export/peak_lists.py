@@ -96,9 +96,8 @@ class _ListsByPlace(Column):
                 lists, searched = (whole.get(column).array for column in self.inputs[1:])
                 by_place = dict(zip(searched.tolist(), lists, strict=False))
             if place not in by_place:
-                raise tm.DataError(
-                    f"Frame {place} of train {self.ids[train]} was not searched for peaks. {_REMEDY}"
-                )
+                frame = f"Frame {place} of train {self.ids[train]}"
+                raise tm.DataError(f"{frame} was not searched for peaks. {_REMEDY}")
             found[row] = by_place[place]
         return Values(found, counts)
 
