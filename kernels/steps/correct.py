@@ -122,6 +122,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
 
     acts_on = "pixel"
     _merges_stages = False
+    _bits_of_source: int | None = None
 
     def __init__(
         self,
@@ -166,6 +167,13 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         is_flagged = (flagged & np.uint32(self.bad_bits)) != 0
         return int((correction.large & ~is_flagged).any())
 
+    @property
+    def bad_bits(self) -> int:
+        """Bits that were chosen for the source hold for the constants' mask too."""
+        if self.mask_bits is None and self._bits_of_source:
+            return self._bits_of_source
+        return super().bad_bits
+
     def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Self, Bundle]:
         if self.stage is not None or bundle.columns[name].field.detector != PARALLEL_GAIN:
             return self, bundle
@@ -191,6 +199,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         constants = self.constants
         if constants is None:
             raise TypeError("This step belongs to another source. Make a new Correct.")
+        self._bits_of_source = field.mask_bits
         layout = _layout_for(constants, field, self.stage)
         stage_from = layout.gain if self.stage is None else "none"
         if field.detector == PARALLEL_GAIN:
@@ -303,17 +312,16 @@ class Correct(PixelStep[_Correction, _RegionTables]):
             return super()._emit(program, data, **beside)
         part, result = self._part, program.buffer(private=True)
         shape, first_stage = part.tables.shape, part.tables.first_stage
-        cells, stages = beside.get("cellId"), beside.get("gainStage")
-        gain, mask = beside.get("gain"), beside.get("mask")
+        absent = Buffer()  # Its rows are None.
+        cells, stages, gain, mask = (
+            beside.get(key) or absent for key in ("cellId", "gainStage", "gain", "mask")
+        )
 
         def correct(block: slice) -> None:
             result.rows = out = result.memory(block, shape, np.float32)
-            cell_ids = cells and cells.rows
-            labels = _frame_labels(len(out), cell_ids, stages and stages.rows, first_stage)
-            if not self._correct(
-                part, data.rows, gain and gain.rows, mask and mask.rows, *labels, out
-            ):
-                self._refuse_cells(cell_ids)
+            labels = _frame_labels(len(out), cells.rows, stages.rows, first_stage)
+            if not self._correct(part, data.rows, gain.rows, mask.rows, *labels, out):
+                self._refuse_cells(cells.rows)
 
         program.add(correct)
         return result

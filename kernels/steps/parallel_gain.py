@@ -37,10 +37,10 @@ def by_pulse(bundle: Bundle, name: Name) -> Bundle | None:
 
     _check_same_pulses(bundle, name, counts, stages)
     first, *others = (keep_rows(bundle, counts, stages == each) for each in range(STAGES))
-    later = {key: other.columns[name] for key, other in zip(LATER_STAGES, others, strict=True)}
-    return dataclasses.replace(
-        first, columns={**first.columns, **later}, hidden=first.hidden | set(later)
-    )
+    columns = dict(first.columns)
+    for key, other in zip(LATER_STAGES, others, strict=True):
+        columns[key] = other.columns[name]
+    return dataclasses.replace(first, columns=columns, hidden=first.hidden | set(LATER_STAGES))
 
 
 def _all_rows(bundle: Bundle, name: Name) -> Array:

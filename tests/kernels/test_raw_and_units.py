@@ -109,6 +109,8 @@ def test_jungfraus_larger_pixels_are_bad_unless_their_bit_is_off():
     for shape in (large.shape, (10, 20)):
         np.testing.assert_array_equal(corrected(raw.roi(part), shape), large[part])
     assert not corrected(raw, mask_bits=~BadPixel.NON_STANDARD_SIZE).any()
+    fields = {"data": np.ones((1, 512, 1024), "u2"), "mask": np.zeros((1, 512, 1024), "u4")}
+    assert not corrected(tm.trains(fields, mask_bits=~BadPixel.NON_STANDARD_SIZE)).any()
 
 
 def test_a_renumbered_jungfrau_module_gets_its_own_constants(tmp_path):

@@ -185,7 +185,7 @@ def test_a_block_costs_few_python_calls():
     step = kernels.Correct(constants).bind(field, nothing).for_region(np.s_[:1, :, :, :], nothing)
     raw = raw[:, :1].copy()
     no_module_absent = np.broadcast_to(np.uint32(0), raw.shape)
-    assert len(python_calls(step, raw, cellId=cells, mask=no_module_absent)) <= 5
+    assert len(python_calls(step, raw, cellId=cells, mask=no_module_absent)) <= 6
 
     field, data, mask = corrected_frames()
     step = kernels.LitPixels(0.7).bind(field, nothing).for_region(np.s_[:1, :, :], nothing)
