@@ -158,8 +158,7 @@ def test_an_absent_module_is_not_counted_as_lacking_constants(tmp_path):
     assert np.isnan(found).any() and not report.counted
 
 
-@pytest.mark.filterwarnings("ignore:1 train was skipped")
-def test_darks_go_on_without_a_train_that_has_no_cell_ids(tmp_path):
+def test_darks_go_on_without_a_train_whose_slots_are_all_empty(tmp_path):
     truth = tm.testing.write_run(tmp_path, "jungfrau", "dark", trains=7, **SIZES)
     for path in tmp_path.glob("*JNG*.h5"):
         with h5py.File(path, "r+") as file:
@@ -167,10 +166,7 @@ def test_darks_go_on_without_a_train_that_has_no_cell_ids(tmp_path):
                 if f"INSTRUMENT/{source}" in file:
                     file[f"INSTRUMENT/{source}/data/memoryCell"][3] = 255
     source = tm.trains(opened(JUNGFRAU, truth))
-    with pytest.raises(tm.DataError, match="10003"):
-        kernels.darks(source, **SERIAL)
-    constants = kernels.darks(source, on_error="skip", **SERIAL)
-    assert list(constants.report.skipped) == [10003]
+    constants = kernels.darks(source, **SERIAL)
     others = kernels.darks(source.by_id(np.delete(truth.train_ids, 3)), **SERIAL)
     np.testing.assert_array_equal(constants.offset, others.offset)
 
