@@ -19,6 +19,7 @@ from ..pixels import Array, Name, Stored, plain
 from ..steps.photon_list import frame_lists, frames_behind, listed_photons
 from ..steps.pixel_step import PixelStep
 from ..steps.regions import labelled
+from ..units import refuse_raw
 from .analysis import Analysis, one_row_a_train
 from .sparse_rings import FIELDS, ListedPhotons, RingEvents, slots_of
 from .two_time import PIXELS, TIME, TwoTime, lags_between
@@ -50,6 +51,7 @@ class _Gather(PixelStep[None, None]):
         return (self.marks and self.marks.bits) or super().bad_bits
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
+        refuse_raw(field, "xpcs()")
         if not field.framed:
             raise tm.DataError(
                 "xpcs() correlates the frames within each train, but this source has one frame a "

@@ -18,6 +18,7 @@ from ..geometry.files import library
 from ..geometry.marks import Marks
 from ..geometry.matching import Geometry, PixelMap
 from ..pixels import Array, Name, Region, Stored, floating, plain, stored_dtype
+from ..units import refuse_raw
 from .bins import ModuleBins, SplitPixels, WholePixels
 from .masking import blank
 from .pixel_step import RegionSetup, SummingStep
@@ -180,6 +181,7 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         return bound
 
     def prepare(self, field: tm.Field, stored: Stored) -> _Profile:
+        refuse_raw(field, "Azimuthal")
         geometry = self.geometry
         if geometry is None:
             raise TypeError("This step belongs to another source. Make a new Azimuthal.")

@@ -91,6 +91,7 @@ class LitPixels(PixelStep[None, _Threshold]):
 
     acts_on = "module"
     adds_up = True
+    _overflows = False
 
     def __init__(
         self,
@@ -108,10 +109,11 @@ class LitPixels(PixelStep[None, _Threshold]):
     @property
     def revision(self) -> int:
         """Pixels that are too bright for their constants were once left out."""
-        return int(self._binding is not None and self.pixels.overflows)
+        return int(self._overflows)
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         check_raw_threshold(field, self.threshold, "LitPixels")
+        self._overflows = field.overflows
         if field.size >= 2**31:
             raise tm.DataError(f"LitPixels counts under 2**31 pixels a frame, not {field.size}.")
 
@@ -134,7 +136,7 @@ class LitPixels(PixelStep[None, _Threshold]):
             threshold = self._threshold_for(rows.dtype)
         lit, good = np.zeros(len(rows), np.int64), np.zeros(len(rows), np.int64)
         _count(rows, flags, bits, threshold.value, self.scaled, lit, good)
-        if self.pixels.overflows:
+        if self._overflows:
             bright = too_bright.count(rows, flags, bits)
             lit += bright
             good += bright
