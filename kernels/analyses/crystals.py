@@ -8,6 +8,11 @@ import numpy as np
 
 import trainmap as tm
 
+from ...functors.columns.bundle import Bundle
+from ...functors.columns.column import Column, Selection, Values
+from ...functors.columns.events import link_of
+from ...functors.columns.recipe import record
+from ...functors.steps.apply import with_fields
 from ..pixels import Array
 from ..steps.images import module_numbers
 from .analysis import Analysis, AnalysisRule, Arrays, Attributes, attributes
@@ -24,7 +29,8 @@ def crystals_analysis(
     and the ``rate``. ``"powder"`` has the ``count`` of the hits' peaks in each pixel.
     """
     numbers = module_numbers(frames, "peaks()")
-    marked = peaks.with_places("place").apply(functools.partial(_of_hits, min_peaks))
+    marked = peaks._derive(functools.partial(_with_hit_flags, min_peaks=min_peaks), "")
+    record(marked, "peaks_of_hits", [peaks], min_peaks=min_peaks)
     source = tm.zip({"peak": marked, "frame": peaks.per_frame()})
     centres = [np.sort(numbers), *map(np.arange, frames.shape[-2:])]
     edges = [np.append(each, each[-1] + 1) - 0.5 for each in centres]
@@ -35,11 +41,20 @@ def crystals_analysis(
     return Analysis(reducers, source, functools.partial(_finish, frames, min_peaks, by))
 
 
-def _of_hits(min_peaks: int, index: int, train_id: object, peaks: Arrays) -> dict[str, tm.Rows]:
-    """Flag the peaks of a train whose frames have enough of them."""
-    places = peaks["place"] if len(peaks["ss"]) else []  # It is absent without events.
-    _, frame, counts = np.unique(places, return_inverse=True, return_counts=True)
-    return {"of_hit": tm.Rows(counts[frame] >= min_peaks, frames=slice(None))}
+def _with_hit_flags(bundle: Bundle, min_peaks: int) -> Bundle:
+    return with_fields(bundle, {"of_hit": _OfHit(link_of(bundle, "ss"), min_peaks)}, "ss")
+
+
+class _OfHit(Column):
+    """Flags the peaks whose frames have enough of them. `link` has each one's frame."""
+
+    def __init__(self, link: Column, min_peaks: int) -> None:
+        super().__init__(tm.Field((), np.dtype(bool), framed=True), None, [link])
+        self.min_peaks = min_peaks
+
+    def read(self, selection: Selection) -> Values:
+        frame, counts = selection.get(self.inputs[0])
+        return Values(np.bincount(frame)[frame] >= self.min_peaks, counts)
 
 
 def _finish(frames: tm.Field, min_peaks: int, by: str | None, result: tm.Result) -> tm.Result:

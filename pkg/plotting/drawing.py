@@ -67,7 +67,7 @@ class Drawing:
             return [mean] if mean.array.ndim > 1 else []
         if made_by == "kernels.crystals.powder":
             title = "Virtual powder pattern: the peaks of all hits"
-            return [VariablePanel(dataset["count"], "peaks", title, placement=self.placement)]
+            return [VariablePanel(dataset["count"], "peaks per pixel", title, None, self.placement)]
         if made_by in ("kernels.find_hits", "kernels.crystals"):
             return [
                 functools.partial(analyses.lit_pixels, hits=dataset),

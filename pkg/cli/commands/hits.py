@@ -31,6 +31,10 @@ _SIGMAS, _WINDOW, _MIN_PEAKS = 4.0, 200, 10
 _OF_SEARCH = ("snr", "min_pixels", "min_radius")  # Arguments of `kernels.peaks`.
 
 
+class _InPhotons(float):
+    """Marks the default, as a threshold that is typed is in the units of the data."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Hits(Placing, Following):
     """Count lit pixels or Bragg peaks, and find the hits."""
@@ -44,8 +48,11 @@ class Hits(Placing, Following):
         "proc/r0042 --peaks --geometry agipd.geom --threshold 10 --cxi hits.cxi",
     )
 
-    threshold: float | None = flag(
-        "X", "above which a pixel is lit, in the data's units (default: 0.7 photons)", values.number
+    threshold: float = flag(
+        "X",
+        "above which a pixel is lit: in the data's units, but the default is in photons",
+        values.number,
+        default=_InPhotons(0.7),
     )
     energy: float | None = flag("KEV", "the photon energy, for frames in keV", values.positive)
     sigmas: float = flag("N", "how far a hit stands out", values.positive, default=_SIGMAS)
@@ -73,7 +80,7 @@ class Hits(Placing, Following):
             for name in ("min_peaks", *_OF_SEARCH):
                 if getattr(self, name) is not None:
                     raise UsageError(f"{spelt(name)} goes with --peaks.")
-        elif self.geometry is None or self.threshold is None:
+        elif self.geometry is None or isinstance(self.threshold, _InPhotons):
             raise UsageError("--peaks needs a --geometry, and a --threshold in the data's units.")
         elif (self.energy, self.sigmas, self.window) != (None, _SIGMAS, _WINDOW):
             raise UsageError("--energy, --sigmas and --window are for lit pixels, and not --peaks.")
@@ -98,7 +105,7 @@ class Hits(Placing, Following):
             peaks = self._peaks_in(frames, drawing.placement.geometry)
             analysis = crystals_analysis(peaks, described(frames), self.min_peaks or _MIN_PEAKS, by)
         else:
-            given = USUAL_THRESHOLD if self.threshold is None else self.threshold
+            given = USUAL_THRESHOLD if isinstance(self.threshold, _InPhotons) else self.threshold
             threshold = in_units_of(described(frames), given, self.energy)
             lit = tm.kernels.LitPixels(threshold, scaled=True, mask_bits=0)
             also = {"image": tm.Sum()}
@@ -120,7 +127,6 @@ class Hits(Placing, Following):
         return CommandWork(analysis, deliver)
 
     def _peaks_in(self, frames: tm.Functor, geometry: object) -> tm.Functor:
-        assert self.threshold is not None
         given = {name: value for name in _OF_SEARCH if (value := getattr(self, name)) is not None}
         found: tm.Functor = tm.kernels.peaks(
             frames, geometry, threshold=self.threshold, mask_bits=0, **given
