@@ -261,7 +261,6 @@ class _Droplets(PixelStep[Array, _Thresholds]):
         core, rim, numbers = self._part.tables
         reached = (values >= core[image]) & (values < np.inf)
         cores, state = np.flatnonzero(reached), reached.view(np.uint8)
-        places: Array
         places, photons = _photons_of(values, rim[image], self.adu_per_photon, state, cores, rest)
         if photons > MOST_PHOTONS:
             raise tm.DataError(
@@ -269,7 +268,7 @@ class _Droplets(PixelStep[Array, _Thresholds]):
                 f"lists up to {MOST_PHOTONS:,}. Mask the direct beam, and check that "
                 f"adu_per_photon={self.adu_per_photon:g} is in the units of the data."
             )
-        return places
+        return np.asarray(places)
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return dataclasses.replace(field, units="pixels") if name in ("ss", "fs") else field

@@ -9,7 +9,7 @@ import numpy as np
 import trainmap as tm
 
 from ..pixels import Array
-from .ring_background import LARGEST
+from .ring_tables import LARGEST
 
 # The columns of the table that `find_peaks` fills. A `line` is a row, counted through all images.
 COLUMNS = ("frame", "image", "line", "fs", "intensity", "pixels", "snr")

@@ -22,7 +22,7 @@ from .azimuthal import _blank_markers
 from .images import module_numbers
 from .peak_regions import COLUMNS, COUNTED, Criteria, PanelMap, find_peaks
 from .pixel_step import PixelStep
-from .ring_background import RingTables, bright_pixels, ring_tables
+from .ring_tables import RingTables, ring_tables
 
 MOST_BACKGROUND_RADIUS = 50
 
@@ -207,6 +207,8 @@ class _Peaks(PixelStep[_Search, None]):
         return (marks and marks.bits) or super().bad_bits
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
+        from .ring_thresholds import bright_pixels
+
         search, criteria = self.binding.prepared, self.criteria
         rows = self._rows(data, mask)
         above = bright_pixels(rows, search.rings, self.threshold, criteria.snr)

@@ -1,4 +1,4 @@
-"""Finding the pixels that stand out from their ring about the beam.
+"""A frame's pixels in the order of their rings about the beam.
 
 A ring's mean and deviation take up to five passes. So its pixels are first copied side by side,
 where each pass is a few vector operations in the CPU's fastest cache. One ring alone would use a
@@ -13,8 +13,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-
-import trainmap as tm
 
 from ..pixels import Array
 
@@ -72,13 +70,3 @@ def ring_tables(radii: Array, good: Array) -> RingTables:
     return RingTables(
         starts, pixels, first_rings, firsts[first_rings], flat[by_band], targets, longest
     )
-
-
-def bright_pixels(rows: Array, tables: RingTables, threshold: float, snr: float) -> Array:
-    """Whether each pixel of (row, pixel) is above its ring's threshold. Bad ones are NaN."""
-    from .ring_sums import mark_bright
-
-    above = tm.scratch(rows.shape, bool)
-    above[...] = False
-    mark_bright(rows, tables, threshold, snr, tm.scratch((tables.longest,), np.float32), above)
-    return above

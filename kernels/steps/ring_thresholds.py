@@ -1,4 +1,4 @@
-"""The sums over a ring's pixels that lie between two bounds, 16 pixels at once.
+"""Finding the pixels that stand out from their ring, from sums over 16 pixels at once.
 
 A compiler may not add floats in vectors, since that changes their order. So the loop is written as
 LLVM instructions, with an order that holds for any CPU. This module imports numba, so it is itself
@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 import trainmap as tm
 
 from ..pixels import Array
-from .ring_background import LANES, LARGEST, RingTables
+from .ring_tables import LANES, LARGEST, RingTables
 
 _ROUNDS = 5
 _STRIP = 128  # Most strips of so many pixels have none above the threshold.
@@ -100,7 +100,7 @@ def _mark_above(ring: Array, pixels: Array, threshold: np.float32, above: Array)
 
 
 @tm.jit
-def mark_bright(
+def _mark_bright(
     rows: Array, tables: RingTables, threshold: float, snr: float, band: Array, above: Array
 ) -> None:
     """Set the pixels of `above` that exceed their ring's threshold. `band` is room for one band."""
@@ -122,3 +122,11 @@ def mark_bright(
                 ring = band[starts[r] - origin : starts[r + 1] - origin]
                 own = _threshold_of(ring, threshold, snr)
                 _mark_above(ring, tables.pixels[starts[r] : starts[r + 1]], own, above[i])
+
+
+def bright_pixels(rows: Array, tables: RingTables, threshold: float, snr: float) -> Array:
+    """Whether each pixel of (row, pixel) is above its ring's threshold. Bad ones are NaN."""
+    above = tm.scratch(rows.shape, bool)
+    above[...] = False
+    _mark_bright(rows, tables, threshold, snr, tm.scratch((tables.longest,), np.float32), above)
+    return above
