@@ -18,8 +18,10 @@ from .steps.azimuthal import Azimuthal
 from .steps.common_mode import CommonMode
 from .steps.correct import Correct
 from .steps.digitizer import Digitizer
+from .steps.droplets import droplets
 from .steps.lit import LitPixels
 from .steps.mask import Mask
+from .steps.peaks import peaks
 from .steps.photon_list import photon_list, to_frames
 from .steps.photons import Photons
 from .steps.regions import CentreOfMass, RoiSums
@@ -39,8 +41,10 @@ __all__ = [
     "Rings",
     "RoiSums",
     "darks",
+    "droplets",
     "find_hits",
     "integrate",
+    "peaks",
     "photon_list",
     "scan",
     "to_frames",

@@ -256,13 +256,14 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         lines = [f"<{self._label}: {len(self)} trains{span}>"]
         if self._fixed is None:
             return f"{lines[0]}\n  fields are learnt from the first train"
-        for name, column in list(self._fixed.columns.items())[:_FIELDS_SHOWN]:
+        shown = [pair for pair in self._fixed.columns.items() if not is_frames_field(pair[0])]
+        for name, column in shown[:_FIELDS_SHOWN]:
             field = column.field
             axes = ("frame", *field.shape) if field.framed else field.shape
             shape = ", ".join(map(str, axes))
             lines.append(f"  {name}: ({shape}) {field.dtype} {field.units or ''}".rstrip())
-        if len(self._fixed.columns) > _FIELDS_SHOWN:
-            lines.append(f"  and {len(self._fixed.columns) - _FIELDS_SHOWN} more fields")
+        if len(shown) > _FIELDS_SHOWN:
+            lines.append(f"  and {len(shown) - _FIELDS_SHOWN} more fields")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

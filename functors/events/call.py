@@ -43,7 +43,8 @@ def checked_events(value: object, frames: int) -> Found:
         )
     fields = {name: as_array(array) for name, array in value.items()}
     frame = fields.pop("frame")
-    if frame.ndim != 1 or is_masked(frame) or (len(frame) and frame.dtype.kind not in "iu"):
+    is_absent, frame = is_masked(frame) and np.ma.is_masked(frame), np.asarray(frame)
+    if frame.ndim != 1 or is_absent or (len(frame) and frame.dtype.kind not in "iu"):
         raise DataError(
             "'frame' must hold one integer for each event, its position in the block, and not "
             f"{frame.dtype} of shape {frame.shape}."

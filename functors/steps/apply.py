@@ -12,9 +12,9 @@ import numpy as np
 
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Selection, Values
-from ..columns.events import is_event
+from ..columns.events import FRAMES, frames_of, is_event
 from ..columns.field import Field, Name
-from ..columns.frames import PULSE_ID, identities_for, with_own_pulse_ids
+from ..columns.frames import PULSE_ID, identities_for, identity_of, with_own_pulse_ids
 from ..columns.identity import Identity
 from ..columns.objects import Loose, Rows, as_array, describe
 from ..columns.reindex import Drop
@@ -176,13 +176,20 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     outputs = _learn(KernelCall(bundle, kernel, stream), probe)
     call = KernelCall(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
+        identities = call.identities(probe)
+        columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}
+        if identities.get("data", Identity()).labelled_by == "event":  # They keep their frames.
+            frames = frames_of(bundle, next(n for n in bundle.visible if is_event(bundle, n)))
+            columns[FRAMES] = Drop(call).apply(bundle.columns[frames])
+            identities[FRAMES] = identity_of(bundle, frames)
         return Bundle(
             bundle.ids,
-            {"data": _Output(call, None, outputs[None])},
+            columns,
             "bare",
+            hidden=frozenset(columns) - {"data"},
             dropped=call,
             lost=bundle.lost,
-            identities=call.identities(probe),
+            identities=identities,
             unpaired=bundle.unpaired,
         )
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}

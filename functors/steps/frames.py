@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import choosing_frames
+from ..columns.events import choosing_frames, for_each_event, frames_of, is_event
 from ..columns.field import Name
 from ..columns.frames import (
     frame_pulse_ids,
@@ -63,7 +63,9 @@ def with_places(bundle: Bundle, name: str, field: Name | None) -> Bundle:
     frames = framed(bundle, field)
     places = real_places_of(bundle, frames, "with_places()")
     column = bundle.column(frames)
-    if column.counts is None:  # A train that a step has dropped must not come back as its places.
+    if is_event(bundle, frames):
+        places = for_each_event(bundle, frames, bundle.columns[frames_of(bundle, frames)])
+    elif column.counts is None:  # A train that a step has dropped must not come back as its places.
         places = without_dropped(places, column)
     return add_field(bundle, name, places, "Give with_places() another name.", like=frames)
 

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.events.sources import frame_lists, frames_behind, listed_photons
 from ...functors.runtime.public import suggests_options
 from ..geometry.marks import Marks
 from ..geometry.rings import Rings
 from ..pixels import Array, Name, Stored, plain
-from ..steps.photon_list import frame_lists, frames_behind, listed_photons
 from ..steps.pixel_step import PixelStep
 from ..steps.regions import labelled
 from ..units import refuse_raw

@@ -11,10 +11,10 @@ import numpy as np
 
 import trainmap as tm
 
+from ...functors.events.sources import frame_lists, frames_behind
 from ...functors.files.commit import PathLike, commit, refuse_existing
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array
-from ..steps.photon_list import frame_lists, frames_behind
 
 _HEADER_WORDS = 256
 _WORD = np.dtype(np.int32)

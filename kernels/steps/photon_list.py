@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,13 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.events import is_event
 from ...functors.columns.program import Buffer, Program
-from ...functors.columns.recipe import record, recorded
-from ...functors.events.labels import with_frame_labels
-from ...functors.events.lists import as_dense, as_lists, frame_field
+from ...functors.events.sources import as_photon_list, dense_frames
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, floating
 from .mask import Mask
 from .masking import Flags
-from .photons import Photons
+from .photons import ONE_PHOTON, Photons
 
 
 @tm.jit
@@ -76,9 +71,10 @@ class _PhotonEvents(Photons):
 @suggests_options()
 def photon_list(
     source: object,
-    adu_per_photon: float = 1.0,
+    adu_per_photon: float = ONE_PHOTON,
     rounding: float = 0.5,
     *,
+    photon_energy: float | None = None,
     field: Name | None = None,
     mask: ArrayLike | None = None,
     mask_bits: int | None = None,
@@ -94,9 +90,11 @@ def photon_list(
     source
         Corrected frames, or anything that `tm.trains` takes.
     adu_per_photon
-        The signal of one photon.
+        The signal of one photon, in the units of the data. By default they must be photons.
     rounding
         The part of a photon from which a signal is rounded up.
+    photon_energy
+        In keV. It converts frames that are in keV or eV, or that state no units.
     field
         The field with the frames.
     mask
@@ -117,12 +115,10 @@ def photon_list(
     if mask is not None and frames.fields[name].crops:  # `Mask` fits whole masks to cut frames.
         frames = frames.apply_frames(Mask(mask_bits, mask=mask), field=name)
         mask = mask_bits = None
-    step = _PhotonEvents(adu_per_photon, rounding, mask=mask, mask_bits=mask_bits)
-    events = frames.events(step, field=name)
-    build = functools.partial(with_frame_labels, fields=("pixel", "photons"))
-    listed = events._derive(build, "")
-    record(listed, "photon_list", [events])
-    return listed
+    step = _PhotonEvents(
+        adu_per_photon, rounding, photon_energy=photon_energy, mask=mask, mask_bits=mask_bits
+    )
+    return as_photon_list(frames.events(step, field=name))
 
 
 @suggests_options()
@@ -142,30 +138,4 @@ def to_frames(events: object, *, field: Name = "photons") -> tm.Functor:
     >>> next(iter(kernels.to_frames(events)))[2].tolist()
     [[0, 2], [0, 0]]
     """
-    source = tm.trains(events)
-    frames = source._derive(
-        functools.partial(as_dense, pixel="pixel", values=field), ".to_frames()"
-    )
-    record(frames, "to_frames", [source], field=field)
-    return frames
-
-
-@recorded
-def frame_lists(
-    events: tm.Functor, fields: Sequence[Name] = ("pixel", "photons"), name: Name = "data"
-) -> tm.Functor:
-    """A source of frames, whose one field has the `FrameEvents` of these fields."""
-    return events._derive(functools.partial(as_lists, name=name, fields=fields), "")
-
-
-def listed_photons(source: tm.Functor, field: Name | None) -> Name | None:
-    """The field with the photons if the source is a photon list, and None if it has frames."""
-    bundle = source._bound()
-    name = bundle.find("photons" if field is None else field)
-    return name if name is not None and is_event(bundle, name) else None
-
-
-def frames_behind(events: tm.Functor, field: Name = "photons") -> tm.Field:
-    """The description of the frames that a photon list was made of."""
-    bundle = events._bound()
-    return frame_field(bundle, bundle.resolve(field))
+    return dense_frames(tm.trains(events), field)

@@ -247,6 +247,12 @@ def test_a_kernel_with_a_row_for_each_event_keeps_their_frames():
     source = frames().events(nonzero).apply(lambda i, train_id, data: {"y": tm.Rows(data["x"])})
     assert_events(source, field="y")
     assert_counts(source)
+    assert_counts(frames().events(nonzero).apply(lambda i, train_id, data: tm.Rows(data["x"])))
+
+
+def test_places_are_given_to_each_event():
+    trains = [data["place"] for _, _, data in frames().events(nonzero).with_places("place")]
+    np.testing.assert_array_equal(np.concatenate(trains), FRAME)
 
 
 @pytest.mark.parametrize("weights", [None, "i0"])
