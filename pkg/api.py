@@ -19,6 +19,7 @@ from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
 from .functors.steps.arguments import TRAIN, check_parameters, summary
 from .functors.steps.choose_trains import positions
+from .functors.steps.empty_choice import refuse_empty_choice
 from .planning.plan import Plan
 from .planning.tuning import DEFAULT, Tuning
 from .reducers.base import Reducer
@@ -414,6 +415,7 @@ def _chosen(reducers: object, source: Any, only: Any) -> Functor:
                 "function of your own goes into apply_frames(), or a subclass of tm.Reducer."
             )
     functor = trains(source)
+    refuse_empty_choice(functor)
     return functor if only is None else functor[only]
 
 

@@ -96,11 +96,13 @@ class Selection:
     def read_plainly(self, program: Program, read: Callable[[Selection], Array]) -> Buffer:
         """Add an op that reads each block as a selection of its own, which all such ops share."""
         program.reads_plainly = True
+        # An op that held its program would keep the states alive in a cycle.
+        of_block = program.of_block
 
         def read_block(block: slice) -> Array:
-            if self not in program.of_block:
-                program.of_block[self] = self.subset(block)
-            return read(program.of_block[self])
+            if self not in of_block:
+                of_block[self] = self.subset(block)
+            return read(of_block[self])
 
         return program.compute(read_block)
 

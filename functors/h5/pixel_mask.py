@@ -81,7 +81,8 @@ def stored_masks(file: h5py.File, names: Sequence[str], mask_bits: int | None) -
     flags = posixpath.join(posixpath.dirname(name), "is_good_frame")
     good_frames = flags if posixpath.basename(name) == "data" and flags in file else None
 
-    places, default_bits, is_signal, groups = _masks_beside(file, name), ALL_BITS, True, []
+    places, default_bits, is_signal = _masks_beside(file, name), ALL_BITS, True
+    groups: list[str] = []
     if not places and frames.ndim >= 3:
         groups, is_signal = _detector_groups(file, name)
         places = [f"{group}/{key}" for group in groups for key in _pixel_masks_in(file[group])]

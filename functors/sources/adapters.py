@@ -101,7 +101,9 @@ def trains(
     }
     value = unwrap(collection)
     adapter = next(adapter for adapter in _ADAPTERS if adapter.recognises(value))
-    given = {name: option for name, option in options.items() if option is not None}
+    given: dict[str, object] = {
+        name: option for name, option in options.items() if option is not None
+    }
     for name in given:
         if name not in adapter.options:
             raise TypeError(f"{name}= does not apply to a {type(collection).__name__}.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,21 +13,23 @@ from ..columns.align import beside
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Selection
 from ..columns.field import Field, Name, Region, narrowed, whole
-from ..columns.masks import MASK, fits, gaps_in, valid_columns
+from ..columns.masks import MASK, fits, valid_columns
 from ..columns.stored import array_column
 from ..columns.valid import ValidValues
 from ..errors import DataError
-from ..runtime.arrays import Array, blank
+from ..runtime.arrays import Array
 from .apply import with_fields
 from .arguments import check_parameters
 from .frame_call import FrameCall, Output
+from .gaps import trace_gaps
 from .outputs import Outputs, Results, checked
 from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
 
+Call = TypeVar("Call", bound=FrameCall)
+
 _MOST_ROWS_READ_AHEAD = 1 << 24
-_SHARE_PLANTED = 0.25
 
 
 def apply_frames(
@@ -42,6 +45,41 @@ def apply_frames(
     given = set(bundle.columns)
     if isinstance(function, Step):
         function, bundle = function._rearranged(bundle, names[0])
+    call = call_on(FrameCall, bundle, function, field)
+    if probe is None:
+        outputs: Outputs | None = _outputs_of_no_rows(call)
+    else:
+        there = bundle.present() if call.counts is None else call.counts > 0
+        outputs = probe(functools.partial(_outputs_of_a_train, call), bundle, there.nonzero()[0])
+    if outputs is None:
+        return dataclasses.replace(bundle, fields_unknown=True)
+    if None in outputs and len(names) > 1:
+        raise DataError("A function of several fields must return a dict that names its outputs.")
+    # Users choose the names that their own functions give, but not those of a built-in step.
+    taken = [key for key in outputs if key in bundle.visible and key not in call.named]
+    if taken and isinstance(function, Step) and is_built_in(type(function)):
+        raise DataError(
+            f"{type(function).__name__} would replace the fields {taken} that the source has "
+            "already. Call rename() or select() first, or give the step a name= if it takes one."
+        )
+
+    sweep = bundle.columns[names[0]].sweep
+    if isinstance(step := call.cutting.function, Step) and (
+        label := call.keywords.get(step.sweep or "")
+    ):
+        sweep = call.named[label]
+    call.outputs = outputs
+    added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
+    kept = {name: column for name, column in bundle.columns.items() if name in given}
+    bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
+    return with_fields(bundle, added, like=call.main)
+
+
+def call_on(
+    kind: type[Call], bundle: Bundle, function: Function, field: Name | Sequence[Name] | None
+) -> Call:
+    """The call of a function on the valid values of some fields, which the bundle must have."""
+    names = field_names(bundle, field)
     frames = bundle.columns[names[0]]
     loaded: dict[Name, Column] = {}
     cutting, region = _bound(function, frames, functools.partial(_stored, bundle, names[0], loaded))
@@ -54,36 +92,7 @@ def apply_frames(
         keywords[MASK] = None
     named = {name: columns[name] for name in (*names, *keywords.values()) if name}
     as_dict = isinstance(field, list) or len(names) > 1
-    call_with = functools.partial(
-        FrameCall, cutting, region, bundle.ids, named, names, as_dict, keywords
-    )
-
-    trial = call_with()
-    if probe is None:
-        outputs: Outputs | None = _outputs_of_no_rows(trial)
-    else:
-        there = bundle.present() if trial.counts is None else trial.counts > 0
-        outputs = probe(functools.partial(_outputs_of_a_train, trial), bundle, there.nonzero()[0])
-    if outputs is None:
-        return dataclasses.replace(bundle, fields_unknown=True)
-    if None in outputs and len(names) > 1:
-        raise DataError("A function of several fields must return a dict that names its outputs.")
-    # Users choose the names that their own functions give, but not those of a built-in step.
-    taken = [key for key in outputs if key in bundle.visible and key not in named]
-    if taken and isinstance(function, Step) and is_built_in(type(function)):
-        raise DataError(
-            f"{type(function).__name__} would replace the fields {taken} that the source has "
-            "already. Call rename() or select() first, or give the step a name= if it takes one."
-        )
-
-    sweep = frames.sweep
-    if label := keywords.get(step.sweep or ""):
-        sweep = columns[label]
-    call = call_with(outputs)
-    added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
-    kept = {name: column for name, column in bundle.columns.items() if name in given}
-    bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
-    return with_fields(bundle, added, like=call.main)
+    return kind(cutting, region, bundle.ids, named, names, as_dict, keywords)
 
 
 def _is_applied(mask: Column, frames: Column) -> bool:
@@ -142,18 +151,24 @@ def _stored(bundle: Bundle, name: Name, loaded: dict[Name, Column], key: str) ->
     return array
 
 
-def _outputs_of_no_rows(call: FrameCall) -> Outputs:
-    """Call a step on zero rows of the field that it was bound to."""
-    cutting, frames = call.cutting, call.named[call.names[0]].field
-    is_cut = frames.shape != cutting.field.shape
-    empty = {}
+def empty_rows(call: FrameCall) -> dict[Name, Array]:
+    """Zero rows of a step's inputs, in the shape of the field that it was bound to."""
+    frames, empty = call.named[call.names[0]].field, {}
     for name, column in call.named.items():
         field = column.field
-        if is_cut and field.shape == frames.shape:
-            field = dataclasses.replace(field, shape=cutting.field.shape)
-        empty[name] = np.empty((0, *field.shape), field.dtype)
+        shape = call.cutting.field.shape if field.shape == frames.shape else field.shape
+        empty[name] = np.empty((0, *shape), field.dtype)
+    return empty
+
+
+def _outputs_of_no_rows(call: FrameCall) -> Outputs:
+    cutting, empty = call.cutting, empty_rows(call)
     results = checked(cutting.after_adding(call.call(cutting.function, empty)), 0)
-    if not is_cut:
+    frames = call.named[call.main]
+    if isinstance(frames, ValidValues) and frames.field.dtype.kind not in "fc":
+        # The loops that take masked rows are compiled too, for workers to inherit.
+        call.call(cutting.function, empty | {call.main: np.ma.asarray(empty[call.main])})
+    if call.named[call.names[0]].field.shape == cutting.field.shape:
         return _described(results, call.field, cutting.function)
     outputs = _described(results, cutting.field, cutting.function)
     return {name: _cut_output(cutting, field, call.region) for name, field in outputs.items()}
@@ -181,34 +196,10 @@ def _outputs_of_a_train(call: FrameCall, selection: Selection) -> Outputs | None
             name: beside(selection, counts, column, call.ids, (call.main, name))
             for name, column in call.named.items()
         }
-        for name in moved_images(call, arrays, results):
-            outputs[name] = outputs[name].without_mask()
+        for name, gaps in trace_gaps(call, arrays, results).items():
+            if gaps.lost and gaps.gained:  # It moves the bad pixels, as a flip does.
+                outputs[name] = outputs[name].without_mask()
     return outputs
-
-
-def moved_images(
-    call: FrameCall, arrays: Mapping[Name, Array], before: Results
-) -> list[Name | None]:
-    """The outputs in which a function takes bad pixels to other places, as a flip does.
-
-    `before` is what it gave for these rows. It is tried again with some more pixels made bad.
-    """
-    rows, function = arrays[call.main], call.function_for(call.region)
-    planted = (np.random.default_rng(0).random(rows.shape) < _SHARE_PLANTED) & ~gaps_in(rows)
-    if rows.dtype.kind in "fc":
-        holed = np.where(planted, blank((), rows.dtype), rows)
-    else:
-        holed = np.ma.masked_where(planted, rows)
-    images = [name for name, each in before.items() if each.shape == rows.shape]
-    if not images:
-        return []
-    after = checked(call.call(function, {**arrays, call.main: holed}), len(rows))
-    moved = []
-    for name in images:
-        gaps = gaps_in(after[name])
-        if (gaps & ~gaps_in(before[name])).any() and (planted & ~gaps).any():
-            moved.append(name)
-    return moved
 
 
 def _described(results: Results, given: Field, function: Function) -> Outputs:

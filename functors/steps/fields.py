@@ -13,7 +13,7 @@ from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Mapped, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.frames import identities_for, with_own_pulse_ids
-from ..columns.masks import keeping_masks, mask_beside, with_hidden
+from ..columns.masks import MASK, keeping_masks, mask_beside, own_mask_name, with_hidden
 from ..columns.names import check_unused, renamed
 from ..columns.reindex import Drop, flags
 from ..columns.stored import array_column
@@ -121,13 +121,18 @@ def apply_field(
 ) -> Bundle:
     check_parameters(function, "apply_field()", ("value",), "For a kernel, use apply().")
     name = bundle.resolve(field)
-    mapped = apply(alone(bundle, name), functools.partial(_mapped, function), stream, probe)
+    given, mask = alone(bundle, name), mask_beside(bundle, name)
+    if mask is not None:
+        given = with_hidden(given, {MASK: bundle.columns[mask]})
+    mapped = apply(given, functools.partial(_mapped, function), stream, probe)
     assert mapped.dropped is not None
     rest = gated(bundle, mapped.dropped)
     identities = {other: each for other, each in rest.identities.items() if other != name}
     identities |= identities_for(mapped, {name: "data"})
     columns = {**rest.columns, name: mapped.columns["data"]}
     changed = dataclasses.replace(rest, columns=columns, identities=identities)
+    if (own := mapped.columns.get(own_mask_name("data"))) is not None:  # Of the rows that it gave.
+        changed = with_hidden(changed, {own_mask_name(name): own})
     return with_own_pulse_ids(changed, [name])
 
 

@@ -91,7 +91,8 @@ def _index(column: Column, index: Any) -> Column:
     )
     chosen = dataclasses.replace(chosen, raw=field.raw, overflows=field.overflows)
     box, gather = crop(column, tuple(region)), functools.partial(_gather, tuple(places))
-    facts = mask_facts(field) | {"bad_pixels": bad_pixels_after(box.field, (..., *places))}
+    facts = mask_facts(field)
+    facts["bad_pixels"] = bad_pixels_after(box.field, (..., *places))
     return Mapped(box, gather, dataclasses.replace(chosen, crops=crops, **facts))
 
 

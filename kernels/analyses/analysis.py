@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 import numpy as np
 
 import trainmap as tm
 
 from ..pixels import Array, Name
+from ..steps.mask import Mask
+from ..steps.pixel_step import PixelStep
 
 if TYPE_CHECKING:
     import xarray
@@ -104,6 +106,24 @@ def with_more(own: Mapping[str, tm.Reducer], also: Reducers | None, *taken: str)
     if clash := {*own, *taken} & set(also or ()):
         raise ValueError(f"The names {sorted(clash)} are the analysis's own. Choose others.")
     return {**own, **(also or {})}
+
+
+def apply_for_all(
+    source: tm.Functor, step: PixelStep[Any, Any], also: Reducers | None
+) -> tm.Functor:
+    """Add an analysis's step. The reducers of `also` then leave out the pixels that it does."""
+    applied = source.apply_frames(step)
+    if not also:
+        return applied
+    if step.mask is not None or step.mask_bits:
+        return applied.apply_frames(
+            Mask(
+                step.mask_bits,
+                field=source.resolve(cast("Name | None", step.field)),
+                mask=step.mask,
+            )
+        )
+    return applied if step.mask_bits is None else tm.trains(applied, mask_bits=0)
 
 
 def one_row_a_train(source: tm.Functor, field: Name | None = None) -> bool:

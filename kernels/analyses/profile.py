@@ -15,7 +15,16 @@ import trainmap as tm
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name
 from ..steps.azimuthal import Azimuthal
-from .analysis import Analysis, AnalysisRule, Arrays, Attributes, Reducers, attributes, with_more
+from .analysis import (
+    Analysis,
+    AnalysisRule,
+    Arrays,
+    Attributes,
+    Reducers,
+    apply_for_all,
+    attributes,
+    with_more,
+)
 
 # The profile's outputs that tm.Ratio calls otherwise.
 _NAMES = {"numerator": "signal", "denominator": "norm", "ratio": "intensity"}
@@ -114,7 +123,7 @@ def profile_analysis(
     # Profiles pool if these are the same, which saved ones have in this form.
     parameters = repr(tm.Sum("signal", by, where=where))
     finish = functools.partial(_finish, azimuthal, per_frame, parameters)
-    return _Integration(with_more(own, also), source.apply_frames(azimuthal), finish)
+    return _Integration(with_more(own, also), apply_for_all(source, azimuthal, also), finish)
 
 
 def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.Result) -> tm.Result:

@@ -63,9 +63,6 @@ class _Threshold(NamedTuple):
 class LitPixels(PixelStep[None, _Threshold]):
     """Adds ``lit``: the number of good pixels above a threshold in each frame.
 
-    A stored ``mask`` beside the data is read and honoured. It can cost more than the data, so
-    pass ``mask_bits=0`` where bad pixels are NaN already or `mask` covers them.
-
     Parameters
     ----------
     threshold
@@ -78,8 +75,7 @@ class LitPixels(PixelStep[None, _Threshold]):
     mask
         A fixed array, for a frame or one module, that is nonzero at further bad pixels.
     mask_bits
-        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
-        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+        Other bits of the field ``mask`` than those that the source counts, or 0 for none.
 
     Examples
     --------

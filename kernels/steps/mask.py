@@ -25,8 +25,7 @@ class Mask(PixelStep[None, None]):
     mask
         A fixed array, for a frame or one module, that is nonzero at further bad pixels.
     mask_bits
-        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
-        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+        Other bits of the field ``mask`` than those that the source counts, or 0 for none.
 
     Examples
     --------
@@ -68,7 +67,8 @@ class Mask(PixelStep[None, None]):
 
         def clean(block: slice) -> None:
             rows = data.rows
-            frames = self._part.masking.cleaned(rows, mask and mask.rows, private=data.is_private)
+            words = None if mask is None else mask.rows
+            frames = self._part.masking.cleaned(rows, words, private=data.is_private)
             result.rows = frames.reshape(rows.shape)
             self.change(result.rows)
 

@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.field import recorded_places
 from ...functors.columns.masks import checked_bits
 from ..pixels import (
     ALL_BITS,
@@ -196,6 +197,13 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
         """For each pixel, whether `mask` has it."""
         if self.mask is None:
             return np.broadcast_to(False, field.shape)
+        is_of_whole_frames = self.mask.shape != field.shape[-self.mask.ndim :] and field.crops
+        if is_of_whole_frames and (recorded := recorded_places(field)) is not None:
+            shape, places = recorded
+            modules = () if field.modules is None else field.shape[:1]
+            if self.mask.shape in (shape, modules + shape):  # It is cut as `roi` has cut them.
+                flat = self.mask.reshape(*self.mask.shape[: -len(shape)], -1)
+                return np.broadcast_to(flat[..., places], field.shape)
         return spread(self.mask, field, f"The mask of {type(self).__name__}")
 
     def fixed_flags(self, region: Region) -> Flags:

@@ -132,8 +132,7 @@ class RoiSums(SummingStep[_Spans, _Spans]):
     mask
         A fixed array, for a frame or one module, that is nonzero at further bad pixels.
     mask_bits
-        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
-        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+        Other bits of the field ``mask`` than those that the source counts, or 0 for none.
 
     Examples
     --------
@@ -245,8 +244,7 @@ class CentreOfMass(SummingStep[_Positions, Array]):
     mask
         A fixed array, for a frame or one module, that is nonzero at further bad pixels.
     mask_bits
-        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
-        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+        Other bits of the field ``mask`` than those that the source counts, or 0 for none.
 
     Examples
     --------

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ..functors.runtime.arrays import Array
 from .camera import CODES, HOT_PHOTONS, Module
 from .files import Images, SequenceFile
-from .truth import Truth
+from .truth import FLICKER_BITS, Truth
 
 KINDS = ("raw", "corrected", "photons", "dark")
 XGM_SLOTS = 1000
@@ -178,6 +179,15 @@ class Recorder:
             slots[:, : len(places)] = values
             file.put(f"{path}/{key}", slots)
 
+    def _masked_frames(self, train: int, camera: Module) -> Iterator[tuple[Array, Array, Array]]:
+        """`_frames`, with each one's mask between its values and its stages."""
+        pulses = itertools.cycle(self.truth.kept[train].nonzero()[0].tolist())
+        for (values, stages), pulse in zip(self._frames(train, camera), pulses, strict=False):
+            mask = self.truth._frame_mask(train, pulse, camera)
+            if mask is not camera.mask:
+                values[mask & FLICKER_BITS != 0] = HOT_PHOTONS
+            yield values, mask, stages
+
     def _frames(self, train: int, camera: Module) -> Iterator[tuple[Array, Array]]:
         """The stored values and the gain stages of each recorded frame of a train."""
         if self.parallel_gain:
@@ -231,8 +241,8 @@ class Recorder:
             shape = (len(pulse), planes, *camera.shape)
         images = self._images(file, path, "data", shape, with_gain=self.kind == "corrected")
         for train in index[counts > 0].tolist() if images else ():
-            for values, stages in self._frames(train, camera):
-                _append(images, {"data": values, "mask": camera.mask, "gain": stages})
+            for values, mask, stages in self._masked_frames(train, camera):
+                _append(images, {"data": values, "mask": mask, "gain": stages})
 
     def _train_rows(self, file: SequenceFile, index: Array, place: int) -> None:
         """A module of JUNGFRAU, whose datasets have a row for each train."""
@@ -243,9 +253,10 @@ class Recorder:
         file.put(f"{path}/memoryCell", np.tile(truth.cell_ids.astype(np.uint8), (trains, 1)))
         shape = (trains, cells, *camera.shape)
         images = self._images(file, path, "adc", shape, with_gain=self.kind != "photons")
-        mask = np.tile(camera.mask, cells)
         for train in index[there].tolist() if images else ():
-            values, stages = map(np.stack, zip(*self._frames(train, camera), strict=True))
+            values, mask, stages = map(
+                np.stack, zip(*self._masked_frames(train, camera), strict=True)
+            )
             _append(images, {"adc": values, "mask": mask, "gain": stages})
 
     def _images(

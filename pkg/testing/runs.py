@@ -52,6 +52,7 @@ def write_run(
     dark_frames: int = 0,
     laser_only: bool = False,
     lit_frames: bool = False,
+    flicker: float = 0.0,
 ) -> Truth:
     """Write a run in the European XFEL format with a detector, an XGM and a delay motor.
 
@@ -117,6 +118,9 @@ def write_run(
         turns on `pulse_patterns`.
     lit_frames
         Also write the facility's match of frames to pulses, as the source ``truth.lit_frames``.
+    flicker
+        The share of pixels that are bad in one frame alone, drawn anew for each. They hold a wrong
+        value, and ``truth.masks(train_id)`` has them. Only for the kinds with a mask.
 
     Examples
     --------
@@ -149,6 +153,8 @@ def write_run(
         raise ValueError("parallel_gain=True needs detector='lpd', and kind='raw' or 'dark'.")
     if vetoes and detector == "jungfrau":
         raise ValueError("JUNGFRAU has the same frames in every train, so it has no vetoes.")
+    if not 0 <= flicker <= 1 or (flicker and kind in ("raw", "dark")):
+        raise ValueError("flicker must be from 0 to 1, and needs kind='corrected' or 'photons'.")
     if holes and compress:
         raise ValueError("Compressed frames cannot be holes. Pass compress=False.")
     counts = _counts(frames, trains, detector)
@@ -217,6 +223,7 @@ def write_run(
         _cameras=cameras,
         _peaks=peaks,
         _seed=(seed, 2, run),
+        _flicker=flicker,
     )
     indexed = _leave_gaps(truth, trains_per_file) if gaps else np.ones_like(truth.present)
     recorder = Recorder(

@@ -10,11 +10,14 @@ import numpy as np
 from ..engine.call import Call
 from ..functors.columns.align import beside
 from ..functors.columns.column import Selection
-from ..functors.columns.field import Region, as_index, compose, whole
+from ..functors.columns.field import Name, Region, as_index, compose, whole
+from ..functors.columns.masks import has_pixels
 from ..functors.runtime.arrays import Array, concatenate
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
-from ..functors.steps.frame_call import FrameCall, Output, Results, checked
+from ..functors.steps.frame_call import FrameCall, Output
+from ..functors.steps.gaps import trace_gaps
+from ..functors.steps.outputs import Results, checked
 from ..functors.steps.step import Step
 from ..workers.options import Options
 from .laws import difference_of
@@ -30,16 +33,19 @@ _LAWS = {
     "for_region, or set acts_on = 'module' or 'frame'",
     "adding": "the sums over the modules differ from those of the whole frame. Return only sums "
     "and divide in after_adding, cut the tables in for_region, or set adds_up = False",
+    "the mask": "it moves bad pixels to other places, where the field's mask does not have them. "
+    "Return field.without_mask() from describe",
 }
 _MOST_ROWS = 64
 
 
 @suggests_options()
-def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> None:
+def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> dict[Name, str]:
     """Raise an ``AssertionError`` that names the law, if a step breaks one on this source.
 
     Every step must keep the laws of purity, repetition and rows. `Step.acts_on` adds those of
-    modules and pixels, and `Step.adds_up` that of adding.
+    modules and pixels, and `Step.adds_up` that of adding. By the law of the mask, a step that
+    moves bad pixels must say so.
 
     Parameters
     ----------
@@ -49,6 +55,12 @@ def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> None:
         A small source whose first rows differ. Give it several modules if the step is to see any.
     rtol
         How far added floats may differ from the whole frame's, relative to an output's largest.
+
+    Returns
+    -------
+    dict
+        For each image that the step gives, whether it ``"passes on"`` the bad pixels, ``"changes"``
+        which they are, or ``"drops"`` some of them.
 
     Examples
     --------
@@ -76,6 +88,7 @@ def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> None:
             trial.check_adding()
         else:
             trial.check_regions()
+        return trial.check_mask()
 
 
 def _steps_behind(column: Any) -> int:
@@ -162,6 +175,28 @@ class _Trial:
         at_once = self.call.call(cutting.function, self._inputs(self.call))
         expected = checked(cutting.after_adding(at_once), self._rows)
         self._compare("adding", added, expected, self._rtol)
+
+    def check_mask(self) -> dict[Name, str]:
+        """Make some more pixels bad, and see what becomes of them."""
+        call, arrays = self.call, self._inputs(self.call)
+        verdicts: dict[Name, str] = {}
+        if call.adds_up or call.outputs is None or not has_pixels(self._frame):
+            return {}
+        before = self._run(self._all)
+        for key, gaps in trace_gaps(call, arrays, before).items():
+            field = call.outputs[key]
+            keeps_mask = field.mask_bits != 0  # The field's mask then applies to the output too.
+            if gaps.lost and gaps.gained and keeps_mask:
+                self._fail(
+                    "the mask", f"{'Its output' if key is None else repr(key)} has that mask."
+                )
+            verdict = "passes on"
+            if gaps.gained:
+                verdict = "changes"
+            elif gaps.lost and not keeps_mask:
+                verdict = "drops"
+            verdicts[key or call.main] = verdict
+        return verdicts
 
     def _run_for(self, law: str, region: Region) -> Results:
         """A step with tables for whole frames often fails on a region, which breaks the law too."""

@@ -13,6 +13,7 @@ from ..functors.runtime.arrays import Array
 from .camera import PATTERN_UNIT, RING_PIXELS, Module
 
 HIT_FACTOR = 10
+FLICKER_BITS = np.uint32(1 << 12)  # The facility's bit for a value out of range.
 _PEAKS = (200, 3000)
 
 
@@ -86,6 +87,7 @@ class Truth:
     kept: Array = dataclasses.field(kw_only=True)
     machine_pulse_ids: Array = dataclasses.field(kw_only=True)
     lit_frames: str | None = dataclasses.field(kw_only=True, default=None)
+    _flicker: float = dataclasses.field(kw_only=True, default=0.0)
 
     def __repr__(self) -> str:
         return f"<Truth of {self.folder}: {len(self.train_ids)} trains, modules {self.modules}>"
@@ -102,6 +104,25 @@ class Truth:
             for frame, values in enumerate(self._frames(index, camera)):
                 photons[frame, place] = values.reshape(camera.shape)
         return photons
+
+    def masks(self, train_id: int) -> Array:
+        """The stored mask of each frame of a train, shaped as `photons`."""
+        index = self.train_ids.tolist().index(train_id)
+        frames = range(self.frames[index])
+        rows = [
+            [self._frame_mask(index, frame, each) for each in self._cameras] for frame in frames
+        ]
+        shape = (len(frames), len(self.modules), *self._cameras[0].shape)
+        return np.array(rows, np.uint32).reshape(shape)
+
+    def _frame_mask(self, index: int, frame: int, camera: Module) -> Array:
+        if not self._flicker:
+            return camera.mask
+        rng = np.random.default_rng([*self._seed, 9, index, frame, camera.number])
+        mask = camera.mask.copy()
+        count = rng.binomial(camera.size, self._flicker)
+        mask[rng.choice(camera.size, count, replace=False)] |= FLICKER_BITS
+        return mask
 
     def _frames(self, index: int, camera: Module) -> Iterator[Array]:
         rng = np.random.default_rng([*self._seed, 3, index, camera.number])
