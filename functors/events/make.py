@@ -21,7 +21,7 @@ from ..columns.events import (
 )
 from ..columns.field import Field, Name
 from ..columns.frames import identity_of, places_of
-from ..steps.apply_frames import _bound, _keywords, _stored
+from ..steps.apply_frames import call_on, empty_rows
 from ..steps.arguments import check_parameters
 from ..steps.frames import without_dropped
 from ..steps.regions import Function
@@ -38,9 +38,11 @@ def events(
 ) -> Bundle:
     if not isinstance(function, Step):
         check_parameters(function, "events()", ("frames",), "It gets a block of frames.")
-    call = _call_on(bundle, function, field)
-    if call is None:
-        return bundle
+    if field is None and isinstance(function, Step):
+        field = function.field
+    if any(name not in bundle.columns for name in field_names(bundle, field)):
+        return bundle  # An earlier step gave no values.
+    call = call_on(EventCall, bundle, function, field)
     if is_event(bundle, call.main):
         raise ValueError(f"{call.main!r} holds events already. Change them with apply_frames().")
     if call.adds_up:
@@ -66,37 +68,10 @@ def events(
     return _with_small_fields(made, bundle, call, found)
 
 
-def _call_on(
-    bundle: Bundle, function: Function, field: Name | Sequence[Name] | None
-) -> EventCall | None:
-    """The call of a function on some fields, or None if an earlier step gave no values."""
-    if field is None and isinstance(function, Step):
-        field = function.field
-    names = field_names(bundle, field)
-    if any(name not in bundle.columns for name in names):
-        return None
-    stored = functools.partial(_stored, bundle, names[0], {})
-    cutting, region = _bound(function, bundle.columns[names[0]], stored)
-    keywords = _keywords(bundle, names[0], cutting.function)
-    named = {name: bundle.columns[name] for name in (*names, *keywords.values()) if name}
-    as_dict = isinstance(field, list) or len(names) > 1
-    return EventCall(cutting, region, bundle.ids, named, names, as_dict, keywords)
-
-
-def _empty_rows(call: EventCall) -> Fields:
-    """Zero rows of a step's inputs, in the shape of the field that it was bound to."""
-    empty = {}
-    for name, column in call.named.items():
-        field = column.field
-        shape = call.cutting.field.shape if field.shape == call.field.shape else field.shape
-        empty[name] = np.empty((0, *shape), field.dtype)
-    return empty
-
-
 def _first_events(call: EventCall, bundle: Bundle, probe: Prober | None) -> Fields | None:
     """Some events, or none in arrays of the right types. None if there is no frame to try."""
     if probe is None:
-        return checked_events(call.call(call.cutting.function, _empty_rows(call)), 0).fields
+        return checked_events(call.call(call.cutting.function, empty_rows(call)), 0).fields
     positions = (bundle.present() if call.counts is None else call.counts > 0).nonzero()[0]
     first = probe(functools.partial(_of_first_frame, Events(call)), bundle, positions)
     # NumPy makes floats of an empty list.

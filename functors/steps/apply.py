@@ -24,6 +24,7 @@ from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.workspace import current
 from .arguments import TRAIN, check_parameters
+from .kernel_masks import described, with_masks
 from .traced_rows import Returned, has_other_number, traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
@@ -174,6 +175,8 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     advice = "For a function of the data alone, use apply_frames() or apply_field()."
     check_parameters(kernel, "apply()", TRAIN, advice)
     outputs = _learn(KernelCall(bundle, kernel, stream), probe)
+    if outputs is not None:
+        outputs = {key: described(bundle, key, field) for key, field in outputs.items()}
     call = KernelCall(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
         identities = call.identities(probe)
@@ -182,7 +185,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
             frames = frames_of(bundle, next(n for n in bundle.visible if is_event(bundle, n)))
             columns[FRAMES] = Drop(call).apply(bundle.columns[frames])
             identities[FRAMES] = identity_of(bundle, frames)
-        return Bundle(
+        bare = Bundle(
             bundle.ids,
             columns,
             "bare",
@@ -192,6 +195,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
             identities=identities,
             unpaired=bundle.unpaired,
         )
+        return with_masks(bare, bundle, outputs, call, call.rows)
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
     result = with_fields(gated(bundle, call), added)
     result = dataclasses.replace(
@@ -199,7 +203,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
         fields_unknown=bundle.fields_unknown or outputs is None,
         identities={**result.identities, **call.identities(probe)},
     )
-    return with_own_pulse_ids(result, added)
+    return with_masks(with_own_pulse_ids(result, added), bundle, outputs or {}, call, call.rows)
 
 
 def gated(bundle: Bundle, dropped: Column) -> Bundle:

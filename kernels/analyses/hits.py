@@ -15,7 +15,16 @@ from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, finite
 from ..steps.lit import LitPixels
 from ..units import InPhotons, checked_energy, one_photon, refuse_whole_trains
-from .analysis import Analysis, AnalysisRule, Arrays, Attributes, Reducers, attributes, with_more
+from .analysis import (
+    Analysis,
+    AnalysisRule,
+    Arrays,
+    Attributes,
+    Reducers,
+    apply_for_all,
+    attributes,
+    with_more,
+)
 from .hit_limits import limits
 
 USUAL_THRESHOLD = InPhotons(0.7)
@@ -112,7 +121,7 @@ def hits_analysis(
         raise ValueError(f"sigmas must be positive and window 4 or more: {sigmas}, {window}.")
     reducers = with_more({"hits": tm.Collect("lit", by)}, also)
     finish = functools.partial(_finish, step.threshold, float(sigmas), int(window))
-    return Analysis(reducers, source.apply_frames(step), finish)
+    return Analysis(reducers, apply_for_all(source, step, also), finish)
 
 
 def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> tm.Result:

@@ -61,8 +61,7 @@ class CommonMode(Mask):
     mask
         A fixed array, for a frame or one module, that is nonzero at further bad pixels.
     mask_bits
-        The bits of the ``mask`` field that make a pixel bad: by default all, and 0 to leave the
-        field unread. After `Mask`, `Correct`, `CommonMode` or `Photons` the default is 0.
+        Other bits of the field ``mask`` than those that the source counts, or 0 for none.
 
     Examples
     --------

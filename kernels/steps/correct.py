@@ -341,6 +341,18 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         if gain is not None:
             data, gain = self._with_codes(data, gain)
         rows, flags, bits = part.masking.rows_and_flags(data, mask)
+        if len(flags) == frames and np.isnan(cell_ids).any():
+            # A slot without a frame has no cell, and needs none.
+            kept = ~(np.isnan(cell_ids) & (flags & bits).all(axis=1))
+            if not kept.all():
+                gain = None if gain is None else gain.reshape(data.shape)[kept]
+                mask = None if mask is None else mask[kept]
+                rest = out[kept]
+                known = self._correct(
+                    part, data[kept], gain, mask, cell_ids[kept], stages[kept], rest
+                )
+                out[~kept], out[kept] = np.nan, rest
+                return known
         modules = len(tables.modules)
         raw = rows.reshape(frames, modules, tables.planes, tables.module_size)
         told = raw if gain is None else gain.reshape(raw.shape)

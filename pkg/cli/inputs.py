@@ -20,7 +20,7 @@ from ..functors.sources.swissfel import is_channel
 from .errors import Failure, UsageError
 from .euxfel import Run
 from .invocation import Invocation
-from .shared_flags import Auxiliary, Choosing
+from .shared_flags import Auxiliary, Choosing, Correcting
 
 T = TypeVar("T")
 
@@ -191,7 +191,10 @@ class Input:
         if self.kind == "zarr":
             assert not isinstance(names, Mapping)
             return tm.zarr(files[0], names, train_ids=ids, rows_per_train=rows)
-        return tm.hdf5(files, names, train_ids=ids, rows_per_train=rows)
+        bits = None
+        if isinstance(self.flags, Correcting) and self.flags.constants is None:
+            bits = self.flags.mask_bits  # With constants, they may be meant for those alone.
+        return tm.hdf5(files, names, train_ids=ids, rows_per_train=rows, mask_bits=bits)
 
     def _guarded(self, source: tm.Functor) -> tm.Functor:
         """Links and virtual datasets lead to further files that no output may replace."""

@@ -136,13 +136,14 @@ def prepare(
     Parameters
     ----------
     masked
-        Whether a stored mask counts although no option asks for it.
+        Whether to turn the frames into floats, with NaN in the pixels of their stored mask.
     whole
         Whether to ignore ``--roi``.
     """
     roi = None if whole else flags.roi
+    if flags.mask_bits == 0 or (flags.mask_bits and flags.constants is None):
+        source = tm.trains(source, mask_bits=flags.mask_bits)
     has_mask = source.sibling(None, "mask") or described(source).bad_pixels is not None
-    uses_stored_mask = masked and flags.mask_bits is None and has_mask
     mask = None if flags.mask is None else read_mask(flags.mask)
     # Constants and masks have the shape of whole frames, so the ROI comes after them.
     roi_first = flags.constants is None and mask is None
@@ -153,8 +154,8 @@ def prepare(
             flags.loaded_constants, stage=flags.stage, mask=mask, mask_bits=flags.mask_bits
         )
         source = source.apply_frames(step)
-    elif mask is not None or flags.mask_bits or uses_stored_mask:
-        source = source.apply_frames(tm.kernels.Mask(flags.mask_bits, mask=mask))
+    elif mask is not None or (masked and has_mask and flags.mask_bits != 0):
+        source = source.apply_frames(tm.kernels.Mask(mask=mask))
     if roi is not None and not roi_first:
         source = source.roi(roi)
     return source
