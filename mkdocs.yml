@@ -73,6 +73,8 @@ nav:
       - Detectors: detectors.md
       - Geometry: geometry.md
       - Analyses: analyses.md
+      - Events: events.md
+      - Bragg peaks and droplets: peaks.md
       - Dataflow: dataflow.md
       - Command line: command-line.md
   - Large jobs:

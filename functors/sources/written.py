@@ -19,6 +19,7 @@ from ..columns.masks import MASK
 from ..columns.program import Buffer, Program
 from ..columns.stored import Masked, Stored
 from ..errors import DataError
+from ..events.stored import as_events
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
 from ..runtime.arrays import Array
@@ -142,7 +143,8 @@ def written(
     if places:
         columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
     aliases = _short_names(list(wanted), taken=hidden)
-    return dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
+    rows = dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
+    return as_events(rows, paths, wanted, next(iter(places), None))
 
 
 def _own_name(path: str, name: str, contents: _Contents) -> str:

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..columns.bundle import Bundle, Prober
+from ..columns.bundle import Bundle, Prober, probe_here
 from ..columns.column import Column, Gap, Mapped, Selection, Values, crop, walk
+from ..columns.events import EventRows
 from ..columns.field import Field, Name, Region, whole
 from ..columns.masks import mask_facts
 from ..columns.objects import Loose
@@ -187,7 +188,10 @@ def crop_lead(column: Column, lead: Region) -> Column:
 
 def ragged(columns: Iterable[Column]) -> bool:
     """Whether kernels may get values from these columns that do not fit their fields."""
-    return any(isinstance(c, Loose) or (isinstance(c, Grouped) and c.ragged) for c in walk(columns))
+    return any(
+        isinstance(c, Loose | EventRows) or (isinstance(c, Grouped) and c.ragged)
+        for c in walk(columns)
+    )
 
 
 def grouped(
@@ -215,7 +219,7 @@ def _frames(bundle: Bundle, column: Column, groups: Groups, probe: Prober | None
     if column.counts is not None:
         counts = column.counts[members]
         return int(counts[(counts > 0).argmax()]) if len(counts) else 0
-    assert probe is not None
+    probe = probe or probe_here  # Only events come without one.
     return probe(functools.partial(_rows_in, column), bundle, np.unique(members)) or 0
 
 

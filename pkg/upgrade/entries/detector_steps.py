@@ -83,7 +83,6 @@ declare(
 declare(lit.LitPixels, "LitPixels", "scaled threshold")
 declare(mask.Mask, "Mask")
 declare(photons.Photons, "Photons", "adu_per_photon rounding")
-declare(photons._Listing, "Listing", "name pulses size")
 declare(
     pixel_step.PixelStep,
     "PixelStep",
