@@ -203,7 +203,8 @@ def test_a_step_finds_events_module_by_module(tmp_path, before):
         tmp_path, kind="photons", modules=3, module_shape=(8, 8), trains=3, frames=4, rate=0.5
     )
     source = before(tm.trains(AGIPD1M(RunDirectory(tmp_path, parallelize=False))))
-    frame, *where = np.nonzero(np.concatenate([data["data"] for _, _, data in source]) > 1)
+    good = [np.where(data["mask"] == 0, data["data"], 0) for _, _, data in source]
+    frame, *where = np.nonzero(np.concatenate(good) > 1)
     assert len(frame)
     for name, expected in zip(("module", "y", "x"), where, strict=True):
         found = collect(source.events(Brightest()), name)
