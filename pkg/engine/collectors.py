@@ -153,6 +153,9 @@ class Merged(Collector):
         }
         state.merge(part.keys, zeros | part.arrays)
 
+    def parts(self) -> list[Part]:
+        return [Part(region, *state.snapshot()) for region, state in self.states.items()]
+
     def state(self, region: int) -> State:
         if region not in self.states:
             census = self.census
@@ -177,6 +180,21 @@ class Merged(Collector):
             self.state(entry.region).restore(entry.keys or [], entry.arrays)
         else:
             self.state(entry.region).keep(entry.arrays)
+
+
+class Held(Collector):
+    """The states of groups that their shares own, as they came. A follower merges them later."""
+
+    def __init__(self, census: Census, regions: Sequence[Region | None]) -> None:
+        super().__init__(census, regions, 0)
+        self._parts: list[Part] = []
+
+    def add(self, part: Part) -> None:
+        self.unlabelled += part.unlabelled
+        self._parts.append(part)
+
+    def parts(self) -> list[Part]:
+        return self._parts
 
 
 class Listed(Merged):

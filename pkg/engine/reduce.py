@@ -33,8 +33,9 @@ from ..workers.driver import Driver
 from ..workers.errors import summary
 from ..workers.messages import Outcome
 from .call import Call
-from .collectors import Collector, Listed, Merged, Placed, Receipts
+from .collectors import Collector, Held, Listed, Merged, Placed, Receipts
 from .filters import feeds_after_filters
+from .repeats import over_passes
 from .share import Made, ReduceJob
 from .sink import OpenSink, Sink
 
@@ -159,15 +160,17 @@ class Reduction:
         self._sinks: dict[int, OpenSink] = {}
         self._workers = contextlib.ExitStack()
         self._driver: Driver | None = None
+        self._job: ReduceJob | None = None
+        self._waiting: list[Made] = []
 
     def _plan(self, labeller: Labeller, limit: int, tuning: Tuning) -> Plan:
         drops = self._dropped is not None
         budget = Budget(limit, self.censuses, labeller, tuning, drops)
         budget.check_single_groups()
-        passes = self._observer.stored_passes(self, labeller)
+        passes, backend = self._observer.stored_passes(self, labeller), self.call.backend
         if passes is None:
-            passes = budget.with_finer_regions(make_passes(self.censuses, labeller, tuning, drops))
-        backend = self.call.backend
+            passes = make_passes(self.censuses, labeller, tuning, drops)
+            passes = budget.with_finer_regions(passes, backend.workers)
         return budget.plan(passes, backend.workers, backend.worker_memory)
 
     def _unreadable(self, position: int, error: DataError) -> None:
@@ -221,6 +224,7 @@ class Reduction:
                 self.collectors[number] = self._collector(within, number)
         self.tallies = [collections.Counter() for _ in self.plan.passes]
         self.done = 0
+        self._waiting = []
         self._resumed = 0.0
         self._known_skips = len(self.call.ledger.skipped)
         self.changing = False
@@ -232,7 +236,9 @@ class Reduction:
             return Receipts(census, self._sinks[number])
         if census.feed.reducer.per_row:
             return Listed(census, regions, spare)
-        if number in within.owned and not self._keeps_states:
+        if number in within.owned and self._keeps_states:
+            return Held(census, regions)
+        if number in within.owned:
             return Placed(census, regions, spare, self.call.backend.shares_memory)
         return Merged(census, regions, spare)
 
@@ -243,7 +249,7 @@ class Reduction:
             for number, each in self.collectors.items()
             if isinstance(each, Placed) and each.shared and each.outputs is not None
         }
-        job = ReduceJob(
+        self._job = job = ReduceJob(
             ids=self.bundle.ids,
             sizes=self._sizes.tolist(),
             seed=options.seed,
@@ -299,25 +305,35 @@ class Reduction:
             self._clear()
             self._start_workers()
         outcome = self._driver.next()
-        if outcome is not None:
-            self._collect(outcome)
+        gained = outcome is not None and self._collect(outcome)
         self._observer.stepped(self)
         for each in self._receipts():
             each.sink.take(each.receipts)
-        return outcome is not None
+        return gained
 
-    def _collect(self, outcome: Outcome) -> None:
+    def _collect(self, outcome: Outcome) -> bool:
+        """Shares of single modules wait for the rest of their range, so `done` has whole ranges."""
+        assert self._job is not None
         start = time.perf_counter()
-        made: Made = outcome.payload
+        share, *following = self.plan.shares[outcome.number : outcome.number + 2]
+        apart = self.plan.passes[share.pass_number].modules_apart
+        self._waiting.append(outcome.payload)
+        if apart and following and following[0].region_set:
+            return False
+        shares, self._waiting = self._waiting, []
+        # After a new skip the modules may have different trains. All will run again anyway.
+        sums = [self._job.add_up(share, shares)] if apart and not self.stale else []
         self.changing = True
-        for number, part in made.parts:
-            self.collectors[number].add(part)
-        self.tallies[self.plan.shares[outcome.number].pass_number].update(made.tallies)
-        for path, stamp in made.opened.items():
-            self.opened.setdefault(path, stamp)
-        self.done += 1
+        for made in [*shares, *sums]:
+            for number, part in made.parts:
+                self.collectors[number].add(part)
+            self.tallies[share.pass_number].update(made.tallies)
+            for path, stamp in made.opened.items():
+                self.opened.setdefault(path, stamp)
+        self.done += len(shares)
         self.changing = False
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
+        return True
 
     def result(self) -> Result:
         """The result of the shares that are done."""
@@ -344,9 +360,10 @@ class Reduction:
         }
         ledger = self.call.ledger
         with_rows[[*ledger.dropped, *ledger.skipped]] = True  # Even if a filter took them out.
-        counted: collections.Counter[str] = collections.Counter()
-        for tallies in self.tallies:
-            counted |= tallies  # Passes see the same pixels again, so the highest count stands.
+        columns = [
+            [column for number in each.feeds for column in self.censuses[number].feed.columns]
+            for each in self.plan.passes
+        ]
         return self.call.report(
             self.bundle.ids,
             self.source._present & with_rows,
@@ -359,7 +376,7 @@ class Reduction:
             lost=dict(self.bundle.lost),
             unpaired=dict(self.bundle.unpaired),
             unlabelled=unlabelled,
-            counted=dict(counted),
+            counted=over_passes(self.tallies, columns),
         )
 
 

@@ -17,6 +17,7 @@ from ..functors.columns.reindex import flags
 from ..functors.fingerprint.opened import Opened, noting_opens
 from ..functors.runtime import lru
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.workspace import Scope, current
 from ..planning.groups import Census
 from ..planning.memory import share_sizes
 from ..planning.plan import Lane, Pass, Plan, Share
@@ -25,18 +26,24 @@ from ..workers.job import Job, Worker
 from ..workers.messages import Dropped, Task
 from .collectors import Part, without_zeros
 from .intake import Intake
+from .module_sums import WindowSums, added_up, sum_one_module
 from .outputs import Outputs
-from .pipeline import Pipeline
+from .pipeline import Pipeline, Turn
+from .repeats import repeated
 from .sink import ShareWriter, WriterMaker
 from .windows import Windows
 
 
 class Made(NamedTuple):
-    """What a share gives back: parts by their reducer's number, and what its steps did."""
+    """What a share gives back: parts by their reducer's number, and what its steps did.
+
+    A share of one module also has its part of the `sums` over modules.
+    """
 
     parts: list[tuple[int, Part]]
     tallies: dict[str, int]
     opened: Opened
+    sums: Sequence[WindowSums] = ()
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -89,13 +96,33 @@ class ReduceJob(Job):
                 for region in _regions_of(within, share, number)
             }
             bad: set[int] = set()
-            for lane in within.lanes:
-                self._run_lane(task, worker, lane, intakes, writers, bad)
+            sums = [
+                each
+                for lane in within.lanes
+                for each in self._run_lane(task, worker, lane, intakes, writers, bad)
+            ]
             if bad:
                 return None
             worker.begin()
             parts = [(key[0], self._part(within, *key, each)) for key, each in intakes.items()]
-            return Made(parts, dict(worker.tallies), opened)
+            return Made(parts, dict(worker.tallies), opened, sums)
+
+    def add_up(self, share: Share, modules: Sequence[Made]) -> Made:
+        """In the caller: the parts of the gathered reducers, from all the modules of a range."""
+        within = self.plan.passes[share.pass_number]
+        intakes = {number: self._intake(share, number, 0, {}) for number in within.gathered}
+        feeds = [intake.feed for intake in intakes.values()]
+        outer, scope = current.scope, Scope()
+        current.scope = scope
+        try:
+            for sums in zip(*(made.sums for made in modules), strict=True):
+                window = added_up(feeds, sums)
+                for intake in intakes.values():
+                    intake.take(window)
+        finally:
+            current.scope = outer
+        parts = [(number, self._part(within, number, 0, each)) for number, each in intakes.items()]
+        return Made(parts, dict(scope.tallies), {})
 
     def _run_lane(
         self,
@@ -105,23 +132,26 @@ class ReduceJob(Job):
         intakes: Mapping[tuple[int, int], Intake],
         writers: Mapping[int, ShareWriter],
         bad: set[int],
-    ) -> None:
+    ) -> list[WindowSums]:
         share = self.plan.shares[task.number]
         within = self.plan.passes[share.pass_number]
         in_turns = [number for number in lane.feeds if number not in lane.gathered]
         turns = [
-            [intakes[number, region] for number in in_turns]
+            Turn([intakes[n, region] for n in in_turns], self._repeated(within, in_turns, region))
             for region in within.regions_in(share.region_set)
         ]
-        gathered = [intakes[number, 0] for number in lane.gathered]
-        feeds = [self.censuses[number].feed for number in lane.feeds]
-        opaque = any(feed.values.traits.opaque for feed in feeds)
+        small = [self.censuses[number].feed for number in lane.gathered]
+        gathered = [] if within.modules_apart else [intakes[number, 0] for number in lane.gathered]
+        opaque = any(self.censuses[number].feed.values.traits.opaque for number in lane.feeds)
         windows = Windows(within, lane, share.range, opaque)
         pipeline = Pipeline(lane, windows, turns, gathered, worker)
 
-        def work(window: Selection) -> None:
+        def work(window: Selection, pipeline: Pipeline = pipeline) -> WindowSums | None:
+            if within.modules_apart:
+                return sum_one_module(pipeline, small, share.region_set, window)
             pipeline.run(window)
             self._report_dropped(window, worker)
+            return None
 
         def trial(train: Selection) -> None:
             """Work on one train with states that are thrown away, to see whether it fails."""
@@ -129,23 +159,34 @@ class ReduceJob(Job):
             if not self.skips and suspects is not None and train.index[0] not in suspects:
                 return
             tallies = collections.Counter(worker.tallies)
-            spare = [[_spare(intake) for intake in turn] for turn in turns]
-            small = [*map(_spare, gathered)]
-            Pipeline(lane, windows, spare, small, worker).run(train)
-            self._report_dropped(train, worker)
+            spare = [Turn([*map(_spare, turn.intakes)], ()) for turn in turns]
+            work(train, Pipeline(lane, windows, spare, [*map(_spare, gathered)], worker))
             worker.tallies = tallies
 
-        hinted = self._hinted(within, share, lane)
-        for window in windows.each(task.skip, worker, hinted):
+        sums = []
+        for window in windows.each(task.skip, worker, self._hinted(within, share, lane)):
             # After a skip the share will run again, but it goes on to find all the bad trains.
             if bad:
                 window = window.subset(~np.isin(window.index, list(bad)))
             if len(window):
-                bad.update(self.guarded(task, worker, window, work, trial)[1])
+                made, skipped = self.guarded(task, worker, window, work, trial)
+                bad.update(skipped)
+                if made is not None:
+                    sums.append(made)
             for writer in writers.values():
                 worker.begin()  # A slow or full disk is no train's fault.
                 writer.flush()
             del window  # Its buffers are free for the next one.
+        return sums
+
+    def _repeated(self, within: Pass, numbers: Sequence[int], region: int) -> set[Column]:
+        def columns(at: int) -> list[Column]:
+            feeds = [self.censuses[number].feed.narrow(within.regions[at]) for number in numbers]
+            return [column for feed in feeds for column in feed.columns]
+
+        if len(within.regions) == 1 or within.lanes[0].modules:
+            return set()
+        return repeated(columns(region), columns(region - 1) if region else [])
 
     def _report_dropped(self, selection: Selection, worker: Worker) -> None:
         if self.dropped is not None and selection.row is None:
@@ -184,7 +225,8 @@ class ReduceJob(Job):
             rows = 0
         planned = groups * feed.group_bytes + rows * feed.row_bytes
         # Half of the spare memory is for the workers, and the other half for the caller.
-        states = len(self.censuses) * len(_regions_of(within, share, number)) * self.plan.workers
+        regions = max(len(_regions_of(within, share, number)), 1)
+        states = len(self.censuses) * regions * self.plan.workers
         spare = self.plan._room.spare / 2 / states
         return Intake(feed, feed.new_state(groups, rows, planned + spare), self.first_index)
 
@@ -204,7 +246,9 @@ class ReduceJob(Job):
 
 
 def _regions_of(within: Pass, share: Share, number: int) -> range:
-    return range(1) if number in within.gathered else within.regions_in(share.region_set)
+    if number not in within.gathered:
+        return within.regions_in(share.region_set)
+    return range(0 if within.modules_apart else 1)
 
 
 def _spare(intake: Intake) -> Intake:

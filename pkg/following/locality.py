@@ -18,7 +18,7 @@ from ..functors.runtime.arrays import Array
 # The calls that see no other train, and not a train's position either. One that is missing here
 # only costs time.
 _LOCAL_CALLS = {"apply_frames", "frames", "per_pulse", "pulses", "rename", "roi", "select"}
-_LOCAL_CALLS |= {"trains", "with_places"}
+_LOCAL_CALLS |= {"events", "per_frame", "photon_list", "trains", "with_places"}
 
 
 def _steps_of(source: Source) -> Iterator[Source]:

@@ -56,7 +56,7 @@ def cut(
         return
     shape = feed.values.field.shape
     outer = _box(region, shape)
-    over_pixels = _slots_over_pixels(feed) or set()
+    over_pixels = (_slots_over_pixels(feed) or set()) & arrays.keys()
     for number, piece in enumerate(pieces):
         box = _box(piece, shape)
         if _overlap(box, outer) == box:

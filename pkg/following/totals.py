@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..engine.collectors import Collector, Listed, Merged, Part
+from ..engine.collectors import Collector, Held, Listed, Merged, Part
 from ..engine.sink import Sink
 from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
@@ -26,8 +26,9 @@ from .scan_steps import merge_by_step, stand_ins
 if TYPE_CHECKING:
     import xarray
 
-# With tm.Steps each train keeps a state. An hour of 36,000 trains then takes up to 2.4 GB a group.
-MOST_BYTES_FOR_STEPS = 64 << 10
+# With tm.Steps each train keeps a state. An hour of 36,000 trains then takes up to 9.4 GB a group.
+# A scan of profiles with 1,000 bins fits.
+MOST_BYTES_FOR_STEPS = 256 << 10
 
 
 def check_reducers(reducers: Mapping[Any, Reducer]) -> None:
@@ -117,7 +118,7 @@ class Total:
         return can_be_cut(self._census.feed)
 
     def add(self, update: Collector) -> None:
-        assert isinstance(update, Merged)
+        assert isinstance(update, Merged | Held)
         self._add_levels(update.census.levels)
         for name, grouping in stand_ins(update.census.feed.reducer.by).items():
             self._readings[name].append(grouping.readings)
@@ -146,10 +147,10 @@ class Total:
             self._collector = self._new_collector(pieces, self._census)
             self._take_in(old)
 
-    def _take_in(self, other: Merged) -> None:
+    def _take_in(self, other: Merged | Held) -> None:
         assert self._collector is not None
-        for number, state in other.states.items():
-            keys, arrays = state.snapshot()
+        for number, keys, arrays, _ in other.parts():
+            assert arrays is not None
             region, pieces = other.regions[number], self._collector.regions
             for piece, own in cut(self._census.feed, arrays, region, pieces):
                 self._collector.add(Part(piece, keys, own))

@@ -9,9 +9,13 @@ import numpy as np
 
 from ..functors.columns.bundle import BLOCK_ROWS, train_bytes
 from ..functors.columns.column import Column
+from ..functors.columns.events import held_bytes
 from ..functors.columns.field import Region, whole
+from ..functors.columns.traits import SLIGHT_BYTES
 from ..functors.runtime.arrays import Array
-from ..functors.steps.frame_call import FrameCall
+from ..functors.steps.frame_call import FrameCall, Output
+from ..functors.steps.regions import is_built_in
+from ..functors.steps.step import Step
 from .cuts import Box, cut_box, pixels
 from .plan import Lane, Pass
 from .work import FREE, Work, same
@@ -29,9 +33,11 @@ _MOST_WINDOW_ROWS = 1 << 14
 def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
     """The pass with its lanes, and with its rows cut into about this many sets of regions."""
     groups = _with_the_same_rows(work)
-    by_module = _module_turns(work) if len(groups) == 1 and region_sets == 1 else None
+    apart = region_sets > 1 and region_sets == modules_apart(work)
+    by_module = _module_turns(work) if len(groups) == 1 and (apart or region_sets == 1) else None
     if by_module is not None:
-        regions, bounds, part, times = by_module, (0, len(by_module)), 1 / _modules(work), 1.0
+        regions, part, times = by_module, 1 / _modules(work), 1.0
+        bounds = tuple(range(region_sets + 1)) if apart else (0, len(regions))
     elif work.cuttable:
         sets = work.regions(region_sets)
         pieces = [_pieces(work, sets, box) for box in sets]
@@ -49,6 +55,51 @@ def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
     )
     lanes = [_lane(work.only(group), cut, part, by_module is not None) for group in groups]
     return dataclasses.replace(cut, lanes=tuple(lanes))
+
+
+def keeps_order(work: Work, within: Pass) -> bool:
+    """Whether every reducer that needs its trains whole and in order gets them so.
+
+    Rows that go group by group are put back in order for the gathered reducers.
+    """
+    if within.code is None:
+        return True
+    needy = in_need_of_order(work, within.code)
+    has_whole_trains = within.group_runs == 1 and not within.modules_apart
+    return not needy or (has_whole_trains and set(needy) <= set(within.gathered))
+
+
+def in_need_of_order(work: Work, code: Array) -> list[int]:
+    return [number for number, census in work.censuses.items() if census.needs_other_order(code)]
+
+
+def trains_to_gather(work: Work) -> int:
+    """How many whole trains have room in a window."""
+    rows = min(_MOST_WINDOW_ROWS, work.tuning.gathered_bytes // _row_bytes(work, _gathered(work)))
+    return max(rows // int(work.rows.max(initial=1)), 1)
+
+
+def modules_apart(work: Work) -> int:
+    """The number of modules if the caller can add up their sums, and otherwise 1.
+
+    The caller must not run a user's code, which may hang or crash, and should do little.
+    """
+    small = work.only(_gathered(work))
+    if work.ordered or len(_module_turns(work) or ()) < 2:
+        return 1
+    if not all(is_built_in(type(feed.reducer)) for feed in small.feeds):
+        return 1
+    computed = [column for column in small.columns if not column.traits.slight]
+    return work.modules if all(_is_plain_sum(column, work) for column in computed) else 1
+
+
+def _is_plain_sum(column: Column, work: Work) -> bool:
+    if not isinstance(column, Output) or not column.call.adds_up:
+        return False
+    call, step = column.call, type(column.call.cutting.function)
+    is_ours = is_built_in(step) or getattr(step, "after_adding", None) is Step.after_adding
+    has_all_rows = same(call.counts, work.counts) and call.field.modules == work.frame.modules
+    return is_ours and has_all_rows and column.field.nbytes <= SLIGHT_BYTES
 
 
 def _with_the_same_rows(work: Work) -> list[list[int]]:
@@ -83,7 +134,8 @@ def _pieces(work: Work, sets: list[Box], box: Box) -> list[Box]:
 def _sets_up_ahead(work: Work) -> bool:
     """Whether a share's rows can be looked up many blocks at a time."""
     # Rows that are written out must not pile up, and only whole trains show which are dropped.
-    return work.counts is not None and not work.drops and not work.ordered
+    large = work.only(work.censuses.keys() - _gathered(work))
+    return work.counts is not None and not work.drops and not large.ordered
 
 
 def _small_bytes(work: Work) -> int:
@@ -98,6 +150,10 @@ def _gathered(work: Work) -> list[int]:
         for number, census in work.censuses.items()
         if all(column.field.nbytes <= small for column in census.feed.columns)
     ]
+
+
+def _row_bytes(work: Work, gathered: list[int]) -> int:
+    return max(sum(column.field.nbytes for column in work.only(gathered).columns), 1)
 
 
 def _module_turns(work: Work) -> tuple[Region | None, ...] | None:
@@ -170,13 +226,15 @@ def _lane(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
         return lane
     gathered = _gathered(work) if by_module or len(within.regions) == 1 else []
     # Sums are kept beside the outputs that are made of them, so each value counts several times.
-    small = 4 * sum(column.field.nbytes for column in work.only(gathered).columns)
-    window = min(_MOST_WINDOW_ROWS, tuning.gathered_bytes // max(small, 1))
+    window = min(_MOST_WINDOW_ROWS, tuning.gathered_bytes // (4 * _row_bytes(work, gathered)))
     if within.code is None:
         size = _WINDOW_BYTES
         if len(within.regions) > 1 and not by_module:
             size = _HINTED_WINDOW_BYTES * within.region_sets // len(within.regions)
         window = min(window, int(size / row_bytes))
+    elif in_need_of_order(work, within.code):
+        # No window may end within a train, and even ones hold less than twice the planned trains.
+        window = 2 * within.window_trains * int(work.rows.max(initial=1))
     return dataclasses.replace(
         lane,
         window_blocks=max(math.ceil(window / block_rows), 2),
@@ -192,6 +250,6 @@ def _costs(work: Work) -> Array:
         for census in work.censuses.values()
     }
     computed = sum(size for column, size in sizes.items() if column.traits.computes)
-    read = train_bytes(work.columns, work.trains)
+    read = held_bytes(work.columns, work.trains)
     costs: Array = np.maximum.reduce([read + computed, *sizes.values()])
     return costs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from .cuts import rows_together
 from .plan import Pass
 from .strategies import keeps_many_rows
 from .work import Work
@@ -16,10 +17,19 @@ _READ_AHEAD = 128 << 10
 
 @dataclasses.dataclass(frozen=True)
 class Price:
-    """Seconds by cause. A pass is `too_large` if the caller could not hold what it sends."""
+    """Seconds by cause, and two faults that weigh more than any of them.
+
+    Attributes
+    ----------
+    too_large
+        Whether the caller could not hold what the shares send.
+    unfit_for_node
+        Whether a large run has fewer shares than a node has workers, or fetches much in vain.
+    """
 
     causes: dict[str, float]
     too_large: bool
+    unfit_for_node: bool
 
     @property
     def seconds(self) -> float:
@@ -32,12 +42,13 @@ class Price:
 
 def price(proposal: Pass, work: Work) -> Price:
     tuning = work.tuning
-    shares = max(proposal.ranges * proposal.region_sets, 1)
+    shares = max(proposal.shares, 1)
     read = work.read_bytes * proposal.times_read
+    in_vain = _fetched_in_vain(proposal, work)
     workers = {
         "reading": read / tuning.read_speed,
         "decoding": decoded_bytes(proposal, work) / tuning.decode_speed,
-        "scattered reads": _fetched_in_vain(proposal, work) / tuning.fetch_speed,
+        "scattered reads": in_vain / tuning.fetch_speed,
         "cache misses": _refilled_bytes(proposal, work) / tuning.refill_speed,
     }
     merging = _merged_bytes(proposal, work) / tuning.merge_speed + shares * tuning.share_seconds
@@ -49,7 +60,9 @@ def price(proposal: Pass, work: Work) -> Price:
         for number, census in work.censuses.items()
         if number not in proposal.owned
     )
-    return Price(workers | {"merging": merging, "idle workers": idle}, too_large)
+    causes = workers | {"merging": merging, "idle workers": idle}
+    is_wasteful = work.is_large_run and in_vain > work.read_bytes / 2
+    return Price(causes, too_large, unfit_for_node=is_wasteful or shares < work.least_shares)
 
 
 def decoded_bytes(proposal: Pass, work: Work) -> float:
@@ -72,7 +85,8 @@ def _fetched_in_vain(proposal: Pass, work: Work) -> float:
         run, others = work.stored_row_bytes / sets_in_module, sets_in_module - 1
     else:
         frames = int(work.rows.max(initial=1)) / proposal.group_runs
-        run, others = work.stored_row_bytes * max(frames, 1), proposal.group_runs - 1
+        together = 1 if proposal.code is None else rows_together(proposal.code)
+        run, others = work.stored_row_bytes * max(frames, together), proposal.group_runs - 1
     block = work.tuning.store_block if work.is_large_run else _READ_AHEAD
     return work.read_bytes * min(block / run, others)
 

@@ -40,6 +40,11 @@ def good_cuts(columns: Sequence[Column], trains: int) -> Array | None:
     return None
 
 
+def rows_together(code: Array) -> float:
+    """How many neighbouring rows have the same group: 1 for cells, and many for a scan's steps."""
+    return max(len(code), 1) / (np.count_nonzero(code[1:] != code[:-1]) + 1)
+
+
 def cut_box(box: Box, count: int, grain: Sequence[int]) -> list[Box]:
     """At least `count` regions of a box, if it has that many grains, cut outer axes first.
 

@@ -85,6 +85,8 @@ class Census:
 
     def needs_other_order(self, code: Array | None) -> bool:
         """Whether taking the rows by these groups would split trains that it needs whole."""
+        if self.feed.reducer.ordered:
+            return True
         is_own = self.code is not None and code is not None and np.array_equal(self.code, code)
         return self.feed.reducer.by_train and self.feed.values.field.framed and not is_own
 

@@ -16,7 +16,7 @@ from ..functors.cache.memory import cache_memory
 from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
-from .blocks import laid_out
+from .blocks import keeps_order, laid_out
 from .groups import Census
 from .labels import Labeller
 from .plan import Lane, Pass, Plan, Room, Share
@@ -27,8 +27,9 @@ from .work import FREE, Work
 _BUFFERS = 3
 # For each row in hand: its train, place, group and weight, and the sorting and looking up of them.
 _INDEX_BYTES = 96
-# Regions are cut until this many shares could run at once, even if that means reading again.
+# Regions are cut until this many shares could run at once, even if that means some reading again.
 _FEW_AT_ONCE = 8
+_MOST_MORE_READING = 1.5
 _SMALLEST_REGION = 8 << 10
 _MOST_REGIONS = 1 << 16
 _MOST_WAITING = 256 << 20
@@ -85,10 +86,10 @@ class Budget:
                     "raise memory=."
                 )
 
-    def with_finer_regions(self, passes: Sequence[Pass]) -> list[Pass]:
+    def with_finer_regions(self, passes: Sequence[Pass], workers: int) -> list[Pass]:
         """The passes, with regions so small that enough shares can run at once."""
         room = self.memory - self._in_caller(passes)
-        return [part for each in passes for part in self._finer(each, room)]
+        return [part for each in passes for part in self._finer(each, room, workers)]
 
     def plan(self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None) -> Plan:
         """The plan of these passes, for at most this many workers with so much memory each."""
@@ -148,6 +149,9 @@ class Budget:
             size += census.output_bytes
             if number not in owned:
                 size += census.state_bytes + census.kept_bytes + census.finishing_bytes
+        # The shares of a range's modules wait for the last of them.
+        apart = [each for each in passes if each.modules_apart]
+        size += max([0, *(each.region_sets * self._needs(each).sent for each in apart)])
         if size > self.memory:
             raise self._refusal(size, f"memory= allows {format_bytes(self.memory)}")
         return size
@@ -174,11 +178,15 @@ class Budget:
             math.ceil(states), math.ceil(sent), buffers + decoding + self._caches[1], decoded
         )
 
-    def _finer(self, within: Pass, room: int) -> list[Pass]:
+    def _finer(self, within: Pass, room: int, workers: int) -> list[Pass]:
         work = self._work(within)
         if work.cuttable:
             return [self._cut_finer(within, work, room)]
-        if self._needs(within).least <= room:
+        needs = self._needs(within)
+        at_once = room // max(needs.least, 1)
+        # A further pass takes up to twice the time, so it must let many more workers run.
+        is_crowded = 4 * at_once <= min(workers, within.shares) and needs.states > needs.buffers
+        if at_once and not is_crowded:
             return [within]
         # Too large for whole rows, so the largest reducer gets a further pass that can be cut.
         large = max(work.censuses, key=lambda n: _held(self.censuses[n]))
@@ -187,8 +195,8 @@ class Budget:
         alone = dataclasses.replace(within, owned=frozenset([large]))
         rest = _without(within, large)
         return [
-            *self._finer(laid_out(work.only([large]), alone, 1), room),
-            *self._finer(rest, room),
+            *self._finer(laid_out(work.only([large]), alone, 1), room, workers),
+            *self._finer(rest, room, workers),
         ]
 
     def _cut_finer(self, within: Pass, work: Work, room: int) -> Pass:
@@ -196,22 +204,25 @@ class Budget:
         while within.region_sets < most:
             needs = self._needs(within)
             at_once = room // max(needs.total, 1)
-            shares = within.ranges * within.region_sets
-            if at_once >= min(shares, self.tuning.reference_workers):
+            if at_once >= min(within.shares, self.tuning.reference_workers):
                 break
             finer = laid_out(work, within, min(2 * within.region_sets, most))
+            if finer.region_sets == within.region_sets or not keeps_order(work, finer):
+                break
+            more_reading = finer.times_read / within.times_read
             is_tiny = work.frame.nbytes // finer.region_sets < _SMALLEST_REGION
-            is_dear = is_tiny or finer.times_read > FREE * within.times_read
+            is_dear = is_tiny or more_reading > FREE
             # Finer regions shrink the states, and perhaps the chunks, but hardly the buffers.
             shrinks = self._needs(finer).total < 0.9 * needs.total
             if at_once and (not shrinks or (is_dear and at_once >= _FEW_AT_ONCE)):
                 break
+            # Twice the workers gain nothing if they have twice the work.
+            if at_once and more_reading > _MOST_MORE_READING:
+                break
             # A share that fits with fewer decoded chunks gains nothing from reading them again.
-            if needs.least <= room and finer.times_read > FREE * within.times_read and not shrinks:
+            if needs.least <= room and more_reading > FREE and not shrinks:
                 break
             if at_once and is_dear and not within.owned:
-                break
-            if finer.region_sets == within.region_sets:
                 break
             within = finer
         return within

@@ -40,9 +40,9 @@ def make_passes(
             continue
         code = census.code if could_own_groups(census, tuning) else None
         alike = [draft for draft in drafts if same(draft.code, code)]
-        if not _join(census, number, alike, censuses):
+        if not _join(number, alike, everything, labeller):
             drafts.append(_Draft([number], code))
-    general = [number for number in others if not _join(censuses[number], number, drafts, censuses)]
+    general = [number for number in others if not _join(number, drafts, everything, labeller)]
     groups = [sorted(draft.members) for draft in drafts] + ([general] if general else [])
     works = [_with_wanted_rows(everything.only(group), labeller) for group in groups]
     return [cheapest(work, labeller) for work in works]
@@ -55,24 +55,35 @@ def _wants_own_pass(work: Work, number: int, labeller: Labeller) -> bool:
     return large and number in cheapest(work, labeller).owned
 
 
-def _join(census: Census, number: int, drafts: list[_Draft], censuses: Sequence[Census]) -> bool:
+def _join(number: int, drafts: list[_Draft], everything: Work, labeller: Labeller) -> bool:
     """Add a reducer to the first of these passes that it can take its rows from."""
+    census = everything.censuses[number]
     feed = census.feed
     for draft in drafts:
-        host = censuses[draft.members[0]].feed
+        host = everything.censuses[draft.members[0]].feed
         if feed.reducer.ordered or not same(feed.counts, host.counts):
             continue
         if draft.code is not None and census.needs_other_order(draft.code):
             continue
         if not feed.values.reads().keys() & host.values.reads().keys():
             continue
-        takes_regions = (
-            feed.reducer.pixelwise and feed.values.field.shape == host.values.field.shape
-        )
-        if draft.code is not None or takes_regions:
+        same_shape = feed.values.field.shape == host.values.field.shape
+        takes_regions = feed.reducer.pixelwise and same_shape
+        if not takes_regions and draft.code is None:
+            continue
+        if takes_regions or not _costs_shares(number, draft, everything, labeller):
             draft.members.append(number)
             return True
     return False
+
+
+def _costs_shares(number: int, draft: _Draft, everything: Work, labeller: Labeller) -> bool:
+    """Whether a reducer would leave so much of a node idle that reading again is quicker."""
+    alone, both = everything.only(draft.members), everything.only([*draft.members, number])
+    if alone.least_shares == 1:
+        return False
+    shares = cheapest(both, labeller).shares
+    return shares < alone.least_shares and 2 * shares < cheapest(alone, labeller).shares
 
 
 def _with_wanted_rows(work: Work, labeller: Labeller) -> Work:
@@ -97,7 +108,7 @@ def cheapest(work: Work, labeller: Labeller) -> Pass:
         proposal for name in work.tuning.strategies for proposal in STRATEGIES[name](work, labeller)
     ]
     priced = [(price(each, work), each) for each in proposals or by_train(work, labeller)]
-    priced.sort(key=lambda pair: (pair[0].too_large, pair[0].seconds))
+    priced.sort(key=lambda pair: (pair[0].too_large, pair[0].unfit_for_node, pair[0].seconds))
     (lowest, best), *beaten = priced
     return dataclasses.replace(best, reason=_reason(best, lowest, beaten))
 
@@ -109,6 +120,8 @@ def _reason(best: Pass, lowest: Price, beaten: list[tuple[Price, Pass]]) -> str:
             continue
         if other.too_large and not lowest.too_large:
             clause = "would send too much to the caller"
+        elif other.unfit_for_node and not lowest.unfit_for_node:
+            clause = "would leave workers idle, or fetch much in vain"
         else:
             times = other.seconds / max(lowest.seconds, 1e-9)
             clause = f"would cost {times:.1f} times as much, for {other.dearest_beside(lowest)}"

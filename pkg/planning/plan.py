@@ -36,6 +36,7 @@ class Lane:
         The reducers of small values, such as a count for each frame, that take a window at once.
     modules
         How many modules take turns, if those values all come from steps that add up. Otherwise 0.
+        In a pass with several sets of regions, each of the modules has a share of its own.
     wanted
         For each row, whether any reducer uses it. None if that is not known beforehand.
     """
@@ -114,6 +115,15 @@ class Pass:
     @property
     def region_sets(self) -> int:
         return len(self.region_bounds) - 1
+
+    @property
+    def shares(self) -> int:
+        return self.ranges * self.region_sets
+
+    @property
+    def modules_apart(self) -> bool:
+        """Whether shares have one module each, so that the caller adds up the sums over them."""
+        return self.region_sets > 1 and self.lanes[0].modules > 0
 
     def trains_of(self, number: int) -> range:
         """The positions of a range's trains."""
@@ -245,7 +255,7 @@ class Plan:
             line = f"  pass {number}: {names}; {_counted(each.ranges, 'share')} by {each.by}"
             if each.region_sets > 1:
                 line += f" × {each.region_sets} regions"
-            if (modules := max(lane.modules for lane in each.lanes)) > 1:
+            elif (modules := max(lane.modules for lane in each.lanes)) > 1:
                 line += f", each through {modules} modules in turn"
             lines += [line, f"    why: {each.reason}"]
         return "\n".join(lines)

@@ -6,14 +6,15 @@ the workers nor the memory are known here, so they cannot change a bit of the re
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ..functors.runtime.arrays import Array
-from .blocks import laid_out
-from .cuts import even_bounds, good_cuts
+from .blocks import in_need_of_order, keeps_order, laid_out, modules_apart, trains_to_gather
+from .cuts import even_bounds, good_cuts, rows_together
 from .groups import Census
 from .labels import Labeller
 from .plan import Pass
@@ -21,22 +22,24 @@ from .tuning import Tuning
 from .work import FREE, Work, same
 
 _SMALL_STATE = 2 << 20
-# Write makes a file for each share, and h5py holds all of them open to read the whole.
+# Write makes a file for each share.
 _MOST_PARTS = 512
 # With fewer labels than this, a step's constants for all of them stay in the cache anyway.
 _FEW_LABELS = 16
 # Below this, the calls to the system begin to show in a region's reads.
 _SMALLEST_FREE_REGION = 128 << 10
+# To give each worker of a node a share, a region may be this small, and a share may read as little
+# as this many times the state that it sends back.
+_SMALLEST_NODE_REGION = 512
+_READ_PER_NODE_STATE = 32
 _FEWEST_WINDOW_ROWS = 256
 
 
 def by_train(work: Work, labeller: Labeller) -> list[Pass]:
     """Runs of trains. Each share sends back a state for every reducer, and the caller merges."""
     states = sum(census.short_state_bytes for census in work.censuses.values())
-    ranges = count_shares(states, work)
-    if work.ordered:
-        ranges = min(ranges, _MOST_PARTS)
-    draft = Pass(lanes=(), train_bounds=_train_bounds(work, ranges), strategy="by_train")
+    bounds = _train_bounds(work, count_shares(states, work))
+    draft = Pass(lanes=(), train_bounds=bounds, strategy="by_train")
     return [laid_out(work, draft, 1)]
 
 
@@ -52,13 +55,15 @@ def by_region(work: Work, labeller: Labeller) -> list[Pass]:
     if work.frame.nbytes >= 4 * tuning.piece_bytes:
         counts.add(min(work.frame.nbytes // tuning.piece_bytes, chunks.across))
     if keeps_much:
-        counts = {max(*counts, 4, _free_regions(work, _SMALLEST_FREE_REGION))}
+        for_node = max(work.frame.nbytes // work.least_shares, _SMALLEST_NODE_REGION)
+        counts = {max(*counts, 4, _free_regions(work, min(for_node, _SMALLEST_FREE_REGION)))}
     states = sum(census.short_state_bytes for census in work.censuses.values())
     proposals = []
     for count in sorted(counts - {0, 1}):
         if not keeps_much and work.times_read(work.regions(count)) > FREE:
             continue
-        ranges = tuning.ranges or round(count_shares(states // count, work) / count)
+        shares = count_shares(states // count, work)
+        ranges = tuning.ranges or max(round(shares / count), _least_runs(shares, count, work))
         # A range that ends within a chunk has to decode the rest of it in vain.
         ranges = min(ranges, int(work.rows.sum()) // chunks.rows)
         bounds = _train_bounds(work, 1 if keeps_much else max(ranges, 1))
@@ -74,33 +79,30 @@ def by_group(work: Work, labeller: Labeller) -> list[Pass]:
 
     Where a reducer's state is large, shares own its groups, and nothing is merged.
     """
-    censuses = work.censuses.values()
-    return [
-        proposal
-        for proposal in _in_order_of_groups(work, labeller)
-        if not any(census.needs_other_order(proposal.code) for census in censuses)
-    ]
+    return [each for each in _in_order_of_groups(work, labeller) if keeps_order(work, each)]
 
 
 def _in_order_of_groups(work: Work, labeller: Labeller) -> list[Pass]:
-    if work.counts is None or work.ordered or not work.counts.any():
+    if work.counts is None or not work.counts.any():
         return []
     proposals = []
     large = [census for census in work.censuses.values() if could_own_groups(census, work.tuning)]
-    if large:
+    if large and not work.ordered:
         sets = {_free_modules(work), _free_regions(work, work.tuning.piece_bytes)}
+        if work.is_large_run:  # Few runs of groups are too few shares without the modules.
+            sets.add(modules_apart(work))
         proposals += [_owning_groups(work, large[0], count) for count in sorted(sets)]
     if work.chunks.rows > 1:  # Coming back to a chunk for each group would decode it again.
         return proposals
     if work.sweep is not None:
         levels, code = labeller.code(work.sweep, work.counts)
         if len(levels) >= _FEW_LABELS:
-            proposals.append(_groups_in_turn(work, code, len(levels), "cell"))
-    elif large and work.least_groups_together > 1:
+            proposals += _groups_in_turn(work, code, len(levels), "cell")
+    elif large and work.least_frames_together > 1:
         # Few shares can own groups here, since each needs many neighbouring frames of a train.
         first = large[0]
         assert first.code is not None
-        proposals.append(_groups_in_turn(work, first.code, first.groups, _label_names(first)))
+        proposals += _groups_in_turn(work, first.code, first.groups, _label_names(first))
     return proposals
 
 
@@ -134,7 +136,7 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
     merged = sum(census.state_bytes for n, census in work.censuses.items() if n not in owned)
     held = sum(census.state_bytes + census.kept_bytes for census in owned.values())
     shares = max(count_shares(merged // sets, work), math.ceil(held / tuning.large_state))
-    runs = min(math.ceil(shares / sets), owner.groups // work.least_groups_together)
+    runs = min(math.ceil(shares / sets), _most_group_runs(work, owner.code, owner.groups))
     if work.chunks.rows > 1:  # Each run of groups decodes the rows of all the others as well.
         runs = min(runs, max(4, math.ceil(held / sets / (32 * tuning.large_state))))
     runs = tuning.ranges or max(runs, 1)
@@ -151,24 +153,49 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
     return laid_out(work, draft, sets)
 
 
-def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> Pass:
+def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> list[Pass]:
     """Merged shares, each with enough trains to be worth loading a group's constants and state."""
     tuning, sets = work.tuning, _free_modules(work)
+    whole_trains = bool(in_need_of_order(work, code))
+    if whole_trains:  # Such reducers must be gathered, and gathered reducers see no regions.
+        sets = 1
     states = sum(census.short_state_bytes for census in work.censuses.values())
-    ranges = tuning.ranges or max(round(count_shares(states // sets, work) / sets), 1)
-    full_windows = max(int(np.count_nonzero(work.rows)) // tuning.window_trains, 1)
-    most_runs = max(groups // work.least_groups_together, 1)
-    runs = min(math.ceil(ranges / full_windows), most_runs)
+    shares, trains = count_shares(states // sets, work), int(np.count_nonzero(work.rows))
+    ranges = tuning.ranges or max(round(shares / sets), 1)
+    most_runs = 1 if whole_trains else _most_group_runs(work, code, groups)
+    runs = min(math.ceil(ranges / max(trains // tuning.window_trains, 1)), most_runs)
+    window = _window_trains(groups / runs, work)
+    if whole_trains:
+        window = min(window, trains_to_gather(work))
     draft = Pass(
         lanes=(),
-        train_bounds=_train_bounds(work, max(round(ranges / runs), 1)),
+        train_bounds=np.array([0, work.trains]),
         group_bounds=_group_bounds(code, groups, runs),
         code=code,
-        window_trains=_window_trains(groups / runs, work),
+        window_trains=window,
         strategy="by_group",
         by=by,
     )
-    return laid_out(work, draft, sets)
+    laid = laid_out(work, draft, sets)
+
+    # Fewer runs of trains load the constants less often, but may leave workers idle.
+    least = _least_runs(shares, sets * runs, work)
+    fewest = max(least, trains // tuning.window_trains)
+    counts = [min(max(round(ranges / runs), least), trains)]
+    while tuning.ranges is None and counts[-1] // 2 >= fewest:
+        counts.append(counts[-1] // 2)
+    return [dataclasses.replace(laid, train_bounds=_train_bounds(work, count)) for count in counts]
+
+
+def _most_group_runs(work: Work, code: Array, groups: int) -> int:
+    """Each run must have enough neighbouring frames to use most of the blocks that it fetches."""
+    return max(groups // math.ceil(work.least_frames_together / rows_together(code)), 1)
+
+
+def _least_runs(shares: int, shares_in_run: int, work: Work) -> int:
+    """The runs of trains with which rounding does not cost a node the shares that it needs."""
+    needed = 1 if work.tuning.ranges else min(shares, work.least_shares)
+    return math.ceil(needed / shares_in_run)
 
 
 def _label_names(census: Census) -> str:
@@ -224,7 +251,9 @@ def count_shares(state_bytes: int, work: Work) -> int:
     shares = max(min(worth_starting, worth_merging, manageable), _for_short_run(state_bytes, work))
     if work.opaque:  # The cost of a user's function is unknown, and may be large.
         shares = max(shares, min(max((64 << 20) // state_bytes, 8), 256))
-    return shares
+    for_node = min(work.least_shares, work.spanned_bytes // (_READ_PER_NODE_STATE * state_bytes))
+    shares = max(shares, for_node)
+    return min(shares, _MOST_PARTS) if work.ordered else shares
 
 
 def _for_short_run(state_bytes: int, work: Work) -> int:

@@ -42,6 +42,8 @@ class Tuning:
     # A run above this size is not in the page cache, and a store fetches it in whole blocks.
     large_run: int = 32 * _GB
     store_block: int = 4 * _MB
+    # Such a run is worked on by a whole node, so it gets a share for each of this many workers.
+    node_workers: int = 128
 
     # The node that prices refer to. Speeds are in bytes a second.
     reference_workers: int = 256

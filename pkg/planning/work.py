@@ -92,6 +92,18 @@ class Work:
         return self.from_files and self.read_bytes > self.tuning.large_run
 
     @functools.cached_property
+    def spanned_bytes(self) -> int:
+        """The stored frames that the reads reach into. A small ROI costs a read for each too."""
+        modules = max(len(column.field.modules or [0]) for column in walk(self.columns))
+        rows = int((self.rows * self.wanted_part).sum())
+        return max(self.read_bytes, rows * modules * self.stored_row_bytes)
+
+    @property
+    def least_shares(self) -> int:
+        is_large = self.from_files and self.spanned_bytes > self.tuning.large_run
+        return self.tuning.node_workers if is_large else 1
+
+    @functools.cached_property
     def from_files(self) -> bool:
         return any(column.files() for column in walk(self.columns))
 
@@ -158,7 +170,7 @@ class Work:
         return max([1, *(field.nbytes for field in fields)])
 
     @property
-    def least_groups_together(self) -> int:
+    def least_frames_together(self) -> int:
         """The neighbouring frames that a share needs, so that most of a fetched block is used."""
         if not self.is_large_run:
             return 1

@@ -1,0 +1,133 @@
+"""Whatever is composed, memory= bounds the peak, and changes neither a bit nor a count."""
+
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+from tuned import OWNING, Tuned
+
+import trainmap as tm
+
+TRAINS, FRAMES, SHAPE = 24, 8, (128, 128)
+FRAME_BYTES = 4 * 128 * 128
+PIXELS = TRAINS * FRAMES * 128 * 128
+TUNED = Tuned(block_bytes=2 * FRAME_BYTES, large_state=1 << 20, large_kept=1 << 20)
+
+
+class Counts(tm.Step):
+    def __init__(self, acts_on, name=None):
+        self.acts_on, self.name = acts_on, name or acts_on
+
+    def __call__(self, data):
+        self.tally(self.name, data.size)
+        return data + 1
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("stored") / "frames.h5"
+    frames = np.random.default_rng(0).normal(size=(TRAINS * FRAMES, *SHAPE)).astype(np.float32)
+    with h5py.File(path, "w") as file:
+        file["data"], file["cell"] = frames, np.arange(len(frames)) % FRAMES
+    return tm.hdf5(path, ["data", "cell"], rows_per_train=FRAMES)
+
+
+def counting(source, *steps):
+    for step in steps:
+        source = source.apply_frames(step, field="data")
+    return source
+
+
+@pytest.mark.parametrize("after", ["nothing", "where", "filter", "concat"])
+def test_regions_count_each_pixel_once(stored, after):
+    source, where = counting(stored, Counts("pixel", "first"), Counts("frame")), None
+    source = counting(source, Counts("pixel"))
+    if after == "where":
+        source = source.apply_frames(lambda rows: {"hit": rows[:, 0, 0] > 3}, field="data")
+        where = "hit"
+    if after == "filter":
+        source = source.filter(lambda index, train_id, data: True)
+    if after == "concat":
+        source = tm.concat([source[:5], source[5:]])
+    job = {"median": tm.Median("data", where=where)}
+    for memory in ("1 GB", "4 MB"):
+        report = TUNED.reduce(job, source, backend="serial", memory=memory).report
+        assert report.shares >= 4
+        assert report.counted == dict.fromkeys(("first", "frame", "pixel"), PIXELS)
+
+
+def test_passes_count_each_pixel_once_and_add_up_those_of_other_steps(stored):
+    sides = {side: counting(stored, Counts("pixel")) for side in "ab"}
+    job = {
+        "a": tm.Median("a.data"),
+        "again": tm.Count("a.data"),
+        "b": tm.Histogram("b.data", bins=3, range=(0, 1)),
+    }
+    both = job | {"b by cell": tm.Sum("b.data", by="b.cell")}
+    for reducers in (job, both):
+        report = Tuned(**OWNING).reduce(reducers, tm.trains(sides), backend="serial").report
+        assert report.passes > 1 and report.counted == {"pixel": 2 * PIXELS}
+
+
+def test_a_step_on_whole_frames_runs_again_only_where_no_share_would_fit(stored):
+    job, source = {"m": tm.MeanStd("data", by="cell")}, counting(stored, Counts("frame"))
+    tuned = Tuned(**OWNING, block_bytes=FRAME_BYTES, ranges=1)
+    free = tuned.plan(job, source, workers=1, memory="1 GB")
+    tight = tuned.plan(job, source, workers=1, memory=free.peak_memory)
+    assert tight.bytes_to_read == free.bytes_to_read
+
+
+STEPS = {
+    "filter": lambda s, folder: s.filter(lambda index, train_id, data: index % 5 > 0),
+    "concat": lambda s, folder: tm.concat([s[:7], s[7:]]),
+    "function": lambda s, folder: s.apply_frames(lambda rows: rows * 2, field="data"),
+    "pixels": lambda s, folder: counting(s, Counts("pixel")),
+    "frames": lambda s, folder: counting(s, Counts("frame")),
+    "reversed": lambda s, folder: s[::-1],
+    "some frames": lambda s, folder: s.frames(np.s_[1:]),
+    "roi": lambda s, folder: s.roi(np.s_[2:, 1:], field="data"),
+    "join": lambda s, folder: tm.trains(
+        {"data": s.select("data"), "cell": s.select("cell"), "x": s.select("cell")[3:]},
+        join="inner",
+    ),
+    "cache": lambda s, folder: s.cache(folder / "cache"),
+}
+JOBS = {
+    "sum": lambda folder: {"x": tm.Sum("data")},
+    "cells": lambda folder: {"x": tm.MeanStd("data", by="cell")},
+    "median": lambda folder: {"x": tm.Median("data"), "y": tm.Max("data")},
+    "histogram": lambda folder: {
+        "x": tm.Histogram("data", bins=9, range=(0, 1)),
+        "y": tm.MeanStd("data", by="cell"),
+    },
+    "write": lambda folder: {"out": tm.Write(folder / "out.h5", "data", overwrite=True)},
+}
+
+
+def under_a_small_budget(job, source):
+    """The result, its peak and its budget, which grows until it is not refused."""
+    memory = 6 << 20
+    while True:
+        tracemalloc.start()
+        try:
+            result = TUNED.reduce(job, source, backend="serial", memory=memory)
+            return result, tracemalloc.get_traced_memory()[1], memory
+        except MemoryError:
+            memory += memory // 2
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_small_budget_holds_and_changes_nothing(stored, tmp_path, seed):
+    names = np.random.default_rng(seed).choice(list(STEPS), 3, replace=False)
+    source, job = stored, list(JOBS.values())[seed % len(JOBS)](tmp_path)
+    for name in names:
+        source = STEPS[name](source, tmp_path)
+    free = TUNED.reduce(job, source, backend="serial", memory="1 GB")
+    tight, peak, memory = under_a_small_budget(job, source)
+    assert peak <= memory + (1 << 20), names  # Python's own objects are not planned.
+    assert all(tight[name].equals(free[name]) for name in job.keys() - {"out"}), names
+    if "cache" not in names:  # A replay runs no step.
+        assert tight.report.counted == free.report.counted, names
