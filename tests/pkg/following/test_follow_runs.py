@@ -14,6 +14,7 @@ from extra_data.components import AGIPD1M, JUNGFRAU
 
 import trainmap as tm
 from trainmap import kernels
+from trainmap.kernels.analyses.scan_sums import ScanSums
 from trainmap.planning.tuning import Tuning
 
 pytestmark = pytest.mark.filterwarnings("ignore:Falling back to raw")
@@ -235,6 +236,23 @@ def test_the_steps_of_a_scan_are_those_of_the_whole_run(tmp_path):
     *_, last = in_four_parts(run, reducers, source=with_motor)
     assert_same(last, run.reduce(reducers, with_motor))
     np.testing.assert_allclose(last["mean"]["motor"], run.truth.delays, atol=2e-3)
+
+
+def test_a_scan_of_a_thousand_bins_is_followed_by_steps_but_one_of_more_is_refused(tmp_path):
+    run = Arriving(tmp_path, trains=32, trains_per_file=8, steps=3)
+
+    def profiles(opened, bins=1000):
+        def profile(rows):
+            return {"profile": rows.reshape(len(rows), -1)[:, :1] + np.arange(bins)}
+
+        return with_motor(opened).apply_frames(profile, field="det")
+
+    sides = tm.Pattern([0, 1])
+    reducers = {"scan": ScanSums("profile", tm.Steps("motor"), ["on", "off"], sides, None, None)}
+    *_, last = in_four_parts(run, reducers, source=profiles)
+    assert_same(last, run.reduce(reducers, profiles))
+    with pytest.raises(ValueError, match="a state for each train"):
+        next(run.follow(reducers, source=lambda opened: profiles(opened, 2000)))
 
 
 def test_corrected_frames_of_jungfrau_on_worker_processes(tmp_path):

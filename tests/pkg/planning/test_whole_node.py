@@ -113,7 +113,9 @@ def test_a_whole_detector_has_a_share_for_each_worker_of_a_node(jobs):
 def test_reducers_that_need_whole_trains_get_them_from_shares_that_go_cell_by_cell(small, window):
     source, frames, totals = small
     job = {"r": tm.Ratio("total", "good"), "places": InOrder("total"), "image": tm.Sum()}
-    tuned = Tuned(strategies=("by_group",), ranges=3, block_bytes=4 << 10, gathered_bytes=256 * window)
+    tuned = Tuned(
+        strategies=("by_group",), ranges=3, block_bytes=4 << 10, gathered_bytes=256 * window
+    )
     result = tuned.reduce(job, source, backend="serial")
     assert ("the same cell again" in result.report.counted) == (window > 1)
 
