@@ -171,7 +171,7 @@ class Pass:
             None if region is None else tuple(range(*axis) for axis in region)
             for region in plain["regions"]
         )
-        fields = {**plain, "owned": frozenset(plain["owned"]), "regions": regions}
+        fields: dict[str, Any] = {**plain, "owned": frozenset(plain["owned"]), "regions": regions}
         lanes = tuple(Lane(**lane) for lane in fields.pop(_LANES_KEY))
         return cls(lanes=lanes, **fields)
 
