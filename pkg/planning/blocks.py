@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..functors.columns.bundle import BLOCK_ROWS, train_bytes
-from ..functors.columns.column import Column
+from ..functors.columns.column import Column, sharing_regions
 from ..functors.columns.events import held_bytes
 from ..functors.columns.field import Region, whole
 from ..functors.columns.traits import SLIGHT_BYTES
@@ -195,9 +195,9 @@ def _sums_behind(columns: list[Column], small: int) -> list[FrameCall] | None:
 def _splits_freely(call: FrameCall) -> bool:
     """Whether the steps before this one let it have a module without the rest of the frame."""
     modules = call.cutting.modules(whole(call.field.shape))
-    one, every = (
-        int(train_bytes([each], len(call.ids)).sum()) for each in (call.within(modules[0]), call)
-    )
+    with sharing_regions():  # A mask that several steps use is read once.
+        first = call.within(modules[0])
+    one, every = (int(train_bytes([each], len(call.ids)).sum()) for each in (first, call))
     return one * len(modules) <= FREE * every
 
 

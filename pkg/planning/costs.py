@@ -44,11 +44,10 @@ def price(proposal: Pass, work: Work) -> Price:
     tuning = work.tuning
     shares = max(proposal.shares, 1)
     read = work.read_bytes * proposal.times_read
-    in_vain = _fetched_in_vain(proposal, work)
     workers = {
         "reading": read / tuning.read_speed,
         "decoding": decoded_bytes(proposal, work) / tuning.decode_speed,
-        "scattered reads": in_vain / tuning.fetch_speed,
+        "scattered reads": _fetched_in_vain(proposal, work) / tuning.fetch_speed,
         "cache misses": _refilled_bytes(proposal, work) / tuning.refill_speed,
     }
     merging = _merged_bytes(proposal, work) / tuning.merge_speed + shares * tuning.share_seconds
@@ -61,8 +60,13 @@ def price(proposal: Pass, work: Work) -> Price:
         if number not in proposal.owned
     )
     causes = workers | {"merging": merging, "idle workers": idle}
-    is_wasteful = work.is_large_run and in_vain > work.read_bytes / 2
-    return Price(causes, too_large, unfit_for_node=is_wasteful or shares < work.least_shares)
+    unfit = shares < work.least_shares or is_wasteful(proposal, work)
+    return Price(causes, too_large, unfit)
+
+
+def is_wasteful(proposal: Pass, work: Work) -> bool:
+    """Whether a store would fetch more than 1.5 times the bytes that a large run's shares read."""
+    return work.is_large_run and _fetched_in_vain(proposal, work) > work.read_bytes / 2
 
 
 def decoded_bytes(proposal: Pass, work: Work) -> float:

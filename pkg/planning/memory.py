@@ -17,6 +17,7 @@ from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
 from .blocks import keeps_order, laid_out
+from .costs import is_wasteful
 from .groups import Census
 from .labels import Labeller
 from .plan import Lane, Pass, Plan, Room, Share
@@ -30,6 +31,7 @@ _INDEX_BYTES = 96
 # Regions are cut until this many shares could run at once, even if that means some reading again.
 _FEW_AT_ONCE = 8
 _MOST_MORE_READING = 1.5
+_SATURATING_WORKERS = 16
 _SMALLEST_REGION = 8 << 10
 _MOST_REGIONS = 1 << 16
 _MOST_WAITING = 256 << 20
@@ -215,6 +217,10 @@ class Budget:
             # Finer regions shrink the states, and perhaps the chunks, but hardly the buffers.
             shrinks = self._needs(finer).total < 0.9 * needs.total
             if at_once and (not shrinks or (is_dear and at_once >= _FEW_AT_ONCE)):
+                break
+            # So many workers read as fast as a store delivers, and more would only fetch in vain.
+            begins_to_waste = is_wasteful(finer, work) and not is_wasteful(within, work)
+            if at_once >= _SATURATING_WORKERS and begins_to_waste:
                 break
             # Twice the workers gain nothing if they have twice the work.
             if at_once and more_reading > _MOST_MORE_READING:
