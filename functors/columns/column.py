@@ -193,20 +193,6 @@ class Column:
         """The column of a region of each row. Stored columns then read that region alone."""
         return Cropped(self, region)
 
-    def cut_from(self) -> tuple[Field, Region] | None:
-        """Where this column's pixels lie in the frames as they were recorded, if that is known.
-
-        Constants, masks and geometry describe whole frames. A step uses this to pick its part.
-
-        Returns
-        -------
-        field
-            The description of the whole frames, with the axes that this column has.
-        region
-            A range for each of those axes.
-        """
-        return None
-
     def take(self, positions: Array) -> Column | None:
         """The column of these trains (-1 for none), if that is just a change of its index."""
         return None
@@ -290,9 +276,6 @@ class Cropped(RowByRow):
     def narrow(self, region: Region) -> Column:
         return Cropped(self.inputs[0], compose(self.region, region))
 
-    def cut_from(self) -> tuple[Field, Region]:
-        return uncut_axes(self.inputs[0].field, self.region)
-
 
 class Rerouted(RowByRow):
     """A `region` of the column `uncut`, which `shortcut` gives without working out the rest."""
@@ -311,9 +294,6 @@ class Rerouted(RowByRow):
 
     def narrow(self, region: Region) -> Column:
         return crop(self.uncut, compose(self.region, region))
-
-    def cut_from(self) -> tuple[Field, Region]:
-        return uncut_axes(self.uncut.field, self.region)
 
 
 class Mapped(RowByRow):
@@ -370,13 +350,6 @@ def crop(column: Column, region: Region) -> Column:
     if region == whole(column.field.shape):
         return column
     return shared((column, region), functools.partial(column.narrow, region))
-
-
-def uncut_axes(field: Field, region: Region) -> tuple[Field, Region]:
-    """The field with only the axes that a region keeps, and the region within that."""
-    pairs = zip(region, field.shape, strict=True)
-    kept_whole = tuple(range(size) if isinstance(part, range) else part for part, size in pairs)
-    return narrowed(field, kept_whole), tuple(part for part in region if isinstance(part, range))
 
 
 def walk(columns: Iterable[Column]) -> Iterator[Column]:

@@ -17,7 +17,8 @@ ALL_BITS = 0xFFFFFFFF
 # The attributes of a `Field` whose values are all valid, or NaN or masked already.
 NO_MASK: Mapping[str, Any] = {"bad_pixels": None, "valid_range": None, "mask_bits": 0}
 
-# One entry for each axis of a row: a range with a positive step, or an integer that drops it.
+# One entry for each axis of a row: a range, or an integer that drops it. Columns are cut by
+# ranges with positive steps.
 Region = tuple[int | range, ...]
 
 # The shape of rows before a cut, without any axis of modules, and the index arrays of the cut.
@@ -60,8 +61,8 @@ class Field:
     beamlines
         For an XGM key that may mix the pulses of two beamlines: the column of each one's own key.
     crops
-        The cuts that ``roi`` has made, by which a geometry finds the pixels in the frames as they
-        were recorded. None if the rows come from several sources that were cut differently.
+        The cuts that ``roi`` has made, by which constants, masks and a geometry find the pixels in
+        the frames as they were recorded. None if the rows' sources were cut differently.
     valid_range
         The lowest and the highest valid value, if the file states any.
     mask_bits
@@ -126,10 +127,12 @@ def whole(shape: tuple[int, ...]) -> Region:
 
 def as_index(region: Region) -> tuple[int | slice, ...]:
     """The NumPy index of a region."""
-    return tuple(
-        slice(part.start, part.stop, part.step) if isinstance(part, range) else part
-        for part in region
-    )
+    return tuple(as_slice(part) if isinstance(part, range) else part for part in region)
+
+
+def as_slice(part: range) -> slice:
+    """A range that runs down to 0 stops at a negative number, which a slice takes from the end."""
+    return slice(part.start, part.stop if part.stop >= 0 else None, part.step)
 
 
 def compose(outer: Region, inner: Region) -> Region:
@@ -173,7 +176,7 @@ def bad_pixels_after(field: Field, index: tuple[Any, ...]) -> Array | None:
 def crops_after(field: Field, index: tuple[Any, ...]) -> tuple[Crop, ...] | None:
     """`Field.crops` once a NumPy index has cut the rows, or each of their modules."""
     shape = field.shape[field.modules is not None :]
-    if field.crops is None or (len(shape) < 2 and not field.crops):  # Only images have a geometry.
+    if field.crops is None or not shape:
         return field.crops
     places = []
     for grid in np.indices(shape, sparse=True):
@@ -201,3 +204,50 @@ def recorded_places(field: Field) -> tuple[tuple[int, ...], Array] | None:
             return None
         places = places[index]
     return recorded, places
+
+
+def position_in_detector(field: Field) -> tuple[Field, Region] | None:
+    """Where a field's pixels lie in the frames as they were recorded, if they form a box there.
+
+    Returns
+    -------
+    field
+        The description of the whole frames, with the axes that this field has.
+    region
+        A range for each of those axes. It runs backwards where the pixels were flipped.
+    """
+    found = recorded_places(field) if field.crops and field.size else None
+    if found is None or (box := _box_of(*found)) is None:
+        return None
+    modules = () if field.modules is None else field.shape[:1]
+    recorded = dataclasses.replace(
+        field, shape=modules + found[0], dims=None, coords={}, bad_pixels=None, crops=()
+    )
+    region = whole(modules) + box
+    pairs = zip(region, recorded.shape, strict=True)
+    uncut = narrowed(recorded, tuple(range(n) if isinstance(p, range) else p for p, n in pairs))
+    region = tuple(part for part in region if isinstance(part, range))
+    bad_pixels = None
+    if field.bad_pixels is not None:
+        bad_pixels = np.zeros(uncut.shape, bool)
+        bad_pixels[as_index(region)] = field.bad_pixels
+    return dataclasses.replace(uncut, dims=field.dims, bad_pixels=bad_pixels), region
+
+
+def _box_of(recorded: tuple[int, ...], places: Array) -> Region | None:
+    """The region of the recorded shape that has these flat places, if there is one."""
+    corner = [int(at) for at in np.unravel_index(places.flat[0], recorded)]
+    box: list[int | range] = list(corner)
+    axis = len(recorded)
+    for own in reversed(range(places.ndim)):
+        length, axis, step = places.shape[own], axis - 1, 1
+        if length > 1:
+            neighbour = np.unravel_index(places.take(1, own).flat[0], recorded)
+            steps = np.subtract(neighbour, corner)
+            axis = int(np.abs(steps).argmax())
+            step = int(steps[axis])
+        if axis < 0 or not step:
+            return None
+        box[axis] = range(corner[axis], corner[axis] + length * step, step)
+    chosen = np.arange(math.prod(recorded)).reshape(recorded)[as_index(tuple(box))]
+    return tuple(box) if np.array_equal(chosen, places) else None

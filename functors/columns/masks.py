@@ -50,7 +50,7 @@ def fits(mask: Column, values: Column) -> bool:
         return False
     if flags.shape != field.shape or (flags.framed and not field.framed):
         return False
-    if not field.shape and not field.crops:  # A single number is a pixel only if `roi` chose it.
+    if not field.shape and not flags.crops:  # A single number is a pixel only if `roi` chose it.
         return False
     if not flags.framed or mask.counts is None or values.counts is None:
         return True
@@ -212,16 +212,6 @@ class Redescribed(RowByRow):
 
     def narrow(self, region: Region) -> Column:
         return Redescribed(crop(self.inputs[0], region), mask_facts(narrowed(self.field, region)))
-
-    def cut_from(self) -> tuple[Field, Region] | None:
-        found = self.inputs[0].cut_from()
-        if found is None:
-            return None
-        uncut, region = found
-        facts = mask_facts(self.field)
-        if facts["bad_pixels"] is not None:
-            facts["bad_pixels"] = uncut.bad_pixels
-        return dataclasses.replace(uncut, **facts), region
 
 
 class _RowFunction(RowByRow):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..runtime.arrays import Array, occurrences, starts
 from .column import Column, Gap, Selection, Values, shared
-from .field import Field, Region
+from .field import Region
 from .program import Buffer, Program
 
 _MIX = np.uint64(1_000_003)
@@ -81,9 +81,6 @@ class Reindexed(Column):
         column = self.inputs[0]
         narrow = shared((column, region), functools.partial(column.narrow, region))
         return type(self)(narrow, self.change, *self.inputs[1:])
-
-    def cut_from(self) -> tuple[Field, Region] | None:
-        return self.inputs[0].cut_from()
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(*self.change.source_rows(index, row))

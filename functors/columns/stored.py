@@ -9,7 +9,7 @@ import numpy as np
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.buffers import scratch
 from ..runtime.clock import clock
-from .column import Column, Fill, Selection, Values, uncut_axes
+from .column import Column, Fill, Selection, Values
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .program import Buffer, Program
 from .traits import Traits
@@ -106,9 +106,6 @@ class Stored(Column):
             clock.reading += time.perf_counter() - start
 
         return fill
-
-    def cut_from(self) -> tuple[Field, Region]:
-        return uncut_axes(self.stored_field, self.region)
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)

@@ -42,6 +42,13 @@ def decode(
         raise MemoryError
     at = done = 0
     for number in range(len(sizes)):
+        if number and _repeats(data, at, sizes[number - 1], sizes[number]):
+            last, row = out[number - 1], out[number]
+            for byte in range(size):
+                row[byte] = last[byte]
+            at += sizes[number]
+            done += 1
+            continue
         target = shuffled if planes > 1 else out[number]
         call_c(reset, stream.ctypes.data, 0, 0, 0)
         stream[_NEXT_IN], stream[_AVAILABLE_IN] = data[at:].ctypes.data, sizes[number]
@@ -56,6 +63,17 @@ def decode(
     call_c(end, stream.ctypes.data, 0, 0, 0)
     stream[_NEXT_IN] = 0  # numba frees an array after its last use, which must follow that call.
     return 0 if done == len(sizes) else 1
+
+
+@jit
+def _repeats(data: Array, at: int, last_size: int, size: int) -> bool:
+    """Whether the chunk at this place is stored as the one before it, as masks often are."""
+    if size != last_size:
+        return False
+    for byte in range(at, at + size):  # noqa: SIM110  numba compiles no generators.
+        if data[byte] != data[byte - size]:
+            return False
+    return True
 
 
 @jit

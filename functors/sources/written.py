@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import posixpath
 from collections.abc import Callable, Container, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
@@ -13,7 +14,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.field import Name, Region
+from ..columns.field import Crop, Field, Name, Region
 from ..columns.ids import as_ids, comparable
 from ..columns.masks import MASK
 from ..columns.program import Buffer, Program
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 FORMAT = "trainmap rows"
 VERSION = 1
 MASKS = "masks/"
+PIXEL_PLACES = "index/pixels/"  # Where the pixels of a dataset that `roi` cut were recorded.
+_MOST_PIXELS = 1 << 28
 PLACES_ASIDE = "index/frame"  # The frames' places, if the name "frame" is taken by a field.
 _LABELS = ("trainId", "frame", "pulseId", PLACES_ASIDE)
 
@@ -54,6 +57,7 @@ class _Contents:
     fields: list[str]
     framed: bool
     datasets: dict[str, _Described]
+    pixel_places: dict[str, tuple[tuple[int, ...], bytes]]  # The recorded shape, and flat places.
 
     @property
     def places(self) -> str | None:
@@ -136,6 +140,8 @@ def written(
         column = bundle.columns[key]
         assert isinstance(column, Stored)
         field = dataclasses.replace(column.field, **contents.datasets[name])
+        if name in contents.pixel_places:
+            field = dataclasses.replace(field, crops=(_crop(field, *contents.pixel_places[name]),))
         columns[key] = Stored(column.store, field, column.first, column.counts)
         if MASKS + key in masks:
             columns[key] = Masked(columns[key], bundle.columns[MASKS + key])
@@ -185,12 +191,33 @@ def output_in(path: str) -> WrittenFile | None:
             for name in ("index/trainId", "index/count"):
                 check_rows(file[name].size, f"{name} in {path}")
             ids = as_ids(file["index/trainId"][:], f"The train IDs of {path}")
-            contents = _Contents(fields, bool(file.attrs["framed"]), datasets)
+            contents = _Contents(
+                fields, bool(file.attrs["framed"]), datasets, _pixel_places(file, fields)
+            )
             return WrittenFile(contents, ids, file["index/count"][:])
         except DataError:
             raise
         except LIBRARY_ERRORS as error:
             raise DataError(f"{path} is damaged: {error}") from error
+
+
+def _pixel_places(file: h5py.File, fields: list[str]) -> dict[str, tuple[tuple[int, ...], bytes]]:
+    found = {}
+    for name in fields:
+        if (places := file.get(PIXEL_PLACES + name)) is not None:
+            shape = tuple(places.attrs["recorded_shape"].tolist())
+            fits = places.shape == file[name].shape[1 + ("modules" in file[name].attrs) :]
+            if not fits or max(math.prod(shape), places.size) > _MOST_PIXELS:
+                raise ValueError(f"{places.name} does not fit {name}.")
+            flat = np.asarray(places[()], np.int64)
+            np.unravel_index(flat, shape)  # It refuses places beyond the shape.
+            found[name] = shape, flat.tobytes()
+    return found
+
+
+def _crop(field: Field, recorded: tuple[int, ...], flat: bytes) -> Crop:
+    places = np.frombuffer(flat, np.int64).reshape(field.shape[field.modules is not None :])
+    return recorded, tuple(np.unravel_index(places, recorded))
 
 
 def _described(dataset: h5py.Dataset) -> _Described:

@@ -12,7 +12,7 @@ import numpy as np
 from ..columns.align import beside
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Selection
-from ..columns.field import Field, Name, Region, narrowed, whole
+from ..columns.field import Field, Name, Region, narrowed, position_in_detector, whole
 from ..columns.masks import MASK, fits, valid_columns
 from ..columns.stored import array_column
 from ..columns.valid import ValidValues
@@ -82,7 +82,9 @@ def call_on(
     names = field_names(bundle, field)
     frames = bundle.columns[names[0]]
     loaded: dict[Name, Column] = {}
-    cutting, region = _bound(function, frames, functools.partial(_stored, bundle, names[0], loaded))
+    cutting, region = _bound(
+        function, frames.field, functools.partial(_stored, bundle, names[0], loaded)
+    )
     keywords = _keywords(bundle, names[0], cutting.function)
     step = cutting.function if isinstance(cutting.function, Step) else Step()
     by_row, fixed = not step._reads_mask(), not step._knows_fixed_mask
@@ -100,20 +102,23 @@ def _is_applied(mask: Column, frames: Column) -> bool:
     return frames.field.mask_bits == 0 or (fits(mask, frames) and mask.field.mask_bits != 0)
 
 
-def _bound(function: Function, frames: Column, stored: Stored) -> tuple[Cutting, Region]:
+def _bound(function: Function, field: Field, stored: Stored) -> tuple[Cutting, Region]:
     """The function as it is to run, and where the frames lie in the field that it knows.
 
     A step with tables for whole frames refuses frames that `roi` has cut. If it acts on pixels,
     it is bound to the uncut frames instead, and asked for the region.
     """
-    field = frames.field
     if not isinstance(function, Step):
         return Cutting.of(function, field), whole(field.shape)
+    acts_on_pixels = Cutting.of(function, field).acts_on == "pixel"
+    uncut, region = (position_in_detector(field) if acts_on_pixels else None) or (field, ())
+    if function._has_constants and uncut is not field and uncut.shape == field.shape:
+        # Whole frames that were flipped fit the constants by their shape, but not by their pixels.
+        return Cutting.of(function.bind(uncut, stored), uncut), region
     try:
         return Cutting.of(function.bind(field, stored), field), whole(field.shape)
     except DataError as refusal:
-        uncut, region = frames.cut_from() or (field, ())
-        if uncut.shape == field.shape or Cutting.of(function, field).acts_on != "pixel":
+        if uncut.shape == field.shape:
             raise
         try:
             return Cutting.of(function.bind(uncut, stored), uncut), region
@@ -168,7 +173,7 @@ def _outputs_of_no_rows(call: FrameCall) -> Outputs:
     if isinstance(frames, ValidValues) and frames.field.dtype.kind not in "fc":
         # The loops that take masked rows are compiled too, for workers to inherit.
         call.call(cutting.function, empty | {call.main: np.ma.asarray(empty[call.main])})
-    if call.named[call.names[0]].field.shape == cutting.field.shape:
+    if call.region == whole(cutting.field.shape):
         return _described(results, call.field, cutting.function)
     outputs = _described(results, cutting.field, cutting.function)
     return {name: _cut_output(cutting, field, call.region) for name, field in outputs.items()}

@@ -146,13 +146,6 @@ class _Chained(Combined):
         columns = [column and narrow_shared(column, region) for column in self.columns]
         return _Chained(columns, self.parts, self.name)
 
-    def cut_from(self) -> tuple[Field, Region] | None:
-        first, *others = (column.cut_from() for column in self.inputs)
-        if first is None:
-            return None
-        alike = (own and (own[0].shape, own[1]) == (first[0].shape, first[1]) for own in others)
-        return first if all(alike) else None
-
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         requests, field = self._requests(selection), self.field
         kinds = {(each.shape, each.dtype, each.framed) for each in (c.field for c in self.inputs)}

@@ -62,9 +62,6 @@ class Rearranged(Combined):
     def narrow(self, region: Region) -> Column:
         return Rearranged(narrow_shared(self.inputs[0], region), self.inputs[1])
 
-    def cut_from(self) -> tuple[Field, Region] | None:
-        return self.inputs[0].cut_from()
-
     def with_inputs(self, inputs: list[Column]) -> Column:
         return Rearranged(*inputs)
 

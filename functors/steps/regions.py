@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ..columns.field import Field, Region, whole
+from ..columns.field import Field, Region, as_slice, whole
 from ..runtime.arrays import Array
 from ..runtime.workspace import current
 from .step import Step
@@ -118,7 +118,7 @@ class Cutting:
 def _as_slice(part: int | range) -> slice:
     if isinstance(part, int):
         return slice(part, part + 1)
-    return slice(part.start, part.stop, None if part.step == 1 else part.step)
+    return slice(part.start, part.stop) if part.step == 1 else as_slice(part)
 
 
 def _overrides_built_in(step: Step) -> bool:

@@ -55,6 +55,7 @@ class Step(Recorded):
     sweep: str | None = None
     acts_on: Literal["frame", "module", "pixel"] = "frame"
     adds_up: bool = False
+    _has_constants = False  # Whether its tables describe the frames as they were recorded.
     _knows_fixed_mask = False  # Whether it leaves out `Field.bad_pixels` itself.
 
     def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:

@@ -76,12 +76,7 @@ class Marks:
         first, *others = self.stored_masks
         if mask is None:
             if not frames:  # This is the call on no rows, which comes before any work.
-                warnings.warn(
-                    f"The geometry names the mask {first.location} of the data files, but the "
-                    "source has no field mask. Open that dataset under this name too, or pass "
-                    "mask_bits=0.",
-                    stacklevel=users_stacklevel(),
-                )
+                warnings.warn(first.lacking, stacklevel=users_stacklevel())
             return None
         if others:
             raise tm.DataError(

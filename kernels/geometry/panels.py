@@ -96,6 +96,14 @@ class StoredMask:
     good_bits: int
     bad_bits: int
 
+    @property
+    def lacking(self) -> str:
+        """What to tell a user whose frames came without it."""
+        return (
+            f"The geometry names the mask {self.location} of the data files, but the source has "
+            "no field mask. Open that dataset under this name too, or pass mask_bits=0."
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Panels:

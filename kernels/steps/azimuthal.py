@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.bundle import Bundle
+from ...functors.columns.column import walk
 from ...functors.runtime.public import suggests_options
 from ..geometry.files import library
 from ..geometry.marks import Marks
@@ -169,6 +171,17 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         self.polarization_factor = polarization_factor
         self.solid_angle = solid_angle
         self.split = split
+
+    def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Self, Bundle]:
+        """Refuse frames of files without the mask that the geometry names in those files."""
+        frames = bundle.columns[name]
+        lacks_mask = self.mask_bits is None and bundle.sibling(name, "mask") is None
+        if lacks_mask and self.geometry is not None and frames.field.mask_bits != 0:
+            panels = self.geometry.panels
+            is_stored = frames.field.detector is None and any(c.files() for c in walk([frames]))
+            if is_stored and panels is not None and panels.stored_masks:
+                raise tm.DataError(panels.stored_masks[0].lacking)
+        return self, bundle
 
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)

@@ -201,9 +201,10 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
         if is_of_whole_frames and (recorded := recorded_places(field)) is not None:
             shape, places = recorded
             modules = () if field.modules is None else field.shape[:1]
-            if self.mask.shape in (shape, modules + shape):  # It is cut as `roi` has cut them.
-                flat = self.mask.reshape(*self.mask.shape[: -len(shape)], -1)
-                return np.broadcast_to(flat[..., places], field.shape)
+            for image in (shape, shape[-2:]):  # Raw frames had planes too.
+                if self.mask.shape in (image, modules + image):  # It is cut as they were.
+                    flat = self.mask.reshape(*self.mask.shape[: -len(image)], -1)
+                    return np.broadcast_to(flat[..., places % flat.shape[-1]], field.shape)
         return spread(self.mask, field, f"The mask of {type(self).__name__}")
 
     def fixed_flags(self, region: Region) -> Flags:

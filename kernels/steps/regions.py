@@ -163,6 +163,15 @@ class RoiSums(SummingStep[_Spans, _Spans]):
         if isinstance(self.regions, Mapping) and not self.regions:
             raise ValueError("RoiSums needs at least one region.")
 
+    @property
+    def revision(self) -> int:
+        """A region without a good pixel once gave 0, as where its only module was absent."""
+        if self._binding is None:
+            return 0
+        good, modules = ~self.fixed(self.pixels).reshape(-1), len(self.pixels.modules or [0])
+        regions = (pixels[good[pixels]] for pixels in self.members(self.pixels)[1])
+        return int(any(len(np.unique(each * modules // good.size)) < modules for each in regions))
+
     def members(self, field: tm.Field) -> tuple[Array, list[Array]]:
         """The regions' names, and the flat pixels of each."""
         if not isinstance(self.regions, Mapping):

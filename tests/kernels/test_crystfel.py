@@ -215,6 +215,10 @@ def test_the_bits_of_a_mask_in_the_data():
     check_left_out(text, SPOTS | other, mask=mask[None].astype("u2"))
     with pytest.warns(UserWarning, match="/entry/mask"):
         check_left_out(text, SPOTS & False)
+    with h5py.File("frames.h5", "w") as file:
+        file["data"] = SPOTS[None] * 1
+    with pytest.raises(tm.DataError, match="/entry/mask"):
+        tm.hdf5("frames.h5", "data").apply_frames(kernels.Azimuthal("a.geom", 1))
 
     source = tm.trains({"data": np.where(SPOTS, 1000, 1)[None], "mask": mask[None]})
     cleaned = source.apply_frames(kernels.Mask(mask_bits=0, mask=np.zeros(SHAPE)))

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from ...columns.column import Column, Selection, Values
-from ...columns.field import Field, Region, narrowed, whole
+from ...columns.field import Field, Region, narrowed
 from ...columns.program import Buffer, Program
 from ...columns.stored import Stored, emit_read
 from ...runtime.arrays import Array, is_masked
@@ -94,13 +94,6 @@ class Modules(Column):
             parts, within = tuple(parts[place] for place in places), region[1:]
         narrow = [part.narrow(within) for part in parts]
         return Modules(narrowed(self.field, region), self.counts, narrow, self.blank)
-
-    def cut_from(self) -> tuple[Field, Region]:
-        module, region = self.inputs[0].cut_from()
-        modules = () if self.field.modules is None else self.field.shape[:1]
-        shape = modules + module.shape
-        field = dataclasses.replace(self.field, shape=shape, coords={}, crops=module.crops)
-        return field, whole(modules) + region
 
     def take(self, positions: Array) -> Modules:
         parts = [part.take(positions) for part in self.inputs]

@@ -182,6 +182,40 @@ def test_a_mask_of_whole_frames_fits_after_roi():
     np.testing.assert_array_equal(sums[:, 0], np.nansum(without(FIXED)[..., 1:4], axis=(1, 2)))
 
 
+@pytest.mark.parametrize("way", ["as cut", "cached", "written"])
+@pytest.mark.parametrize(
+    "index", [np.s_[::-1], np.s_[1:3, ::-2], np.s_[2:3, 1:], np.s_[[0, 2], 1:4]], ids=str
+)
+def test_constants_fit_the_pixels_wherever_they_went(tmp_path, index, way):
+    offset = np.random.default_rng(0).integers(50, size=(4, 6))
+    source = tm.hdf5(nexus(tmp_path / "a.h5", {"pixel_mask": FIXED}), "entry/data/data").roi(index)
+    if way == "cached":
+        source = source.cache(tmp_path / "cache")
+    if way == "written":
+        reduced(tm.Write(tmp_path / "b.h5"), source)
+        source = tm.hdf5(tmp_path / "b.h5")
+    corrected = source.apply_frames(kernels.Correct(kernels.Constants(offset[None, None])))
+    expected = (without(FIXED) - offset)[:, *np.index_exp[index]]
+    np.testing.assert_array_equal(rows_of(corrected), expected)
+    np.testing.assert_array_equal(rows_of(corrected.roi(np.s_[:1, 1:])), expected[:, :1, 1:])
+
+
+def test_darks_of_flipped_frames_fit_flipped_frames():
+    dark = tm.trains(np.tile(FRAMES[:2], (40, 1, 1)).astype("u2")).roi(np.s_[::-1])
+    constants = kernels.darks(dark, backend="serial")
+    corrected = dark.apply_frames(kernels.Correct(constants, mask_bits=0))
+    assert (np.abs(rows_of(corrected)) == 12).all()
+
+
+def test_compressed_masks_that_repeat_are_read_as_stored(tmp_path):
+    masks = np.zeros((8, 512, 512), "u4")
+    masks[:, 5, 5], masks[3, 7, 7], masks[4:6, 7, 8] = 1, 2, 2
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        options = {"chunks": (1, 512, 512), "compression": "gzip", "shuffle": True}
+        file.create_dataset("masks", data=masks, **options)
+    np.testing.assert_array_equal(rows_of(tm.hdf5(tmp_path / "a.h5", "masks")), masks)
+
+
 def test_a_choice_that_leaves_no_frame_is_refused():
     source = tm.trains(FRAMES, rows_per_train=3)
     with pytest.raises(tm.DataError, match="leaves no frame"):

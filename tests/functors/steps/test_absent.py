@@ -31,7 +31,9 @@ def gappy(request, tmp_path_factory):
     truth = tm.testing.write_run(
         folder, kind=request.param, modules=2, module_shape=(8, 4), gaps=True
     )
-    return truth, tm.trains(AGIPD1M(extra_data.RunDirectory(str(folder), parallelize=False)))
+    return truth, tm.trains(
+        AGIPD1M(extra_data.RunDirectory(str(folder), parallelize=False)), mask_bits=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def run(request, tmp_path_factory):
     cells = np.fmax.reduce(detector["image.cellId"].ndarray(fill_value=np.nan, astype=float))
     corrected = frames - OFFSET[cells.ravel().astype(int) % CELLS]
     part = (corrected > 1).sum(axis=(1, 2, 3)) / (corrected == corrected).sum(axis=(1, 2, 3))
-    return tm.trains(detector), corrected, part
+    return tm.trains(detector, mask_bits=0), corrected, part
 
 
 @pytest.fixture(autouse=True)

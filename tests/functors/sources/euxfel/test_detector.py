@@ -134,7 +134,7 @@ def test_scattered_rows_of_a_tile_read_only_its_modules(any_run, place):
 
 def test_an_absent_module_is_counted_rightly(any_run):
     truth, detector = any_run
-    result = tm.reduce({"s": tm.Sum(by="cellId")}, detector, workers=2)["s"]
+    result = tm.reduce({"s": tm.Sum(by="cellId")}, tm.trains(detector, mask_bits=0), workers=2)["s"]
     data, cells = expected(detector[truth.key]), stacked(detector, "cellId")
     assert result["module"].values.tolist() == [1, 2, 5]
     for cell in range(3):

@@ -129,7 +129,7 @@ def test_a_source_gives_the_keys_that_each_train_has(gappy):
 
 def test_an_image_key_brings_hidden_labels(gappy):
     source = tm.trains(open_run(gappy.folder)[gappy.sources[0], "image.data"])
-    assert list(source.fields) == ["data", "cellId", "pulseId", "gain"]
+    assert list(source.fields) == ["data", "cellId", "pulseId", "gain", "mask"]
     assert [len(data) for _, _, data in source[:4].pulses([4, 8])] == [2, 2]
     counts = tm.reduce({"n": tm.Sum(by="cellId")}, source)["n"]["count"]
     frames = gappy.frames[gappy.present[:, 0]]
