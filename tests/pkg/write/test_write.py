@@ -243,7 +243,7 @@ def test_a_detector_keeps_its_pulses_and_modules(tmp_path, path):
     detector = extra_data.components.AGIPD1M(extra_data.RunDirectory(tmp_path / "run"))
     tm.reduce({"out": in_parts(path)}, detector)
     found = read(path)
-    np.testing.assert_array_equal(found["data"], detector["image.data"].ndarray().swapaxes(0, 1))
+    np.testing.assert_array_equal(found["data"], detector.masked_data().ndarray().swapaxes(0, 1))
     assert found["pulseId"].tolist() == detector["image.pulseId"].ndarray()[0].ravel().tolist()
     assert tm.hdf5(path).fields["data"].modules == (2, 5)
 
