@@ -1,9 +1,10 @@
 """Figures that are no race against a peer. Each check yields (what, measured, target)."""
 
-from . import clusters, engine, follow, joins, loops, memory, true_size, ways
+from . import clusters, engine, follow, joins, loops, memory, peaks, true_size, ways
 
 CHECKS = {
     "ways": ways.checks,
+    "peaks": peaks.checks,
     "start": engine.start,
     "faults": engine.faults,
     "scaling": engine.scaling,

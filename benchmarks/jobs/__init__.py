@@ -1,6 +1,6 @@
 """The jobs that trainmap and its peers all run."""
 
-from . import composed, formats, frames, raw, whole_detector
+from . import composed, events, formats, frames, raw, whole_detector
 
 JOBS = {
     "chain": whole_detector.Chain,
@@ -12,6 +12,8 @@ JOBS = {
     "map": composed.MapKernel,
     "proc": composed.CorrectedFiles,
     "counts": composed.CountedFiles,
+    "photon-list": events.PhotonList,
+    "xpcs": events.Xpcs,
     "profiles": whole_detector.Profiles,
     "sixteen": whole_detector.MeanStd,
     "meanstd": raw.MeanStd,

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.field import as_index, position_in_detector
 from ...functors.runtime.public import suggests_options
 from ..constants.constants import BadPixel, Constants
 from ..constants.layout import STAGES, Layout
@@ -110,6 +111,13 @@ def darks(
         thresholds = _thresholds(found["level"], found["level_noise"], mask)
     if "code" in found:
         _check_codes(found["code"], first.layout, mask)
+
+    # Constants of whole frames describe them as they were recorded, also if these were flipped.
+    uncut, region = position_in_detector(first.pixels) or (None, ())
+    if uncut is not None and uncut.shape == first.pixels.shape:
+        back = (..., *as_index(region))
+        offset, noise, mask = offset[back], noise[back], mask[back]
+        thresholds = None if thresholds is None else thresholds[back]
 
     is_unknown = layout is None and first.layout == Layout()
     return Constants(

@@ -121,6 +121,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
     """
 
     acts_on = "pixel"
+    _has_constants = True
     _merges_stages = False
     _bits_of_source: int | None = None
 

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..functors.columns.field import recorded_places
 from ..functors.events.stored import GROUP
 from ..functors.runtime.arrays import Array
-from ..functors.sources.written import FORMAT, MASKS, VERSION
+from ..functors.sources.written import FORMAT, MASKS, PIXEL_PLACES, VERSION
 from ..reducers.base import Arrays
 from .parts import FRAME_LIST, ROWS, Parts
 from .table import GrowingDatasets, file_dtype, storable
@@ -77,6 +78,9 @@ def label(
             attrs["overflows"] = 1
         if field.mask_bits or field.stored_dtype is not None:  # The bits were chosen.
             attrs["mask_bits"] = field.mask_bits
+        if field.crops and field.shape and (recorded := recorded_places(field)) is not None:
+            places = root.create_dataset(PIXEL_PLACES + name, data=recorded[1])
+            places.attrs["recorded_shape"] = recorded[0]
     first = next(iter(fields))
     root.attrs.update(
         provenance,

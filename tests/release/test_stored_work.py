@@ -265,7 +265,7 @@ def test_a_checkpoint_resumes_under_another_release_number(sample, another_relea
         assert json.loads(dataset.attrs["versions"])["trainmap"] == another_release
 
 
-@cases(["agipd", "apply", "correct"])
+@cases(["agipd", "apply", "correct"], keep=is_cached)
 def test_a_cache_replays_under_another_release_number(sample, another_release):
     sample.replay("whole")
 
