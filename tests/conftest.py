@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup():
+    """Hide what outlives a test from the garbage collector.
+
+    pyFAI and our checks for leaks collect garbage many times in a test, and each search through
+    all the libraries and collected tests would take half a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -148,6 +148,7 @@ class Chunk:
             raise IndexError(f"Records {start} to {stop} lie outside a chunk of {len(self)}.")
         self._put(start, rows)
 
+    @suggests_options()
     def save(self, folder: PathLike, *, overwrite: bool = False) -> Path:
         """Commit the records as a compressed file.
 

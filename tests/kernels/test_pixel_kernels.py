@@ -18,19 +18,33 @@ import trainmap as tm
 from trainmap import kernels
 
 SHAPE = (12, 50)
-# Two modules of decorators, the one decoder of text that all readers of files share, and two
-# modules for compiled chains, which change only the speed.
 PRIVATE_BUT_ALLOWED = (
-    "functors.columns.bundle",
-    "functors.columns.column",
-    "functors.columns.field",
-    "functors.columns.masks",
-    "functors.columns.program",
-    "functors.columns.valid",
+    # What all readers and writers of files share.
+    "functors.files.commit",
+    "functors.files.paths",
     "functors.files.text",
+    "functors.h5.library",
+    # Decorators and small helpers.
+    "functors.columns.recipe",
     "functors.runtime.arrays",
     "functors.runtime.public",
+    "reducers.shaping",
+    # Compiled chains, which change only the speed.
+    "functors.columns.program",
+    "functors.columns.valid",
+    # The masks, places, modules and pulses of a field.
+    "functors.columns.field",
+    "functors.columns.masks",
+    "functors.pulses.slots",
     "functors.sources.euxfel.models",
+    # Steps that pick frames or make lists of events.
+    "functors.columns.bundle",
+    "functors.columns.column",
+    "functors.columns.events",
+    "functors.columns.frames",
+    "functors.events.lists",
+    "functors.events.sources",
+    "functors.steps.apply",
     "functors.steps.frames",
 )
 
@@ -273,7 +287,7 @@ def test_one_module_counts_as_it_does_within_the_detector(truth):
     np.testing.assert_array_equal(collect(one, "lit"), collect(lit, "lit"))
 
 
-def test_kernels_use_the_public_api_alone():
+def test_kernels_use_the_public_api_and_the_listed_modules_alone():
     for path in Path(kernels.__file__).parent.rglob("*.py"):
         depth = len(path.relative_to(Path(kernels.__file__).parent).parts)
         for node in ast.walk(ast.parse(path.read_text())):

@@ -27,6 +27,9 @@ def admitted(scheduler_file):
                 found.append(scheme)
         except OSError:
             pass
+        except ValueError as error:  # A scheduler without TLS spoke before the client could.
+            if "cannot convert to SSL" not in str(error):
+                raise
     return found
 
 

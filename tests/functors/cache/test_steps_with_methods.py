@@ -48,10 +48,25 @@ METHODS = {
     "with_places": lambda source: source.with_places(),
 }
 
+
+def first_frames(source):
+    """An event for the first frame of each train, with a number from the step's result."""
+    [field, *_] = [name for name in source.fields if name not in ("pulseId", "delay", "i0")]
+
+    def first(rows):
+        frame = np.flatnonzero(rows["pulseId"] == 0)
+        values = rows[field].reshape(len(rows[field]), -1)
+        return {"frame": frame, "value": values[frame, -1]}
+
+    return source.events(first, field=[field, "pulseId"])
+
+
 # These change what a row is, or give no functor, so they only follow a step. Each gives a count.
 AFTER_A_STEP = {
     "batch": (lambda source: len(list(source.batch(2))), 2),
     "clip": (lambda source: len(list(source.clip(2))), 4),
+    "events": (lambda source: len(list(first_frames(source))), 4),
+    "per_frame": (lambda source: collected(first_frames(source).per_frame())["count"].sum(), 4),
     "peek": (lambda source: source.peek(2).count("train "), 2),
     "prefetch": (lambda source: len(list(source.prefetch(1))), 4),
     "recorded_frames": (lambda source: source.recorded_frames().counts.sum(), 12),

@@ -19,8 +19,12 @@ from trainmap.functors.columns.source import MOST_STEPS
 from trainmap.workers.parcel import Parcel
 
 
+def packed(kernel):
+    return Shipment.of(KernelJob(ids=np.arange(1), sizes=[1], kernel=kernel, watch_writes=True))
+
+
 def shipped(kernel):
-    shipment = Shipment.of(KernelJob(ids=np.arange(1), sizes=[1], kernel=kernel))
+    shipment = packed(kernel)
     copied = Parcel([buffer.copy() for buffer in Parcel.of(shipment).buffers])
     return copied.open().open()[0].kernel
 
@@ -101,7 +105,7 @@ def test_a_mapped_file_travels_by_its_name(tmp_path):
     np.save(tmp_path / "values.npy", values)
     part = np.load(tmp_path / "values.npy", mmap_mode="r")[900:10:-1, 3:].T
     assert (shipped(lambda: part)() == values[900:10:-1, 3:].T).all()
-    shipment = Shipment.of(KernelJob(ids=np.arange(1), sizes=[1], kernel=lambda: part))
+    shipment = packed(lambda: part)
     assert sum(map(len, shipment.parcel.buffers)) < values.nbytes / 10
 
 
@@ -110,7 +114,7 @@ def test_a_module_that_a_node_lacks_is_explained(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path)
         kernel = importlib.import_module("only_here").kernel
-        shipment = Shipment.of(KernelJob(ids=np.arange(1), sizes=[1], kernel=kernel))
+        shipment = packed(kernel)
     del importlib.sys.modules["only_here"]
     with pytest.raises(ModuleNotFoundError, match="cannot load the job"):
         shipment.open()

@@ -229,7 +229,8 @@ def test_a_mask_in_any_format(cli, name):
     words = ["reduce", "a.h5", "--count", "--mask", name, "--backend", "serial"]
     found = cli(*words, "--json").json["result"]["count"]["count"]["values"]
     assert found == [[5, 0, 5], [5, 5, 0]]
-    cli(*words, "-o", name.partition(":")[0], "--force", ok=False).refused(1, "is an input")
+    refusal = (2, "cannot be saved as .npy") if name == "m.npy" else (1, "is an input")
+    cli(*words, "-o", name.partition(":")[0], "--force", ok=False).refused(*refusal)
 
 
 def test_the_mean_frame_leaves_out_what_the_file_calls_bad(cli):

@@ -1,6 +1,7 @@
 """Chains of steps that run on one module's frames at a time, against NumPy."""
 
 import copy
+import threading
 
 import extra_data
 import numpy as np
@@ -13,7 +14,16 @@ from trainmap import kernels
 
 MODULES, CELLS, SHAPE = [0, 3, 7], 16, (16, 16)
 OFFSET = np.random.default_rng(0).normal(0, 1, (CELLS, len(MODULES), *SHAPE)).astype(np.float32)
-SEEN = []
+
+
+class Seen(threading.local):
+    """What the steps were given. A worker may change its own, where a plain list is refused."""
+
+    def __init__(self):
+        self.rows = []
+
+
+seen = Seen()
 
 
 class Subtract(tm.Step):
@@ -28,7 +38,7 @@ class Subtract(tm.Step):
         return cut
 
     def __call__(self, data, cellId):
-        SEEN.extend([data.shape[1:]] * len(data))
+        seen.rows.extend([data.shape[1:]] * len(data))
         self.tally("pixels", data.size)
         return data - self.offset[cellId.ravel() % CELLS]
 
@@ -58,7 +68,7 @@ def run(request, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def nothing_seen():
-    SEEN.clear()
+    seen.rows.clear()
 
 
 JOB = {"part": tm.Collect("part"), "image": tm.Sum()}
@@ -78,7 +88,7 @@ def test_a_chain_runs_once_on_each_module(run, strategy):
     assert set(tuned.strategies(JOB, source).values()) == {strategy}
     result = tuned.reduce(JOB, source, backend="serial")
     assert_right(result, corrected, part)
-    assert [(1, *SHAPE)] * (len(MODULES) * len(corrected)) == SEEN
+    assert [(1, *SHAPE)] * (len(MODULES) * len(corrected)) == seen.rows
     assert result.report.counted == {"pixels": corrected.size}
     for backend, workers in [("processes", 3), ("threads", 2)]:
         other = tuned.reduce(JOB, source, backend=backend, workers=workers)
@@ -102,13 +112,13 @@ def test_joins_selections_and_concatenations_after_the_steps(run):
     tuned = Tuned(block_bytes=16 << 10, ranges=3)
     both = tuned.reduce(JOB, tm.concat([steps[:7], steps[7:]]), backend="serial")
     assert_right(both, corrected, part)
-    SEEN.clear()
+    seen.rows.clear()
     joined = tm.trains(
         {"det": steps.frames(np.s_[::2]), "ids": source.with_ids().select("train_id")}
     )
     job = {"part": tm.Collect("det.part"), "image": tm.Sum("det")}
     assert_right(tuned.reduce(job, joined, backend="serial"), corrected[::2], part[::2])
-    assert set(SEEN) == {(1, *SHAPE)}
+    assert set(seen.rows) == {(1, *SHAPE)}
 
 
 def test_iterating_gives_the_bits_of_reducing(run):
@@ -141,7 +151,7 @@ def test_a_median_by_region_computes_each_pixel_once(run):
 def test_a_subclass_of_a_built_in_step_gets_whole_frames(run):
     class Noting(kernels.LitPixels):
         def __call__(self, data, **beside):
-            SEEN.extend([data.shape[1:]] * len(data))
+            seen.rows.extend([data.shape[1:]] * len(data))
             return super().__call__(data, **beside)
 
     class Declaring(Noting):
@@ -151,7 +161,7 @@ def test_a_subclass_of_a_built_in_step_gets_whole_frames(run):
     job = {"lit": tm.Collect("lit")}
     expected = tm.reduce(job, source.apply_frames(kernels.LitPixels(0.5)), backend="serial")
     found = tm.reduce(job, source.apply_frames(Noting(0.5)), backend="serial")
-    assert set(SEEN) == {(len(MODULES), *SHAPE)} and found["lit"].equals(expected["lit"])
+    assert set(seen.rows) == {(len(MODULES), *SHAPE)} and found["lit"].equals(expected["lit"])
     found = tm.reduce(job, source.apply_frames(Declaring(0.5)), backend="serial")
     assert found["lit"].equals(expected["lit"])
 
@@ -190,7 +200,7 @@ def test_rows_that_a_stored_where_excludes_are_not_read():
 
     class Noting(tm.Step):
         def __call__(self, data):
-            SEEN.extend(data[:, 0, 0])
+            seen.rows.extend(data[:, 0, 0])
             return data
 
     source = source.apply_frames(Noting())
@@ -198,7 +208,7 @@ def test_rows_that_a_stored_where_excludes_are_not_read():
     result = tm.reduce(job, source, backend="serial")
     np.testing.assert_allclose(result["hit"]["sum"], frames[::7].sum(axis=0), atol=1e-12)
     np.testing.assert_array_equal(result["odd"]["value"], frames[1::14])
-    assert sorted(SEEN) == sorted([*frames[::7, 0, 0], *frames[1::14, 0, 0], frames[3, 0, 0]])
+    assert sorted(seen.rows) == sorted([*frames[::7, 0, 0], *frames[1::14, 0, 0], frames[3, 0, 0]])
     assert result.report.unlabelled == {"hit": 1} and result.report.bytes_read < frames.nbytes / 3
 
 

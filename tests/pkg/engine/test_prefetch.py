@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import h5py
@@ -140,17 +141,18 @@ def test_the_loop_keeps_its_blas_threads():
 
 
 def test_a_loop_goes_on_after_other_calls_have_forked():
-    held = [iter(tm.trains(range(2000)).prefetch(2))]
-    next(held[0])
+    held = threading.local()  # A worker may change this.
+    held.loop = iter(tm.trains(range(2000)).prefetch(2))
+    next(held.loop)
     workers = set(psutil.Process().children())
 
     def forget(index, train_id, data):
-        held.clear()
+        del held.loop
         gc.collect()
 
     tm.map(forget, range(1), workers=1)
     assert all(worker.status() != psutil.STATUS_ZOMBIE for worker in workers)
-    assert [data for _, _, data in held.pop()] == list(range(1, 2000))
+    assert [data for _, _, data in held.loop] == list(range(1, 2000))
 
 
 def test_a_program_ends_with_a_loop_half_done():

@@ -359,8 +359,8 @@ def test_two_writers_of_one_path_are_refused(path):
     assert not os.listdir(path.parent)
 
 
-def leave_halfway(path, write=in_parts):
-    options = {"checkpoint": path.with_name("ckpt"), "workers": 2}
+def leave_halfway(path, write=in_parts, **options):
+    options = {"checkpoint": path.with_name("ckpt")} | (options or {"workers": 2})
     for result in tm.watch({"out": write(path)}, frames(), every=0, **options):
         if result.coverage > 0.5:
             return options
@@ -398,7 +398,8 @@ def test_workers_of_a_cluster(path, monkeypatch):
 
 
 def test_a_short_or_missing_part_is_noticed(path):
-    options = leave_halfway(path)
+    # On several workers the first share may be late, so that the checkpoint lacks its part.
+    options = leave_halfway(path, backend="serial")
     part = files(f"{path}.parts")[0]
     contents = part.read_bytes()
     for spoil, words in (
