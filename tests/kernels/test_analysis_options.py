@@ -45,7 +45,7 @@ def test_checkpoints_and_saved_results(expected, tmp_path):
 
 def test_a_checkpoint_notices_other_constants(tmp_path):
     def run(offset):
-        step = kernels.Correct(kernels.Constants(np.full((1, 1, 4), offset)))
+        step = kernels.Correct(kernels.Constants(np.full((1, 1, 4), offset), gain=2))
         source = tm.trains(np.ones((9, 4))).apply_frames(step)
         return kernels.find_hits(source, checkpoint=tmp_path / "job", backend="serial")
 

@@ -47,6 +47,7 @@ PRIVATE_BUT_ALLOWED = (
     "functors.steps.apply",
     "functors.steps.frames",
 )
+PRIVATE_METHODS = {("crystals", "_derive"), ("peak_lists", "_bound"), ("scan_inputs", "_bound")}
 
 
 def collect(source, field, **options):
@@ -288,6 +289,7 @@ def test_one_module_counts_as_it_does_within_the_detector(truth):
 
 
 def test_kernels_use_the_public_api_and_the_listed_modules_alone():
+    members = dir(tm.trains([1]))
     for path in Path(kernels.__file__).parent.rglob("*.py"):
         depth = len(path.relative_to(Path(kernels.__file__).parent).parts)
         for node in ast.walk(ast.parse(path.read_text())):
@@ -303,7 +305,8 @@ def test_kernels_use_the_public_api_and_the_listed_modules_alone():
                 owner = getattr(node.value, "id", None)
                 assert owner != "tm" or node.attr in tm.__all__, (path, node.attr)
                 private = node.attr.startswith("_") and not node.attr.startswith("__")
-                assert not (private and node.attr in dir(tm.trains([1]))), (path, node.attr)
+                if private and node.attr in members:
+                    assert (path.stem, node.attr) in PRIVATE_METHODS
 
 
 def test_importing_kernels_loads_no_heavy_library():

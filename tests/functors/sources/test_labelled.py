@@ -118,7 +118,8 @@ def test_components_of_extra_data_s_mock_run_are_sources(tmp_path):
 def test_a_detector_s_xarray_gives_its_frames(vetoed, unstacked):
     detector = AGIPD1M(vetoed[1])
     array = detector["image.data"].xarray(unstack_pulses=unstacked, decompress_threads=1)
-    found, expected = (reduce(tm.Collect(), source) for source in (array, detector))
+    stored = tm.trains(detector, mask_bits=0)  # The array comes without the mask.
+    found, expected = (reduce(tm.Collect(), source) for source in (array, stored))
     for name in ("value", "trainId", "pulseId", "module"):
         np.testing.assert_equal(found[name].values, expected[name].values)
 
@@ -126,7 +127,8 @@ def test_a_detector_s_xarray_gives_its_frames(vetoed, unstacked):
 def test_jungfrau_s_array_gives_its_frames(tmp_path):
     truth, run = written(tmp_path, "jungfrau", trains=3, frames=2, compress=False)
     array = JUNGFRAU(run, raw=True).get_array(truth.key)
-    found, expected = (reduce(tm.Collect(), source) for source in (array, JUNGFRAU(run, raw=True)))
+    stored = tm.trains(JUNGFRAU(run, raw=True), mask_bits=0)
+    found, expected = (reduce(tm.Collect(), source) for source in (array, stored))
     for name in ("value", "trainId", "frame"):
         np.testing.assert_equal(found[name].values, expected[name].values)
 

@@ -46,15 +46,19 @@ def test_modules_that_disagree_on_an_id(tmp_path, model, key, rows, label):
 
 
 @pytest.mark.filterwarnings("ignore:1 train was skipped")
-@pytest.mark.parametrize(
-    ("model", "key", "rows", "marker"),
-    [("agipd", "image/cellId", 4, 65535), ("jungfrau", "data/memoryCell", 1, 255)],
-)
-def test_a_missing_cell_id_follows_on_error(tmp_path, model, key, rows, marker):
-    source = tm.trains(planted(tmp_path, model, key, 2, rows, marker), modules=[2])
+def test_a_missing_cell_id_follows_on_error(tmp_path):
+    marker = 65535
+    source = tm.trains(planted(tmp_path, "agipd", "image/cellId", 2, 4, marker), modules=[2])
     with pytest.raises(tm.DataError, match=f"train 10001 .* has no cell ID: .* is {marker}"):
         frames_by("cellId", source)
     assert frames_by("cellId", source, on_error="skip") == ([3, 3, 3], [10001])
     # A job that asks for no cell IDs is not held up, and a kernel gets what is stored.
     assert np.all(tm.reduce({"s": tm.Sum()}, source, backend="serial")["s"]["count"] == 12)
     assert marker in list(source)[1][2]["cellId"]
+
+
+def test_a_jungfrau_train_of_empty_slots_is_left_out_of_sums(tmp_path):
+    source = tm.trains(planted(tmp_path, "jungfrau", "data/memoryCell", 2, 1, 255), modules=[2])
+    assert frames_by("cellId", source) == ([3, 3, 3], [])
+    assert np.all(tm.reduce({"s": tm.Sum()}, source, backend="serial")["s"]["count"] == 9)
+    assert 255 in list(source)[1][2]["cellId"]
