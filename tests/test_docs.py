@@ -95,8 +95,9 @@ def test_the_first_page_leads_to_every_other():
 
 
 def test_the_reference_lists_exactly_the_public_names():
-    """The site's reference pages are made from these rows."""
-    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "api.md").read_text(), re.M)
+    """The site's reference pages are made from these names."""
+    text = (ROOT / "docs" / "api.md").read_text()
+    listed = re.findall(r"`((?:tm|kernels|testing)?\.\w+)`", text)
     public = {
         f"{prefix}.{name}": getattr(module, name)
         for prefix, module in (("tm", tm), ("kernels", tm.kernels), ("testing", tm.testing))
@@ -106,5 +107,5 @@ def test_the_reference_lists_exactly_the_public_names():
         # pasha's own methods, which every functor has so that pasha can run it.
         if not name.startswith("_") and name not in ("split", "iterate"):
             public[f".{name}"] = method
-    assert sorted(listed) == sorted(public)
+    assert set(listed) == set(public)
     assert [name for name, value in public.items() if not value.__doc__] == []

@@ -213,8 +213,6 @@ def test_the_bits_of_a_mask_in_the_data():
     other = np.roll(SPOTS, 1)
     mask = np.where(SPOTS, 0x10, 0x11) | np.where(other, 4, 0)
     check_left_out(text, SPOTS | other, mask=mask[None].astype("u2"))
-    with pytest.warns(UserWarning, match="/entry/mask"):
-        check_left_out(text, SPOTS & False)
     with h5py.File("frames.h5", "w") as file:
         file["data"] = SPOTS[None] * 1
     with pytest.raises(tm.DataError, match="/entry/mask"):

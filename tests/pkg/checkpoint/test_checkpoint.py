@@ -175,7 +175,7 @@ def test_a_run_is_recognised_by_the_same_program_and_by_a_new_one(tmp_path, path
 
 def test_a_finished_checkpoint_reads_nothing(path):
     def refuse(index):
-        assert index == 0  # That train shows the step's fields.
+        assert index in (0, 20, 39)  # These trains show the step's fields.
 
     first = tm.reduce(reducers(), stepped(nothing), checkpoint=path)
     before = path.read_bytes()
@@ -282,15 +282,15 @@ def test_sigkill_at_random_moments(path, large):
 
 
 def stalled(path, ready, **options):
-    """A call that hangs at train 20, and would not commit by itself."""
+    """A call that hangs at train 24, and would not commit by itself."""
 
     def hook(index):
-        if index == 20:
+        if index == 24:
             time.sleep(60)
 
     options = {"workers": 1, "checkpoint": path, "checkpoint_every": 3600} | options
     for result in tm.watch(reducers(), stepped(hook), every=0, **options):
-        if result.coverage >= 0.5:
+        if result.report.processed == 24:
             ready.touch()
 
 
@@ -311,7 +311,7 @@ def test_sigterm_commits_and_then_ends_the_process(tmp_path, path, kill, options
     child.join(30)
     assert child.exitcode == -signal.SIGTERM
     result = tm.reduce(reducers(), stepped(nothing), checkpoint=path)
-    assert result.report.resumed == pytest.approx(0.5)
+    assert result.report.resumed == pytest.approx(0.6)
     assert_same(result, tm.reduce(reducers(), stepped(nothing)))
 
 

@@ -57,7 +57,7 @@ def test_small_and_large_rows_of_a_detector_stay_with_their_trains(tuned, tmp_pa
     detector = AGIPD1M(extra_data.RunDirectory(tmp_path, parallelize=False))
     frames = detector["image.data"].ndarray(fill_value=np.nan).swapaxes(0, 1)
     cells = np.fmax.reduce(detector["image.cellId"].ndarray(fill_value=np.nan, astype=float))
-    source = tm.trains(detector).apply_frames(kernels.LitPixels(0.1, mask_bits=0))
+    source = tm.trains(detector, mask_bits=0).apply_frames(kernels.LitPixels(0.1))
     reducers = {"lit": tm.Collect("lit"), "total": tm.Sum(by="cellId")}
     result = tuned.reduce(reducers, source, workers=2)
     lit = result["lit"]["value"]

@@ -58,7 +58,7 @@ def test_every_kind_of_reducer_ends_as_reduce_does_and_reads_each_train_once(tmp
     assert (last.report.bytes_read, last.report.replays) == (expected.report.bytes_read, [])
     # The first result is still that of its four trains, before cells 1 and 2 appeared.
     assert first["noise"]["cellId"].values.tolist() == [0]
-    assert (first["sum"]["count"] == 4).all()
+    np.testing.assert_array_equal(first["sum"]["count"], 4 * ~run.truth.bad)
 
 
 @pytest.mark.parametrize("join", ["inner", "outer"])
@@ -145,7 +145,7 @@ def test_a_file_that_changes_after_it_was_read_is_read_again(run):
         file[f"INSTRUMENT/{run.truth.sources[0]}/image/data"][0] += 100
     *_, last = results
     assert_same(last, run.reduce(SUM, AGIPD1M))
-    np.testing.assert_allclose((last["sum"]["sum"] - before)[0], 100, rtol=1e-5)
+    np.testing.assert_allclose((last["sum"]["sum"] - before)[0], 100 * ~run.truth.bad[0], rtol=1e-5)
 
 
 def test_a_file_that_is_still_unreadable_at_the_end_follows_on_error(run):
@@ -368,7 +368,7 @@ def test_a_backlog_gives_results_on_the_way(run):
 def test_trains_that_fail_follow_on_error_in_any_update(tmp_path):
     run = Arriving(tmp_path, detector="jungfrau")
     with h5py.File(run.named("JNGFR02-S00002")[0], "r+") as file:
-        file[f"INSTRUMENT/{run.truth.sources[1]}/data/memoryCell"][:] = 255
+        file[f"INSTRUMENT/{run.truth.sources[1]}/data/memoryCell"][:] = 9
     reducers = {"sum": tm.Sum(by="cellId")}
     with pytest.warns(RuntimeWarning, match="4 trains were skipped"):
         *_, last = in_four_parts(run, reducers, source=JUNGFRAU, on_error="skip")
