@@ -85,10 +85,11 @@ class Feed:
                 others |= {key: hit_index_of(bundle, field)} if is_event(bundle, field) else {}
             elif found is not None and has_same_rows(values, bundle.columns[found], bundle.ids):
                 others[key] = bundle.columns[found]
+        lead = bundle.column(field)
         for key, grouping in reducer._labels_beside.items():
-            others[key] = labels_for(grouping, bundle, values)[0].column
+            others[key] = labels_for(grouping, bundle, lead)[0].column
         reducer = reducer.bind(values.field, {key: other.field for key, other in others.items()})
-        labels = tuple(labels_for(reducer.by, bundle, values))
+        labels = tuple(labels_for(reducer.by, bundle, lead))
         frames = frame_numbers_of(bundle, field)
         behind = None
         if FRAMES in reducer.wants and is_event(bundle, field):

@@ -49,7 +49,7 @@ class Labels:
 
 class Grouping:
     def labels(self, bundle: Bundle, lead: Column) -> Labels:
-        """The labels for the rows of `lead`."""
+        """The labels for the rows of `lead`, which must be one of the bundle's own columns."""
         raise NotImplementedError
 
 

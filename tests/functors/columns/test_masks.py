@@ -377,3 +377,13 @@ def test_a_join_by_pulse_leaves_out_bad_pixels_padding_and_vetoes(planted):
         i0 = truth.i0[at, truth.kept[at]] * truth.xgm_present[at]
         expected = expected + np.nansum(frames * i0[:, None, None, None], axis=0)
     np.testing.assert_allclose(total, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("pulse_ids", [None, [0, 4, 8, 12]])
+def test_a_pattern_follows_the_pulse_ids_of_masked_frames(tmp_path, pulse_ids):
+    truth = tm.testing.write_run(tmp_path, module_shape=(4, 4), trains=16, vetoes=0.4)
+    source = tm.trains(AGIPD1M(RunDirectory(tmp_path, parallelize=False)))
+    job = {"n": tm.Count(by=tm.Pattern(["on", "off"], pulse_ids=pulse_ids))}
+    count = tm.reduce(job, source, backend="serial")["n"]["count"].sel(pattern="on")
+    good = truth.masks(truth.train_ids[0])[0] == 0
+    np.testing.assert_array_equal(count, (truth.kept & truth.pumped).sum() * good)

@@ -71,6 +71,7 @@ def test_info_on_plain_files(cli):
 
 def test_reducers_on_a_run(cli, corrected):
     words = "--sum --mean --median --min --max --count --quantile 0.25 --histogram=-1:9:5"
+    words += " --mask-bits 0"
     cli("reduce", corrected.folder, *words.split(), "--modules", 1, "--by", "cellId", "-o", "r.h5")
     result, (frames, cells) = tm.load("r.h5"), frames_of(corrected, 1)
     own = frames[cells == 2].astype(float)

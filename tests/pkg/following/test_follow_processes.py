@@ -106,4 +106,5 @@ def test_the_example_plays_both_sides():
     names = runpy.run_path(str(example), run_name="__main__")
     truth, result = names["truth"], names["result"]
     np.testing.assert_equal(result["lit"]["trainId"].values, truth.train_ids.repeat(4))
-    np.testing.assert_array_equal(result["image"]["count"], 4 * 32 * ~truth.bad)
+    good = truth.masks(truth.train_ids[0])[0] == 0
+    np.testing.assert_array_equal(result["image"]["count"], 4 * 32 * good)

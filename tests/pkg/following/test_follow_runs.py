@@ -58,7 +58,7 @@ def test_every_kind_of_reducer_ends_as_reduce_does_and_reads_each_train_once(tmp
     assert (last.report.bytes_read, last.report.replays) == (expected.report.bytes_read, [])
     # The first result is still that of its four trains, before cells 1 and 2 appeared.
     assert first["noise"]["cellId"].values.tolist() == [0]
-    np.testing.assert_array_equal(first["sum"]["count"], 4 * ~run.truth.bad)
+    np.testing.assert_array_equal(first["sum"]["count"], 4 * (run.truth.masks(10000)[0] == 0))
 
 
 @pytest.mark.parametrize("join", ["inner", "outer"])
@@ -145,7 +145,8 @@ def test_a_file_that_changes_after_it_was_read_is_read_again(run):
         file[f"INSTRUMENT/{run.truth.sources[0]}/image/data"][0] += 100
     *_, last = results
     assert_same(last, run.reduce(SUM, AGIPD1M))
-    np.testing.assert_allclose((last["sum"]["sum"] - before)[0], 100 * ~run.truth.bad[0], rtol=1e-5)
+    good = run.truth.masks(10004)[0, 0] == 0
+    np.testing.assert_allclose((last["sum"]["sum"] - before)[0], 100 * good, rtol=1e-5)
 
 
 def test_a_file_that_is_still_unreadable_at_the_end_follows_on_error(run):
