@@ -56,16 +56,16 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
+      - Recipes: recipes.md
       - From tasks to calls: tasks.md
-      - Coming from pasha: pasha.md
       - Glossary: glossary.md
       - Examples: examples.md
   - Reading data:
       - Sources and joins: sources.md
       - Frames and pulses: pulses.md
       - European XFEL runs: euxfel.md
-      - HDF5 files: reading.md
-      - Tables and Zarr: tables.md
+      - HDF5 and Zarr: reading.md
+      - Tables: tables.md
       - Following a run: follow.md
   - Computing:
       - Reducers: reducers.md
@@ -79,9 +79,8 @@ nav:
       - Command line: command-line.md
   - Large jobs:
       - Faults and logging: faults.md
-      - Checkpoints: checkpoints.md
-      - Writing frames: outputs.md
-      - Caches and chunks: storage.md
+      - Checkpoints and caches: checkpoints.md
+      - Writing files: outputs.md
       - Clusters: clusters.md
   - Background:
       - Performance: performance.md

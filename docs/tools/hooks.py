@@ -15,8 +15,8 @@ import trainmap as tm
 ROOT = Path(__file__).resolve().parents[2]
 LAID_OUT = ROOT / "build" / "docs-source"  # mkdocs.yml points mkdocstrings here.
 
-# The first cell of a row in api.md, and what each beginning of a name there stands for.
-ROW = re.compile(r"^\| `((?:tm|kernels|testing)?\.\w+)` \|", re.MULTILINE)
+# A public name in api.md, and what each beginning of one stands for.
+NAME = re.compile(r"`((?:tm|kernels|testing)?\.\w+)`")
 OWNERS = {
     "tm": ("trainmap", tm),
     "kernels": ("trainmap.kernels", tm.kernels),
@@ -58,7 +58,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     if page.file.src_uri == "api.md":
-        markdown = ROW.sub(lambda row: f"| [`{row[1]}`][{_full_name(row[1])}] |", markdown)
+        markdown = NAME.sub(lambda name: f"[{name[0]}][{_full_name(name[1])}]", markdown)
     return LINK_OUT.sub(_link_within_site, markdown)
 
 
@@ -74,7 +74,7 @@ def _link_within_site(link: re.Match[str]) -> str:
 def _sections() -> dict[str, list[str]]:
     """The names under each heading of api.md."""
     sections = (ROOT / "docs" / "api.md").read_text().split("\n## ")[1:]
-    return {section.partition("\n")[0]: ROW.findall(section) for section in sections}
+    return {section.partition("\n")[0]: NAME.findall(section) for section in sections}
 
 
 def _path_of(title: str) -> str:
