@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from ..functors.columns.column import Column
+from ..functors.columns.valid import ValidValues
 from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays, Batch
 from .inputs import Feed
@@ -198,12 +199,14 @@ def _rehearse(feed: Feed) -> None:
         for column in (feed.values, *feed.others.values())
     )
     weights = None if feed.weights is None else np.empty(0)
-    batch = Batch(
-        values, None, none, weights, none, none, dict(zip(feed.others, others, strict=True))
-    )
+    beside = dict(zip(feed.others, others, strict=True))
+    masks: list[Array | None] = [None]
+    if isinstance(feed.values, ValidValues) and values.dtype.kind != "f":
+        masks.append(np.empty(values.shape, bool))  # Integers have no NaN for their bad pixels.
     states = [feed.new_state(), feed.new_state()]
     with contextlib.suppress(Exception):  # Real batches are never empty, so a reducer may object.
         for state in states:
             state.places([(None,) * len(feed.labels)])
         states[0].merge(*states[1].snapshot())
-        states[0].update(batch)
+        for mask in masks:
+            states[0].update(Batch(values, mask, none, weights, none, none, beside))

@@ -68,7 +68,8 @@ class _Extreme(Counting):
         rows = loop_rows(batch.values)
         if batch.mask is not None:
             rows = np.where(flat(batch.mask), self._worst(rows.dtype), rows)
-        if _keep_extreme(flat(state["best"]), rows, batch.group, self._output == "max"):
+        has_nan = _keep_extreme(flat(state["best"]), rows, batch.group, self._output == "max")
+        if has_nan or not len(rows):  # The run on no rows compiles the loop for all workers.
             self._count_masked(state, np.isnan(rows), batch.group)
 
     def merge(self, state: Arrays, other: Arrays) -> None:

@@ -12,6 +12,7 @@ from trainmap.testing import check_step
 
 FRAMES = np.random.default_rng(0).normal(1, 1, (6, 3, 8, 8)).astype(np.float32)
 TABLE = np.arange(3 * 64.0).reshape(3, 8, 8)
+IMAGE_STEPS = (kernels.Correct, kernels.Mask, kernels.Photons, kernels.CommonMode)
 
 
 def source():
@@ -62,7 +63,7 @@ class SubtractRegion(Subtract):
 def test_tables_must_be_cut_with_the_frames():
     with pytest.raises(AssertionError, match="law of modules"):
         check_step(Subtract(), source())
-    assert check_step(SubtractRegion(), source()) is None
+    assert check_step(SubtractRegion(), source()) == {"data": "passes on"}
 
 
 def test_sums_must_fit_their_type():
@@ -86,4 +87,5 @@ def test_sums_must_fit_their_type():
 )
 def test_built_in_steps_keep_their_declarations(built_in):
     assert built_in.acts_on != "frame"
-    assert check_step(built_in, source()) is None
+    gives_images = isinstance(built_in, IMAGE_STEPS)
+    assert check_step(built_in, source()) == ({"data": "passes on"} if gives_images else {})
