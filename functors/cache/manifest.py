@@ -17,6 +17,7 @@ from ..columns.frames import NUMBERS, identities_for
 from ..columns.identity import Identity, Label
 from ..columns.source import Source
 from ..errors import DataError
+from ..pulses.slots import mixed_beamlines
 from ..runtime.arrays import Array, expand
 from ..steps.batches import ragged
 
@@ -220,7 +221,7 @@ def _describe(column: Column) -> AboutPart:
         numbers = column.numbers(index, row)
         numbers = None if np.array_equal(numbers, row) else numbers
     return {
-        "field": _to_plain(column.field),
+        "field": _to_plain(column),
         "counts": column.counts,
         "most": most,
         "numbers": numbers,
@@ -229,10 +230,12 @@ def _describe(column: Column) -> AboutPart:
     }
 
 
-def _to_plain(field: Field) -> dict[str, Any]:
+def _to_plain(column: Column) -> dict[str, Any]:
+    field = column.field
     plain = {each.name: getattr(field, each.name) for each in dataclasses.fields(Field)}
     plain |= {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)}
-    plain["beamlines"] = {}  # These are columns of the source, which a cache does without.
+    # A cache does without the columns of the source, so it notes what they tell.
+    plain["beamlines"] = dict.fromkeys(mixed_beamlines(column) if field.shape else [])
     if field.stored_dtype is not None:
         plain["stored_dtype"] = np.empty(0, field.stored_dtype)
     return plain

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
@@ -52,12 +53,22 @@ def frames_of(bundle: Bundle, name: Name) -> Name:
     return found or every[0]
 
 
-def frames_column(places: Column, frames: Field) -> Column:
-    """The column of `FRAMES`. It notes the shape of the frames, so that they can be made again."""
+def frames_column(places: Column, frames: Field, bad_pixels: ArrayLike | None) -> Column:
+    """The column of `FRAMES`. It notes the shape of the frames, so that they can be made again.
+
+    `bad_pixels` are flat indices, if those pixels and no others are bad in every frame.
+    """
     coords = {"shape": np.array(frames.shape, np.int64)}
     if frames.modules is not None:
         coords["modules"] = np.array(frames.modules, np.int64)
+    if bad_pixels is not None:  # With the size at its end, the list differs from an absent one.
+        coords["bad_pixels"] = np.append(np.asarray(bad_pixels, np.int64), frames.size)
     return Mapped(places, as_keys, Field((), NUMBERS.dtype, frames.framed, coords=coords))
+
+
+def bad_pixels_noted(frames: Field) -> Array | None:
+    """The `bad_pixels` that `frames_column` was given, from its field."""
+    return frames.coords["bad_pixels"][:-1] if "bad_pixels" in frames.coords else None
 
 
 class EventRows(Column):

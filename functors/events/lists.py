@@ -9,7 +9,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import frames_of, is_event, link_of
+from ..columns.events import bad_pixels_noted, frames_of, is_event, link_of
 from ..columns.field import Field, Name
 from ..errors import DataError
 from ..runtime.arrays import Array
@@ -103,7 +103,11 @@ class _Dense(_FromLists):
 
 
 def frame_field(bundle: Bundle, name: Name) -> Field:
-    """The shape and modules of the frames that a field's events were found in."""
+    """The frames that a field's events were found in.
+
+    Their `Field.mask_bits` is 0 if `Field.bad_pixels` has all their bad pixels. Otherwise they had
+    a mask that the events do not record.
+    """
     if not is_event(bundle, name):
         raise ValueError(
             f"{name!r} holds no events. Make them with kernels.photon_list() or events(), or open "
@@ -112,7 +116,13 @@ def frame_field(bundle: Bundle, name: Name) -> Field:
     frames = bundle.columns[frames_of(bundle, name)].field
     modules = tuple(frames.coords["modules"].tolist()) if "modules" in frames.coords else None
     shape = tuple(frames.coords["shape"].tolist())
-    return Field(shape, bundle.columns[name].field.dtype, frames.framed, modules)
+    field = Field(shape, bundle.columns[name].field.dtype, frames.framed, modules)
+    if (noted := bad_pixels_noted(frames)) is None:
+        return field
+    if not len(noted):
+        return field.without_mask()
+    bad_pixels = np.isin(np.arange(field.size), noted).reshape(shape)
+    return dataclasses.replace(field, bad_pixels=bad_pixels, mask_bits=0)
 
 
 def as_lists(bundle: Bundle, name: Name, fields: Sequence[Name], *, whole: bool = True) -> Bundle:
@@ -129,7 +139,7 @@ def as_dense(bundle: Bundle, pixel: Name, values: Name) -> Bundle:
     """Frames in which the `values` of events are added up at their flat index `pixel`."""
     names = [bundle.resolve(pixel), bundle.resolve(values)]
     where, what = (bundle.column(name).field for name in names)
-    field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units)
+    field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units, mask_bits=None)
     if where.shape or what.shape or where.dtype.kind not in "iu" or what.dtype.kind not in "iuf":
         raise DataError(f"Each event needs one integer in {pixel!r} and one number in {values!r}.")
     return _alone(bundle, "data", _Dense(field, bundle, names, whole=False), names[0])

@@ -21,6 +21,9 @@ from ..columns.events import (
 )
 from ..columns.field import Field, Name
 from ..columns.frames import identity_of, places_of
+from ..columns.masks import MASK
+from ..columns.valid import ValidValues
+from ..runtime.arrays import Array
 from ..steps.apply_frames import call_on, empty_rows
 from ..steps.arguments import check_parameters
 from ..steps.frames import without_dropped
@@ -58,7 +61,7 @@ def events(
     places = places_of(bundle, call.main)
     if call.counts is None:
         places = without_dropped(places, call.named[call.main])
-    frames = frames_column(places, call.field)
+    frames = frames_column(places, call.field, _bad_in_every_frame(call))
     columns: dict[Name, Column] = {
         name: EventField(found, name, each, frames) for name, each in fields.items()
     }
@@ -66,6 +69,18 @@ def events(
     own = identity_of(bundle, call.main)
     made = events_bundle(bundle.ids, columns, found, frames, own.pulse_ids, own.labelled_by)
     return _with_small_fields(made, bundle, call, found)
+
+
+def _bad_in_every_frame(call: EventCall) -> Array | None:
+    """The flat indices of the bad pixels, or None if they may differ from frame to frame."""
+    frames, field = call.named[call.main], call.field
+    has_mask = call.keywords.get(MASK) is not None
+    has_mask |= isinstance(frames, ValidValues) and frames.mask is not None
+    is_cleaned = field.stored_dtype is not None  # A step has turned bad pixels into NaN.
+    if has_mask or is_cleaned or field.valid_range is not None:
+        return None
+    step = call.cutting.function if isinstance(call.cutting.function, Step) else Step()
+    return np.flatnonzero(step._fixed_bad_pixels(field))
 
 
 def _first_events(call: EventCall, bundle: Bundle, probe: Prober | None) -> Fields | None:

@@ -81,7 +81,7 @@ def as_events(
     )
     modules = about["modules"] and tuple(about["modules"])
     field = Field(tuple(about["shape"]), np.dtype(bool), about["framed"], modules)
-    frames = frames_column(array_column(place, count), field)
+    frames = frames_column(array_column(place, count), field, about.get("bad_pixels"))
     pulse_ids = None
     if (pulse_id >= 0).any():
         pulse_ids = array_column(masked_keys(np.where(pulse_id < 0, NO_KEY, pulse_id)), count)

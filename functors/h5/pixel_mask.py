@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,8 @@ class StoredMasks:
         The names of the datasets with a mask for each frame.
     good_frames
         The name of the dataset that is nonzero for each valid frame.
+    linked_files
+        The other files in which `bad_pixels` lie, behind links.
     """
 
     bad_pixels: Array | None = None
@@ -46,6 +49,7 @@ class StoredMasks:
     mask_bits: int | None = None
     by_frame: tuple[str, ...] = ()
     good_frames: str | None = None
+    linked_files: tuple[str, ...] = ()
 
     @property
     def datasets(self) -> tuple[str, ...]:
@@ -89,7 +93,7 @@ def stored_masks(file: h5py.File, names: Sequence[str], mask_bits: int | None) -
         default_bits = NEXUS_DEFECTS
     bits = mask_bits or default_bits
 
-    bad_pixels, by_frame = None, []
+    bad_pixels, by_frame, linked = None, [], []
     for place in places:
         mask = _opened(file, place)
         shape = getattr(mask, "shape", None) or ()
@@ -99,6 +103,8 @@ def stored_masks(file: h5py.File, names: Sequence[str], mask_bits: int | None) -
         elif holds_numbers and _serves_every_frame(shape, frames.shape[1:]):
             own = np.broadcast_to(_read_flags(mask, bits), (1, *frames.shape[1:]))[0]
             bad_pixels = own.copy() if bad_pixels is None else bad_pixels | own
+            if mask.file != file:
+                linked.append(os.path.abspath(mask.file.filename))
         elif is_signal and math.prod(shape) > 1:  # A single value only holds the place.
             raise DataError(
                 f"{place} in {file.filename} has shape {shape} and type {mask.dtype}, so it is no "
@@ -106,7 +112,7 @@ def stored_masks(file: h5py.File, names: Sequence[str], mask_bits: int | None) -
             )
     valid_range = _valid_range(file, groups) if is_signal else None
     chosen = bits if by_frame and bits != ALL_BITS else None
-    return StoredMasks(bad_pixels, valid_range, chosen, tuple(by_frame), good_frames)
+    return StoredMasks(bad_pixels, valid_range, chosen, tuple(by_frame), good_frames, tuple(linked))
 
 
 def _masks_beside(file: h5py.File, name: str) -> list[str]:

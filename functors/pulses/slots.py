@@ -175,19 +175,27 @@ class PulsePlaces(Column):
         return Values(masked_keys(np.where(np.asarray(absent(array)), NO_KEY, keys)), counts)
 
 
-def check_one_beamline(column: Column, name: Name) -> None:
-    """Refuse slots among which an XGM has filed the pulses of another beamline."""
+def mixed_beamlines(column: Column) -> list[str]:
+    """The key of each beamline, if an XGM has filed the pulses of both among a column's slots."""
     arrays = [each for each in walk([column]) if isinstance(each, SlotValues)]
     shapes = {column.field.shape, *(each.inputs[0].field.shape for each in arrays)}
     for each in walk([column]):
         beamlines = each.field.beamlines
         is_stored = not each.inputs and each.field.shape in shapes
-        if is_stored and beamlines and all(map(_has_pulses, beamlines.values())):
-            raise DataError(
-                f"{name!r} holds the pulses of SASE1 and SASE3 together, so frames would get those "
-                f"of the other beamline. Take {' or '.join(beamlines)}, whichever is yours, or "
-                "EXtra's XGM(run). Or say which slots are yours with slots=."
-            )
+        own_keys = [key for key in beamlines.values() if key is not None]
+        if is_stored and beamlines and all(map(_has_pulses, own_keys)):
+            return list(beamlines)
+    return []
+
+
+def check_one_beamline(column: Column, name: Name) -> None:
+    """Refuse slots among which an XGM has filed the pulses of another beamline."""
+    if keys := mixed_beamlines(column):
+        raise DataError(
+            f"{name!r} holds the pulses of SASE1 and SASE3 together, so frames would get those of "
+            f"the other beamline. Take {' or '.join(keys)}, whichever is yours, or EXtra's "
+            "XGM(run). Or say which slots are yours with slots=."
+        )
 
 
 def check_not_integrating(frames: Column, pulses: Column, name: Name) -> None:

@@ -17,6 +17,7 @@ from ..columns.bundle import Bundle
 from ..columns.foreign import comes_from, is_instance
 from ..columns.masks import checked_bits, choose_bits
 from ..columns.recipe import recorded
+from ..errors import DataError
 from ..functor import Functor
 from ..pulses.join import SlotsOfSources
 from ..pulses.matching import On
@@ -170,6 +171,13 @@ def _join(
     slots: SlotsOfSources | None = None,
 ) -> Functor:
     functors = {key: trains(item) for key, item in sources.items()}
+    lengths = {key: len(item) for key, item in sources.items() if type(item) is np.ndarray}
+    if join == "inner" and len(set(lengths.values())) > 1:
+        raise DataError(
+            f"The arrays have no train IDs and differ in length, {lengths}, so it is unknown which "
+            "rows belong together. Cut them to one length, or wrap each in tm.trains() with its "
+            "train_ids= or rows_per_train=."
+        )
     return join_sources(Functor, functors, join, on, slots)
 
 

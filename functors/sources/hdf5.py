@@ -40,7 +40,7 @@ from ..h5.pixel_mask import StoredMasks, common_masks, stored_masks
 from ..h5.stack import Stack
 from ..runtime.arrays import Array, starts
 from ..runtime.public import suggests_options
-from ..runtime.versions import ABSENT, Learnt, Stamp, digest
+from ..runtime.versions import ABSENT, Learnt, Stamp, digest, stamp_of_file
 from ..runtime.workspace import Workspace
 from . import swissfel
 from .euxfel.models import raw_model_of_dataset
@@ -367,7 +367,8 @@ class _Series:
         stack = self.stack
         if not unpacks(self.packings, unpack):
             return stack, stack.dtype
-        unpacked = Unpacked(stack, stack.dtype, stack.lengths, self.packings)
+        limits = self.masks.valid_range
+        unpacked = Unpacked(stack, stack.dtype, stack.lengths, self.packings, limits)
         return unpacked, unpacked.dtype
 
     @property
@@ -431,9 +432,12 @@ def _learn_masks(
 ) -> None:
     """Have the parts of one file insist on its bad pixels."""
     ask = functools.partial(_masks_now, parts[-1].anew(), [part.name for part in parts], bits)
-    learnt = Learnt("bad pixels", parts[-1].path, _stamp(file), ask, _summary(masks))
+    stamps = {path: stamp_of_file(path) for path in masks.linked_files}
+    stamps[parts[-1].path] = _stamp(file)
+    answer = _summary(masks)
+    learnt = [Learnt("bad pixels", path, stamp, ask, answer) for path, stamp in stamps.items()]
     for part in parts:
-        part.learnt.append(learnt)
+        part.learnt += learnt
 
 
 def _output(path: str) -> object:
@@ -525,7 +529,7 @@ def _bundle(
             own is not None,
             units=series.units,
             bad_pixels=series.masks.bad_pixels,
-            # The limits are those of the stored values.
+            # The limits are those of the stored values, so `Unpacked` applies them itself.
             valid_range=series.masks.valid_range if store is series.stack else None,
             mask_bits=series.masks.mask_bits,
             raw=series.raw,

@@ -55,10 +55,18 @@ def _unpacked(stored: Array, packing: Packing) -> Array:
 
 
 class Unpacked(Store):
-    """A store of arrays that lie end to end, each with a packing of its own."""
+    """A store of arrays that lie end to end, each with a packing of its own.
+
+    Stored values outside `valid_range` become NaN, like the fill value.
+    """
 
     def __init__(
-        self, store: Store, dtype: np.dtype[np.generic], lengths: Array, packings: Sequence[Packing]
+        self,
+        store: Store,
+        dtype: np.dtype[np.generic],
+        lengths: Array,
+        packings: Sequence[Packing],
+        valid_range: tuple[float, float] | None = None,
     ) -> None:
         self.store = store
         self.stored_dtype = dtype
@@ -66,6 +74,9 @@ class Unpacked(Store):
         self.packings = list(packings)
         nothing = np.empty(0, dtype)
         self.dtype = np.result_type(*{_unpacked(nothing, packing).dtype for packing in packings})
+        self.valid_range = valid_range
+        if valid_range is not None:
+            self.dtype = np.result_type(self.dtype, np.float32)
 
     @property
     def compressed(self) -> bool:  # type: ignore[override]
@@ -91,7 +102,14 @@ class Unpacked(Store):
         stored = np.empty(out.shape, self.stored_dtype)
         self.store.read(rows, box, stored)
         for number, entries in by_chunk(self.first, rows):
-            out[entries] = _unpacked(stored[entries], self.packings[number])
+            own, packing = stored[entries], self.packings[number]
+            values = _unpacked(own, packing)
+            if self.valid_range is not None:
+                low, high = self.valid_range
+                if "_Unsigned" in packing:
+                    own = own.astype(f"u{own.itemsize}")
+                values = np.where((own < low) | (own > high), np.nan, values)
+            out[entries] = values
 
     def prepare(self, first: Array, counts: Array) -> None:
         self.store.prepare(first, counts)

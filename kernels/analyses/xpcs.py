@@ -17,7 +17,7 @@ from ...functors.runtime.public import suggests_options
 from ..geometry.marks import Marks
 from ..geometry.rings import Rings
 from ..pixels import Array, Name, Stored, plain
-from ..steps.pixel_step import PixelStep
+from ..steps.marked_step import MarkedStep
 from ..steps.regions import labelled
 from ..units import refuse_raw
 from .analysis import Analysis, one_row_a_train
@@ -29,7 +29,7 @@ from .xpcs_result import MATRICES, CorrelationMaker, Jumps
 MOST_VALUES = 1 << 27
 
 
-class _Gather(PixelStep[None, None]):
+class _Gather(MarkedStep[None, None]):
     """Keeps the rings' pixels alone, ring after ring."""
 
     def __init__(
@@ -43,12 +43,8 @@ class _Gather(PixelStep[None, None]):
         self.order = order
         self.marks = marks
 
-    def _reads_mask(self) -> bool:
-        return super()._reads_mask() or (self.marks is not None and self.marks.bits is not None)
-
-    @property
-    def bad_bits(self) -> int:
-        return (self.marks and self.marks.bits) or super().bad_bits
+    def _marks(self) -> tuple[None, Marks | None]:
+        return None, self.marks
 
     def prepare(self, field: tm.Field, stored: Stored) -> None:
         refuse_raw(field, "xpcs()")
@@ -59,20 +55,21 @@ class _Gather(PixelStep[None, None]):
             )
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        if self.marks is None:
-            rows = self.cleaned(data, mask)
-        else:
-            rows = self.cleaned(data, self.marks.with_bad_bits(mask, len(data)))
-            self.marks.blank(rows)
+        rows = self.cleaned(data, self._with_bad_bits(mask))
+        self._blank_marked(rows)
         out = tm.scratch((len(rows), len(self.order)), rows.dtype)
         return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
 
     def good_pixels(self, pixels: tm.Field) -> Array:
-        """For each flat pixel, whether the fixed masks leave it in."""
+        """For each flat pixel of the frames behind a photon list, whether it is good in all."""
+        if self.mask_bits != 0 and (pixels.mask_bits != 0 or self.marks is not None):
+            raise tm.DataError(
+                "The frames behind this photon list, or their geometry, have bad pixels that the "
+                "list does not record, and that would pass for dark ones. Give xpcs() the frames. "
+                "Or give it mask_bits=0, and a mask= with each pixel that is bad in any frame."
+            )
         ones = np.ones((1, *pixels.shape), np.float32)
         rows = self.bind(pixels, lambda key: None).cleaned(ones, None)
-        if self.marks is not None:
-            self.marks.blank(rows)
         return np.asarray(~np.isnan(rows[0]))
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
@@ -207,8 +204,8 @@ def xpcs(
     Parameters
     ----------
     source
-        Corrected frames, or anything that `tm.trains` takes. A photon list does not tell bad
-        pixels from dark ones, so give it the `mask` that it was made with.
+        Corrected frames, or anything that `tm.trains` takes. A photon list records only a fixed
+        mask. If its frames had another, it needs ``mask_bits=0`` and a `mask` that covers that.
     rings
         `Rings`, or a label image that is 0 outside the rings.
     frames

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 
 import numpy as np
 
 import trainmap as tm
 
-from ...functors.runtime.public import users_stacklevel
 from ..pixels import Array
 from .panels import Panels, StoredMask
 
@@ -69,15 +67,13 @@ class Marks:
         """The bits of `with_bad_bits` that make a pixel bad, if the file says."""
         return next((mask.good_bits | mask.bad_bits for mask in self.stored_masks), None)
 
-    def with_bad_bits(self, mask: Array | None, frames: int) -> Array | None:
+    def with_bad_bits(self, mask: Array | None) -> Array | None:
         """The field ``mask``, with the good bits inverted so that any set bit is a bad one."""
         if not self.stored_masks:
             return mask
         first, *others = self.stored_masks
         if mask is None:
-            if not frames:  # This is the call on no rows, which comes before any work.
-                warnings.warn(first.lacking, stacklevel=users_stacklevel())
-            return None
+            raise tm.DataError(first.lacking)
         if others:
             raise tm.DataError(
                 f"The geometry names the masks {first.location} and {others[0].location} with "

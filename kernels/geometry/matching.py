@@ -14,7 +14,7 @@ import numpy as np
 import trainmap as tm
 
 from ...functors.columns.field import recorded_places
-from ..pixels import Array, shown
+from ..pixels import Array, shown, stored_dtype
 from . import extra
 from .crystfel import read_crystfel
 from .files import file_and_location, is_hdf5, library
@@ -302,6 +302,15 @@ class PixelMap:
         # The mask of a run of the European XFEL is not the dataset that a geometry file names.
         applies = mask_bits is None and self.field.detector is None
         return Marks.of(self.panels, self.places, with_stored_masks=applies)
+
+    def dummy(self) -> tuple[np.float32, np.float32] | None:
+        """The value with which the detector marks a bad pixel, and how far from it that reaches."""
+        detector = self.integrator.detector
+        if getattr(detector, "dummy", None) is None or self.field.dtype.kind == "b":
+            return None
+        # An EIGER's markers are the largest values of the type in the file.
+        found: tuple[np.float32, np.float32] = detector.get_dummies(stored_dtype(self.field))
+        return found
 
     def centres(self) -> Array:
         """Each pixel's x, y and z in metres, along a last axis."""

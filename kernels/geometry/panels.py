@@ -101,7 +101,8 @@ class StoredMask:
         """What to tell a user whose frames came without it."""
         return (
             f"The geometry names the mask {self.location} of the data files, but the source has "
-            "no field mask. Open that dataset under this name too, or pass mask_bits=0."
+            "no field mask. Open that dataset under this name too. If it has been applied, or to "
+            "go without it, give mask_bits=0 beside the geometry."
         )
 
 

@@ -67,8 +67,6 @@ class Rings(Recorded):
         return np.asarray(labels)
 
     def _marks(self, field: tm.Field, mask_bits: int | None) -> Marks | None:
-        if mask_bits is None and field.mask_bits == 0:
-            mask_bits = 0  # An earlier step has applied the stored mask.
         return self._geometry.over(field).marks(mask_bits)
 
     def _centres(self, labels: Array) -> dict[str, Any]:

@@ -13,27 +13,20 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.bundle import Bundle
-from ...functors.columns.column import walk
 from ...functors.runtime.public import suggests_options
 from ..geometry.files import library
 from ..geometry.marks import Marks
 from ..geometry.matching import Geometry, PixelMap
-from ..pixels import Array, Name, Region, Stored, floating, plain, stored_dtype
+from ..pixels import Array, Name, Region, Stored, floating, plain
 from ..units import refuse_raw
 from .bins import ModuleBins, SplitPixels, WholePixels
+from .marked_step import Dummy, MarkedStep
 from .masking import blank
 from .pixel_step import RegionSetup, SummingStep
 
 MOST_BINS = 1 << 20
 
-
-@tm.jit
-def _blank_markers(rows: Array, marker: np.float32, reach: np.float32) -> None:
-    for row in rows:
-        for p in range(len(row)):
-            value = row[p]
-            row[p] = np.nan if abs(np.float32(value) - marker) <= reach else value
+_Bins = ModuleBins | SplitPixels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +46,7 @@ class _Profile:
     radial: Array
     chi: Array | None
     bins: WholePixels | SplitPixels
-    dummy: tuple[np.float32, np.float32] | None
+    dummy: Dummy | None
     marks: Marks | None
 
 
@@ -73,7 +66,7 @@ class _Matrix:
 
 
 @suggests_options()
-class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
+class Azimuthal(MarkedStep[_Profile, _Bins], SummingStep[_Profile, _Bins]):
     """Adds each frame's ``signal``, ``norm`` and their ratio ``intensity``, along pyFAI's q axis.
 
     To pool frames, sum ``signal`` and ``norm`` and then divide, as `integrate` does. A bin without
@@ -172,22 +165,8 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         self.solid_angle = solid_angle
         self.split = split
 
-    def _rearranged(self, bundle: Bundle, name: Name) -> tuple[Self, Bundle]:
-        """Refuse frames of files without the mask that the geometry names in those files."""
-        frames = bundle.columns[name]
-        lacks_mask = self.mask_bits is None and bundle.sibling(name, "mask") is None
-        if lacks_mask and self.geometry is not None and frames.field.mask_bits != 0:
-            panels = self.geometry.panels
-            is_stored = frames.field.detector is None and any(c.files() for c in walk([frames]))
-            if is_stored and panels is not None and panels.stored_masks:
-                raise tm.DataError(panels.stored_masks[0].lacking)
-        return self, bundle
-
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         bound = super().bind(field, stored)
-        marks = bound.binding.prepared.marks
-        if marks is not None and marks.stored_masks and "mask" not in bound.wants:
-            bound.wants = (*bound.wants, "mask")  # No earlier step has known the geometry's bits.
         # Both are in the bins now, so workers need neither them nor pyFAI.
         bound.geometry = None
         bound.mask = None
@@ -228,11 +207,7 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         else:
             bins = SplitPixels(matrix.starts, pixels, matrix.parts.astype(float), weights)
 
-        dummy = None
-        if getattr(detector, "dummy", None) is not None and field.dtype.kind != "b":
-            # An EIGER's markers are the largest values of the type in the file.
-            dummy = detector.get_dummies(stored_dtype(field))
-        return _Profile(radial, chi, bins, dummy, pixel_map.marks(self.mask_bits))
+        return _Profile(radial, chi, bins, pixel_map.dummy(), pixel_map.marks(self.mask_bits))
 
     def _bins_of_pyfai(
         self, pixel_map: PixelMap, places: Array
@@ -268,34 +243,21 @@ class Azimuthal(SummingStep[_Profile, ModuleBins | SplitPixels]):
         """Earlier releases integrated the pixels that a file marks by their values or bits."""
         return int(self._binding is not None and self._binding.prepared.marks is not None)
 
-    def _reads_mask(self) -> bool:
-        marks = self.binding.prepared.marks
-        return super()._reads_mask() or (marks is not None and marks.bits is not None)
+    def _marks(self) -> tuple[Dummy | None, Marks | None]:
+        return self.binding.prepared.dummy, self.binding.prepared.marks
 
-    @property
-    def bad_bits(self) -> int:
-        marks = self.binding.prepared.marks
-        return (marks and marks.bits) or super().bad_bits
-
-    def tables_for(self, region: Region, stored: Stored) -> ModuleBins | SplitPixels:
+    def tables_for(self, region: Region, stored: Stored) -> _Bins:
         return self.binding.prepared.bins.of_module(self.flat_span(region))
 
-    def sums(
-        self, part: RegionSetup[ModuleBins | SplitPixels], data: Array, mask: Array | None
-    ) -> dict[str, Array]:
-        dummy, marks = self.binding.prepared.dummy, self.binding.prepared.marks
-        if marks is not None:
-            mask = marks.with_bad_bits(mask, len(data))
-        rows, flags, bits = part.masking.rows_and_flags(data, mask)
-        by_value = dummy is not None or (marks is not None and len(marks.flagged))
+    def sums(self, part: RegionSetup[_Bins], data: Array, mask: Array | None) -> dict[str, Array]:
+        rows, flags, bits = part.masking.rows_and_flags(data, self._with_bad_bits(mask))
+        by_value = self._marks_by_value()
         # Corrected frames are floats with NaN already. A call on no rows compiles every loop.
         if len(flags) or rows.dtype.kind != "f" or by_value or not len(rows):
             given, rows = rows, tm.scratch(rows.shape, floating(rows.dtype))
             blank(given, flags, bits, rows)
-        if dummy is not None:
-            _blank_markers(rows, np.float32(dummy[0]), np.float32(dummy[1]))
-        if marks is not None:
-            marks.blank(rows, self.flat_span(part.region))
+        if by_value:
+            self._blank_marked(rows, self.flat_span(part.region))
         signal, weight = part.tables.add_up(rows)
         return {"signal": signal, "weight": weight}
 

@@ -16,12 +16,11 @@ import trainmap as tm
 from ...functors.runtime.public import suggests_options
 from ..geometry.marks import Marks
 from ..geometry.matching import Geometry
-from ..pixels import Array, Name, Stored, finite, spread, stored_dtype
+from ..pixels import Array, Name, Stored, finite, spread
 from ..units import refuse_raw
-from .azimuthal import _blank_markers
 from .images import module_numbers
+from .marked_step import Dummy, MarkedStep
 from .peak_regions import COLUMNS, COUNTED, Criteria, PanelMap, find_peaks
-from .pixel_step import PixelStep
 from .ring_tables import RingTables, ring_tables
 
 MOST_BACKGROUND_RADIUS = 50
@@ -114,11 +113,11 @@ class _Search:
     rings: RingTables
     layout: PanelMap
     numbers: Array
-    dummy: tuple[np.float32, np.float32] | None
+    dummy: Dummy | None
     marks: Marks | None
 
 
-class _Peaks(PixelStep[_Search, None]):
+class _Peaks(MarkedStep[_Search, None]):
     """It needs whole frames, since a ring runs through all modules."""
 
     def __init__(
@@ -166,9 +165,6 @@ class _Peaks(PixelStep[_Search, None]):
     def bind(self, field: tm.Field, stored: Stored) -> Self:
         refuse_raw(field, "peaks()")
         bound = super().bind(field, stored)
-        marks = bound.binding.prepared.marks
-        if marks is not None and marks.stored_masks and "mask" not in bound.wants:
-            bound.wants = (*bound.wants, "mask")  # No earlier step has known the geometry's bits.
         bound.geometry = bound.mask = None  # Both are in the tables now.
         return bound
 
@@ -182,10 +178,7 @@ class _Peaks(PixelStep[_Search, None]):
             radii, bad = pixel_map.radii(), bad | pixel_map.bad()
             if pixel_map.panels is not None and pixel_map.panels.has_shape:
                 panels += pixel_map.pick(pixel_map.panels.owners.reshape(pixel_map.shape))
-            detector = pixel_map.integrator.detector
-            if getattr(detector, "dummy", None) is not None and field.dtype.kind != "b":
-                dummy = detector.get_dummies(stored_dtype(field))
-            marks = pixel_map.marks(self.mask_bits)
+            dummy, marks = pixel_map.dummy(), pixel_map.marks(self.mask_bits)
         else:
             radii = _checked_radii(self.geometry, field)
         least, most = self.radius_range
@@ -197,14 +190,8 @@ class _Peaks(PixelStep[_Search, None]):
             )
         return _Search(ring_tables(radii, good), _panel_map(panels, good), numbers, dummy, marks)
 
-    def _reads_mask(self) -> bool:
-        marks = self.binding.prepared.marks
-        return self.mask_bits is not None or (marks is not None and marks.bits is not None)
-
-    @property
-    def bad_bits(self) -> int:
-        marks = self.binding.prepared.marks
-        return (marks and marks.bits) or super().bad_bits
+    def _marks(self) -> tuple[Dummy | None, Marks | None]:
+        return self.binding.prepared.dummy, self.binding.prepared.marks
 
     def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
         from .ring_thresholds import bright_pixels
@@ -232,16 +219,10 @@ class _Peaks(PixelStep[_Search, None]):
 
     def _rows(self, data: Array, mask: Array | None) -> Array:
         """The frames as floats of (row, pixel), with NaN where bad. Clean ones are not copied."""
-        dummy, marks = self.binding.prepared.dummy, self.binding.prepared.marks
-        if marks is not None:
-            mask = marks.with_bad_bits(mask, len(data))
-        by_value = dummy is not None or (marks is not None and len(marks.flagged) > 0)
-        is_clean = mask is None and type(data) is np.ndarray and not by_value
+        mask = self._with_bad_bits(mask)
+        is_clean = mask is None and type(data) is np.ndarray and not self._marks_by_value()
         rows = self._part.masking.cleaned(data, mask, private=is_clean)
-        if dummy is not None:
-            _blank_markers(rows, np.float32(dummy[0]), np.float32(dummy[1]))
-        if marks is not None:
-            marks.blank(rows)
+        self._blank_marked(rows)
         return rows
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:

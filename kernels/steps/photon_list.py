@@ -15,7 +15,6 @@ from ...functors.columns.program import Buffer, Program
 from ...functors.events.sources import as_photon_list, dense_frames
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, floating
-from .mask import Mask
 from .masking import Flags
 from .photons import ONE_PHOTON, Photons
 
@@ -112,9 +111,6 @@ def photon_list(
     """
     frames = tm.trains(source)
     name = frames.resolve(field)
-    if mask is not None and frames.fields[name].crops:  # `Mask` fits whole masks to cut frames.
-        frames = frames.apply_frames(Mask(mask_bits, mask=mask), field=name)
-        mask = mask_bits = None
     step = _PhotonEvents(
         adu_per_photon, rounding, photon_energy=photon_energy, mask=mask, mask_bits=mask_bits
     )

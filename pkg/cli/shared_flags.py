@@ -84,6 +84,11 @@ class Correcting(Choosing):
         if self.constants is None and (self.gain is not None or self.stage is not None):
             raise UsageError("--gain and --stage go with --constants.")
 
+    def bits_with(self, geometry: object, frames: tm.Field) -> int | None:
+        """``mask_bits`` for a step on masked frames. A .geom file may name further masks."""
+        names_masks = str(geometry).lower().endswith(".geom") and frames.detector is None
+        return None if names_masks and self.mask_bits is None else 0
+
     @functools.cached_property
     def loaded_constants(self) -> Constants:
         """Those of ``--constants`` and ``--gain``. They are large, and all runs share them."""
@@ -152,8 +157,6 @@ class Integrating(Placing, Correcting):
         wavelength = self.wavelength
         if self.energy is not None:
             wavelength = wavelength_of(self.energy * 1e3, f"--energy {self.energy:g} keV")
-        # The frames are masked already, but a .geom file may name further masks in their files.
-        names_masks = str(geometry).lower().endswith(".geom") and frames.detector is None
         return tm.kernels.Azimuthal(
             geometry,
             self.npt,
@@ -164,7 +167,7 @@ class Integrating(Placing, Correcting):
             polarization_factor=self.polarization,
             split=self.split,
             sectors=self.sectors,
-            mask_bits=None if names_masks and self.mask_bits is None else 0,
+            mask_bits=self.bits_with(geometry, frames),
         )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..engine.sink import OpenSink, Sink
 from ..functors.columns.column import Column, walk
-from ..functors.columns.events import FRAMES
+from ..functors.columns.events import FRAMES, bad_pixels_noted
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
@@ -145,7 +145,9 @@ class Write(Sink):
         if feed.behind is None:
             return None
         frames, of_frames = feed.behind.places.field, feed.behind.of_frames
+        bad_pixels = bad_pixels_noted(frames)
         return {
+            "bad_pixels": None if bad_pixels is None else bad_pixels.tolist(),
             "shape": frames.coords["shape"].tolist(),
             "modules": frames.coords["modules"].tolist() if "modules" in frames.coords else None,
             "framed": frames.framed,

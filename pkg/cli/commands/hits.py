@@ -127,9 +127,12 @@ class Hits(Placing, Following):
         return CommandWork(analysis, deliver)
 
     def _peaks_in(self, frames: tm.Functor, geometry: object) -> tm.Functor:
+        from ..inputs import described
+
+        bits = self.bits_with(geometry, described(frames))
         given = {name: value for name in _OF_SEARCH if (value := getattr(self, name)) is not None}
         found: tm.Functor = tm.kernels.peaks(
-            frames, geometry, threshold=self.threshold, mask_bits=0, **given
+            frames, geometry, threshold=self.threshold, mask_bits=bits, **given
         )
         return found
 

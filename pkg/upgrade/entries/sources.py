@@ -43,7 +43,13 @@ declare(
 declare(join._AnyOf, "AnyOf")
 declare(labelled._Labelled, "Labelled", "first labelled")
 declare(memory._Items, "Items", "key sequence")
-declare(packed.Unpacked, "Unpacked", "first packings store", derived="dtype stored_dtype")
+declare(
+    packed.Unpacked,
+    "Unpacked",
+    "first packings store",
+    options={"valid_range": None},
+    derived="dtype stored_dtype",
+)
 declare(pasha._Entries, "Entries", "functor places shares")
 declare(written._Numbered, "Numbered", "places")
 declare(
