@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, expand
-from ..runtime.scope import Scope
-from ..runtime.workspace import current
+from ..runtime.workspace import Scope, current
 from .field import Field, Region, as_index, compose, narrowed, whole
 from .program import Buffer, Program
 from .traits import PLAIN, SLIGHT_BYTES, Traits

@@ -86,7 +86,7 @@ class EventRows(Column):
         return [array[first : first + n] if there else Gap.MISSING for first, n, there in trains]
 
 
-class Link(Column):
+class FrameLink(Column):
     """For each event, the number of its frame among all the selected frames."""
 
     def __init__(self, places: Column, frames: Column) -> None:
@@ -106,7 +106,7 @@ class Link(Column):
 
 
 def link_of(bundle: Bundle, name: Name) -> Column:
-    return Link(places_of(bundle, name), bundle.columns[frames_of(bundle, name)])
+    return FrameLink(places_of(bundle, name), bundle.columns[frames_of(bundle, name)])
 
 
 def _runs(places: Array, counts: Array) -> tuple[Array, Array]:
@@ -138,7 +138,7 @@ def hit_index_of(bundle: Bundle, name: Name) -> Column:
 
 
 class Spread(EventRows):
-    """The value of its frame for each event. `link` is as `Link` gives it."""
+    """The value of its frame for each event. `link` is as `FrameLink` gives it."""
 
     def __init__(self, by_frame: Column, link: Column, frames: Column, ids: Array, name: Name):
         super().__init__(by_frame.field, frames, by_frame, link)
@@ -209,7 +209,9 @@ def with_events(chosen: Bundle, bundle: Bundle) -> Bundle:
         before, after = bundle.columns[frames], chosen.columns[frames]
         if after is not before:
             places = places_of(bundle, name)
-            flags = kept.setdefault((places, frames), _IsKept(Link(places, before), before, after))
+            flags = kept.setdefault(
+                (places, frames), _IsKept(FrameLink(places, before), before, after)
+            )
             columns[name] = _Kept(bundle.columns[name], flags, after)
             identity = Identity(
                 _Kept(places, flags, after),

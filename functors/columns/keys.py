@@ -36,10 +36,6 @@ class Keys(NamedTuple):
         values, counts = selection.get(column)
         return cls(np.arange(len(counts)).repeat(counts), as_keys(values))
 
-    @classmethod
-    def of_one_train(cls, values: Array) -> Keys:
-        return cls(np.zeros(len(values), np.int64), values)
-
     def only(self, rows: Array) -> Keys:
         return Keys(self.train[rows], self.values[rows])
 

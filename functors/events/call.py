@@ -83,7 +83,7 @@ class EventCall(FrameCall):
 
 
 class Events(Column):
-    """Finds the events of a selection once, for all their fields. As a column, it is their `Link`.
+    """Finds the events of a selection once, for all their fields. As a column, it is their `FrameLink`.
 
     Asked for single rows, it gives the events of those frames.
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import FRAMES, EventRows, Link, events_bundle, frames_column
+from ..columns.events import FRAMES, EventRows, FrameLink, events_bundle, frames_column
 from ..columns.field import Field, Name
 from ..columns.keys import NO_KEY, masked_keys
 from ..columns.stored import array_column
@@ -86,7 +86,7 @@ def as_events(
     if (pulse_id >= 0).any():
         pulse_ids = array_column(masked_keys(np.where(pulse_id < 0, NO_KEY, pulse_id)), count)
     fields = {name: _Listed(column, frames) for name, column in bundle.columns.items()}
-    link = Link(fields[places], frames)
+    link = FrameLink(fields[places], frames)
     events = events_bundle(bundle.ids, fields, link, frames, pulse_ids, about["labelled_by"])
     identities = dict(events.identities)
     for name, dataset in datasets.items():

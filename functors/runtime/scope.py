@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .workspace import Scope, current
-
-__all__ = ["Scope", "rng", "worker_id"]
+from .workspace import current
 
 
 def rng() -> np.random.Generator:

@@ -13,7 +13,7 @@ import numpy as np
 import trainmap as tm
 
 from ..pixels import ALL_BITS, Array
-from .crystfel_lines import GeomFile, Line, Settings, read_lines
+from .crystfel_lines import GeomFile, GeomSettings, Line, read_lines
 from .files import file_and_location, number
 from .masks import read_array
 from .panels import Interval, Panel, Panels, StoredMask, above, below, owners_of
@@ -75,7 +75,7 @@ def _length(line: Line) -> float:
     return metres
 
 
-def _shift(detector: Settings) -> Array:
+def _shift(detector: GeomSettings) -> Array:
     scan = detector.get("scanv_beamxy", "0")
     if any(number(part) != 0 for part in scan.value.split(",")):
         raise scan.refusal("A geometry cannot change from frame to frame.")
@@ -94,12 +94,12 @@ def _direction(line: Line) -> Array:
     return vector
 
 
-def _pixel_size(settings: Settings) -> float:
+def _pixel_size(settings: GeomSettings) -> float:
     res = settings["res"]
     return checked_pixel_size(1 / (res.number() or math.inf), f"{res}. The size of a pixel")
 
 
-def _panel(settings: Settings, datasets: list[str], shift: Array) -> Panel:
+def _panel(settings: GeomSettings, datasets: list[str], shift: Array) -> Panel:
     rail = settings.get("rail_direction", "z")
     if _direction(rail).tolist() != [0, 0, 1]:
         raise rail.refusal("CrystFEL has dropped this key. Put its shift into the corners.")
@@ -120,7 +120,7 @@ def _panel(settings: Settings, datasets: list[str], shift: Array) -> Panel:
     )
 
 
-def _dims(settings: Settings) -> list[int | str]:
+def _dims(settings: GeomSettings) -> list[int | str]:
     """For each axis of the dataset: ``ss``, ``fs``, ``%`` for the frames, or the panel's index."""
     last = max((int(key[3:]) for key in settings.lines if key.startswith("dim")), default=0)
     lines = [settings.get("dim0", "ss"), settings.get("dim1", "fs")]
@@ -136,7 +136,7 @@ def _dims(settings: Settings) -> list[int | str]:
     return dims
 
 
-def _axes(settings: Settings, has_datasets: bool) -> tuple[int, ...]:
+def _axes(settings: GeomSettings, has_datasets: bool) -> tuple[int, ...]:
     """For each axis of a frame, its place in (*block, row, column)."""
     dims = [0] * has_datasets + [dim for dim in _dims(settings) if dim != "%"]
     places: dict[int | str, int] = {"ss": len(dims) - 2, "fs": len(dims) - 1}
@@ -172,13 +172,13 @@ def _flagged(line: Line) -> Interval:
     return low, high
 
 
-def _bits(settings: Settings, mask: int) -> tuple[int, int]:
+def _bits(settings: GeomSettings, mask: int) -> tuple[int, int]:
     """The good and the bad bits of a mask."""
     good, bad = (settings.get(f"mask{mask}_{key}", "0") for key in ("goodbits", "badbits"))
     return good.whole_number() & ALL_BITS, bad.whole_number() & ALL_BITS
 
 
-def _stored_masks(panels: Sequence[Settings]) -> tuple[StoredMask, ...]:
+def _stored_masks(panels: Sequence[GeomSettings]) -> tuple[StoredMask, ...]:
     """The masks that lie in the data files, with one for each choice of bits."""
     found: dict[tuple[int, int], StoredMask] = {}
     for settings in panels:
@@ -201,7 +201,7 @@ def _read_mask_file(name: str, location: str, geom_path: str) -> Array:
 
 
 def _bad_in_panel(
-    settings: Settings, panel: Panel, read: Callable[[str, str, str], Array]
+    settings: GeomSettings, panel: Panel, read: Callable[[str, str, str], Array]
 ) -> Array:
     bad = np.ones((len(panel.rows), len(panel.columns)), bool)
     no_index = settings.get("no_index", "0")
@@ -222,7 +222,7 @@ def _bad_in_panel(
     return bad
 
 
-def _panel_of_mask(mask: Array, settings: Settings, panel: Panel, file: Line) -> Array:
+def _panel_of_mask(mask: Array, settings: GeomSettings, panel: Panel, file: Line) -> Array:
     """A mask has the axes of the data, with or without those of the frames."""
     dims = _dims(settings)
     if mask.ndim < len(dims):

@@ -87,7 +87,7 @@ class Line:
 
 
 @dataclasses.dataclass
-class Settings:
+class GeomSettings:
     """The lines of a panel or a bad region. The last of a key counts, but flags add up."""
 
     name: str
@@ -123,14 +123,14 @@ class Settings:
 class GeomFile:
     """The settings of the whole detector, of each panel and of each bad region."""
 
-    detector: Settings
-    panels: dict[str, Settings]
-    regions: dict[str, Settings]
+    detector: GeomSettings
+    panels: dict[str, GeomSettings]
+    regions: dict[str, GeomSettings]
 
 
 def read_lines(path: str) -> GeomFile:
-    file = GeomFile(Settings("The detector", path), {}, {})
-    defaults = Settings("The detector", path)
+    file = GeomFile(GeomSettings("The detector", path), {}, {})
+    defaults = GeomSettings("The detector", path)
     unused: list[Line] = []  # The defaults that no panel has taken yet.
     clens: dict[str, Line] = {}  # Those that panels have appeared below.
     for row, text in enumerate(text_of(path).split("\n"), 1):
@@ -138,10 +138,10 @@ def read_lines(path: str) -> GeomFile:
         if line is None:
             continue
         if owner.startswith("bad"):
-            file.regions.setdefault(owner, Settings(owner, path)).add(line)
+            file.regions.setdefault(owner, GeomSettings(owner, path)).add(line)
         elif owner:
             if owner not in file.panels:
-                file.panels[owner] = Settings(owner, path, dict(defaults.lines), defaults.flags)
+                file.panels[owner] = GeomSettings(owner, path, dict(defaults.lines), defaults.flags)
                 unused.clear()
                 if clen := file.detector.lines.get("clen"):
                     clens.setdefault(clen.value, clen)

@@ -23,7 +23,7 @@ _SAMPLE_STEP = 3
 _INTERPOLATED = 12
 
 
-class Room(NamedTuple):
+class MedianRoom(NamedTuple):
     """The working memory of `median`.
 
     Attributes
@@ -43,10 +43,10 @@ class Room(NamedTuple):
     top: Key
 
 
-def room_for(values: int, dtype: np.dtype[Any]) -> Room:
+def room_for(values: int, dtype: np.dtype[Any]) -> MedianRoom:
     keys = np.empty(values, f"i{dtype.itemsize}")
     key, top = np.empty(1, keys.dtype), keys.dtype.type(np.iinfo(keys.dtype).max)
-    return Room(keys, np.empty(_SAMPLES, keys.dtype), key, key.view(dtype), top)
+    return MedianRoom(keys, np.empty(_SAMPLES, keys.dtype), key, key.view(dtype), top)
 
 
 @tm.jit
@@ -57,13 +57,13 @@ def key_of(value: float, bits: Key, top: Key) -> Key:
 
 
 @tm.jit
-def _value(key: int, room: Room) -> float:
+def _value(key: int, room: MedianRoom) -> float:
     room.key[0] = key ^ room.top if key < 0 else key
     return np.float64(room.number[0])
 
 
 @tm.jit
-def _typed(key: int, room: Room) -> Key:
+def _typed(key: int, room: MedianRoom) -> Key:
     """The key in the keys' own type, of which a vector may hold more than of 64 bits."""
     room.key[0] = key
     typed: Key = room.key[0]
@@ -79,7 +79,7 @@ def _count_at_most(keys: Array, limit: Key) -> int:
 
 
 @tm.jit
-def _nearest(room: Room, low: int, high: int) -> tuple[int, int]:
+def _nearest(room: MedianRoom, low: int, high: int) -> tuple[int, int]:
     """The least key above `low`, and the greatest up to `high`."""
     keys, top, bottom = room.keys, room.top, _typed(-np.int64(room.top) - 1, room)
     after, up_to = _typed(low, room), _typed(high, room)
@@ -102,7 +102,7 @@ def _take_samples(keys: Array, samples: Array) -> None:
 
 
 @tm.jit
-def _between(low: int, high: int, part: float, room: Room) -> int:
+def _between(low: int, high: int, part: float, room: MedianRoom) -> int:
     """The key of the value that lies a `part` of the way from one key to another."""
     start, end = _value(low, room), _value(high, room)
     room.number[0] = start + (end - start) * part
@@ -111,7 +111,7 @@ def _between(low: int, high: int, part: float, room: Room) -> int:
 
 
 @tm.jit
-def median(room: Room) -> float:
+def median(room: MedianRoom) -> float:
     """The median of the values whose keys are in `room`, or NaN if all are NaN."""
     keys, samples = room.keys, room.samples
     low, high = -np.int64(room.top) - 1, np.int64(room.top) - 1

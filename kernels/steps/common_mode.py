@@ -12,7 +12,7 @@ import trainmap as tm
 from ...functors.runtime.public import suggests_options
 from ..pixels import ActsOn, Array, Name, Stored, shown
 from ..units import InPhotons, checked_energy, one_photon
-from .block_median import Room, key_of, median, room_for
+from .block_median import MedianRoom, key_of, median, room_for
 from .mask import Mask
 
 _HALF_A_PHOTON = InPhotons(0.5)
@@ -20,7 +20,7 @@ _HALF_A_PHOTON = InPhotons(0.5)
 
 @tm.jit
 def _subtract_medians(
-    images: Array, bits: Array, height: int, width: int, limit: float, room: Room
+    images: Array, bits: Array, height: int, width: int, limit: float, room: MedianRoom
 ) -> None:
     """`bits` is the memory of the images, seen as integers."""
     keys, top = room.keys, room.top

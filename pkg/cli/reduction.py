@@ -34,7 +34,7 @@ class CommandWork(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction(Correcting, Running, Saving):
+class ReducingCommand(Correcting, Running, Saving):
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
         raise NotImplementedError
 
@@ -54,7 +54,7 @@ class Reduction(Correcting, Running, Saving):
 
 
 @dataclasses.dataclass(frozen=True)
-class Following(Reduction):
+class Following(ReducingCommand):
     heading = "a run that is being written"
 
     follow: bool = switch("watch the folder, and replace the outputs as files arrive")

@@ -12,7 +12,7 @@ from ..functors.columns.bundle import BLOCK_ROWS, cut
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.program import blocks_of
 from ..functors.runtime.arrays import Array, expand
-from ..functors.runtime.scope import Scope
+from ..functors.runtime.workspace import Scope
 from ..planning.plan import Lane, Pass
 
 # A user's function gets no more trains at once than this, since a fault reruns them all.

@@ -15,7 +15,7 @@ import numpy as np
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.public import suggests_options
 from ..reducers.base import Attributes
-from .datasets import Grouped, difference, pooled, side_by_side, why_no_rule
+from .datasets import GroupedDataset, difference, pooled, side_by_side, why_no_rule
 from .overlap import find_shared, trains_in
 from .report import Report, join_words, total_of
 from .result import Result
@@ -96,10 +96,10 @@ class _Pile:
     def __init__(self, name: Hashable) -> None:
         self.name = name
         self.attributes: list[Attributes] = []
-        self._waiting: list[Grouped] = []
+        self._waiting: list[GroupedDataset] = []
 
     def add(self, dataset: xarray.Dataset, title: str) -> None:
-        new = Grouped.of(self.name, dataset)
+        new = GroupedDataset.of(self.name, dataset)
         if new.rule is None:
             raise ValueError(why_no_rule(self.name, dataset))
         if self._waiting and (why := difference(self._waiting[0], new, pooling=True)):
@@ -206,7 +206,7 @@ def _as_labels(keys: Sequence[object]) -> Array:
 def _along(
     name: Hashable, datasets: Mapping[str, xarray.Dataset], label: str, keys: Array
 ) -> xarray.Dataset:
-    parts = {title: Grouped.of(name, dataset) for title, dataset in datasets.items()}
+    parts = {title: GroupedDataset.of(name, dataset) for title, dataset in datasets.items()}
     first = next(iter(parts.values()))
     if label in first.dataset.variables or label in first.dataset.dims:
         raise ValueError(f"{name!r} has {label!r} already. Give label= another name.")

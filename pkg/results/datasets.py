@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grouped:
+class GroupedDataset:
     """A dataset, and what its dimensions mean.
 
     Attributes
@@ -40,7 +40,7 @@ class Grouped:
     joined: Hashable | None
 
     @classmethod
-    def of(cls, name: Hashable, dataset: xarray.Dataset) -> Grouped:
+    def of(cls, name: Hashable, dataset: xarray.Dataset) -> GroupedDataset:
         rule = find_rule(dataset.attrs)
         dims = next(iter(dataset.data_vars.values())).dims
         joined = None
@@ -154,7 +154,7 @@ def _kind_of(labels: Array) -> str:
     return "text" if labels.dtype.kind in "UO" else "numbers"
 
 
-def difference(old: Grouped, new: Grouped, *, pooling: bool) -> str | None:
+def difference(old: GroupedDataset, new: GroupedDataset, *, pooling: bool) -> str | None:
     """What keeps two datasets from being combined, in words."""
     new_traits = new.traits(pooling)
     for trait, before in old.traits(pooling).items():
@@ -167,7 +167,7 @@ def difference(old: Grouped, new: Grouped, *, pooling: bool) -> str | None:
     return None
 
 
-def pooled(old: Grouped, new: Grouped) -> Grouped:
+def pooled(old: GroupedDataset, new: GroupedDataset) -> GroupedDataset:
     """The dataset over the rows of both, with the attributes of the first."""
     labels = {}
     for dim in old.united:
@@ -180,7 +180,9 @@ def _united(lists: Sequence[Array]) -> Array:
     return np.unique(np.concatenate(in_one_type(*lists)))
 
 
-def _pooled_over(old: Grouped, new: Grouped, labels: Mapping[Hashable, Array]) -> xarray.Dataset:
+def _pooled_over(
+    old: GroupedDataset, new: GroupedDataset, labels: Mapping[Hashable, Array]
+) -> xarray.Dataset:
     import xarray
 
     arrays: dict[Hashable, Array] = {**labels}
@@ -221,7 +223,9 @@ def _nearest(candidates: Array, values: Array) -> Array:
     return np.asarray(candidates[halfway.searchsorted(values)])
 
 
-def _apply_rule(old: Grouped, new: Grouped, labels: Mapping[Hashable, Array]) -> Arrays:
+def _apply_rule(
+    old: GroupedDataset, new: GroupedDataset, labels: Mapping[Hashable, Array]
+) -> Arrays:
     assert old.rule is not None
     first, second = old.spread(labels), new.spread(labels)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -243,7 +247,7 @@ def _apply_rule(old: Grouped, new: Grouped, labels: Mapping[Hashable, Array]) ->
     return combined
 
 
-def side_by_side(parts: Sequence[Grouped], label: str, keys: Array) -> xarray.Dataset:
+def side_by_side(parts: Sequence[GroupedDataset], label: str, keys: Array) -> xarray.Dataset:
     """The datasets along a new first group dimension, with the attributes of the first."""
     import xarray
 
@@ -268,7 +272,7 @@ def side_by_side(parts: Sequence[Grouped], label: str, keys: Array) -> xarray.Da
     return stacked.assign_attrs(groups=", ".join(map(str, (label, *first.groups))))
 
 
-def _filled(part: Grouped, labels: Mapping[Hashable, Array]) -> xarray.Dataset:
+def _filled(part: GroupedDataset, labels: Mapping[Hashable, Array]) -> xarray.Dataset:
     """The dataset over all these labels. Its rule knows what a group without rows looks like."""
     if all(np.array_equal(part.dataset[dim], labels[dim]) for dim in part.united):
         return part.dataset

@@ -13,8 +13,7 @@ import numpy as np
 from ..functors.columns.column import Selection
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.clock import clock
-from ..functors.runtime.scope import Scope
-from ..functors.runtime.workspace import current
+from ..functors.runtime.workspace import Scope, current
 from ..functors.steps.mixed_rows import MixedRowsError
 from .errors import Packed, stand_in, summary
 from .messages import NO_TRAIN, Event, Failed, Outcome, Skipped, Task, TrainId

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grouping(Command):
+class GroupingFlags(Command):
     heading = "groups and weights"
 
     field: str = flag("FIELD", "the field to reduce", default="data")
@@ -58,7 +58,7 @@ class Grouping(Command):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduce(Grouping, Placing, Joining, Following):
+class Reduce(GroupingFlags, Placing, Joining, Following):
     """Run built-in reducers on a run or on plain HDF5 files, in one pass."""
 
     heading = "reducers"

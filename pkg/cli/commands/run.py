@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..flags import flag
-from ..reduction import CommandWork, Reduction
+from ..reduction import CommandWork, ReducingCommand
 from ..shared_flags import Joining, Placing
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class RunCommand(Placing, Joining, Reduction):
+class RunCommand(Placing, Joining, ReducingCommand):
     """Run your own kernel and reducers."""
 
     heading = "analysis"

@@ -31,7 +31,7 @@ from . import rules
 from .memory import CallersMemory, checksum, is_mapped_shared
 from .reachable import Change, Watch, is_written_file, reachable, takes_lines, watch
 from .uses import Uses
-from .values import DATA, INDEX, Kind, Role, Use, Value, adopt, is_users
+from .values import DATA, INDEX, Role, Use, UseKind, Value, adopt, is_users
 
 # Arrays get checksums up to so many bytes in all, and the rest are compared page by page.
 _CHECKSUM_BYTES = 2 << 20
@@ -111,7 +111,7 @@ class Guard:
                 continue
             uses = _uses_at(self._uses, place)
             # An ordinary array is more likely a table of constants, of which a part was copied.
-            sums = [Kind.ADD, Kind.MAY_ADD] if is_shared else [Kind.ADD]
+            sums = [UseKind.ADD, UseKind.MAY_ADD] if is_shared else [UseKind.ADD]
             if rules.is_working_space(uses) and not forks and not is_shared:
                 _refuse_shared_scratch(uses)
             elif use := rules.racing_sum(uses, sums):
@@ -158,7 +158,7 @@ class Guard:
         copied = {id(step) for step in steps if type(step).for_region is not Step.for_region}
         for use in self._uses:
             holder, _ = use.place.variable or (None, "")
-            if use.kind is Kind.ADD and holder in copied and not use.place.keys:
+            if use.kind is UseKind.ADD and holder in copied and not use.place.keys:
                 uses = [each for each in self._uses if each.place.variable == use.place.variable]
                 if not rules.is_working_space(uses):
                     raise KernelError(
@@ -183,7 +183,7 @@ class Guard:
         if not isinstance(reached.value, np.ndarray) or reached.value.nbytes <= _CHECKSUM_BYTES:
             return False
         uses = self._uses_of(Change(reached.name, reached.value, tuple(reached.path())))
-        return all(use.kind in (Kind.ASK, Kind.READ) for use in uses)
+        return all(use.kind in (UseKind.ASK, UseKind.READ) for use in uses)
 
     def _watch_array(self, reached: Reached, array: Array) -> Callable[[], bool]:
         if self._callers_memory and self._checksummed + array.nbytes > _CHECKSUM_BYTES:
@@ -219,7 +219,9 @@ class Guard:
         if opened and not (is_contents and value is opened[0]):
             # A handle that this worker has opened. It ends without closing its files.
             self._files += [file for file in opened if file not in self._files]
-            uses = [use._replace(kind=Kind.READ) if use.kind is Kind.GROW else use for use in uses]
+            uses = [
+                use._replace(kind=UseKind.READ) if use.kind is UseKind.GROW else use for use in uses
+            ]
         handles = list(value.values()) if is_contents and isinstance(value, dict) else [value]
         if all(map(_is_read_only_hdf5, handles)):  # What the code changes has been read from them.
             uses = [use for use in uses if _is_no_part(use, int(is_contents))]
@@ -272,8 +274,8 @@ def _named(use: Use) -> str:
 
 
 def _refuse_shared_scratch(uses: Sequence[Use]) -> None:
-    first = next(use for use in uses if use.kind is not Kind.ASK)
-    is_buffer = isinstance(first.place.target, np.ndarray) and first.kind is Kind.WRITE
+    first = next(use for use in uses if use.kind is not UseKind.ASK)
+    is_buffer = isinstance(first.place.target, np.ndarray) and first.kind is UseKind.WRITE
     if is_buffer and not rules.is_own_place(first.place):
         raise KernelError(
             f"Several threads would overwrite {_named(first)} at once. Get the buffer from "

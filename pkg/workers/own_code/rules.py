@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .values import Kind, Role, Use, Value
+from .values import Role, Use, UseKind, Value
 
-CHANGES = (Kind.WRITE, Kind.ADD, Kind.MAY_ADD, Kind.GROW)
+CHANGES = (UseKind.WRITE, UseKind.ADD, UseKind.MAY_ADD, UseKind.GROW)
 
 
 def is_working_space(uses: Sequence[Use]) -> bool:
@@ -20,12 +20,12 @@ def is_working_space(uses: Sequence[Use]) -> bool:
     for use in uses:
         if use.kind not in CHANGES:
             was_asked = True
-            if use.kind is not Kind.ASK:
+            if use.kind is not UseKind.ASK:
                 is_used |= is_filled or bool(overwritten)
                 has_old_values |= not overwritten
         elif any(_covers(place, use.place) for place in overwritten):
-            is_used &= use.kind is Kind.WRITE  # Reading it for a sum into itself does not count.
-        elif use.kind is not Kind.WRITE:
+            is_used &= use.kind is UseKind.WRITE  # Reading it for a sum into itself does not count.
+        elif use.kind is not UseKind.WRITE:
             return False
         elif was_asked and not overwritten and _follows_from_key(use):
             is_used |= has_old_values
@@ -68,11 +68,11 @@ def is_own_place(place: Value) -> bool:
     return any(key.role in (Role.INDEX, Role.WORKER) for key in place.keys)
 
 
-def racing_sum(uses: Sequence[Use], kinds: Sequence[Kind]) -> Use | None:
+def racing_sum(uses: Sequence[Use], kinds: Sequence[UseKind]) -> Use | None:
     """The first of these uses of one thing that adds to a place which other workers add to."""
     has_filled_own_place = False
     for use in uses:
-        if use.kind is Kind.WRITE:
+        if use.kind is UseKind.WRITE:
             origins = Value.made_of(use.place.keys).from_train
             has_filled_own_place |= any(origin.startswith("index") for origin in origins)
         if use.kind in kinds and not is_own_place(use.place):
@@ -84,9 +84,9 @@ def racing_sum(uses: Sequence[Use], kinds: Sequence[Kind]) -> Use | None:
 
 def repeated_sum(uses: Sequence[Use]) -> Use | None:
     """The first use that adds the train's data to something, which a second run would add again."""
-    if any(use.kind is Kind.WRITE for use in uses):  # It is set back each time.
+    if any(use.kind is UseKind.WRITE for use in uses):  # It is set back each time.
         return None
     for use in uses:
-        if use.kind is Kind.ADD and any(each.startswith("data") for each in use.value.origins):
+        if use.kind is UseKind.ADD and any(each.startswith("data") for each in use.value.origins):
             return use
     return None

@@ -24,9 +24,9 @@ from .values import (
     DATA,
     PLAIN,
     UNKNOWN,
-    Kind,
     Role,
     Use,
+    UseKind,
     Value,
     attributes_of,
     is_users,
@@ -70,15 +70,15 @@ class Uses(list[Use]):
         callee = Value.outside("self", function)
         if method:
             callee = self.attribute(callee, method)
-        self.note(Kind.READ, self.call(callee, list(arguments), {}))
+        self.note(UseKind.READ, self.call(callee, list(arguments), {}))
 
-    def note(self, kind: Kind, place: Value, value: Value = _NOTHING) -> None:
+    def note(self, kind: UseKind, place: Value, value: Value = _NOTHING) -> None:
         for part in place.parts or ():
             self.note(kind, part, value)
         if place.is_outside:
             self.append(Use(kind, place, value, self.line))
 
-    def read(self, values: Sequence[Value], kind: Kind = Kind.READ) -> Value:
+    def read(self, values: Sequence[Value], kind: UseKind = UseKind.READ) -> Value:
         """Note that these values are computed with, and give the result."""
         for value in values:
             self.note(kind, value)
@@ -86,7 +86,7 @@ class Uses(list[Use]):
 
     def write(self, place: Value, value: Value) -> None:
         self.read([value])
-        self.note(Kind.ADD if place.token in value.origins else Kind.WRITE, place, value)
+        self.note(UseKind.ADD if place.token in value.origins else UseKind.WRITE, place, value)
 
     def attribute(self, owner: Value, name: str) -> Value:
         if name in _DESCRIBE:
@@ -120,7 +120,7 @@ class Uses(list[Use]):
             except (LookupError, TypeError):
                 found = None
             if type(found) not in PLAIN:
-                self.note(Kind.READ, container)
+                self.note(UseKind.READ, container)
                 return Value.outside(f"{container.name}[{key.known!r}]", found)
         if is_instance(holder, "h5py", "Dataset"):
             return self.read([container, key])
@@ -145,7 +145,7 @@ class Uses(list[Use]):
         if isinstance(function, types.FunctionType) and is_users(function):
             if self._calls < _MOST_CALLS and function.__code__ not in self._inside:
                 return self._follow(function, arguments, keywords)
-            return self.read([*arguments, *keywords.values()], Kind.PASS)
+            return self.read([*arguments, *keywords.values()], UseKind.PASS)
         return self._library_call(callee, arguments, dict(keywords))
 
     def _follow(
@@ -186,11 +186,11 @@ class Uses(list[Use]):
         if name in _VIEW and (callee.owner or arguments):
             return _part(callee.owner or arguments[0], _NEW_AXES)
         if name == "at" and len(arguments) > 1:  # np.add.at
-            self.note(Kind.ADD, _part(arguments[0], arguments[1]), self.read(arguments[1:]))
+            self.note(UseKind.ADD, _part(arguments[0], arguments[1]), self.read(arguments[1:]))
             return _NOTHING
         if name in ("hasattr", "getattr") and len(arguments) > 1:
             found = self.attribute(arguments[0], str(arguments[1].known))
-            self.note(Kind.ASK, found)
+            self.note(UseKind.ASK, found)
             return found
 
         output = next((keywords.pop(key) for key in _OUTPUT_KEYWORDS if key in keywords), None)
@@ -206,21 +206,23 @@ class Uses(list[Use]):
             return self._method_call(owner, name, inputs)
         self.read([owner])
         is_harmless = getattr(callee.known, "__module__", None) in ("builtins", "numpy")
-        return Value.made_of([callee, self.read(inputs, Kind.READ if is_harmless else Kind.PASS)])
+        return Value.made_of(
+            [callee, self.read(inputs, UseKind.READ if is_harmless else UseKind.PASS)]
+        )
 
     def _method_call(self, owner: Value, name: str, inputs: list[Value]) -> Value:
-        given = self.read(inputs, Kind.PASS)
+        given = self.read(inputs, UseKind.PASS)
         if name in _OVERWRITE:
             self.write(owner, given)
         elif name in _GROW:
-            self.note(Kind.GROW, owner, given)
+            self.note(UseKind.GROW, owner, given)
         elif name == "__setitem__" and inputs:
             self.write(_part(owner, inputs[0]), inputs[-1])
         elif name == "setdefault" and inputs:
-            self.note(Kind.ASK, owner)
+            self.note(UseKind.ASK, owner)
             self.write(_part(owner, inputs[0]), inputs[-1])
         else:
-            self.note(Kind.READ, owner)
+            self.note(UseKind.READ, owner)
         if name in ("get", "setdefault") and inputs:
             return _part(owner, inputs[0])
         if name in ("values", "items"):
@@ -364,7 +366,7 @@ class _Frame:
 
     def _any_other(self, name: str, effect: int) -> None:
         is_test = name in ("IS_OP", "CONTAINS_OP", "UNARY_NOT") or "JUMP" in name
-        kind = Kind.ASK if is_test else Kind.READ
+        kind = UseKind.ASK if is_test else UseKind.READ
         if name == "POP_TOP":
             self._pop(1)
         elif name.startswith(_NO_RESULT) and effect <= 0:
@@ -420,7 +422,7 @@ class _Frame:
             self._uses.write(place, value)
         elif value.variable != place.variable or value.keys:  # After += it holds what it held.
             self._uses.read([value])
-            kind = Kind.ADD if place.token in value.origins else Kind.WRITE
+            kind = UseKind.ADD if place.token in value.origins else UseKind.WRITE
             self._uses.note(kind, replace(place, target=None), value)
 
     def _subscript(self, name: str, count: int) -> None:
@@ -434,14 +436,14 @@ class _Frame:
             if container.token != value.token or not value.is_outside or _is_copy(value):
                 self._uses.write(_part(container, key), value)
             else:  # The end of ``container[key] += ...``, or a copy within the container.
-                self._uses.note(Kind.ADD, _part(container, key), value)
+                self._uses.note(UseKind.ADD, _part(container, key), value)
         elif name.startswith("DELETE"):
-            self._uses.note(Kind.GROW, _part(*self._pop(2)))
+            self._uses.note(UseKind.GROW, _part(*self._pop(2)))
 
     def _operator(self, symbol: str, left: Value, right: Value) -> None:
         if symbol.endswith("=") and left.is_outside and not _is_copy(left):
             self._uses.read([right])
-            self._uses.note(Kind.ADD if _is_surely_view(left) else Kind.MAY_ADD, left, right)
+            self._uses.note(UseKind.ADD if _is_surely_view(left) else UseKind.MAY_ADD, left, right)
             self._stack.append(replace(left, origins=left.origins | right.origins))
             return
         # Adding to one element is noted when the sum is stored, so that is no read of its own.

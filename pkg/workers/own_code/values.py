@@ -93,7 +93,7 @@ DATA = Value(origins=frozenset({"data."}))
 INDEX = Value(origins=frozenset({"index."}), role=Role.INDEX)
 
 
-class Kind(enum.Enum):
+class UseKind(enum.Enum):
     """What a function does to something from outside."""
 
     ASK = "tests whether it is set, or has a key"
@@ -108,7 +108,7 @@ class Kind(enum.Enum):
 class Use(NamedTuple):
     """One thing that a function does to `place`. `value` is what it writes there."""
 
-    kind: Kind
+    kind: UseKind
     place: Value
     value: Value
     line: int | None
