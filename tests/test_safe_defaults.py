@@ -137,7 +137,7 @@ def test_a_cache_knows_that_it_mixes_two_beamlines():
 
 def nexus(**detector):
     with h5py.File("master.h5", "w") as file:
-        file["entry/data/data"] = COUNTS.astype("i2")
+        file["entry/data/data"] = COUNTS.astype("f4")
         for key, value in detector.items():
             file[f"entry/instrument/detector/{key}"] = value
     return "master.h5", "entry/data/data"
@@ -166,3 +166,17 @@ def test_bare_arrays_of_unequal_length_are_not_joined():
     with pytest.raises(tm.DataError, match="'data': 12, 'delay': 4"):
         tm.trains({"data": COUNTS, "delay": np.arange(4)})
     assert len(tm.trains({"data": frames(), "delay": np.arange(4)})) == 4
+
+
+@pytest.mark.parametrize("function", [np.nan_to_num, lambda rows: rows > 0])
+def test_a_function_that_erases_nan_does_not_make_bad_pixels_good(function):
+    cleaned = frames().apply_frames(kernels.Mask(mask=BAD))
+    saturated = tm.hdf5(*nexus(saturation_value=2))
+    for source, bad in ((cleaned, BAD), (saturated, COUNTS > 2)):
+        good = np.broadcast_to(~bad, COUNTS.shape)
+        once = source.apply_frames(function)
+        for made in (once, once.apply_frames(function), once.cache()):
+            np.testing.assert_array_equal(run(tm.Sum(), made)["count"], good.sum(axis=0))
+        np.testing.assert_array_equal(run(tm.Sum(), once.roi(1))["count"], good.sum(axis=0)[1])
+        flipped = once.apply_frames(lambda rows: rows[:, ::-1])
+        np.testing.assert_array_equal(run(tm.Sum(), flipped)["count"], good.sum(axis=0)[::-1])

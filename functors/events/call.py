@@ -83,9 +83,9 @@ class EventCall(FrameCall):
 
 
 class Events(Column):
-    """Finds the events of a selection once, for all their fields. As a column, it is their `FrameLink`.
+    """Finds the events of a selection once, for all their fields.
 
-    Asked for single rows, it gives the events of those frames.
+    As a column, it is their `FrameLink`. Asked for single rows, it gives those frames' events.
 
     Attributes
     ----------

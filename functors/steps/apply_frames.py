@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..columns.align import beside
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Selection
 from ..columns.field import Field, Name, Region, narrowed, position_in_detector, whole
-from ..columns.masks import MASK, fits, valid_columns
+from ..columns.masks import MASK, Gaps, fits, own_mask_name, valid_columns, with_hidden
 from ..columns.stored import array_column
 from ..columns.valid import ValidValues
 from ..errors import DataError
@@ -32,6 +32,13 @@ Call = TypeVar("Call", bound=FrameCall)
 _MOST_ROWS_READ_AHEAD = 1 << 24
 
 
+class _Found(NamedTuple):
+    """A function's outputs. The `filled` ones have values in bad pixels that no mask lists."""
+
+    outputs: Outputs
+    filled: tuple[Name | None, ...] = ()
+
+
 def apply_frames(
     bundle: Bundle, function: Function, field: Name | Sequence[Name] | None, probe: Prober | None
 ) -> Bundle:
@@ -47,12 +54,13 @@ def apply_frames(
         function, bundle = function._rearranged(bundle, names[0])
     call = call_on(FrameCall, bundle, function, field)
     if probe is None:
-        outputs: Outputs | None = _outputs_of_no_rows(call)
+        found: _Found | None = _Found(_outputs_of_no_rows(call))
     else:
         there = bundle.present() if call.counts is None else call.counts > 0
-        outputs = probe(functools.partial(_outputs_of_a_train, call), bundle, there.nonzero()[0])
-    if outputs is None:
+        found = probe(functools.partial(_outputs_of_a_train, call), bundle, there.nonzero()[0])
+    if found is None:
         return dataclasses.replace(bundle, fields_unknown=True)
+    outputs = found.outputs
     if None in outputs and len(names) > 1:
         raise DataError("A function of several fields must return a dict that names its outputs.")
     # Users choose the names that their own functions give, but not those of a built-in step.
@@ -72,7 +80,9 @@ def apply_frames(
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
     kept = {name: column for name, column in bundle.columns.items() if name in given}
     bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
-    return with_fields(bundle, added, like=call.main)
+    gaps = Gaps(call.named[call.main])
+    masks = {own_mask_name(key or call.main): gaps for key in found.filled}
+    return with_hidden(with_fields(bundle, added, like=call.main), masks)
 
 
 def call_on(
@@ -189,22 +199,30 @@ def _cut_output(cutting: Cutting, output: Field, region: Region) -> Field:
     return narrowed(output, made)
 
 
-def _outputs_of_a_train(call: FrameCall, selection: Selection) -> Outputs | None:
+def _outputs_of_a_train(call: FrameCall, selection: Selection) -> _Found | None:
     if call.counts is not None:  # One row tells as much as a train of them.
         selection = selection.inner(slice(None), selection.index, np.zeros(1, np.int64))
     results, counts = call.results(selection)
     if not counts.any():
         return None
     outputs = _described(results, call.field, call.cutting.function)
-    if isinstance(call.named[call.main], ValidValues):
-        arrays = {
-            name: beside(selection, counts, column, call.ids, (call.main, name))
-            for name, column in call.named.items()
-        }
-        for name, gaps in trace_gaps(call, arrays, results).items():
-            if gaps.lost and gaps.gained:  # It moves the bad pixels, as a flip does.
-                outputs[name] = outputs[name].without_mask()
-    return outputs
+    # Only the values tell a saturated pixel, or one that a step has turned into NaN.
+    is_cleaned = call.field.stored_dtype is not None and call.field.dtype.kind == "f"
+    has_unlisted = is_cleaned or call.field.valid_range is not None
+    if not has_unlisted and not isinstance(call.named[call.main], ValidValues):
+        return _Found(outputs)
+    arrays = {
+        name: beside(selection, counts, column, call.ids, (call.main, name))
+        for name, column in call.named.items()
+    }
+    filled = []
+    for name, gaps in trace_gaps(call, arrays, results).items():
+        if gaps.lost and gaps.gained:  # It moves the bad pixels, as a flip does.
+            outputs[name] = outputs[name].without_mask()
+        elif gaps.lost and has_unlisted and not gaps.changed:  # Each pixel stays in its place.
+            outputs[name] = dataclasses.replace(outputs[name], mask_bits=None)
+            filled.append(name)
+    return _Found(outputs, tuple(filled))
 
 
 def _described(results: Results, given: Field, function: Function) -> Outputs:

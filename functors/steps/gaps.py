@@ -17,10 +17,11 @@ _SHARE_PLANTED = 0.25
 
 
 class GapsInImage(NamedTuple):
-    """Whether pixels that were made bad got a value, and whether others then lost theirs."""
+    """Whether pixels that were made bad got a value, and whether others lost or changed theirs."""
 
     lost: bool
     gained: bool
+    changed: bool
 
 
 def trace_gaps(
@@ -36,9 +37,15 @@ def trace_gaps(
         holed = np.where(planted, blank((), rows.dtype), rows)
     else:
         holed = np.ma.masked_where(planted, rows)
-    value = call.call(call.function_for(call.region), {**arrays, call.main: holed})
+    with np.errstate(invalid="ignore"):  # The planted NaN is not the user's to hear of.
+        value = call.call(call.function_for(call.region), {**arrays, call.main: holed})
     after, found = checked(value, len(rows)), {}
     for name in images:
         gaps, expected = gaps_in(after[name]), gaps_in(before[name]) | planted
-        found[name] = GapsInImage(bool((planted & ~gaps).any()), bool((gaps & ~expected).any()))
+        differs = np.asarray(after[name]) != np.asarray(before[name])
+        found[name] = GapsInImage(
+            lost=bool((planted & ~gaps).any()),
+            gained=bool((gaps & ~expected).any()),
+            changed=bool((differs & ~expected & ~gaps_in(rows)).any()),
+        )
     return found
