@@ -123,13 +123,15 @@ def test_commands_refuse_to_pass_over_a_geometry_s_mask(geom, command, capsys):
     assert "/flags" in capsys.readouterr().err
 
 
-def test_a_cache_knows_that_it_mixes_two_beamlines():
+def test_a_cache_or_a_file_knows_that_it_mixes_two_beamlines():
     options = {"trains": 3, "frames": 3, "modules": 1, "module_shape": (8, 8)}
     truth = tm.testing.write_run("run", shared_tunnel=True, **options)
     data = RunDirectory("run", parallelize=False)
     mixed = tm.trains(data[truth.xgm[0], "data.intensityTD"])
-    for cached in (mixed.cache(), mixed.cache("cache"), mixed.cache("cache")):
-        sources = {"det": AGIPD1M(data), "i0": cached}
+    run(tm.Write("xgm.h5"), mixed.roi(np.s_[:20]))
+    assert tm.hdf5("xgm.h5").fields["data"].padding == 1
+    for kept in (mixed.cache(), mixed.cache("cache"), mixed.cache("cache"), tm.hdf5("xgm.h5")):
+        sources = {"det": AGIPD1M(data), "i0": kept}
         with pytest.raises(tm.DataError, match="SASE1 and SASE3.*intensitySa1TD"):
             run(tm.Sum("i0"), tm.trains(sources, on="pulseIndex"))
         assert run(tm.Sum("i0"), tm.trains(sources, on="pulseIndex", slots=[0, 1, 2]))["count"] == 9

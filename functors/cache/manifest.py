@@ -17,7 +17,7 @@ from ..columns.frames import NUMBERS, identities_for
 from ..columns.identity import Identity, Label
 from ..columns.source import Source
 from ..errors import DataError
-from ..pulses.slots import mixed_beamlines
+from ..pulses.slots import standalone_field
 from ..runtime.arrays import Array, expand
 from ..steps.batches import ragged
 
@@ -221,7 +221,7 @@ def _describe(column: Column) -> AboutPart:
         numbers = column.numbers(index, row)
         numbers = None if np.array_equal(numbers, row) else numbers
     return {
-        "field": _to_plain(column),
+        "field": _to_plain(standalone_field(column)),
         "counts": column.counts,
         "most": most,
         "numbers": numbers,
@@ -230,12 +230,9 @@ def _describe(column: Column) -> AboutPart:
     }
 
 
-def _to_plain(column: Column) -> dict[str, Any]:
-    field = column.field
+def _to_plain(field: Field) -> dict[str, Any]:
     plain = {each.name: getattr(field, each.name) for each in dataclasses.fields(Field)}
     plain |= {"dtype": np.empty(0, field.dtype), "coords": dict(field.coords)}
-    # A cache does without the columns of the source, so it notes what they tell.
-    plain["beamlines"] = dict.fromkeys(mixed_beamlines(column) if field.shape else [])
     if field.stored_dtype is not None:
         plain["stored_dtype"] = np.empty(0, field.stored_dtype)
     return plain

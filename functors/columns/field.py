@@ -60,7 +60,7 @@ class Field:
         The value in the slots of a train's array that hold no pulse, such as the 1.0 of an XGM.
     beamlines
         For an XGM key that may mix the pulses of two beamlines: the column of each one's own key.
-        In a cache it is None, and both are known to have pulses.
+        After a cache or a file it is None, and both are known to have pulses.
     crops
         The cuts that ``roi`` has made, by which constants, masks and a geometry find the pixels in
         the frames as they were recorded. None if the rows' sources were cut differently.

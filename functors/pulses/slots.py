@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -175,7 +177,7 @@ class PulsePlaces(Column):
         return Values(masked_keys(np.where(np.asarray(absent(array)), NO_KEY, keys)), counts)
 
 
-def mixed_beamlines(column: Column) -> list[str]:
+def _mixed_beamlines(column: Column) -> list[str]:
     """The key of each beamline, if an XGM has filed the pulses of both among a column's slots."""
     arrays = [each for each in walk([column]) if isinstance(each, SlotValues)]
     shapes = {column.field.shape, *(each.inputs[0].field.shape for each in arrays)}
@@ -188,9 +190,15 @@ def mixed_beamlines(column: Column) -> list[str]:
     return []
 
 
+def standalone_field(column: Column) -> Field:
+    """A column's field for a cache or a file, which do without the columns of the beamlines."""
+    keys = _mixed_beamlines(column) if column.field.shape else []
+    return dataclasses.replace(column.field, beamlines=dict.fromkeys(keys))
+
+
 def check_one_beamline(column: Column, name: Name) -> None:
     """Refuse slots among which an XGM has filed the pulses of another beamline."""
-    if keys := mixed_beamlines(column):
+    if keys := _mixed_beamlines(column):
         raise DataError(
             f"{name!r} holds the pulses of SASE1 and SASE3 together, so frames would get those of "
             f"the other beamline. Take {' or '.join(keys)}, whichever is yours, or EXtra's "

@@ -47,6 +47,8 @@ class _Described(TypedDict):
     detector: str | None
     raw: str | None
     overflows: bool
+    padding: float | None
+    beamlines: dict[str, None]
     mask_bits: int | None
 
 
@@ -227,6 +229,8 @@ def _described(dataset: h5py.Dataset) -> _Described:
     return {
         "raw": text(attributes["raw"]) if "raw" in attributes else raw_model(detector, dtype),
         "overflows": bool(attributes.get("overflows", False)),
+        "padding": float(attributes["padding"]) if "padding" in attributes else None,
+        "beamlines": dict.fromkeys(json.loads(attributes.get("beamlines", "[]"))),
         "modules": None if modules is None else tuple(modules.tolist()),
         "dims": None if dims is None else tuple(json.loads(dims)),
         "detector": detector,

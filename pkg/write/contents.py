@@ -74,6 +74,10 @@ def label(
             attrs["detector"] = field.detector
         if field.detector or field.raw:
             attrs["raw"] = field.raw or ""
+        if field.padding is not None:
+            attrs["padding"] = field.padding
+        if field.beamlines:
+            attrs["beamlines"] = json.dumps(list(field.beamlines))
         if field.overflows:
             attrs["overflows"] = 1
         if field.mask_bits or field.stored_dtype is not None:  # The bits were chosen.

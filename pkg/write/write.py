@@ -18,6 +18,7 @@ from ..functors.columns.events import FRAMES, bad_pixels_noted
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
+from ..functors.pulses.slots import standalone_field
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.written import PLACES_ASIDE
 from .parts import Parts
@@ -117,9 +118,9 @@ class Write(Sink):
         path, lead = Path(self.path), feed.values.field
         fields = {}
         for number, (name, source) in enumerate(self.fields.items()):
-            field = feed.others[source].field if number else lead
-            _check_storable(source, field)
-            fields[name] = source, field
+            column = feed.others[source] if number else feed.values
+            _check_storable(source, column.field)
+            fields[name] = source, standalone_field(column)
         labels = ["trainId"]
         if lead.framed:
             labels.append(PLACES_ASIDE if "frame" in fields else "frame")
