@@ -115,15 +115,18 @@ def apply_for_all(
     applied = source.apply_frames(step)
     if not also:
         return applied
+    name = source.resolve(cast("Name | None", step.field))
     if step.mask is not None or step.mask_bits:
-        return applied.apply_frames(
-            Mask(
-                step.mask_bits,
-                field=source.resolve(cast("Name | None", step.field)),
-                mask=step.mask,
-            )
-        )
-    return applied if step.mask_bits is None else tm.trains(applied, mask_bits=0)
+        return applied.apply_frames(Mask(step.mask_bits, field=name, mask=step.mask))
+    if step.mask_bits == 0 and _has_mask(source, name):
+        return tm.trains(applied, mask_bits=0)
+    return applied
+
+
+def _has_mask(source: tm.Functor, name: Name) -> bool:
+    field = source.fields[name]
+    by_row = field.mask_bits != 0 and source.sibling(name, "mask") is not None
+    return by_row or field.bad_pixels is not None or field.valid_range is not None
 
 
 def one_row_a_train(source: tm.Functor, field: Name | None = None) -> bool:
