@@ -150,7 +150,7 @@ class UnderMask(Detector):
     raw = False
 
     def masked(self):
-        return tm.trains(self.detector).apply_frames(kernels.Mask(field="image.data"))
+        return tm.trains(self.detector).apply_frames(kernels.Mask())
 
     def each_frame(self, take):
         """Call ``take(module, index, cell, frame, good)`` for every frame of every module."""
@@ -170,8 +170,8 @@ class CorrectedFiles(UnderMask):
     tolerance = 1e-5
 
     def trainmap(self):
-        source = self.masked().apply_frames(kernels.LitPixels(0.7, field="image.data"))
-        job = {"lit": tm.Collect("lit"), "image": tm.Sum("image.data")}
+        source = self.masked().apply_frames(kernels.LitPixels(0.7))
+        job = {"lit": tm.Collect("lit"), "image": tm.Sum()}
         result = tm.reduce(job, source, workers=WORKERS)
         return result["lit"]["value"].values, result["image"]["sum"].values
 
@@ -192,7 +192,7 @@ class CountedFiles(UnderMask):
     title, run, floor, goal = "compressed photon counts under their mask: sum", "counts", 5, 10
 
     def trainmap(self):
-        total = tm.reduce({"s": tm.Sum("image.data")}, self.masked(), workers=WORKERS)["s"]
+        total = tm.reduce({"s": tm.Sum()}, self.masked(), workers=WORKERS)["s"]
         return total["sum"].values, total["count"].values
 
     def pasha(self):
