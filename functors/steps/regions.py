@@ -96,7 +96,7 @@ class Cutting:
         """The function for a region. It is kept, unless it is made for only some of the rows."""
         if self.step is None or type(self.step).for_region is Step.for_region:
             return self.function
-        kept = current.memos[_SetUp].steps.setdefault(self, {})
+        kept: dict[Region, Function] = current.memos[_SetUp].steps.setdefault(self, {})
         if region in kept:
             return kept[region]
         asked = []

@@ -162,7 +162,8 @@ class Pass:
             for region in self.regions
         ]
         plain = _fields(self) | {"owned": sorted(self.owned), "regions": regions}
-        plain[_LANES_KEY] = [_fields(lane) for lane in plain.pop("lanes")]
+        del plain["lanes"]
+        plain[_LANES_KEY] = [_fields(lane) for lane in self.lanes]
         return plain
 
     @classmethod

@@ -19,14 +19,12 @@ from ..functors.columns.foreign import comes_from
 from ..functors.columns.frames import Places, noted_places_of, without_drops
 from ..functors.columns.ids import as_ids, look_up
 from ..functors.columns.keys import as_keys
-from ..functors.columns.source import Source
 from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
 from ..functors.pulses.numbering import numbers_by_id
 from ..functors.pulses.per_pulse import slots_by_id
 from ..functors.runtime.arrays import Array, blank
 from ..functors.runtime.public import suggests_options
-from ..functors.runtime.workspace import Workspace
 from ..functors.steps.concat import source_numbers
 from ..functors.steps.stack import gather
 from .scans import find_steps, in_time, tolerance_for
@@ -269,13 +267,6 @@ class Steps(Grouping):
         steps = find_steps(positions, self.tolerance, self.min_trains, self.field)
         labels: Array = np.append(steps, np.nan)[moment]
         return labels
-
-    def reach(self, source: Source) -> float:
-        """The tolerance with which it finds the steps of this source."""
-        bundle = source._bound()
-        runs = source_numbers(self._motor(bundle), len(bundle.ids))
-        with Workspace():
-            return self._tolerance(self.readings(bundle), bundle.ids, runs)
 
 
 @suggests_options()

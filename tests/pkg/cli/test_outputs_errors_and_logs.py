@@ -281,11 +281,11 @@ def test_mpi_rank_0_alone_prints_and_writes(data, monkeypatch):
     monkeypatch.setattr(clusters, "RANKS", "-mtrainmap")
     words = ["run", script("kernel = lambda index, train_id, data: data.sum()"), data]
     words += ["--backend", "mpi"]
-    code, output = clusters.mpiexec(3, *words, "-o", "r.h5", "--json")
+    code, output = clusters.mpiexec(2, *words, "-o", "r.h5", "--json")
     assert code == 0 and json.loads(output)["report"]["backend"] == "mpi"
     assert tm.load("r.h5")["data"]["value"].values.tolist() == [1, 5, 9, 13, 17, 21]
-    code, output = clusters.mpiexec(3, *words, "-o", "r.h5")
+    code, output = clusters.mpiexec(2, *words, "-o", "r.h5")
     assert code == 1 and output.count("trainmap:") == 1 and "r.h5 exists" in output
-    script("from mpi4py import MPI\n1 / (MPI.COMM_WORLD.rank - 2)\nkernel = lambda *train: 1")
-    code, output = clusters.mpiexec(3, *words)
-    assert code == 1 and "on rank 2: a.py, line 2: ZeroDivisionError" in output
+    script("from mpi4py import MPI\n1 / (MPI.COMM_WORLD.rank - 1)\nkernel = lambda *train: 1")
+    code, output = clusters.mpiexec(2, *words)
+    assert code == 1 and "on rank 1: a.py, line 2: ZeroDivisionError" in output
