@@ -32,3 +32,11 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data files are not beside the checkout")
     return folder
+
+
+@pytest.fixture
+def quick_followers(monkeypatch):
+    """For followers that a test cannot give a pace, such as those of commands."""
+    from arriving import QUICK
+
+    monkeypatch.setattr("trainmap.following.api.Pace", lambda: QUICK)

@@ -208,7 +208,7 @@ def test_a_cache_opens_without_its_source(sample, release, name):
 
 @pytest.mark.parametrize("release", [LAST])
 @pytest.mark.parametrize("name", ["follow-run"])
-def test_a_follower_of_wrong_numbers_is_refused(sample, name):
+def test_a_follower_of_wrong_numbers_is_refused(sample, name, quick_followers):
     sample.restore("interrupted")
     with pytest.raises(tm.CheckpointError, match="bad pixels"):
         later_jobs.follow(name, True, checkpoint="job.ckpt")
@@ -216,7 +216,7 @@ def test_a_follower_of_wrong_numbers_is_refused(sample, name):
 
 @pytest.mark.parametrize("release", [LAST])
 @pytest.mark.parametrize("name", ["follow-files"])
-def test_a_follower_goes_on_with_its_work_kept(sample, name):
+def test_a_follower_goes_on_with_its_work_kept(sample, name, quick_followers):
     sample.restore("interrupted")
     with pytest.raises(tm.CheckpointError, match="seed changed"):
         later_jobs.follow(name, True, checkpoint="job.ckpt", seed=1)

@@ -15,6 +15,8 @@ import trainmap as tm
 
 # ruff: noqa: F811
 
+pytestmark = pytest.mark.usefixtures("quick_followers")
+
 COMMANDS = {
     "reduce": ["--sum", "--by", "cellId"],
     "hits": ["--window", "8"],

@@ -190,7 +190,7 @@ def test_a_checkpoint_resumes(cli, data):
 
 
 @pytest.mark.parametrize("more", [[], ["--follow", "--idle", "0"]])
-def test_a_checkpoint_knows_the_version_of_its_job(cli, data, more):
+def test_a_checkpoint_knows_the_version_of_its_job(cli, data, more, quick_followers):
     words = ["reduce", "a*.h5", "--sum", "--checkpoint", "c", "--backend", "serial", *more]
     cli(*words, "--job-version", "1")
     assert cli(*words, "--job-version", "1", "--json").json["report"]["resumed"] == 1
