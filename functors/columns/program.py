@@ -6,6 +6,7 @@ looked up for all the rows is therefore looked up when an op is added.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -18,6 +19,8 @@ from ..runtime.buffers import scratch
 # An op gets the block's place among the program's rows. All else is bound to it.
 Op = Callable[[slice], object]
 
+_NO_MEMORY = np.empty(0)
+
 
 class Buffer:
     """Where an op leaves what it has made of the block in hand.
@@ -29,22 +32,42 @@ class Buffer:
     is_private
         Whether just one op reads it, which may therefore change it. It is final once all ops are
         added, so ask when the op runs.
+    all_rows
+        The rows of all the blocks, if they were looked up beforehand.
     destination
         An array for all the rows, if they are to be kept. `memory` then gives a part of it.
     """
 
-    __slots__ = ("destination", "is_private", "rows")
+    __slots__ = ("_memory", "_unused", "all_rows", "destination", "is_private", "rows")
 
     def __init__(self) -> None:
         self.rows: Any = None
         self.is_private = False
+        self.all_rows: Array | None = None
         self.destination: Array | None = None
+        self._memory: Array = _NO_MEMORY
+        self._unused = 0  # The references to that memory while nothing views it.
 
     def memory(self, block: slice, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """Room for the block's rows. It is that of the block before, unless a user kept a view."""
         if self.destination is not None:
             return self.destination[block]
-        return scratch((block.stop - block.start, *shape), dtype)
+        rows = block.stop - block.start
+        if rows > len(self._memory) or sys.getrefcount(self._memory) != self._unused:
+            self._memory = _NO_MEMORY
+            self._memory = scratch((rows, *shape), dtype)
+            if self._memory.base is not None:
+                self._memory = np.asarray(_Lent(self._memory))
+            self._unused = sys.getrefcount(self._memory)
+        return self._memory[:rows]
+
+
+class _Lent:
+    """Stands between an array and its views, which would otherwise refer to the pool's memory."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__
 
 
 class Gathered:
@@ -122,7 +145,9 @@ class Program:
 
     def look_up(self, all_rows: Array) -> Buffer:
         """Add an op that takes each block from rows that are known already."""
-        return self.compute(all_rows.__getitem__)
+        buffer = self.compute(all_rows.__getitem__)
+        buffer.all_rows = all_rows
+        return buffer
 
     def gather(self, buffer: Buffer, array: Array) -> Gathered:
         """Add an op that keeps each block of a buffer in an array for all the rows."""

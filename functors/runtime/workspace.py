@@ -29,6 +29,7 @@ class Scope:
     `key` identifies the train and the function that are running, and is None between trains.
     `tallies` holds what steps have counted for the report. `repeated` holds the columns whose
     pixels are counted elsewhere, as when several regions each run a step on the whole frame.
+    `sole_reader` is a kernel that needs no copy of its trains, since nothing else reads them.
     """
 
     def __init__(self, seed: int = 0, worker: int = 0) -> None:
@@ -37,6 +38,7 @@ class Scope:
         self.key: tuple[object, ...] | None = None
         self.tallies: collections.Counter[str] = collections.Counter()
         self.repeated: Container[object] = ()
+        self.sole_reader: object = None
         self._set_aside: list[collections.Counter[str]] = []
         self._drawn: tuple[object, np.random.Generator] | None = None
 

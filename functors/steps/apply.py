@@ -112,7 +112,8 @@ class KernelCall(Column):
                 repeat = 0 if selection.repeat is None else int(selection.repeat[entry])
                 key = (train_id, int(self.bundle.again[index]), repeat, self.stream)
                 scope.enter(int(selection.origin[entry]), key)
-                value = self.kernel(index, train_id, private_copy(results[entry]))
+                data = results[entry] if scope.sole_reader is self else private_copy(results[entry])
+                value = self.kernel(index, train_id, data)
                 results[entry] = Gap.DROPPED if value is None else self._fields(value, train_id)
         finally:
             scope.leave()

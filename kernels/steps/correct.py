@@ -36,6 +36,8 @@ from .pixel_step import PixelStep, RegionSetup
 # The name under which the report counts them.
 WITHOUT_CONSTANTS = "pixels without constants"
 _LPD_BITS = 12
+# The words, what tells their stages, the module, and each frame's cell and stage.
+_Frames = tuple[Array, Array, int, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -324,8 +326,41 @@ class Correct(PixelStep[_Correction, _RegionTables]):
             if not self._correct(part, data.rows, gain.rows, mask.rows, *labels, out):
                 self._refuse_cells(cells.rows)
 
-        program.add(correct)
+        tables = part.tables
+        is_plain = gain is absent and stages is absent and tables.large is None
+        is_plain &= len(tables.modules) == 1 and part.masking.has_no_flags(beside.get("mask"))
+        if not is_plain or not tables.modules[0].single or cells.all_rows is None:
+            program.add(correct)
+            return result
+
+        # For one module without a mask, all but the frames can be bound to the loop now.
+        cell_ids, stage_of = _frame_labels(len(cells.all_rows), cells.all_rows, None, first_stage)
+        [(_, page)], dtype = tables.modules[0].single, part.masking.dtype
+        planes, size = tables.planes, tables.module_size
+
+        def correct_bound(block: slice) -> None:
+            rows = data.rows
+            if type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.c_contiguous:
+                raw = rows.reshape(len(rows), 1, planes, size)
+                result.rows = result.memory(block, shape, np.float32)
+                out = result.rows.reshape(len(rows), 1, 1, size)
+                by_frame = cell_ids[block], stage_of[block], page.cells
+                lacking = correct_module(raw, raw, 0, *by_frame, page.tables, tables.rules, out)
+                if lacking == UNKNOWN_CELL:
+                    self._refuse_cells(cells.rows)
+                if lacking:
+                    self._count_lacking(lacking, (raw, raw, 0, *by_frame[:2]), page, out)
+            else:
+                correct(block)
+
+        program.add(correct_bound)
         return result
+
+    def _count_lacking(self, pixels: int, given: _Frames, page: Page, out: Array) -> None:
+        """Report the pixels in a stage without constants, and mark them as too bright."""
+        self.tally(WITHOUT_CONSTANTS, pixels)
+        if self.binding.prepared.overflows:
+            _mark_too_bright(*given, page, self.binding.prepared.rules, out)
 
     def _correct(
         self,
@@ -367,9 +402,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
                 if lacking == UNKNOWN_CELL:
                     return False
                 if lacking and not self._merges_stages:
-                    self.tally(WITHOUT_CONSTANTS, lacking)
-                    if self.binding.prepared.overflows:
-                        _mark_too_bright(*given, page, tables.rules, photons[run])
+                    self._count_lacking(lacking, given, page, photons[run])
         corrected = out.reshape(frames, modules * tables.module_size)
         if tables.large is not None:
             corrected[:, tables.large] = np.nan

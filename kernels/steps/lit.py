@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.columns.program import Buffer, Program
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
 from ..units import check_raw_threshold
 from . import too_bright
-from .masking import Flags
+from .masking import NO_FLAGS, Flags
 from .pixel_step import PixelStep
 
 
@@ -141,6 +142,24 @@ class LitPixels(PixelStep[None, _Threshold]):
         if self._own_region is None:
             return {"lit": _scaled(lit, good, rows.shape[1])}
         return {"lit": lit, "good_pixels": good}
+
+    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
+        mask, (dtype, threshold) = beside.get("mask"), self._part.tables
+        if self.scaled or self._overflows or not self._part.masking.has_no_flags(mask):
+            return super()._emit(program, data, **beside)
+        result, no_bits = program.buffer(), np.uint32(0)
+
+        def count(block: slice) -> None:
+            rows = data.rows
+            if type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.c_contiguous:
+                lit = np.zeros(len(rows), np.int64)
+                _count(rows.reshape(len(rows), -1), NO_FLAGS, no_bits, threshold, False, lit, lit)
+                result.rows = {"lit": lit}
+            else:
+                result.rows = self(rows)
+
+        program.add(count)
+        return result
 
     def after_adding(self, sums: Mapping[str, Array]) -> Mapping[str, Array]:
         if "good_pixels" not in sums:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import trainmap as tm
 
+from ...functors.columns.program import Buffer
 from ...functors.columns.valid import as_words
 from ..pixels import ALL_BITS, Array, flat, floating
 
@@ -100,6 +101,15 @@ class Masking:
                 raise ValueError(f"The step's mask does not fit rows of shape {data.shape[1:]}.")
             return rows, self.fixed, _ANY_BIT
         return rows, self._merged(data, mask), _ANY_BIT
+
+    def has_no_flags(self, mask: Buffer | None) -> bool:
+        """Whether it is known for all of a program's rows that only the data can mark a pixel."""
+        if len(self.fixed):
+            return False
+        if mask is None:
+            return True
+        words = mask.all_rows
+        return type(words) is np.ndarray and not any(words.strides) and not words.flat[:1].any()
 
     def cleaned(self, data: Array, mask: Array | None, *, private: bool = False) -> Array:
         """The data as floats of (row, pixel), with NaN in the bad pixels.

@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from ..functors.columns.bundle import Bundle, cut, train_bytes
-from ..functors.columns.column import Column, Selection
+from ..functors.columns.column import Column, Selection, walk
 from ..functors.columns.reindex import Take, flags
 from ..functors.columns.source import TRAINS_AT_ONCE, Source
 from ..functors.errors import DataError
 from ..functors.fingerprint.opened import Opened, is_noting, noting_opens, pass_on
 from ..functors.runtime.arrays import Array
+from ..functors.steps.apply import KernelCall
 from ..functors.steps.filter import keep_if
 from ..planning.cuts import even_bounds
 from ..planning.groups import Census
@@ -146,6 +147,7 @@ class _FilterJob(Job):
         def test(trains: Selection) -> None:
             worker.emit(Dropped(trains.index[flags(self.dropped, trains)].tolist()))
 
+        worker.sole_reader = _sole_reader(self.dropped)
         share = self.shares[task.number]
         share = share[~np.isin(share, list(task.skip))]
         opened: Opened = {}
@@ -153,4 +155,16 @@ class _FilterJob(Job):
             for block in cut(self.costs[share], most=TRAINS_AT_ONCE):
                 # If the block fails, each train is tried alone, which also tests the good ones.
                 self.guarded(task, worker, Selection(share[block], scope=worker), test, test)
+        worker.sole_reader = None
         return opened
+
+
+def _sole_reader(dropped: Column) -> KernelCall | None:
+    """The only filter, if it gets numbers that were read for it alone and so may change them."""
+    columns = list(walk([dropped]))
+    calls = [column for column in columns if isinstance(column, KernelCall)]
+    is_read_afresh = all(
+        column.files() for column in columns if column.reads() and not column.inputs
+    )
+    has_objects = any(column.field.dtype.hasobject for column in columns)
+    return calls[0] if len(calls) == 1 and is_read_afresh and not has_objects else None

@@ -94,7 +94,11 @@ class Intake:
                 notes_of(block), values.rows, sides, None if pixels is None else pixels.rows
             )
 
-        program.add(update)
+        if isinstance(self.target, State) and not feed.sides:
+            group = selection.once(self, self._stored_notes).group
+            feed.reducer._emit(program, self.target.grouped(), values, group, update)
+        else:
+            program.add(update)
 
     def _stored_notes(self, selection: Selection) -> _Notes:
         """This counts the unlabelled rows, so it is called only once for each selection."""

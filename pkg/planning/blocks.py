@@ -27,6 +27,7 @@ _SMALL_ROW = 32 << 10
 _WINDOW_BYTES = 512 << 20
 # The system is asked to fetch a window of scattered reads ahead, so that has to be smaller.
 _HINTED_WINDOW_BYTES = 128 << 20
+_LARGEST_GROUPED_ROW = 10 << 20
 _MOST_WINDOW_ROWS = 1 << 14
 
 
@@ -214,12 +215,17 @@ def _lane(work: Work, within: Pass, part: float, by_module: bool) -> Lane:
     block_rows = min(max(round(tuning.block_bytes / row_bytes), 1), BLOCK_ROWS)
     if block_rows > 2:
         block_rows = 4 * round(block_rows / 4)  # Sums take four rows at a time.
+    block_bytes = int(tuning.block_bytes / part)
+    by_cell = within.code is not None and work.sweep is not None
+    if block_rows < 4 and by_cell and row_bytes <= _LARGEST_GROUPED_ROW:
+        # Frames of one group share each load of its constants, which outweighs a larger block.
+        block_rows, block_bytes = 4, int(4 * row_bytes / part)
     lane = Lane(
         feeds=tuple(work.censuses),
         counts=counts,
         costs=costs,
         block_rows=block_rows,
-        block_bytes=int(tuning.block_bytes / part),
+        block_bytes=block_bytes,
         wanted=work.wanted,
     )
     if not _sets_up_ahead(work) or (block_rows > _FEW_ROWS and len(within.regions) == 1):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..functors.columns.field import Field, Name
+from ..functors.columns.program import Buffer, Op, Program
 from ..functors.columns.recipe import Recorded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.garbage import collector_paused
@@ -241,6 +242,15 @@ class Reducer(Recorded):
     def update(self, state: Arrays, batch: Batch) -> Mapping[str, Array] | None:
         """Add a batch to the state, in place. Return one row for each row, for each kept slot."""
         raise NotImplementedError
+
+    def _emit(
+        self, program: Program, state: Arrays, values: Buffer, group: Array, update: Op
+    ) -> None:
+        """Add the op for rows that are all in one `group`, with no field beside them.
+
+        The op `update` calls the method of that name, and serves whatever has no quicker way.
+        """
+        program.add(update)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         """Add a later state for the same groups to `state`, in place. Kept slots are not in it."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..functors.columns.field import Field
+from ..functors.columns.program import Buffer, Op, Program
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.jit import jit
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
@@ -168,6 +169,26 @@ class Sum(Counting):
             _add_integers(total, rows, batch.group)
         if "high" in state and (state["rows"] >> 30).any():
             _carry(state)
+
+    def _emit(
+        self, program: Program, state: Arrays, values: Buffer, group: Array, update: Op
+    ) -> None:
+        if type(self) is not Sum or "high" in state:
+            return super()._emit(program, state, values, group, update)
+        counts, total, absent = state["rows"], flat(state["sum"]), flat(state["absent"])
+
+        def add(block: slice) -> None:
+            if type(values.rows) is not np.ndarray:  # Some pixels are masked.
+                update(block)
+                return
+            rows = loop_rows(values.rows)
+            counts[0] += len(rows)
+            if total.dtype.kind == "f":
+                _add_floats(total, absent, rows, group[block], None)
+            else:
+                _add_integers(total, rows, group[block])
+
+        program.add(add)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         super().merge(state, other)
