@@ -149,9 +149,6 @@ class UnderMask(Detector):
 
     raw = False
 
-    def masked(self):
-        return tm.trains(self.detector).apply_frames(kernels.Mask())
-
     def each_frame(self, take):
         """Call ``take(module, index, cell, frame, good)`` for every frame of every module."""
         run, good = data.run(self.run), np.empty(self.shape, bool)
@@ -170,7 +167,7 @@ class CorrectedFiles(UnderMask):
     tolerance = 1e-5
 
     def trainmap(self):
-        source = self.masked().apply_frames(kernels.LitPixels(0.7))
+        source = tm.trains(self.detector).apply_frames(kernels.LitPixels(0.7))
         job = {"lit": tm.Collect("lit"), "image": tm.Sum()}
         result = tm.reduce(job, source, workers=WORKERS)
         return result["lit"]["value"].values, result["image"]["sum"].values
@@ -192,7 +189,7 @@ class CountedFiles(UnderMask):
     title, run, floor, goal = "compressed photon counts under their mask: sum", "counts", 5, 10
 
     def trainmap(self):
-        total = tm.reduce({"s": tm.Sum()}, self.masked(), workers=WORKERS)["s"]
+        total = tm.reduce({"s": tm.Sum()}, self.detector, workers=WORKERS)["s"]
         return total["sum"].values, total["count"].values
 
     def pasha(self):

@@ -196,7 +196,7 @@ class Events(Column):
 
 def _block_rows(row_bytes: int) -> int:
     """The frames, their mask and what steps make of them should all stay in the cache."""
-    return min(max(BLOCK_BYTES // (4 * max(row_bytes, 1)), 1), BLOCK_ROWS)
+    return min(max(BLOCK_BYTES // (2 * max(row_bytes, 1)), 1), BLOCK_ROWS)
 
 
 def _by_frame(modules: list[list[Found]], fields: Mapping[Name, Field], frames: int) -> Found:

@@ -63,20 +63,32 @@ def opened(path: str | os.PathLike[str], *, keep: bool = False) -> Iterator[h5py
 
 
 def open_for_writing() -> set[int]:
-    """The inodes of the files that this process has open for writing through h5py."""
-    return {status.st_ino for _, status, writable in _open_in_this_process() if writable}
+    """The inodes of the files that this process has open for writing through h5py.
+
+    A workspace looks once, as it would otherwise go through all open files for each dataset.
+    """
+    inodes: set[int] = current.memos[_writable_inodes]
+    return inodes
 
 
-def _open_in_this_process() -> list[tuple[h5py.h5f.FileID, os.stat_result, bool]]:
-    """Each file that h5py has open, its status, and whether it is open for writing."""
+def _writable_inodes() -> set[int]:
+    return {status.st_ino for _, status in _open_in_this_process(only_writable=True)}
+
+
+def _open_in_this_process(
+    *, only_writable: bool = False
+) -> list[tuple[h5py.h5f.FileID, os.stat_result]]:
+    """Each file that h5py has open, and its status."""
     import h5py
 
     found = []
     for file in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
         # Another thread may close a file meanwhile, and one in memory has no path.
-        with contextlib.suppress(OSError, ValueError, RuntimeError, TypeError):
-            writable = bool(file.get_intent() & h5py.h5f.ACC_RDWR)
-            found.append((file, os.stat(file.name), writable))
+        try:
+            if not only_writable or file.get_intent() & h5py.h5f.ACC_RDWR:
+                found.append((file, os.stat(file.name)))
+        except (OSError, ValueError, RuntimeError, TypeError):
+            continue
     return found
 
 
@@ -100,7 +112,7 @@ def _open_library(path: str) -> h5py.File:
         failure = error
     with contextlib.suppress(OSError, ValueError):
         # HDF5 insists on the settings of the user's own handle, such as ``locking=False``.
-        for file, status, _ in _open_in_this_process():
+        for file, status in _open_in_this_process():
             if os.path.samestat(status, os.stat(path)):
                 return h5py.File(file.reopen())
         if "open for write" in str(failure):  # A writer may allow readers that ask for SWMR.

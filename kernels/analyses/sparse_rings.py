@@ -18,6 +18,7 @@ from ...functors.events.lists import FrameEvents
 from ..pixels import ActsOn, Array, Region, Stored
 from ..steps.masking import Flags
 from ..steps.pixel_step import PixelStep
+from ..steps.sparse import flagged_places
 
 # An event's place among the rings' pixels, ring after ring, and its value or NaN.
 FIELDS = ("slot", "value")
@@ -69,7 +70,9 @@ class RingEvents(PixelStep[Array, Array]):
         marked = rows != 0
         if len(flags):
             marked |= flags != 0
-        found = _list_rings(rows, flags, bits, np.flatnonzero(marked), self._part.tables)
+        found = _list_rings(
+            rows, flags, bits, flagged_places(marked.reshape(-1)), self._part.tables
+        )
         return dict(zip(("frame", *FIELDS), found, strict=True))
 
 

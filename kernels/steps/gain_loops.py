@@ -35,6 +35,8 @@ _WORDS_IN_STRIP = 64
 _STRIP = _WORDS_IN_STRIP * _MARKS_IN_WORD
 # With marks in this many of its words, a strip is quicker in vectors than pixel by pixel.
 _CROWD = _WORDS_IN_STRIP // 4
+# So many pixels go through all the frames, so that their constants stay in the cache.
+_BAND = 16 * _STRIP
 _NAN = np.float32(np.nan)
 
 
@@ -111,14 +113,16 @@ def _stage_code(coding: Coding, stage: int) -> np.uint32:
 
 
 @tm.jit
-def _four(frames: Array, module: int, plane: int, first: int, stop: int) -> tuple[Array, ...]:
-    """One plane of each of a group's frames. A short group repeats its last frame."""
+def _four(
+    frames: Array, module: int, plane: int, first: int, stop: int, band: slice
+) -> tuple[Array, ...]:
+    """A band of one plane of each of a group's frames. A short group repeats its last frame."""
     last = stop - 1
     return (
-        frames[first, module, plane],
-        frames[min(first + 1, last), module, plane],
-        frames[min(first + 2, last), module, plane],
-        frames[last, module, plane],
+        frames[first, module, plane, band],
+        frames[min(first + 1, last), module, plane, band],
+        frames[min(first + 2, last), module, plane, band],
+        frames[last, module, plane, band],
     )
 
 
@@ -379,7 +383,43 @@ def correct_module(
     cell_ids, stages
         Each frame's cell, and the stage of those of its pixels that tell no other.
     """
-    first, last, pixels = 0, len(raw), raw.shape[-1]
+    lacking = 0
+    for start in range(0, raw.shape[-1], _BAND):
+        offset, gain = _from_pixel(tables.offset, start), _from_pixel(tables.gain, start)
+        mask, thresholds = _from_pixel(tables.mask, start), _from_pixel(tables.thresholds, start)
+        own, band = (
+            GainTables(offset, gain, mask, thresholds),
+            slice(start, min(start + _BAND, raw.shape[-1])),
+        )
+        found = _correct_band(raw, told, module, cell_ids, stages, lookup, own, rules, out, band)
+        if found == UNKNOWN_CELL:
+            return UNKNOWN_CELL
+        lacking += found
+    return lacking
+
+
+@tm.jit
+def _from_pixel(table: ConstantTable | None, pixel: int) -> ConstantTable | None:
+    if table is None:
+        return None
+    return ConstantTable(table.values[pixel:], table.stage_step, table.cell_step)
+
+
+@tm.jit
+def _correct_band(
+    raw: Array,
+    told: Array,
+    module: int,
+    cell_ids: NDArray[np.float64],
+    stages: NDArray[np.int64],
+    lookup: CellLookup,
+    tables: GainTables,
+    rules: GainRules,
+    out: NDArray[np.float32],
+    band: slice,
+) -> int:
+    """`correct_module` for a band of the pixels, at whose start the tables begin."""
+    first, last, pixels = 0, len(raw), band.stop - band.start
     thresholds, coding = tables.thresholds, rules.coding
     strips = -(-pixels // _STRIP)
     marks = np.zeros(strips * _STRIP, np.uint8)
@@ -397,8 +437,11 @@ def correct_module(
                 break
             stop += 1
         frames = stop - first
-        words, levels = _four(raw, module, 0, first, stop), _four(told, module, -1, first, stop)
-        to = _four(out, module, 0, first, stop)
+        words, levels = (
+            _four(raw, module, 0, first, stop, band),
+            _four(told, module, -1, first, stop, band),
+        )
+        to = _four(out, module, 0, first, stop, band)
         first = stop
 
         is_known = 0 <= stage < STAGES and rules.has_constants[stage]

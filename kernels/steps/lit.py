@@ -19,6 +19,8 @@ from . import too_bright
 from .masking import NO_FLAGS, Flags
 from .pixel_step import PixelStep
 
+_BAND = 8192
+
 
 @tm.jit
 def _count(
@@ -31,26 +33,29 @@ def _count(
     good: Array,
 ) -> None:
     """For each row, count the good pixels above the threshold, and if `scaled` all good pixels."""
-    for i in range(len(rows)):
-        row = rows[i]
-        # Counters of 32 bits put twice as many pixels in a vector.
-        above = there = np.int32(0)
-        if len(flags):
-            flag = flags[i % len(flags)]
-            for p in range(len(row)):
-                value = row[p]
-                used = np.uint32(flag[p] & bits) == 0
-                above = np.int32(above + ((value > threshold) & used))
-                there = np.int32(there + ((value == value) & used))
-        elif scaled:
-            for p in range(len(row)):
-                above = np.int32(above + (row[p] > threshold))
-                there = np.int32(there + (row[p] == row[p]))
-        else:
-            for p in range(len(row)):
-                above = np.int32(above + (row[p] > threshold))
-        lit[i] += above
-        good[i] += there
+    # It goes backwards, since what the step before has made last is still in the cache.
+    for stop in range(rows.shape[1], 0, -_BAND):
+        band = slice(max(stop - _BAND, 0), stop)
+        for i in range(len(rows)):
+            row = rows[i, band]
+            # Counters of 32 bits put twice as many pixels in a vector.
+            above = there = np.int32(0)
+            if len(flags):
+                flag = flags[i % len(flags), band]
+                for p in range(len(row)):
+                    value = row[p]
+                    used = np.uint32(flag[p] & bits) == 0
+                    above = np.int32(above + ((value > threshold) & used))
+                    there = np.int32(there + ((value == value) & used))
+            elif scaled:
+                for p in range(len(row)):
+                    above = np.int32(above + (row[p] > threshold))
+                    there = np.int32(there + (row[p] == row[p]))
+            else:
+                for p in range(len(row)):
+                    above = np.int32(above + (row[p] > threshold))
+            lit[i] += above
+            good[i] += there
 
 
 class _Threshold(NamedTuple):

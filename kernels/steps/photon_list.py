@@ -17,6 +17,7 @@ from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, floating
 from .masking import Flags
 from .photons import ONE_PHOTON, Photons
+from .sparse import flagged_places
 
 
 @tm.jit
@@ -54,7 +55,8 @@ class _PhotonEvents(Photons):
         rule = np.array([self.adu_per_photon, 1 - self.rounding], floating(rows.dtype))
         # One quick pass finds the few pixels that are worth a closer look.
         least = self.adu_per_photon * (self.rounding - 1e-5)
-        lit = np.flatnonzero(rows > (least if rows.dtype.kind == "f" else math.floor(least)))
+        is_lit = rows > (least if rows.dtype.kind == "f" else math.floor(least))
+        lit = flagged_places(is_lit.reshape(-1))
         frame, pixel, photons, most = _list_photons(rows, flags, bits, lit, rule, self._part.tables)
         if not most < 2.0**31:
             raise tm.DataError(f"A frame has {most} photons in one pixel. Mask that pixel.")

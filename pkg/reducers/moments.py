@@ -18,7 +18,7 @@ from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
 from .base import About, Arrays, Attributes, Batch, Slot
 from .combining import ExpectedOutputs, pool_means, pooled_products, products_from, spread_from
-from .numeric import flat, loop_rows, require_real
+from .numeric import STRIP, flat, loop_rows, require_real
 from .sums import Counting
 
 if TYPE_CHECKING:
@@ -29,23 +29,25 @@ _MOST_EXACT_ROWS = 2**31
 
 @jit
 def _add_exact(total: Array, squares: Array, rows: Array, group: Array) -> None:
-    i, stop = 0, len(rows)
-    while i < stop:
-        s, q, r0 = total[group[i]], squares[group[i]], rows[i]
-        if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            r1, r2 = rows[i + 1], rows[i + 2]
-            r3 = rows[i + 3]
-            for p in range(len(s)):
-                a, b, c, d = np.int64(r0[p]), np.int64(r1[p]), np.int64(r2[p]), np.int64(r3[p])
-                s[p] += a + b + c + d
-                q[p] += a * a + b * b + c * c + d * d
-            i += 4
-        else:
-            for p in range(len(s)):
-                a = np.int64(r0[p])
-                s[p] += a
-                q[p] += a * a
-            i += 1
+    for start in range(0, rows.shape[1], STRIP):
+        strip = slice(start, start + STRIP)
+        i, stop = 0, len(rows)
+        while i < stop:
+            s, q, r0 = total[group[i], strip], squares[group[i], strip], rows[i, strip]
+            if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+                r1, r2 = rows[i + 1, strip], rows[i + 2, strip]
+                r3 = rows[i + 3, strip]
+                for p in range(len(s)):
+                    a, b, c, d = np.int64(r0[p]), np.int64(r1[p]), np.int64(r2[p]), np.int64(r3[p])
+                    s[p] += a + b + c + d
+                    q[p] += a * a + b * b + c * c + d * d
+                i += 4
+            else:
+                for p in range(len(s)):
+                    a = np.int64(r0[p])
+                    s[p] += a
+                    q[p] += a * a
+                i += 1
 
 
 @jit
@@ -85,28 +87,30 @@ def _add_shifted(
 ) -> None:
     """A pixel's first finite value becomes its shift. NaN is counted, unless `absent` is empty."""
     shift, total, squares, weight = sums
-    for i in range(len(rows)):
-        g, row = group[i], rows[i]
-        k, s = shift[g], total[g]
-        q, n = squares[g], weight[g]
-        w, holes = 1.0, False
-        if len(weights):
-            w = weights[i]
-            _follow_heavy(k, s, q, n, row, w)
-        for p in range(len(row)):
-            x = np.float64(row[p])
-            near = x if (n[p] == 0) & (abs(x) < np.inf) else k[p]
-            used = (x == x) & (w > 0)
-            d = x - near if used else 0.0
-            k[p] = near
-            s[p] += w * d
-            q[p] += w * d * d
-            n[p] += w if used else 0.0
-            holes |= x != x
-        if holes and len(absent):
-            lacking = absent[g]
+    for start in range(0, rows.shape[1], STRIP):
+        strip = slice(start, start + STRIP)
+        for i in range(len(rows)):
+            g, row = group[i], rows[i, strip]
+            k, s = shift[g, strip], total[g, strip]
+            q, n = squares[g, strip], weight[g, strip]
+            w, holes = 1.0, False
+            if len(weights):
+                w = weights[i]
+                _follow_heavy(k, s, q, n, row, w)
             for p in range(len(row)):
-                lacking[p] += row[p] != row[p]
+                x = np.float64(row[p])
+                near = x if (n[p] == 0) & (abs(x) < np.inf) else k[p]
+                used = (x == x) & (w > 0)
+                d = x - near if used else 0.0
+                k[p] = near
+                s[p] += w * d
+                q[p] += w * d * d
+                n[p] += w if used else 0.0
+                holes |= x != x
+            if holes and len(absent):
+                lacking = absent[g, strip]
+                for p in range(len(row)):
+                    lacking[p] += row[p] != row[p]
 
 
 @jit

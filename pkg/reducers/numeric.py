@@ -9,6 +9,9 @@ import numpy as np
 from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
 
+# The loops take this many pixels through all of a batch's rows, so their sums stay in the cache.
+STRIP = 4096
+
 
 def require_real(reducer: object, field: Field) -> None:
     """Refuse a field that does not hold real numbers."""

@@ -12,7 +12,7 @@ from ..functors.runtime.arrays import Array
 from ..functors.runtime.jit import jit
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
 from .combining import ExpectedOutputs, add_exactly
-from .numeric import flat, loop_rows, per_group, require_real
+from .numeric import STRIP, flat, loop_rows, per_group, require_real
 
 if TYPE_CHECKING:
     import xarray
@@ -21,23 +21,26 @@ if TYPE_CHECKING:
 @jit
 def _add_integers(total: Array, rows: Array, group: Array) -> None:
     """Four rows at a time where they share a group, which quarters the traffic on `total`."""
-    i, stop = 0, len(rows)
-    while i < stop:
-        out, a = total[group[i]], rows[i]
-        if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            b, c, d = rows[i + 1], rows[i + 2], rows[i + 3]
-            if rows.itemsize <= 2:  # Their sum fits 32 bits, of which a vector holds twice as many.
-                for p in range(len(out)):
-                    four = np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
-                    out[p] += np.int32(four)
+    for start in range(0, rows.shape[1], STRIP):
+        strip = slice(start, start + STRIP)
+        i, stop = 0, len(rows)
+        while i < stop:
+            out, a = total[group[i], strip], rows[i, strip]
+            if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+                b, c, d = rows[i + 1, strip], rows[i + 2, strip], rows[i + 3, strip]
+                # Four short values fit 32 bits, of which a vector holds twice as many.
+                if rows.itemsize <= 2:
+                    for p in range(len(out)):
+                        four = np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
+                        out[p] += np.int32(four)
+                else:
+                    for p in range(len(out)):
+                        out[p] += np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
+                i += 4
             else:
                 for p in range(len(out)):
-                    out[p] += np.int64(a[p]) + np.int64(b[p]) + np.int64(c[p]) + np.int64(d[p])
-            i += 4
-        else:
-            for p in range(len(out)):
-                out[p] += np.int64(a[p])
-            i += 1
+                    out[p] += np.int64(a[p])
+                i += 1
 
 
 @jit
@@ -45,32 +48,36 @@ def _add_floats(
     total: Array, absent: Array, rows: Array, group: Array, weights: Array | None
 ) -> None:
     """The rows are added in turn, so taking four at a time changes no bit."""
-    i, stop = 0, len(rows)
-    while i < stop:
-        out, a, holes = total[group[i]], rows[i], False
-        if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
-            b, c, d = rows[i + 1], rows[i + 2], rows[i + 3]
-            wa, wb = _weight(weights, i), _weight(weights, i + 1)
-            wc, wd = _weight(weights, i + 2), _weight(weights, i + 3)
-            for p in range(len(out)):
-                w, x, y, z = a[p], b[p], c[p], d[p]
-                out[p] = out[p] + _term(w, wa) + _term(x, wb) + _term(y, wc) + _term(z, wd)
-                holes |= (w != w) | (x != x) | (y != y) | (z != z)
-            if holes:
-                lacking = absent[group[i]]
+    for start in range(0, rows.shape[1], STRIP):
+        strip = slice(start, start + STRIP)
+        i, stop = 0, len(rows)
+        while i < stop:
+            out, a, holes = total[group[i], strip], rows[i, strip], False
+            if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+                b, c, d = rows[i + 1, strip], rows[i + 2, strip], rows[i + 3, strip]
+                wa, wb = _weight(weights, i), _weight(weights, i + 1)
+                wc, wd = _weight(weights, i + 2), _weight(weights, i + 3)
                 for p in range(len(out)):
-                    lacking[p] += (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
-            i += 4
-        else:
-            wa = _weight(weights, i)
-            for p in range(len(out)):
-                out[p] += _term(a[p], wa)
-                holes |= a[p] != a[p]
-            if holes:
-                lacking = absent[group[i]]
+                    w, x, y, z = a[p], b[p], c[p], d[p]
+                    out[p] = out[p] + _term(w, wa) + _term(x, wb) + _term(y, wc) + _term(z, wd)
+                    holes |= (w != w) | (x != x) | (y != y) | (z != z)
+                if holes:
+                    lacking = absent[group[i], strip]
+                    for p in range(len(out)):
+                        lacking[p] += (
+                            (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
+                        )
+                i += 4
+            else:
+                wa = _weight(weights, i)
                 for p in range(len(out)):
-                    lacking[p] += a[p] != a[p]
-            i += 1
+                    out[p] += _term(a[p], wa)
+                    holes |= a[p] != a[p]
+                if holes:
+                    lacking = absent[group[i], strip]
+                    for p in range(len(out)):
+                        lacking[p] += a[p] != a[p]
+                i += 1
 
 
 @jit
