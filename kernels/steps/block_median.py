@@ -107,7 +107,7 @@ def _between(low: int, high: int, part: float, room: MedianRoom) -> int:
     start, end = _value(low, room), _value(high, room)
     room.number[0] = start + (end - start) * part
     key = np.int64(key_of(room.number[0], room.key[0], room.top))
-    return min(max(key, low + 1), high - 1)
+    return min(max(key, low + 1), high - 1)  # type: ignore[return-value]
 
 
 @tm.jit
@@ -149,4 +149,4 @@ def median(room: MedianRoom) -> float:
     upper, lower = _nearest(room, high, high)
     if up_to_high > count // 2:
         upper = lower
-    return (_value(lower, room) + _value(upper, room)) / 2
+    return float(_value(lower, room) + _value(upper, room)) / 2
