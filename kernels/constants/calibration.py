@@ -19,7 +19,7 @@ import numpy as np
 import trainmap as tm
 
 from ...functors.runtime.public import users_stacklevel
-from ..pixels import Array
+from ..pixels import ALL_BITS, Array
 from .layout import STAGES
 
 if TYPE_CHECKING:
@@ -138,8 +138,7 @@ def read(caldata: CalibrationData, root: Folder) -> FacilityConstants:
 
     for name in used:
         if lacking := sorted(set(modules) - set(caldata[name].module_nums)):
-            effect = "which it then does not mask" if name in masks else "where it is NaN"
-            notes.append(f"{name} lacks the modules {lacking}, {effect}.")
+            notes.append(f"{name} lacks the modules {lacking}, whose pixels become NaN.")
     unused = tuple(sorted(set(present) - set(used)))
     if unused:
         notes.append(f"{', '.join(unused)} left unused, as it is not confirmed how to apply that.")
@@ -284,6 +283,8 @@ class _Reader:
         for name in names:
             for place, values in self._each_module(name, self.shape[:1]):
                 whole[:, :, place] |= values.astype(np.uint32, copy=False)
+            # Without its map, no pixel of a module is known to be good.
+            whole[:, :, ~np.isin(self.modules, self.caldata[name].module_nums)] = ALL_BITS
         return whole
 
     def thresholds(self, name: str) -> Array | None:

@@ -168,6 +168,17 @@ def test_jungfrau_constants_with_a_module_that_lacks_its_gain(tmp_path):
     np.testing.assert_array_equal(found.mask, dark | flat)
 
 
+def test_a_module_without_its_bad_pixel_map_is_all_bad(tmp_path):
+    shape = (3, 1, 6, 4)
+    given = {"Offset10Hz": random(0, shape), "BadPixelsDark10Hz": random(1, shape, modules=[12])}
+    with pytest.warns(UserWarning, match=r"BadPixelsDark10Hz lacks the modules \[3\]"):
+        found = Constants.from_calibration(
+            caldata(tmp_path, "JUNGFRAU", given), caldb_root=tmp_path
+        )
+    assert (found.mask[:, :, 0] == 0xFFFFFFFF).all()
+    np.testing.assert_array_equal(found.mask[:, :, 1], given["BadPixelsDark10Hz"][12])
+
+
 def test_128_unlabelled_cells_are_told_from_agipds_128_columns(tmp_path):
     with h5py.File(tmp_path / "offset.h5", "w") as file:
         offset = file.create_dataset("offset", (128, 512, 128, 3), "f4", chunks=True)
