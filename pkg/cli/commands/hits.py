@@ -8,8 +8,6 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 import trainmap as tm
 
 from .. import values
@@ -154,6 +152,8 @@ class Hits(Placing, Following):
         self, inputs: Sequence[Input], hits: Dataset, placement: Placement, axes: Axes
     ) -> None:
         """Read the frame with most peaks once more, since a result holds no frames."""
+        import numpy as np
+
         from ...plotting.analyses import marked_hit
 
         is_best = np.arange(hits["hit"].size) == hits["peaks"].values.argmax()
