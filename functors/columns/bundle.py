@@ -217,7 +217,8 @@ def compute_in_blocks(columns: Sequence[Column], trains: Selection) -> list[Colu
     if lead is None or lead.counts is None or trains.row is not None:
         return []
     counts, rows = lead.counts[trains.index], trains.single_rows(lead.counts)
-    block_rows = max(BLOCK_BYTES // (2 * lead.traits.largest_row), 1)
+    # Each module costs a few calls for each block, which a lone frame would not outweigh.
+    block_rows = max(BLOCK_BYTES // (2 * lead.traits.largest_row), 4)
     if len(rows) <= block_rows:
         return []
 
