@@ -5,6 +5,8 @@ import os
 import numpy as np
 import pasha
 
+import trainmap as tm
+
 from .. import data
 from ..data import WORKERS
 
@@ -100,3 +102,10 @@ class Reopened:
 
 def context():
     return pasha.ProcessContext(WORKERS)
+
+
+def as_stored(frames):
+    """The frames without their mask, for a job whose peers read none."""
+    if tm.__version__ == "0.1.0":  # As a baseline, it has no such option, and reads no mask.
+        return tm.trains(frames)
+    return tm.trains(frames, mask_bits=0)

@@ -7,14 +7,14 @@ import trainmap as tm
 
 from .. import data
 from ..data import WORKERS
-from .base import Job, Reopened, context
+from .base import Job, Reopened, as_stored, context
 
 
 class Deflate(Job):
     title, run, floor, goal = "sum of shuffle + deflate frames", "photons", 6, 8
 
     def source(self):
-        return self.frames
+        return as_stored(self.frames)
 
     def trainmap(self):
         return [tm.reduce({"s": tm.Sum()}, self.source(), workers=WORKERS)["s"]["sum"].values]
@@ -49,7 +49,7 @@ class Jungfrau(Job):
         self.detector = JUNGFRAU(data.run(self.run))
 
     def trainmap(self):
-        result = tm.reduce({"s": tm.Sum()}, self.detector["data.adc"], workers=WORKERS)
+        result = tm.reduce({"s": tm.Sum()}, as_stored(self.detector["data.adc"]), workers=WORKERS)
         return [result["s"]["sum"].values]
 
     def pasha(self):

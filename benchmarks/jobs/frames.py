@@ -9,14 +9,14 @@ from trainmap import kernels
 
 from .. import data
 from ..data import CELLS, WORKERS
-from .base import Job, context
+from .base import Job, as_stored, context
 
 
 class Lit(Job):
     title, run, floor, goal = "lit pixels", "corrected", 3, 5
 
     def trainmap(self):
-        source = tm.trains(self.frames).apply_frames(kernels.LitPixels(0.7))
+        source = as_stored(self.frames).apply_frames(kernels.LitPixels(0.7))
         return [
             tm.reduce({"lit": tm.Collect("lit")}, source, workers=WORKERS)["lit"]["value"].values
         ]
@@ -67,7 +67,7 @@ class Azimuthal(Job):
 
     def trainmap(self):
         step = kernels.Azimuthal(self.integrator, self.bins)
-        source = tm.trains(self.frames).apply_frames(step)
+        source = as_stored(self.frames).apply_frames(step)
         return [
             tm.reduce({"i": tm.Collect("intensity")}, source, workers=WORKERS)["i"]["value"].values
         ]
