@@ -26,11 +26,11 @@ from ..errors import DataError
 from ..files.commit import commit
 from ..files.npz import Npz, write_npz
 from ..files.values import decode, encode
-from ..fingerprint.earlier import upgrade
 from ..fingerprint.opened import Opened
 from ..runtime import lru
 from ..runtime.arrays import Array
 from ..runtime.clock import clock
+from ..runtime.public import upgrade
 from .manifest import Manifest, empty_blocks
 
 MANIFEST = "cache.npz"

@@ -11,10 +11,10 @@ from ..columns.bundle import Bundle, Prober
 from ..columns.source import Source
 from ..errors import DataError
 from ..files.commit import check_writable
-from ..fingerprint.earlier import upgrade
 from ..fingerprint.entries import FILE, Findings, digest, examine
 from ..fingerprint.opened import call_seed, changed_files, noting_opens, pass_on
 from ..fingerprint.texts import ABSENT
+from ..runtime.public import upgrade
 from .blocks import MANIFEST, BlockFolder, Memory, Shelf, load_manifest, opened_for, save_manifest
 from .columns import bundle_of
 from .filling import Blocks

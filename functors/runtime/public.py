@@ -1,13 +1,14 @@
-"""What the public functions share: help with a mistyped option, and warnings at the user's line."""
+"""What the public functions share: help with mistyped options, warnings, the way to old files."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from ..errors import near_matches
 
@@ -56,3 +57,11 @@ def users_stacklevel() -> int:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("trainmap."):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def upgrade(module: str) -> Any:
+    """A module of `trainmap.upgrade`, for a file of an earlier release.
+
+    That package knows all the others, so none of them can import it plainly.
+    """
+    return importlib.import_module(f"trainmap.upgrade.{module}")

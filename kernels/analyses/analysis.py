@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Unpack, cast
 
 import numpy as np
 
 import trainmap as tm
 
+from ...functors.runtime.public import upgrade
 from ..pixels import Array, Name
 from ..steps.mask import Mask
 from ..steps.pixel_step import PixelStep
@@ -22,6 +23,9 @@ Reducers = Mapping[Any, tm.Reducer]
 Arrays = dict[str, Array]
 Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
+P = ParamSpec("P")
+
+_HAND_BACK = "_hand_back"  # The private option by which `Analysis.of` asks.
 _PROVENANCE = ("files", "selection", "settings", "train_ids", "versions")
 
 
@@ -30,15 +34,28 @@ class Analysis:
     """One reduction, and what turns its result into the one that users get.
 
     `finish` reads no frames and leaves its argument alone, so it can be called on every partial
-    result of a run that is still being written.
+    result of a run that is still being written. Where the analysis turns frames into events,
+    `by_frames` gives the same one without them.
     """
 
     reducers: Reducers
     source: tm.Functor
     finish: Callable[[tm.Result], tm.Result] = lambda result: result
+    by_frames: Callable[[], Analysis] | None = None
+
+    @staticmethod
+    def of(public: Callable[P, tm.Result], *arguments: P.args, **keywords: P.kwargs) -> Analysis:
+        """What a call such as ``scan(...)`` would run. A command may follow a run with it."""
+        keywords[_HAND_BACK] = True
+        return cast(Analysis, public(*arguments, **keywords))
 
     def run(self, **options: Unpack[tm.ReduceOptions]) -> tm.Result:
-        result = tm.reduce(self.reducers, self.source, **options)
+        if _HAND_BACK in options:
+            return cast(tm.Result, self)
+        try:
+            result = tm.reduce(self.reducers, self.source, **options)
+        except tm.CheckpointError as refusal:
+            return cast(tm.Result, upgrade("analyses").resumed(self, options, refusal))
         if result is None:  # On the MPI ranks other than 0.
             return result
         return self.finish(result)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import importlib
 from typing import Unpack
 
 import numpy as np
@@ -31,22 +29,8 @@ _NAMES = {"numerator": "signal", "denominator": "norm", "ratio": "intensity"}
 _OUTPUTS = (*_NAMES.values(), "error", "count", "trains", "slope", "squares", "residual")
 
 
-class _PooledProfile(tm.Ratio):
+class PooledProfile(tm.Ratio):
     _unchosen_are = "frames for which where is false"
-
-
-class _Integration(Analysis):
-    def run(self, **options: Unpack[tm.ReduceOptions]) -> tm.Result:
-        try:
-            return super().run(**options)
-        except tm.CheckpointError:
-            # An earlier release may have begun this job, with other reducers.
-            if self.reducers["profile"].field != "signal":
-                raise
-            earlier = importlib.import_module("trainmap.upgrade.profiles").as_begun(self)
-            with contextlib.suppress(tm.CheckpointError):
-                return Analysis.run(earlier, **options)
-            raise
 
 
 @suggests_options(tm.ReduceOptions)
@@ -98,32 +82,17 @@ def integrate(
     >>> result["profile"]["intensity"].values.round(3), result["profile"]["q"].units
     (array([1., 1., 1.]), 'nm^-1')
     """
-    analysis = profile_analysis(
-        tm.trains(source), azimuthal, by=by, where=where, per_frame=per_frame, also=also
-    )
-    return analysis.run(**options)
-
-
-def profile_analysis(
-    source: tm.Functor,
-    azimuthal: Azimuthal,
-    *,
-    by: object = None,
-    where: Name | None = None,
-    per_frame: bool = False,
-    also: Reducers | None = None,
-) -> Analysis:
-    """`integrate` before it has run."""
     if not isinstance(azimuthal, Azimuthal):
         raise TypeError("integrate() takes a step, such as kernels.Azimuthal(integrator, 500).")
     signal, norm, intensity = (azimuthal.prefix + name for name in _NAMES.values())
-    own: dict[str, tm.Reducer] = {"profile": _PooledProfile(signal, norm, by, where=where)}
+    own: dict[str, tm.Reducer] = {"profile": PooledProfile(signal, norm, by, where=where)}
     if per_frame:
         own["frames"] = tm.Collect(intensity, where=where)
     # Profiles pool if these are the same, which saved ones have in this form.
     parameters = repr(tm.Sum("signal", by, where=where))
     finish = functools.partial(_finish, azimuthal, per_frame, parameters)
-    return _Integration(with_more(own, also), apply_for_all(source, azimuthal, also), finish)
+    profiles = apply_for_all(tm.trains(source), azimuthal, also)
+    return Analysis(with_more(own, also), profiles, finish).run(**options)
 
 
 def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.Result) -> tm.Result:

@@ -132,53 +132,7 @@ def scan(
     >>> curve["delay"].values, curve["difference"].values
     (array([0., 1.]), array([1., 2.]))
     """
-    analysis = scan_analysis(
-        tm.trains(source),
-        i0,
-        delay,
-        pattern=pattern,
-        bins=bins,
-        tolerance=tolerance,
-        absorption=absorption,
-        normalise=normalise,
-        outliers=outliers,
-        veto=veto,
-        slots=slots,
-        pulse_ids=pulse_ids,
-        padding=padding,
-        integrating=integrating,
-        per_pixel=per_pixel,
-        roi=roi,
-        field=field,
-        mask=mask,
-        mask_bits=mask_bits,
-    )
-    return analysis.run(**options)
-
-
-def scan_analysis(
-    source: tm.Functor,
-    i0: object,
-    delay: object,
-    *,
-    pattern: object = ("on", "off"),
-    bins: ArrayLike | None = None,
-    tolerance: float | None = None,
-    absorption: bool = False,
-    normalise: Sequence[float] | None = None,
-    outliers: float | None = None,
-    veto: object = None,
-    slots: Slots | None = None,
-    pulse_ids: PulseIds | None = None,
-    padding: float | None = 1.0,
-    integrating: bool | None = None,
-    per_pixel: bool = False,
-    roi: object = None,
-    field: Name | None = None,
-    mask: ArrayLike | None = None,
-    mask_bits: int | None = None,
-) -> Analysis:
-    """`scan` before it has run."""
+    source = tm.trains(source)
     field = source.resolve(field)
     recorded = source.recorded_frames(field)
     names_pulses = slots is not None or pulse_ids is not None
@@ -264,7 +218,7 @@ def scan_analysis(
         by_what = f"q from {normalise[0]:g} to {normalise[1]:g}"
     settings = f"scan(normalised by {by_what}, outliers={outliers and float(outliers)})"
     finish = CurveMaker(bool(absorption), delays, units, settings)
-    return Analysis({"scan": reducer}, joined, finish)
+    return Analysis({"scan": reducer}, joined, finish).run(**options)
 
 
 def _checked_labels(pattern: Sequence[str | None]) -> Sequence[str | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Unpack
@@ -253,28 +254,23 @@ def xpcs(
     if frames is not None:
         _check_size(len(names), operator.index(frames))
 
-    def run(gathered: tm.Functor, recorded: tm.Functor, name: Name) -> tm.Result:
+    def analysis(gathered: tm.Functor, recorded: tm.Functor, name: Name) -> Analysis:
         axis = _Axis.of(recorded, name, frames)
         _check_size(len(names), len(axis.times))
         timed = _with_times(gathered, axis, recorded, name)
-        return _analysis(timed, source, members, axis, coords, background, by).run(**options)
+        return _analysis(timed, source, members, axis, coords, background, by)
 
     if photons:
         good = gather.good_pixels(pixels)
         members = [own[good[own]] for own in members]
         lists = _listed_rings(source, photons, slots_of(np.concatenate(members), pixels))
-        return run(lists, lists, PIXELS)
-    dense = source.apply_frames(gather, field=field)
+        return analysis(lists, lists, PIXELS).run(**options)
+    by_frames = functools.partial(analysis, source.apply_frames(gather, field=field), source, field)
     if marks is not None or not (pixels.dtype.kind in "biu" or pixels.units == "photons"):
-        return run(dense, source, field)
+        return by_frames().run(**options)
     events = source.events(RingEvents(gather.order, mask, mask_bits), field=field)
-    try:
-        return run(frame_lists(events, FIELDS, PIXELS), source, field)
-    except tm.CheckpointError as refusal:
-        try:  # Earlier releases ran counts as dense frames too, and their checkpoints go on so.
-            return run(dense, source, field)
-        except tm.CheckpointError:
-            raise refusal from None
+    by_events = analysis(frame_lists(events, FIELDS, PIXELS), source, field)
+    return dataclasses.replace(by_events, by_frames=by_frames).run(**options)
 
 
 def _listed_rings(source: tm.Functor, photons: Name, slots: Array) -> tm.Functor:

@@ -252,14 +252,7 @@ class _CxiWrite(tm.Write):
         compression: Literal["gzip"] | int | None,
         overwrite: bool,
     ) -> None:
-        super().__init__(
-            path,
-            datasets,
-            where=where,
-            compression=compression,
-            overwrite=overwrite,
-            single_file=True,
-        )
+        super().__init__(path, datasets, where=where, compression=compression, overwrite=overwrite)
         self._numbers = numbers
 
     def complete(self, file: h5py.File) -> None:

@@ -18,9 +18,9 @@ from ..engine.reduce import Observer, Reduction
 from ..functors.columns.bundle import Bundle
 from ..functors.files.commit import PathLike
 from ..functors.files.values import decode
-from ..functors.fingerprint.earlier import upgrade
 from ..functors.fingerprint.walk import Walk, digest
 from ..functors.runtime.machine import format_bytes
+from ..functors.runtime.public import upgrade
 from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..planning.labels import Labeller
@@ -83,8 +83,7 @@ class Checkpoint(Observer):
     def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
         if self._first is None:
             return None
-        if "release" not in self._first and (why := upgrade("checkpoints").flaw(reduction.columns)):
-            raise self._file.mismatch(why)
+        self._file.check_numbers(reduction.columns)
         passes = self._passes
         if passes is None:
             drops = reduction.bundle.dropped is not None
@@ -112,9 +111,8 @@ class Checkpoint(Observer):
 
     def restore(self, reduction: Reduction) -> None:
         self._plan_digests.append(_plan_digest(reduction.plan.passes, reduction.censuses))
-        meta = (
-            self._file.meta()
-        )  # Again, as another call may have committed before we had the lock.
+        # Read it again, as another call may have committed before we had the lock.
+        meta = self._file.meta()
         if meta is not None:
             self._restore(reduction, meta["header"])
         if self._file.unwritable and reduction.done < len(reduction.plan.shares):

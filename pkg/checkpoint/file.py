@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import numbers
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from .._version import VERSION as RELEASE
+from ..functors.columns.column import Column
 from ..functors.errors import DataError
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
 from ..functors.files.values import decode
-from ..functors.fingerprint.earlier import upgrade
 from ..functors.fingerprint.entries import differences, examine
 from ..functors.fingerprint.opened import changed_files
+from ..functors.runtime.public import upgrade
 from ..planning.tuning import DEFAULT
 from .format import VERSION, open_archive, write_archive
 
@@ -63,6 +64,7 @@ class CheckpointFile:
         self._job = dict(job)
         self._findings = examine(self._job)
         self._matched: object = None
+        self._is_of_earlier_release = False
         self._next_commit = 0.0
         self.opened = dict(self._findings.opened)
         # Earlier releases began such jobs with a warning, and they may go on.
@@ -88,8 +90,14 @@ class CheckpointFile:
         if changes:
             raise self.mismatch("; ".join(changes))
         self._matched = header["identity"]  # By the next look, a step may have run here.
+        self._is_of_earlier_release = "release" not in header
         self.opened |= header["opened"]
         return meta
+
+    def check_numbers(self, columns: Iterable[Column]) -> None:
+        """Refuse the file if the release that wrote it got these columns wrong."""
+        if self._is_of_earlier_release and (why := upgrade("checkpoints").flaw(columns)):
+            raise self.mismatch(why)
 
     def _changes(self, header: Mapping[str, Any]) -> list[str]:
         if "release" in header:

@@ -18,8 +18,8 @@ from ..functors.errors import DataError
 from ..functors.files.commit import sweep
 from ..functors.files.npz import Npz, write_npz
 from ..functors.files.values import decode, encode
-from ..functors.fingerprint.earlier import upgrade
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.public import upgrade
 from ..planning.plan import Pass
 from ..planning.tuning import Tuning
 

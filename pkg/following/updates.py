@@ -23,7 +23,6 @@ from ..checkpoint.file import CheckpointFile
 from ..engine.call import Call
 from ..engine.reduce import Reduction
 from ..functors.columns.column import walk
-from ..functors.fingerprint.earlier import upgrade
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..planning.tuning import Tuning
@@ -236,7 +235,8 @@ class Updates:
 
         with Call(self._options, self._backend) as call:
             reduction = self._planned(call, job, new)
-            self._check_saved_totals(reduction)
+            if self._saved and self._checkpoint is not None:
+                self._checkpoint.check_numbers(reduction.columns)
             feeds = [census.feed for census in reduction.censuses]
             shapes = {repr(feed.name): in_words(feed, job.reducers[feed.name]) for feed in feeds}
             if self.progress.shapes not in ({}, shapes):
@@ -259,15 +259,6 @@ class Updates:
             self.progress.report = dataclasses.replace(self.progress.report, lost={}, unpaired={})
         self._note(job, new, until, reduction.report())
         return None
-
-    def _check_saved_totals(self, reduction: Reduction) -> None:
-        """Refuse those of an earlier release whose numbers were wrong for these columns."""
-        if not self._saved or self._checkpoint is None:
-            return
-        meta = self._checkpoint.meta()
-        is_earlier = meta is not None and "release" not in meta["header"]
-        if is_earlier and (why := upgrade("checkpoints").flaw(reduction.columns)):
-            raise self._checkpoint.mismatch(why)
 
     def _note_opened(self, opened: Mapping[str, str]) -> None:
         """Tell the checkpoint which files the steps have opened for themselves.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import json
 import numbers
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.public import suggests_options
+from ..functors.runtime.public import suggests_options, upgrade
 from ..reducers.base import Attributes
 from .datasets import GroupedDataset, difference, pooled, side_by_side, why_no_rule
 from .overlap import find_shared, trains_in
@@ -80,7 +79,7 @@ def _checked(results: Iterable[Result], titles: Iterable[str]) -> Iterator[tuple
         if set(result) != set(names):
             raise ValueError(f"The names of {title} are {list(result)}, but the first has {names}.")
         if any("train_ids" not in dataset.attrs for dataset in result.values()):
-            result = importlib.import_module("trainmap.upgrade.results").upgraded(result)
+            result = upgrade("results").upgraded(result)
         yield title, result
     if names is None:
         raise ValueError(_NEEDS_ONE)

@@ -33,6 +33,7 @@ class Declaration:
     entries: tuple[str, ...]
     found: Mapping[str, str | Callable[[Any], object]]
     options: Mapping[str, object]
+    flags: Mapping[str, Callable[[Any], bool]]
     added: tuple[str, ...]
     derived: tuple[str, ...]
     revision: int | Callable[[Any], int]
@@ -66,6 +67,7 @@ def declare(
     *,
     found: Mapping[str, str | Callable[[Any], object]] | None = None,
     options: Mapping[str, object] | None = None,
+    flags: Mapping[str, Callable[[Any], bool]] | None = None,
     added: str = "",
     derived: str = "",
     revision: int | Callable[[Any], int] = 0,
@@ -90,6 +92,8 @@ def declare(
     options
         New attributes that change the results, each with the value at which nothing changes.
         Any other value counts in the first set, so that no old file can match.
+    flags
+        Options that counted where they were True, and that a function of the object now tells.
     added
         New attributes that count in the second set.
     derived
@@ -106,6 +110,7 @@ def declare(
         tuple(entries.split()),
         found or {},
         options or {},
+        flags or {},
         tuple(added.split()),
         tuple(derived.split()),
         revision,
@@ -161,6 +166,7 @@ def sort_attributes(
             item = attributes.get(name, neutral)
             if type(item) is not type(neutral) or item != neutral:
                 changed[name] = item
+        changed |= {name: True for name, is_set in declaration.flags.items() if is_set(value)}
         second |= {name: attributes[name] for name in declaration.added if name in attributes}
         own = declaration.revision
         revision += own if isinstance(own, int) else own(value)

@@ -97,7 +97,6 @@ class Write(Sink):
         self.compression = _gzip_level(compression)
         self._storage = Storage(self.compression)
         self._overwrite = overwrite
-        self._single_file = bool(single_file)  # Checkpoints of release 0.1.0 know a job by it.
 
     def _with_sizes(self, **sizes: int) -> Self:
         """A copy with other sizes in its `Storage`, with which a test needs little data."""

@@ -23,8 +23,8 @@ from pyFAI.integrator.azimuthal import AzimuthalIntegrator
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.analyses.profile import profile_analysis
-from trainmap.upgrade.profiles import as_begun
+from trainmap.kernels.analyses.analysis import Analysis
+from trainmap.upgrade.analyses import as_begun
 
 RECORDED = Path(__file__).parents[1] / "formats" / "fingerprints-1.json"
 HERE = Path("/proc/self/cwd")  # Paths count, and this one is the same in every folder.
@@ -250,7 +250,9 @@ def jobs():
         "photon_list": kernels.photon_list(framed),
         "darks": job_of(kernels.darks, found["raw detector"]),
         "find_hits": job_of(kernels.find_hits, framed),
-        "integrate": job_of(as_begun(profile_analysis(framed, pixel_steps()["Azimuthal"])).run),
+        "integrate": job_of(
+            as_begun(Analysis.of(kernels.integrate, framed, pixel_steps()["Azimuthal"])).run
+        ),
         "scan": job_of(kernels.scan, framed, i0, delay, veto=i0 < 0),
         "xpcs": job_of(kernels.xpcs, framed, np.ones((4, 4), int)),
         "Rings": kernels.Rings(integrator(), [0, 0.5, 1]),

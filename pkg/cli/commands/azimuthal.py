@@ -36,14 +36,16 @@ class AzimuthalCommand(Integrating, Following):
             raise UsageError("--per-frame gives more than one table. Give an --output in .h5.")
 
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
+        from ...kernels import integrate
+        from ...kernels.analyses.analysis import Analysis
         from ...kernels.analyses.mean_image import with_mean_image
-        from ...kernels.analyses.profile import profile_analysis
         from .. import delivery, geometry, selection
         from ..inputs import described
 
         sources = selection.corrected_frames(self, inputs, masked=True)
         drawing = geometry.drawing(self.geometry, sources[0])
-        analysis = profile_analysis(
+        analysis = Analysis.of(
+            integrate,
             selection.end_to_end(inputs, sources),
             self.integration(drawing.placement.geometry, described(sources[0])),
             per_frame=self.per_frame,

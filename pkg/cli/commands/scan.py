@@ -72,7 +72,8 @@ class Scan(Integrating, Auxiliary, Following):
         return {name: value for name, value in super().settings().items() if name not in unused}
 
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
-        from ...kernels.analyses.scan import scan_analysis
+        from ...kernels import scan
+        from ...kernels.analyses.analysis import Analysis
         from .. import delivery, geometry, selection
         from ..inputs import described, for_each
 
@@ -92,7 +93,8 @@ class Scan(Integrating, Auxiliary, Following):
             runs = zip(frames, beside, strict=True)
             source = selection.end_to_end(inputs, [tm.trains({"det": d, **b}) for d, b in runs])
             slow, field = {name: name for name in beside[0]}, "det"
-        analysis = scan_analysis(
+        analysis = Analysis.of(
+            scan,
             source,
             slow.get("i0"),
             slow["delay"],

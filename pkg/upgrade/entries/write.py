@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from ...write import write
+from ...functors.columns.recipe import recipe_of
+from ...kernels.export.cxi import _CxiWrite
+from ...write.write import Write
 from ..declared import declare
 
-declare(write.Write, "Write", options={"_single_file": False}, derived="needs _storage _overwrite")
+
+def _was_single_file(write: Write) -> bool:
+    recipe = recipe_of(write)
+    was_asked_for = recipe is not None and bool(recipe.arguments.get("single_file"))
+    return was_asked_for or isinstance(write, _CxiWrite)
+
+
+declare(
+    Write, "Write", flags={"_single_file": _was_single_file}, derived="needs _storage _overwrite"
+)
