@@ -28,9 +28,9 @@ from .functors.runtime.scope import rng as rng
 from .functors.runtime.scope import worker_id as worker_id
 from .functors.sources.adapters import trains as trains
 from .functors.sources.chunks import chunks as chunks
-from .functors.sources.hdf5 import hdf5 as hdf5
+from .functors.sources.hdf5.source import hdf5 as hdf5
 from .functors.sources.tables.table import table as table
-from .functors.sources.zarr import zarr as zarr
+from .functors.sources.zarr.source import zarr as zarr
 from .functors.steps.step import Step as Step
 from .functors.streams.stream import Stream as Stream
 from .functors.streams.torch import collate as collate

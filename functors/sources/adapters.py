@@ -185,7 +185,7 @@ def _join(
 
 
 def _open_dataset(dataset: object, **options: Any) -> Functor:
-    from .hdf5 import from_dataset
+    from .hdf5.source import from_dataset
 
     return from_dataset(dataset, **options)
 

@@ -15,7 +15,7 @@ import trainmap as tm
 
 from ..functors.columns.column import walk
 from ..functors.h5.files import opened
-from ..functors.sources.hdf5 import _paths
+from ..functors.sources.hdf5.paths import matching_files
 from ..functors.sources.swissfel import is_channel
 from .errors import Failure, UsageError
 from .euxfel import Run
@@ -104,7 +104,9 @@ class Input:
         folders = [path for path in paths if os.path.isdir(path)]
         if folders and len(paths) > 1:
             raise UsageError(_why_not_together(flags.name, folders[0], paths))
-        self.kind, self.files = _in_folder(Path(folders[0])) if folders else ("", _paths(paths))
+        self.kind, self.files = (
+            _in_folder(Path(folders[0])) if folders else ("", matching_files(paths))
+        )
         call.outputs.protect(self.files)
         if self.kind in ("run", ""):
             plain = flags.dataset is not None or not (self.kind or _is_euxfel(self.files[0]))

@@ -17,7 +17,7 @@ from ..functors.files.hdf5_locks import without_locks
 from ..functors.runtime.machine import default_memory, parse_bytes
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
-from ..functors.sources.hdf5 import hdf5
+from ..functors.sources.hdf5.source import hdf5
 from ..reducers.base import Reducer
 from ..results.result import Result
 from .folder import Pace

@@ -15,12 +15,12 @@ from ..functors.columns.bundle import Bundle
 from ..functors.columns.ids import are_positions
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
-from ..functors.sources import hdf5
+from ..functors.sources.hdf5.paths import natural_order
 from .folder import Pace, Stamp, WatchedFolder
 from .locality import files_of, leaves
 
 # The order of `tm.hdf5`, in which 9.h5 comes before 10.h5. Every update sorts all the names.
-_natural = functools.lru_cache(maxsize=1 << 16)(hdf5._natural)
+_natural = functools.lru_cache(maxsize=1 << 16)(natural_order)
 
 
 @functools.lru_cache(maxsize=1 << 16)

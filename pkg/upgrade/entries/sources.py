@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ...functors.h5 import dataset, live, stack
-from ...functors.sources import chunks, join, labelled, memory, packed, pasha, written, zarr
+from ...functors.sources import chunks, join, labelled, memory, packed, pasha, written
 from ...functors.sources.euxfel import cells, contested, frame_labels, modules
+from ...functors.sources.zarr.store import ZarrStore
 from ..declared import declare
 
 declare(dataset.NamedDataset, "Part", derived="_link_stamp _reader checks depth learnt owner")
@@ -53,7 +54,7 @@ declare(
 declare(pasha._Entries, "Entries", "functor places shares")
 declare(written._Numbered, "Numbered", "places")
 declare(
-    zarr.ZarrStore,
+    ZarrStore,
     "ZarrStore",
     "_files _first _forkable _last _store _zipped address chunk_rows coupled paths shapes",
     found={"_opened": lambda store: (None, None, {}), "coupled": "multi_row_chunks"},

@@ -133,7 +133,7 @@ def test_files_read_on_other_computers_are_compared_at_the_end():
 def test_zarr_chunks_that_change_during_a_call_are_an_error(options, backend, listed, monkeypatch):
     zarr = pytest.importorskip("zarr")
     if listed:
-        monkeypatch.setattr("trainmap.functors.sources.zarr._MOST_LOOKED_UP", 0)
+        monkeypatch.setattr("trainmap.functors.sources.zarr.store._MOST_LOOKED_UP", 0)
     array = zarr.create_array("a.zarr", shape=SHAPE, chunks=(3, 128, 256), dtype="f4", **options)
 
     def fill(value):

@@ -1,0 +1,1 @@
+"""Datasets in any HDF5 files, as a source."""
