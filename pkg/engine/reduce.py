@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
+import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..functors.columns.bundle import Bundle
+from ..functors.columns.column import Column
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
 from ..functors.fingerprint.opened import Opened, noting_opens, seeded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
+from ..planning import ahead
 from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..planning.labels import Labeller
 from ..planning.memory import Budget
-from ..planning.passes import make_passes
+from ..planning.passes import make_passes, only_wanted_rows
 from ..planning.plan import Pass, Plan
 from ..planning.tuning import DEFAULT, Tuning
+from ..planning.work import Work
 from ..reducers.base import Reducer
 from ..results.provenance import provenance
 from ..results.report import Report
@@ -77,6 +82,14 @@ class Observer:
         """A share may have been added."""
 
 
+class _Handed(NamedTuple):
+    """What a reduction hands to its pass ahead. `taken` is the memory that it holds meanwhile."""
+
+    bundle: Bundle
+    feeds: list[Feed]
+    taken: int
+
+
 class Reduction:
     """Plans when it is made. Then, inside `running`, call `step` until it is `finished`.
 
@@ -90,6 +103,8 @@ class Reduction:
         Whether it will never run, so that no filter need be run for the plan.
     notes_opens
         Whether to fill `opened` even without a checkpoint of its own.
+    handed
+        Makes it the pass ahead of another reduction; see `planning.ahead`.
 
     Attributes
     ----------
@@ -100,7 +115,7 @@ class Reduction:
     opened
         The files that steps have opened for themselves.
     tallies
-        For each pass, what its steps have counted.
+        For each pass, what its steps have counted. That of a pass ahead comes last.
     """
 
     def __init__(
@@ -116,6 +131,7 @@ class Reduction:
         keeps_states: bool = False,
         only_plans: bool = False,
         notes_opens: bool = False,
+        handed: _Handed | None = None,
     ) -> None:
         named = isinstance(reducers, Mapping) and reducers
         if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
@@ -129,12 +145,16 @@ class Reduction:
         self._notes_opens = notes_opens or self._observer.resumable
         self.opened: Opened = {}
         with noting_opens(self.opened) if self._notes_opens else contextlib.nullcontext():
-            with seeded(call.options.seed):
-                self.bundle = call.bind(source)
-            stored = self._observer.stored_feeds(reducers, self.bundle)
+            stored: list[Feed] | None
+            if handed is None:
+                with seeded(call.options.seed):
+                    self.bundle = call.bind(source)
+                stored = self._observer.stored_feeds(reducers, self.bundle)
+            else:
+                self.bundle, stored = handed.bundle, handed.feeds
             feeds = stored or [Feed.of(name, each, self.bundle) for name, each in reducers.items()]
             self.columns = [column for feed in feeds for column in feed.columns]
-            self._dropped = self.bundle.dropped
+            self._dropped = self.bundle.dropped if handed is None else None
             if self._dropped is not None and stored is None:
                 known = feeds_after_filters(
                     call, reducers, source, self._dropped, tuning, only_plans
@@ -143,8 +163,11 @@ class Reduction:
                     feeds, self._dropped = known, None
             labeller = Labeller(len(source), self._unreadable, limit)
             self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
+        drops, taken = self._dropped is not None, 0 if handed is None else handed.taken
+        self._budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
+        self._ahead: Reduction | None = None
         try:
-            self.plan = self._plan(labeller, limit, tuning)
+            self.plan = self._plan(labeller, tuning)
         except MemoryError as refusal:
             self._observer.explain(refusal)
             raise
@@ -163,15 +186,69 @@ class Reduction:
         self._job: ReduceJob | None = None
         self._waiting: list[Made] = []
 
-    def _plan(self, labeller: Labeller, limit: int, tuning: Tuning) -> Plan:
-        drops = self._dropped is not None
-        budget = Budget(limit, self.censuses, labeller, tuning, drops)
+    def _plan(self, labeller: Labeller, tuning: Tuning) -> Plan:
+        budget, backend = self._budget, self.call.backend
         budget.check_single_groups()
-        passes, backend = self._observer.stored_passes(self, labeller), self.call.backend
+        passes = stored = self._observer.stored_passes(self, labeller)
         if passes is None:
-            passes = make_passes(self.censuses, labeller, tuning, drops)
+            passes = make_passes(self.censuses, labeller, tuning, budget.drops)
+            if not budget.drops:
+                passes = ahead.passes_after(passes, self.censuses, labeller, tuning) or passes
+        if passes[0].comes_after:
+            budget = ahead.budget_after(budget)
+        if stored is None:
             passes = budget.with_finer_regions(passes, backend.workers)
-        return budget.plan(passes, backend.workers, backend.worker_memory)
+        plan = budget.plan(passes, backend.workers, backend.worker_memory)
+        if not passes[0].comes_after:
+            return plan
+        self._ahead = self._reduction_ahead(budget.in_caller(passes))
+        first = self._ahead.plan
+        return dataclasses.replace(
+            plan,
+            bytes_to_read=first.bytes_to_read + plan.bytes_to_read,
+            peak_memory=max(first.peak_memory, plan.peak_memory),
+            _shares_ahead=len(first.shares),
+        )
+
+    def _reduction_ahead(self, taken: int) -> Reduction:
+        quiet = copy.copy(self.call)
+        quiet.options = dataclasses.replace(self.call.options, progress=False)
+        feeds = ahead.collecting_feeds(self.censuses)
+        return Reduction(
+            quiet,
+            {feed.name: feed.reducer for feed in feeds},
+            self.source,
+            self._budget.memory,
+            tuning=self._budget.tuning,
+            notes_opens=self._notes_opens,
+            handed=_Handed(self.bundle, feeds, taken),
+        )
+
+    def _run_ahead(self, first: Reduction) -> list[Census]:
+        """Run the pass ahead, and give the censuses that have its values."""
+        with first.running():
+            while not first.finished:
+                first.step()
+        [self.tallies[-1]] = first.tallies
+        self.opened.update(first.opened | self.opened)
+        if not self.done:
+            self._known_skips = len(self.call.ledger.skipped)
+        values = {}
+        for number, census in enumerate(first.censuses):
+            collector, column = first.collectors.pop(number), census.feed.values
+            assert isinstance(collector, Listed)
+            values[column] = ahead.in_order(column, collector.state(0).kept())
+        known = ahead.knowing(self.censuses, values)
+        labeller, tuning = Labeller(len(self.source), self._unreadable), self._budget.tuning
+        passes = [
+            only_wanted_rows(Work.of(each, known, tuning), each, labeller)
+            for each in self.plan.passes
+        ]
+        read = dataclasses.replace(self._budget, censuses=known).bytes_to_read(passes)
+        self.plan = dataclasses.replace(
+            self.plan, passes=tuple(passes), bytes_to_read=first.plan.bytes_to_read + read
+        )
+        return known
 
     def _unreadable(self, position: int, error: DataError) -> None:
         if not self.call.options.skips:
@@ -222,12 +299,19 @@ class Reduction:
         for within in self.plan.passes:
             for number in within.feeds:
                 self.collectors[number] = self._collector(within, number)
-        self.tallies = [collections.Counter() for _ in self.plan.passes]
+        self.tallies = [collections.Counter() for _ in self._columns_of_passes()]
         self.done = 0
         self._waiting = []
         self._resumed = 0.0
         self._known_skips = len(self.call.ledger.skipped)
         self.changing = False
+
+    def _columns_of_passes(self) -> list[list[Column]]:
+        columns = [
+            [column for number in each.feeds for column in self.censuses[number].feed.columns]
+            for each in self.plan.passes
+        ]
+        return columns if self._ahead is None else [*columns, self._ahead.columns]
 
     def _collector(self, within: Pass, number: int) -> Collector:
         census, regions = self.censuses[number], within.regions_for(number)
@@ -243,6 +327,9 @@ class Reduction:
         return Merged(census, regions, spare)
 
     def _start_workers(self) -> None:
+        censuses = self.censuses
+        if self._ahead is not None and not self.finished:
+            censuses = self._run_ahead(self._ahead)
         options, room = self.call.options, self.plan._room
         outputs = {
             number: each.outputs
@@ -256,7 +343,7 @@ class Reduction:
             skips=options.skips,
             atomic=True,
             plan=self.plan,
-            censuses=self.censuses,
+            censuses=censuses,
             dropped=self._dropped,
             outputs=outputs,
             writers={number: sink.writers for number, sink in self._sinks.items()},
@@ -360,10 +447,6 @@ class Reduction:
         }
         ledger = self.call.ledger
         with_rows[[*ledger.dropped, *ledger.skipped]] = True  # Even if a filter took them out.
-        columns = [
-            [column for number in each.feeds for column in self.censuses[number].feed.columns]
-            for each in self.plan.passes
-        ]
         return self.call.report(
             self.bundle.ids,
             self.source._present & with_rows,
@@ -371,19 +454,20 @@ class Reduction:
             coverage=coverage,
             resumed=self._resumed,
             shares=len(self.plan.shares),
-            passes=len(self.plan.passes),
+            passes=len(self.tallies),
             bytes_read=round(self.plan.bytes_to_read * (coverage - self._resumed)),
             lost=dict(self.bundle.lost),
             unpaired=dict(self.bundle.unpaired),
             unlabelled=unlabelled,
-            counted=over_passes(self.tallies, columns),
+            counted=over_passes(self.tallies, self._columns_of_passes()),
         )
 
 
 def _splits_trains(plan: Plan) -> bool:
     """Whether a train's rows go to more than one share."""
     first = plan.passes[0]
-    return len(plan.passes) > 1 or first.region_sets > 1 or first.group_runs > 1
+    several_passes = len(plan.passes) > 1 or first.comes_after
+    return several_passes or first.region_sets > 1 or first.group_runs > 1
 
 
 def _share_sizes(plan: Plan, censuses: list[Census]) -> Array:

@@ -69,13 +69,17 @@ class Needs:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Budget:
-    """The memory of one call, and what its reducers and labels hold in the caller."""
+    """The memory of one call, and what its reducers and labels hold in the caller.
+
+    `taken` is what the call's other passes hold meanwhile.
+    """
 
     memory: int
     censuses: Sequence[Census]
     labeller: Labeller
     tuning: Tuning
     drops: bool
+    taken: int = 0
 
     def check_single_groups(self) -> None:
         """This comes before the outputs are sized, which takes a state of one group."""
@@ -90,12 +94,12 @@ class Budget:
 
     def with_finer_regions(self, passes: Sequence[Pass], workers: int) -> list[Pass]:
         """The passes, with regions so small that enough shares can run at once."""
-        room = self.memory - self._in_caller(passes)
+        room = self.memory - self.in_caller(passes)
         return [part for each in passes for part in self._finer(each, room, workers)]
 
     def plan(self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None) -> Plan:
         """The plan of these passes, for at most this many workers with so much memory each."""
-        in_caller = self._in_caller(passes)
+        in_caller = self.in_caller(passes)
         room = self.memory - in_caller
         needs = [self._needs(each) for each in passes]
         least = max([1, *(each.least for each in needs)])
@@ -119,7 +123,7 @@ class Budget:
         return Plan(
             passes=tuple(passes),
             shares=shares,
-            bytes_to_read=sum(round(self._work(p).read_bytes * p.times_read) for p in passes),
+            bytes_to_read=self.bytes_to_read(passes),
             peak_memory=peak,
             memory=self.memory,
             workers=workers,
@@ -134,19 +138,21 @@ class Budget:
             _names=tuple(str(census.feed.name) for census in self.censuses),
         )
 
+    def bytes_to_read(self, passes: Sequence[Pass]) -> int:
+        return sum(round(self._work(each).read_bytes * each.times_read) for each in passes)
+
     @functools.cached_property
     def _caches(self) -> tuple[int, int]:
         """The bytes of the caches in memory, and those that each worker holds to fill a cache."""
         return cache_memory([column for each in self.censuses for column in each.feed.columns])
 
     def _work(self, within: Pass) -> Work:
-        censuses = {number: self.censuses[number] for number in sorted(within.feeds)}
-        return Work(censuses, self.tuning, self.drops, within.lanes[0].wanted)
+        return Work.of(within, self.censuses, self.tuning, self.drops)
 
-    def _in_caller(self, passes: Sequence[Pass]) -> int:
+    def in_caller(self, passes: Sequence[Pass]) -> int:
         """The labels and the results, and the merged states with what it takes to finish them."""
         owned = {feed for each in passes for feed in each.owned}
-        size = self.labeller.held + self._caches[0]
+        size = self.taken + self.labeller.held + self._caches[0]
         for number, census in enumerate(self.censuses):
             size += census.output_bytes
             if number not in owned:

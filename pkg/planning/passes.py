@@ -94,12 +94,19 @@ def _with_wanted_rows(work: Work, labeller: Labeller) -> Work:
     wanted = np.zeros(int(counts.sum()), bool)
     for census in work.censuses.values():
         where = census.feed.where
-        if where is None or where.traits.computes:
+        if where is None or where.traits.computes or census.feed.reducer._unchosen_are:
             return work
         wanted |= labeller.not_excluded(where, counts)
         if census.code is not None:
             wanted |= census.code < 0  # The report counts the rows without a label.
     return dataclasses.replace(work, wanted=wanted)
+
+
+def only_wanted_rows(work: Work, within: Pass, labeller: Labeller) -> Pass:
+    """The same shares, once a pass ahead has told which rows they need not read."""
+    wanted = _with_wanted_rows(dataclasses.replace(work, wanted=None), labeller).wanted
+    lanes = tuple(dataclasses.replace(lane, wanted=wanted) for lane in within.lanes)
+    return dataclasses.replace(within, lanes=lanes)
 
 
 def cheapest(work: Work, labeller: Labeller) -> Pass:

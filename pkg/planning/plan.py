@@ -78,6 +78,8 @@ class Pass:
         How often the regions together read the bytes of a row.
     decoded_bytes
         The decoded chunks that a share must keep, to decode each of them once.
+    comes_after
+        Whether it counts on a pass ahead, which works out the small computed values.
     strategy, by, reason
         Who proposed the pass, what it is cut by, and why it won.
     """
@@ -92,6 +94,7 @@ class Pass:
     region_bounds: tuple[int, ...] = (0, 1)
     times_read: float = 1.0
     decoded_bytes: int = 0
+    comes_after: bool = False
     strategy: str = ""
     by: str = "train"
     reason: str = ""
@@ -242,6 +245,7 @@ class Plan:
     _room: Room
     _trains: int
     _names: tuple[str, ...]
+    _shares_ahead: int = 0
 
     def __repr__(self) -> str:
         lines = [
@@ -251,6 +255,9 @@ class Plan:
             f"  peak memory: {format_bytes(self.peak_memory)} of {format_bytes(self.memory)}, "
             f"with {_counted(self.workers, 'worker')}",
         ]
+        if self._shares_ahead:
+            ahead = _counted(self._shares_ahead, "share")
+            lines.append(f"  ahead of these: the computed where=, by= and weights=; {ahead}")
         for number, each in enumerate(self.passes, 1):
             names = ", ".join(self._names[feed] for feed in each.feeds)
             line = f"  pass {number}: {names}; {_counted(each.ranges, 'share')} by {each.by}"

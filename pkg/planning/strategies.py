@@ -156,10 +156,12 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
 def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> list[Pass]:
     """Merged shares, each with enough trains to be worth loading a group's constants and state."""
     tuning, sets = work.tuning, _free_modules(work)
+    states = sum(census.short_state_bytes for census in work.censuses.values())
+    if count_shares(states, work) < work.least_shares:
+        sets = max(sets, modules_apart(work))
     whole_trains = bool(in_need_of_order(work, code))
     if whole_trains:  # Such reducers must be gathered, and gathered reducers see no regions.
         sets = 1
-    states = sum(census.short_state_bytes for census in work.censuses.values())
     shares, trains = count_shares(states // sets, work), int(np.count_nonzero(work.rows))
     ranges = tuning.ranges or max(round(shares / sets), 1)
     most_runs = 1 if whole_trains else _most_group_runs(work, code, groups)

@@ -17,6 +17,7 @@ from .chunks import Chunks
 from .cuts import Box, cut_box
 from .groups import Census
 from .inputs import Feed
+from .plan import Pass
 from .tuning import Tuning
 
 # Regions count as free if they read no more than this many times the bytes of whole rows.
@@ -39,6 +40,14 @@ class Work:
     tuning: Tuning
     drops: bool = False
     wanted: Array | None = None
+
+    @classmethod
+    def of(
+        cls, within: Pass, censuses: Sequence[Census], tuning: Tuning, drops: bool = False
+    ) -> Work:
+        """The work that a pass was made for."""
+        own = {number: censuses[number] for number in sorted(within.feeds)}
+        return cls(own, tuning, drops, within.lanes[0].wanted)
 
     def only(self, numbers: Iterable[int]) -> Work:
         return dataclasses.replace(self, censuses={n: self.censuses[n] for n in numbers})

@@ -83,12 +83,15 @@ def jobs(tmp_path_factory):
     source = corrected.apply_frames(kernels.LitPixels(0.7))
     delay = tm.trains(np.arange(300) // 15, train_ids=source.train_ids)
     scan = tm.trains({"det": source, "delay": delay})
+    hits = source.apply_frames(lambda lit: {"hit": lit > 5}, field="lit")
     lit, by_cell = tm.Collect("lit"), tm.MeanStd(by="cellId")
     return {
         "lit and cells": ([lit, by_cell], source),
         "lit and a sum": ([lit, tm.Sum()], source),
         "a histogram and cells": ([tm.Histogram(bins=9, range=(0, 1)), by_cell], source),
         "a median in a roi": ([tm.Median()], corrected.roi(np.s_[:128])),
+        "cells of hits": ([tm.MeanStd(by="cellId", where="hit")], hits),
+        "lit and pixel spectra": ([lit, tm.Histogram(range=(0, 1), per_pixel=True)], source),
         "two groups": ([tm.MeanStd(by=tm.Pattern(["on", "off"]))], source),
         "steps": ([tm.MeanStd("det.data", by="delay")], scan),
         "a ratio": ([tm.Ratio("det.lit", "delay")], scan),
