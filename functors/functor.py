@@ -818,6 +818,6 @@ class Functor(Source):
         )
         cached._depth = self._depth  # Later steps draw the random numbers that they would without.
         cached._empties, cached._uneven = self._empties, self._has_uneven_fields()
-        cached._held = self._held
+        cached._held, cached._damaged = self._held, self._damaged
         record(cached, "cache", [self], **({} if version is None else {"version": version}))
         return cached

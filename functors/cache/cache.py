@@ -35,6 +35,10 @@ class Cache:
         self.compress = compress
         self._memory: tuple[Manifest, Memory, Bundle] | None = None
 
+    @property
+    def made_from(self) -> tuple[Source, ...]:
+        return (self.source,)
+
     def __call__(self, probe: Prober) -> Bundle:
         job = CachedJob.of({"source": self.source, "version": self.version})
         if self.folder is None:

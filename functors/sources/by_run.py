@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Mapping
 
 import numpy as np
 
+from ..columns.ancestry import files_of, made_from, runs_of
 from ..columns.bundle import Bundle
-from ..columns.column import Selection, walk
+from ..columns.column import Selection
 from ..columns.frames import without_drops
 from ..columns.ids import as_ids, comparable, look_up
 from ..columns.source import Source
@@ -21,7 +21,6 @@ from ..runtime.workspace import Workspace
 from ..steps import hold
 
 _RUN_WORDS = re.compile(r"runs?|run(number|no|nr|id|num)")
-_RUN_FILE = re.compile(r"[A-Z]+-R([0-9]+)-.*\.h5")
 
 
 def names_runs(name: object) -> bool:
@@ -35,7 +34,7 @@ def mark_by_run(source: Source) -> None:
 
 
 def is_by_run(source: Source) -> bool:
-    inherited = bool(source._parents) and all(map(is_by_run, source._parents))
+    inherited = bool(made_from(source)) and all(map(is_by_run, made_from(source)))
     return bool(vars(source).get("_by_run", inherited))
 
 
@@ -85,9 +84,7 @@ def _runs_of_trains(source: Source) -> tuple[Array, Array] | None:
             with Workspace():
                 runs, counts = Selection(np.arange(len(bundle.ids))).get(stored)
                 return bundle.ids[counts > 0], comparable([as_ids(runs, "Run numbers")])[0]
-    files = {path for column in walk(bundle.columns.values()) for path in column.files()}
-    matches = (_RUN_FILE.fullmatch(os.path.basename(path)) for path in files)
-    numbers = {int(match[1]) for match in matches if match}
+    numbers = runs_of(files_of(source, bundle.columns.values()))
     if len(numbers) != 1:
         return None
     return bundle.ids, np.full(len(bundle.ids), numbers.pop())

@@ -81,11 +81,11 @@ def choose_trains(found: Input) -> tm.Functor:
             raise UsageError(_no_such_trains(found, ids)) from None
     if not len(source) and not found.one_of_several:
         raise UsageError(_no_such_trains(found, ids))
+    if flags.frames is not None:  # First, as it counts the frames that a train still has.
+        source = source.frames(flags.frames)
     for path, wanted in ((flags.only_hits, True), (flags.skip_hits, False)):
         if path is not None:
             source = keep_flagged(found, source, _hits_in(path) == wanted)
-    if flags.frames is not None:
-        source = source.frames(flags.frames)
     if flags.pulses is not None:
         source = source.pulses(flags.pulses)
     return source

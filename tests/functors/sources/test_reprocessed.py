@@ -193,7 +193,7 @@ def damaged_run(*places):
 def test_a_file_that_extra_data_passes_over_is_an_error_or_is_listed(sequence):
     truth, run, [path] = damaged_run((0, sequence))
     key = run[truth.sources[0], "image.data"]
-    for source in (AGIPD1M(run), key, tm.trains(key)[1:], tm.trains(run)):
+    for source in (AGIPD1M(run), key, tm.trains(key)[1:].cache(), tm.trains(run)):
         for use in (total, lambda source: list(tm.trains(source))):
             with pytest.raises(tm.DataError, match=f"{path} is truncated.*passed over"):
                 use(source)

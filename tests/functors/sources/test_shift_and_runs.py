@@ -39,6 +39,8 @@ def test_a_run_of_the_facility_knows_its_number(tmp_path):
     motor = extra_data.RunDirectory(str(tmp_path), parallelize=False)[truth.motor]
     joined = tm.trains({"motor": motor, "kelvin": LOG["kelvin"]})
     assert [data["kelvin"] for _, _, data in joined] == [300] * 3
+    cached = tm.trains({"motor": tm.trains(motor).cache(), "log": tm.trains(LOG["kelvin"]).cache()})
+    assert [data["log"] for _, _, data in cached] == [300] * 3
 
 
 def test_run_numbers_are_never_taken_for_train_ids():

@@ -102,6 +102,9 @@ def test_hits_leave_as_whole_frames_with_an_event_list(cli, runs):
 
     cli("reduce", runs[1].folder, "--only-hits", "hits.h5", "--count", "-o", "n.h5", *SERIAL)
     assert tm.load("n.h5")["count"]["count"].max() == runs[1].hits.sum() != runs[0].hits.sum()
+    later = ["--only-hits", "hits.h5", "--frames", "1:", "--count", "-o", "later.h5", *SERIAL]
+    cli("reduce", runs[1].folder, *later)
+    assert tm.load("later.h5")["count"]["count"].max() == runs[1].hits[:, 1:].sum()
     cli("hits", runs[0].folder, "--event-list", "other.lst", ok=False).refused(2, "--cxi")
 
 

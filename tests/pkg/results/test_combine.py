@@ -221,6 +221,21 @@ def test_other_regions_and_settings_are_refused():
     assert tm.combine(results, label="try")["s"]["sum"].values.tolist() == [24, 0]
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_cache_hides_neither_trains_nor_settings(tmp_path, on_disk):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.ones((4, 6))
+    frames = tm.hdf5(tmp_path / "a.h5", "x")
+    left = frames.roi(np.s_[:3])
+    cached = run({"s": tm.Sum()}, left[:2].cache(tmp_path / "cache" if on_disk else None))
+    assert "a.h5" in cached["s"].attrs["files"]
+    assert tm.combine([cached, run({"s": tm.Sum()}, left[2:])])["s"]["sum"].sum() == 12
+    with pytest.raises(ValueError, match="both hold train 1"):
+        tm.combine([cached, run({"s": tm.Sum()}, left[1:].cache())])
+    with pytest.raises(ValueError, match="another region"):
+        tm.combine([cached, run({"s": tm.Sum()}, frames.roi(np.s_[3:])[2:].cache())])
+
+
 def test_steps_that_jitter_are_one():
     def scan(seed, positions):
         delay = np.repeat(positions, 20) + np.random.default_rng(seed).normal(0, 1e-4, 40)
