@@ -44,6 +44,7 @@ class RunLabels(NamedTuple):
     """Each pair of a place and a pulse ID that occurs in a run, by place, and a train that has it.
 
     `repeated` is whether an ID comes again within a train, as it does for each gain stage of LPD.
+    `spacings` are those with which the IDs rise evenly from 0 in two neighbouring trains.
     """
 
     trains: Array
@@ -51,6 +52,7 @@ class RunLabels(NamedTuple):
     pulse_ids: Array
     examples: Array
     repeated: bool
+    spacings: Array
 
     @property
     def step(self) -> int:
@@ -78,6 +80,8 @@ class RunLabels(NamedTuple):
         """
         ids = np.unique(self.pulse_ids)
         if len(ids) < FEWEST_IDS or not np.array_equal(ids, ids[1] * np.arange(len(ids))):
+            return 0
+        if (self.spacings != ids[1]).any():  # Another pulse pattern, as in runs that were merged.
             return 0
         return int(ids[1]) if (self.places * ids[1] <= self.pulse_ids).all() else 0
 
@@ -127,13 +131,17 @@ def recorded_labels(bundle: Bundle, name: Name) -> list[RunLabels]:
 def labels_by_run(places: Column, pulse_ids: Column, trains: int) -> list[RunLabels]:
     runs = source_numbers(pulse_ids, trains)
     has_repeats = np.zeros(trains, bool)
+    spacing = np.zeros(trains)
     blocks = [np.empty((4, 0), np.int64)]
     for index, (place, pulse) in keys_ahead([places, pulse_ids]):
         place, pulse = _in_common_trains(place, pulse)
         train, again = index[pulse.train], repeats(pulse)
         has_repeats[train[again]] = True
         rows = np.stack([runs[train], place.values, pulse.values, train])
-        blocks.append(_distinct(rows[:, (pulse.values != NO_KEY) & (place.values >= 0) & ~again]))
+        rows = rows[:, (pulse.values != NO_KEY) & (place.values >= 0) & ~again]
+        even_trains, their_spacing = _even_trains(*rows[1:])
+        spacing[even_trains] = their_spacing
+        blocks.append(_distinct(rows))
     run, place_of, id_of, example = _distinct(np.hstack(blocks))
     by_run = np.argsort(runs, kind="stable")
     ordered, found = runs[by_run], []
@@ -141,8 +149,20 @@ def labels_by_run(places: Column, pulse_ids: Column, trains: int) -> list[RunLab
         own = by_run[slice(*ordered.searchsorted([number, number + 1]))]
         its = slice(*run.searchsorted([number, number + 1]))
         repeated = bool(has_repeats[own].any())
-        found.append(RunLabels(own, place_of[its], id_of[its], example[its], repeated))
+        of_trains = spacing[own]
+        steady = np.unique(of_trains[1:][(np.diff(of_trains) == 0) & (of_trains[1:] > 0)])
+        found.append(RunLabels(own, place_of[its], id_of[its], example[its], repeated, steady))
     return found
+
+
+def _even_trains(places: Array, pulse_ids: Array, trains: Array) -> tuple[Array, Array]:
+    """The trains in which each ID is the same multiple of its place, and that multiple."""
+    first = np.flatnonzero(np.diff(trains, prepend=-1))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        multiples = pulse_ids / places  # NaN for pulse 0 at place 0, which fits any.
+    lowest, highest = np.fmin.reduceat(multiples, first), np.fmax.reduceat(multiples, first)
+    is_even = (lowest == highest) & (np.diff(first, append=len(trains)) >= FEWEST_IDS)
+    return trains[first[is_even]], lowest[is_even]
 
 
 def _in_common_trains(one: Keys, other: Keys) -> tuple[Keys, Keys]:

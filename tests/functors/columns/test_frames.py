@@ -222,6 +222,22 @@ def test_vetoed_frames_are_refused_if_the_first_pulse_is_unknown():
             tm.trains({"det": frames, "i0": i0}, on="pulseIndex", slots=slots)
 
 
+def test_runs_of_other_pulse_patterns_are_not_taken_for_vetoes(tmp_path):
+    def run(ids, pulses):
+        rows = tm.trains(np.tile(pulses, 2), rows_per_train=len(pulses), train_ids=ids)
+        return tm.trains({"data": rows, "pulseId": rows})
+
+    def slots(frames):
+        both = tm.trains({"det": frames, "i0": np.tile(np.arange(8), (4, 1))}, on="pulseIndex")
+        return tm.reduce({"c": tm.Collect("i0")}, both, backend="serial")["c"]["value"].values
+
+    runs = tm.concat([run([0, 1], [0, 4, 8, 12]), run([2, 3], [0, 8, 16])])
+    assert slots(runs).tolist() == [0, 1, 2, 3] * 2 + [0, 1, 2] * 2
+    tm.reduce({"out": tm.Write(tmp_path / "merged.h5")}, runs, backend="serial")
+    with pytest.raises(tm.DataError, match="needs to know which pulse each frame is"):
+        slots(tm.hdf5(tmp_path / "merged.h5"))
+
+
 def test_a_gap_in_the_ids_of_every_train_is_refused_unless_slots_settle_it():
     fields = {"data": np.arange(6), "pulseId": np.tile([0, 8, 12], 2)}
     frames = tm.trains({key: tm.trains(each, rows_per_train=3) for key, each in fields.items()})
