@@ -26,7 +26,7 @@ from .bytecode import essence, reads
 from .garbage import collector_paused
 
 _PROJECT = __name__.partition(".")[0]
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # From Python 3.14, a slice such as ``[1:]`` is among the constants of the code.
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, type(Ellipsis), slice)
 _SCALARS = (*_CONSTANTS, np.generic, np.dtype)
@@ -187,9 +187,12 @@ class _ForgivingCache:
             self._cache.save_overload(signature, compiled)
 
 
-def _compile(function: FunctionType, inputs: _Inputs) -> Any:
+def _compile(function: FunctionType, inputs: _Inputs, **more_options: bool) -> Any:
     import numba
 
+    from .wide_vectors import WideCompiler
+
+    options = {**_OPTIONS, **more_options, "pipeline_class": WideCompiler}
     if inputs.cacheable:
         named = FunctionType(
             function.__code__,
@@ -201,13 +204,13 @@ def _compile(function: FunctionType, inputs: _Inputs) -> Any:
         named.__qualname__ = f"{function.__qualname__}_{inputs.digest()}"  # It names the files.
         # The error means that no folder can hold the cache, or that the function has no file.
         with contextlib.suppress(RuntimeError, OSError):
-            cached = numba.njit(cache=True, **_OPTIONS)(named)
+            cached = numba.njit(cache=True, **options)(named)
             cache: Any = getattr(cached, "_cache", None)
             if hasattr(cache, "_cache_file"):  # Should numba rename these, loops go uncached.
                 cache._cache_file = _LabelledFiles(cache._cache_file, numba.__version__)
                 cached._cache = _ForgivingCache(cache)
                 return cached
-    return numba.njit(**_OPTIONS)(function)
+    return numba.njit(**options)(function)
 
 
 class _Loop:
@@ -236,7 +239,12 @@ class _Loop:
     @property
     def _numba_type_(self) -> object:
         """Lets one compiled loop call another."""
-        return self._current()._numba_type_
+        return (self._current() if self._may_change else self._helper)._numba_type_
+
+    @functools.cached_property
+    def _helper(self) -> Any:
+        """The loop without its entry from Python, which takes as long to compile as the rest."""
+        return _compile(self.function, _Inputs(cacheable=False), no_cpython_wrapper=True)
 
     def _check_and_run(self, *args: Any) -> Any:
         if self._may_change:

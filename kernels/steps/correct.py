@@ -250,7 +250,8 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         has_constants = np.zeros(STAGES + 1, bool)
         used = slice(None) if self.stage is None else slice(self.stage, self.stage + 1)
         has_constants[: len(offset)][used] = fitting.measured_stages(offset[used])
-        return GainRules(decoding, coding, like, np.uint32(self.bad_bits), has_constants)
+        bad_bits = self.bad_bits if self.has_own_bits else 0  # Then no mask need be read.
+        return GainRules(decoding, coding, like, np.uint32(bad_bits), has_constants)
 
     def pixels_of(self, field: tm.Field, prepared: _Correction) -> tm.Field:
         return without_planes(field) if prepared.planes else field
