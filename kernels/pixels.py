@@ -29,7 +29,8 @@ def cleaned_field(
 ) -> tm.Field:
     """The description of these frames once a step has turned their bad pixels into NaN."""
     stored = dtype if stored_dtype is None else stored_dtype
-    return dataclasses.replace(pixels.without_mask(), dtype=dtype, units=units, stored_dtype=stored)
+    cleaned = dataclasses.replace(pixels.without_mask(), has_gaps=True, stored_dtype=stored)
+    return dataclasses.replace(cleaned, dtype=dtype, units=units)
 
 
 def stored_dtype(field: tm.Field) -> np.dtype[Any]:

@@ -15,7 +15,12 @@ Name = str | tuple[str, str]
 
 ALL_BITS = 0xFFFFFFFF
 # The attributes of a `Field` whose values are all valid, or NaN or masked already.
-NO_MASK: Mapping[str, Any] = {"bad_pixels": None, "valid_range": None, "mask_bits": 0}
+NO_MASK: Mapping[str, Any] = {
+    "bad_pixels": None,
+    "valid_range": None,
+    "mask_bits": 0,
+    "has_gaps": False,
+}
 
 # One entry for each axis of a row: a range, or an integer that drops it. Columns are cut by
 # ranges with positive steps.
@@ -69,6 +74,9 @@ class Field:
     mask_bits
         The bits of the field ``mask`` beside this one that make a pixel bad. None stands for all.
         It is 0 once a step has turned the bad pixels into NaN.
+    has_gaps
+        Whether its NaN or masked values stand for bad pixels, as after such a step. They then stay
+        bad whatever a user's function makes of them.
     stored_dtype
         After such a step, the type that these values had before it. The values with which a
         detector marks its bad pixels depend on that.
@@ -97,6 +105,7 @@ class Field:
     valid_range: tuple[float, float] | None = None
     mask_bits: int | None = None
     stored_dtype: np.dtype[Any] | None = dataclasses.field(default=None, repr=False)
+    has_gaps: bool = dataclasses.field(default=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -117,7 +126,7 @@ class Field:
         return first + tuple(f"dim_{axis}" for axis in range(len(self.shape) - len(first)))
 
     def without_mask(self) -> Field:
-        """The description of rows in which only what is NaN or masked is bad."""
+        """The description of rows whose bad pixels were filled, so that each value counts."""
         return dataclasses.replace(self, **NO_MASK)
 
 

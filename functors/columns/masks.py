@@ -11,16 +11,17 @@ import dataclasses
 import functools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import DataError
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, is_masked
 from .bundle import Bundle
 from .column import Column, RowByRow, Selection, Values, crop
 from .field import ALL_BITS, NO_MASK, Field, Name, Region, narrowed
+from .names import Names
 from .program import Buffer, Program
 from .valid import ValidValues, as_words
 
@@ -57,15 +58,19 @@ def fits(mask: Column, values: Column) -> bool:
     return not ((mask.counts != values.counts) & (mask.counts > 0) & (values.counts > 0)).any()
 
 
-def _is_gain(name: Name) -> bool:
-    """The gain stages tell how the values were recorded, and hold for bad pixels too."""
-    return re.split(r"[./]", name if isinstance(name, str) else name[1])[-1] == "gain"
+def _last_key(name: Name) -> str:
+    return re.split(r"[./]", name if isinstance(name, str) else name[1])[-1]
+
+
+def is_label(name: Name) -> bool:
+    """A mask and the gain stages tell how the values were recorded, and hold for bad pixels too."""
+    return _last_key(name) in (MASK, "gain")
 
 
 def mask_beside(bundle: Bundle, name: Name) -> Name | None:
     """The field that holds this field's mask for each row, if there is one and it counts."""
     values = bundle.columns.get(name)
-    if values is None or values.field.mask_bits == 0 or _is_gain(name):
+    if values is None or values.field.mask_bits == 0 or is_label(name):
         return None
     found = bundle.sibling(name, MASK)
     if found is None or bundle.columns[found].field.mask_bits == 0:
@@ -133,6 +138,28 @@ def keeping_masks(new: Bundle, old: Bundle, names: Mapping[Name, Name]) -> Bundl
     return with_hidden(new, lost)
 
 
+def with_own_masks(bundle: Bundle, masks: Mapping[Name, Column]) -> Bundle:
+    """The bundle in which each of these fields has that mask, and no other."""
+    return with_hidden(bundle, {own_mask_name(name): mask for name, mask in masks.items()})
+
+
+def heeding_masks(bundle: Bundle, added: Iterable[Name]) -> Bundle:
+    """Make a mask among the `added` fields count for those that have, or have had, another."""
+    for new in (name for name in added if _last_key(name) == MASK):
+        mask = bundle.columns[new]
+        for name in bundle.visible:
+            values, had = bundle.columns[name], mask_beside(bundle, name)
+            is_beside = Names([new]).sibling(name, MASK) is not None and not is_label(name)
+            if not is_beside or had == new or mask.field.mask_bits == 0 or not fits(mask, values):
+                continue
+            if had is not None:
+                bundle = with_own_masks(bundle, {name: AnyMask([bundle.columns[had], mask])})
+            elif values.field.has_gaps:
+                bundle = with_hidden(bundle, {name: Redescribed(values, {"mask_bits": None})})
+                bundle = with_own_masks(bundle, {name: mask})
+    return bundle
+
+
 def choose_bits(bundle: Bundle, mask_bits: int) -> Bundle:
     """The bundle in which only these bits of a mask count. With 0, no value is left out."""
     columns, has_mask = dict(bundle.columns), bundle.fields_unknown
@@ -185,7 +212,9 @@ def _same_mask(first: Bundle, second: Bundle, name: Name) -> bool:
 def gaps_in(rows: Array) -> Array:
     """Where rows are NaN or masked."""
     plain = np.asarray(rows)
-    gaps: Array = np.ma.getmaskarray(rows) | (plain != plain)
+    gaps: Array = plain != plain
+    if is_masked(rows):
+        gaps |= np.ma.getmaskarray(rows)
     return gaps
 
 

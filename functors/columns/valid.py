@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -82,7 +83,8 @@ class ValidValues(RowByRow):
     ) -> None:
         inputs = [values] if mask is None else [values, mask]
         known = all(column.counts is not None for column in inputs)
-        super().__init__(values.field, values.counts if known else None, inputs)
+        field = dataclasses.replace(values.field, has_gaps=True)
+        super().__init__(field, values.counts if known else None, inputs)
         self.mask = mask
         self.ids = ids
         self.names = names

@@ -14,7 +14,7 @@ from ..columns.field import Name
 from ..columns.frames import PULSE_ID, identities_for, with_own_pulse_ids
 from ..columns.identity import Identity
 from ..columns.ids import are_positions, comparable, look_up
-from ..columns.masks import keeping_masks
+from ..columns.masks import MASK, heeding_masks, keeping_masks
 from ..columns.names import joined_names
 from ..columns.reindex import flags
 from ..columns.source import Source
@@ -214,6 +214,7 @@ def side_by_side(
     )
     for key, bundle in bundles.items():
         joined = keeping_masks(joined, bundle, {new: old for old, new in changes[key].items()})
+    joined = heeding_masks(joined, {MASK} & columns.keys())
     joined = with_own_pulse_ids(joined, [PULSE_ID])
     dropped = [bundle.dropped for bundle in parts[:required] if bundle.dropped is not None]
     return gated(joined, _AnyOf(dropped)) if dropped else joined

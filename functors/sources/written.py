@@ -47,6 +47,7 @@ class _Described(TypedDict):
     detector: str | None
     raw: str | None
     overflows: bool
+    has_gaps: bool
     padding: float | None
     beamlines: dict[str, None]
     mask_bits: int | None
@@ -229,6 +230,7 @@ def _described(dataset: h5py.Dataset) -> _Described:
     return {
         "raw": text(attributes["raw"]) if "raw" in attributes else raw_model(detector, dtype),
         "overflows": bool(attributes.get("overflows", False)),
+        "has_gaps": bool(attributes.get("has_gaps", False)),
         "padding": float(attributes["padding"]) if "padding" in attributes else None,
         "beamlines": dict.fromkeys(json.loads(attributes.get("beamlines", "[]"))),
         "modules": None if modules is None else tuple(modules.tolist()),

@@ -24,7 +24,7 @@ from ..errors import DataError
 from ..runtime.buffers import private_copy
 from ..runtime.workspace import current
 from .arguments import TRAIN, check_parameters
-from .kernel_masks import described, with_masks
+from .kernel_masks import described, trace_images, with_masks
 from .traced_rows import Returned, has_other_number, traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
@@ -101,7 +101,10 @@ class KernelCall(Column):
         return {name: describe(value) for name, value in result.items()}, vague
 
     def _run(self, selection: Selection) -> list[Any]:
-        results = self.bundle.items(selection)
+        return self.run_on(self.bundle.items(selection), selection)
+
+    def run_on(self, results: list[Any], selection: Selection) -> list[Any]:
+        """Replace the items of the selected trains in this list by the kernel's results."""
         scope, outer = selection.scope, current.scope
         current.scope = scope
         try:
@@ -175,9 +178,11 @@ class _Output(Loose):
 def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     advice = "For a function of the data alone, use apply_frames() or apply_field()."
     check_parameters(kernel, "apply()", TRAIN, advice)
-    outputs = _learn(KernelCall(bundle, kernel, stream), probe)
+    first = KernelCall(bundle, kernel, stream)
+    outputs = _learn(first, probe)
+    images = trace_images(bundle, outputs or {}, first.run_on, probe)
     if outputs is not None:
-        outputs = {key: described(bundle, key, field) for key, field in outputs.items()}
+        outputs = {key: described(bundle, key, field, images) for key, field in outputs.items()}
     call = KernelCall(bundle, kernel, stream, outputs)
     if outputs is not None and None in outputs:
         identities = call.identities(probe)
@@ -196,7 +201,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
             identities=identities,
             unpaired=bundle.unpaired,
         )
-        return with_masks(bare, bundle, outputs, call, call.rows)
+        return with_masks(bare, bundle, (), images, call, call.results)
     added = {name: _Output(call, name, field) for name, field in (outputs or {}).items() if name}
     result = with_fields(gated(bundle, call), added)
     result = dataclasses.replace(
@@ -204,7 +209,7 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
         fields_unknown=bundle.fields_unknown or outputs is None,
         identities={**result.identities, **call.identities(probe)},
     )
-    return with_masks(with_own_pulse_ids(result, added), bundle, outputs or {}, call, call.rows)
+    return with_masks(with_own_pulse_ids(result, added), bundle, added, images, call, call.results)
 
 
 def gated(bundle: Bundle, dropped: Column) -> Bundle:

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from ..columns.align import beside
 from ..columns.bundle import Bundle, Prober
-from ..columns.column import Column, Selection
+from ..columns.column import Column, Mapped, Selection
 from ..columns.field import Field, Name, Region, narrowed, position_in_detector, whole
-from ..columns.masks import MASK, Gaps, fits, own_mask_name, valid_columns, with_hidden
+from ..columns.masks import (
+    MASK,
+    Gaps,
+    fits,
+    flags_like,
+    heeding_masks,
+    is_label,
+    mask_beside,
+    valid_column,
+    valid_columns,
+    with_own_masks,
+)
 from ..columns.stored import array_column
 from ..columns.valid import ValidValues
 from ..errors import DataError
@@ -21,8 +32,9 @@ from ..runtime.arrays import Array
 from .apply import with_fields
 from .arguments import check_parameters
 from .frame_call import FrameCall, Output
-from .gaps import trace_gaps
+from .gaps import Images, may_be_image, with_own_gaps
 from .outputs import Outputs, Results, checked
+from .pixel_paths import Paths
 from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
@@ -33,10 +45,10 @@ _MOST_ROWS_READ_AHEAD = 1 << 24
 
 
 class _Found(NamedTuple):
-    """A function's outputs. The `filled` ones have values in bad pixels that no mask lists."""
+    """A function's outputs, and the paths of the images that lack the gaps of its input."""
 
     outputs: Outputs
-    filled: tuple[Name | None, ...] = ()
+    lacking: Mapping[Name | None, Paths] = {}
 
 
 def apply_frames(
@@ -53,11 +65,13 @@ def apply_frames(
     if isinstance(function, Step):
         function, bundle = function._rearranged(bundle, names[0])
     call = call_on(FrameCall, bundle, function, field)
+    images = _images(bundle, call)
     if probe is None:
-        found: _Found | None = _Found(_outputs_of_no_rows(call))
+        found: _Found | None = _Found(_outputs_of_no_rows(call, images))
     else:
         there = bundle.present() if call.counts is None else call.counts > 0
-        found = probe(functools.partial(_outputs_of_a_train, call), bundle, there.nonzero()[0])
+        trial = functools.partial(_outputs_of_a_train, call, images)
+        found = probe(trial, bundle, there.nonzero()[0])
     if found is None:
         return dataclasses.replace(bundle, fields_unknown=True)
     outputs = found.outputs
@@ -77,12 +91,36 @@ def apply_frames(
     ):
         sweep = call.named[label]
     call.outputs = outputs
+    if probe is None and images is not None and (keys := _with_gaps(outputs)):
+        images = dataclasses.replace(images, keys=keys)
+        call.cutting = dataclasses.replace(call.cutting, images=images)
+    masks: dict[Name, Column] = {}
+    for key, paths in found.lacking.items():
+        gaps: Column = Gaps(valid_column(bundle, call.main))
+        if paths.kind != "stay":
+            gaps = Mapped(gaps, paths.follow, flags_like(outputs[key]))
+        masks[key or call.main] = gaps
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
     kept = {name: column for name, column in bundle.columns.items() if name in given}
     bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
-    gaps = Gaps(call.named[call.main])
-    masks = {own_mask_name(key or call.main): gaps for key in found.filled}
-    return with_hidden(with_fields(bundle, added, like=call.main), masks)
+    return heeding_masks(with_own_masks(with_fields(bundle, added, like=call.main), masks), added)
+
+
+def _images(bundle: Bundle, call: FrameCall) -> Images | None:
+    """How a user's function hears of bad pixels, if there are any. Its outputs are yet unknown."""
+    function = call.cutting.function
+    if call.adds_up or (isinstance(function, Step) and is_built_in(type(function))):
+        return None
+    mask = mask_beside(bundle, call.main)
+    if mask not in call.names:
+        mask = MASK if mask is not None and call.keywords.get(MASK) == mask else None
+    tells = [call.main] if call.field.has_gaps else []
+    tells += [] if mask is None else [mask]
+    return Images((), call.main, mask, call.field.mask_bits, tuple(tells)) if tells else None
+
+
+def _with_gaps(outputs: Outputs) -> tuple[Name | None, ...]:
+    return tuple(key for key, field in outputs.items() if field.has_gaps)
 
 
 def call_on(
@@ -176,7 +214,7 @@ def empty_rows(call: FrameCall) -> dict[Name, Array]:
     return empty
 
 
-def _outputs_of_no_rows(call: FrameCall) -> Outputs:
+def _outputs_of_no_rows(call: FrameCall, images: Images | None) -> Outputs:
     cutting, empty = call.cutting, empty_rows(call)
     results = checked(cutting.after_adding(call.call(cutting.function, empty)), 0)
     frames = call.named[call.main]
@@ -184,8 +222,8 @@ def _outputs_of_no_rows(call: FrameCall) -> Outputs:
         # The loops that take masked rows are compiled too, for workers to inherit.
         call.call(cutting.function, empty | {call.main: np.ma.asarray(empty[call.main])})
     if call.region == whole(cutting.field.shape):
-        return _described(results, call.field, cutting.function)
-    outputs = _described(results, cutting.field, cutting.function)
+        return _described(results, call.field, cutting.function, images)
+    outputs = _described(results, cutting.field, cutting.function, images)
     return {name: _cut_output(cutting, field, call.region) for name, field in outputs.items()}
 
 
@@ -199,33 +237,32 @@ def _cut_output(cutting: Cutting, output: Field, region: Region) -> Field:
     return narrowed(output, made)
 
 
-def _outputs_of_a_train(call: FrameCall, selection: Selection) -> _Found | None:
+def _outputs_of_a_train(
+    call: FrameCall, images: Images | None, selection: Selection
+) -> _Found | None:
     if call.counts is not None:  # One row tells as much as a train of them.
         selection = selection.inner(slice(None), selection.index, np.zeros(1, np.int64))
     results, counts = call.results(selection)
     if not counts.any():
         return None
-    outputs = _described(results, call.field, call.cutting.function)
-    # Only the values tell a saturated pixel, or one that a step has turned into NaN.
-    is_cleaned = call.field.stored_dtype is not None and call.field.dtype.kind == "f"
-    has_unlisted = is_cleaned or call.field.valid_range is not None
-    if not has_unlisted and not isinstance(call.named[call.main], ValidValues):
+    outputs = _described(results, call.field, call.cutting.function, images)
+    if images is None or not (keys := _with_gaps(outputs)):
         return _Found(outputs)
     arrays = {
         name: beside(selection, counts, column, call.ids, (call.main, name))
         for name, column in call.named.items()
     }
-    filled = []
-    for name, gaps in trace_gaps(call, arrays, results).items():
-        if gaps.lost and gaps.gained:  # It moves the bad pixels, as a flip does.
-            outputs[name] = outputs[name].without_mask()
-        elif gaps.lost and has_unlisted and not gaps.changed:  # Each pixel stays in its place.
-            outputs[name] = dataclasses.replace(outputs[name], mask_bits=None)
-            filled.append(name)
-    return _Found(outputs, tuple(filled))
+    images = dataclasses.replace(images, keys=keys)
+    data = arrays if call.as_dict else arrays[call.main]
+    lacking = images.lacking_gaps(call.cutting.function, data, {})
+    for key in lacking:  # The gaps become a mask beside it, so kernels get what it has returned.
+        outputs[key] = dataclasses.replace(outputs[key], mask_bits=None)
+    return _Found(outputs, lacking)
 
 
-def _described(results: Results, given: Field, function: Function) -> Outputs:
+def _described(
+    results: Results, given: Field, function: Function, images: Images | None
+) -> Outputs:
     """The fields of some results. An image keeps the axes and the modules of the `given` rows."""
     outputs = {}
     for name, array in results.items():
@@ -238,7 +275,14 @@ def _described(results: Results, given: Field, function: Function) -> Outputs:
             )
         elif by_module and len(field.shape) > 2:
             field = dataclasses.replace(field, modules=given.modules)
+        if name is not None and is_label(name):
+            field = dataclasses.replace(field.without_mask(), mask_bits=None)
+        has_gaps = images is not None and may_be_image(name, field, given)
+        if has_gaps:
+            field = with_own_gaps(field)
         if isinstance(function, Step):
             field = function.describe(name and str(name), field)
+        if has_gaps and field.mask_bits != 0:  # The step has made a description of its own.
+            field = with_own_gaps(field)
         outputs[name] = field
     return outputs

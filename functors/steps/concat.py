@@ -256,6 +256,7 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     crops = first.crops if all(_cut_alike(first, field) for field in fields.values()) else None
     raw = next((field.raw for field in fields.values() if field.raw), None)
     overflows = any(field.overflows for field in fields.values())
+    first = dataclasses.replace(first, has_gaps=any(field.has_gaps for field in fields.values()))
     return dataclasses.replace(
         first, dtype=dtype, framed=framed, coords=coords, crops=crops, raw=raw, overflows=overflows
     )

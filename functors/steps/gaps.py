@@ -1,51 +1,129 @@
-"""Finding out by a trial what a function does with bad pixels."""
+"""Keeping bad pixels bad in the images that a user's function returns in `apply_frames`.
+
+The function gets them as NaN or masked, but it may erase that, as ``rows > 5`` does, or move them.
+So its images lose the mask of its input, and get the gaps that a `Trial` shows them to lack.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from ..columns.field import Name
-from ..columns.masks import gaps_in
-from ..runtime.arrays import Array, blank
-from .frame_call import FrameCall
+from ..columns.field import ALL_BITS, NO_MASK, Field, Name, Region
+from ..columns.masks import gaps_in, has_pixels, is_label
+from ..columns.valid import as_words
+from ..runtime.arrays import Array, blank, is_masked
+from ..runtime.workspace import current
+from .mixed_rows import muted
 from .outputs import Results, checked
-
-_SHARE_PLANTED = 0.25
-
-
-class GapsInImage(NamedTuple):
-    """Whether pixels that were made bad got a value, and whether others lost or changed theirs."""
-
-    lost: bool
-    gained: bool
-    changed: bool
+from .pixel_paths import Paths, Trial
 
 
-def trace_gaps(
-    call: FrameCall, arrays: Mapping[Name, Array], before: Results
-) -> dict[Name | None, GapsInImage]:
-    """For each image among the results `before`, what happens if more pixels are bad."""
-    rows = arrays[call.main]
-    images = [name for name, each in before.items() if each.shape == rows.shape]
-    if not images:
-        return {}
-    planted = (np.random.default_rng(0).random(rows.shape) < _SHARE_PLANTED) & ~gaps_in(rows)
-    if rows.dtype.kind in "fc":
-        holed = np.where(planted, blank((), rows.dtype), rows)
-    else:
-        holed = np.ma.masked_where(planted, rows)
-    with np.errstate(invalid="ignore"):  # The planted NaN is not the user's to hear of.
-        value = call.call(call.function_for(call.region), {**arrays, call.main: holed})
-    after, found = checked(value, len(rows)), {}
-    for name in images:
-        gaps, expected = gaps_in(after[name]), gaps_in(before[name]) | planted
-        differs = np.asarray(after[name]) != np.asarray(before[name])
-        found[name] = GapsInImage(
-            lost=bool((planted & ~gaps).any()),
-            gained=bool((gaps & ~expected).any()),
-            changed=bool((differs & ~expected & ~gaps_in(rows)).any()),
-        )
-    return found
+def may_be_image(key: Name | None, field: Field, given: Field) -> bool:
+    """Whether the values of an output may each come from one pixel of the `given` field."""
+    if not all(has_pixels(each) and each.size for each in (field, given)):
+        return False
+    if key is not None and is_label(key):
+        return False
+    if field.shape == given.shape:
+        return True
+    return bool(field.shape and given.shape) and given.raw is None  # Raw planes are combined.
+
+
+def with_own_gaps(field: Field) -> Field:
+    """The description of an image whose bad pixels are all NaN or masked."""
+    return dataclasses.replace(field, **{**NO_MASK, "has_gaps": True})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Images:
+    """The images among a function's outputs, and how the function hears of bad pixels.
+
+    Attributes
+    ----------
+    main
+        The field that they are made of.
+    mask
+        The name of its mask among the arguments, if the function is to apply that itself.
+    bits
+        The bits of that mask that count.
+    tells
+        See `Trial`.
+    """
+
+    keys: tuple[Name | None, ...]
+    main: Name
+    mask: Name | None
+    bits: int | None
+    tells: tuple[Name, ...]
+
+    def lacking_gaps(
+        self, function: Callable[..., Any], data: Any, beside: Mapping[str, Array | None]
+    ) -> dict[Name | None, Paths]:
+        """Try ``function(data, **beside)`` on the first row, and give the paths that it needs."""
+        row = {name: rows[:1] for name, rows in self._named(data, beside).items()}
+
+        def run(changed: Mapping[Name, Array]) -> Results:
+            own = {name: rows.copy() for name, rows in {**row, **changed}.items()}
+            given = {name: own[name] for name in data} if isinstance(data, dict) else own[self.main]
+            return checked(function(given, **{key: own.get(key) for key in beside}), 1)
+
+        with muted():
+            shapes = {key: rows.shape[1:] for key, rows in run({}).items()}
+        planted_in = {name: row[name] for name in (self.main, self.mask) if name is not None}
+        trial = Trial(run, planted_in, self.main, self.tells)
+        found = {key: trial.paths(key, shapes[key]) for key in self.keys if key in shapes}
+        return {key: paths for key, paths in found.items() if paths.kind != "none"}
+
+    def gaps(self, data: Any, beside: Mapping[str, Array | None]) -> Array:
+        """The bad pixels of the function's input."""
+        arrays = self._named(data, beside)
+        gaps = gaps_in(arrays[self.main])
+        if self.mask is not None:
+            gaps |= as_words(arrays[self.mask]) & np.uint32(self.bits or ALL_BITS) != 0
+        return gaps
+
+    def _named(self, data: Any, beside: Mapping[str, Array | None]) -> dict[Name, Array]:
+        arrays: dict[Name, Array] = {key: rows for key, rows in beside.items() if rows is not None}
+        return arrays | (data if isinstance(data, dict) else {self.main: data})
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepsGaps:
+    """A user's step for a region, whose images have the gaps that it erases.
+
+    A step may run in the caller only on zero rows, so each worker makes its own trial.
+    """
+
+    step: Callable[..., Any]
+    images: Images
+    region: Region
+
+    def __call__(self, data: Any, **beside: Array | None) -> object:
+        images, known = self.images, current.memos[_KnownPaths]
+        rows = data[images.main] if isinstance(data, dict) else data
+        lacking = known.get((images, self.region))
+        if lacking is None and rows.size:
+            lacking = known[images, self.region] = images.lacking_gaps(self.step, data, beside)
+        value = self.step(data, **beside)
+        if not lacking or not (gaps := images.gaps(data, beside)).any():
+            return value
+        results = checked(value, len(rows))
+        for key, paths in lacking.items():
+            results[key] = blanked(results[key], paths.follow(gaps))
+        return results.get(None, results)
+
+
+class _KnownPaths(dict[tuple[Images, Region], dict[Name | None, Paths]]):
+    """What this thread's trials have shown."""
+
+
+def blanked(image: Array, gaps: Array) -> Array:
+    """A copy with NaN in the gaps, or masked and 0 there in a type without NaN."""
+    if image.dtype.kind in "fc" and not is_masked(image):
+        return np.where(gaps, blank((), image.dtype), image)
+    values = np.where(gaps, image.dtype.type(0), np.asarray(image))
+    return np.ma.MaskedArray(values, np.ma.getmaskarray(image) | gaps)

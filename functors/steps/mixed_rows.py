@@ -24,7 +24,7 @@ _REPEATS = 12
 _TOLERANCE = 1e-6
 
 
-class MixedRowsError(DataError):
+class UnfitFunctionError(DataError):
     """The fault is the function's, so no train is skipped for it."""
 
 
@@ -53,10 +53,10 @@ class RowTrials:
         one, other = _row_of(block, unlike[0]), _row_of(block, unlike[-1])
         if not len(_unlike(one, other)):
             one = self._row
-        with _muted():
+        with muted():
             mixes = _mixes(function, one, other)
         if mixes:
-            raise MixedRowsError(
+            raise UnfitFunctionError(
                 f"What {summary(given)} returns for one row depends on the other rows in its "
                 "block, as after mean(axis=0), or max() without an axis. apply_frames() cuts "
                 "blocks anywhere, so the result would be arbitrary. Use apply() to work on whole "
@@ -72,7 +72,7 @@ class Trials(dict[object, RowTrials]):
 
 
 @contextlib.contextmanager
-def _muted() -> Iterator[None]:
+def muted() -> Iterator[None]:
     """Keep the trials out of the log and the report, since their rows run again."""
     scope = current.scope
     if scope is None:

@@ -9,6 +9,7 @@ from typing import Any
 from ..columns.field import Field, Region, as_slice, whole
 from ..runtime.arrays import Array
 from ..runtime.workspace import current
+from .gaps import Images, KeepsGaps
 from .step import Step
 
 Stored = Callable[[str], Array | None]
@@ -25,6 +26,8 @@ class Cutting:
     ----------
     step
         The function, if it is a step whose `Step.for_region` and `Step.after_adding` apply.
+    images
+        The outputs of a user's step in which bad pixels must stay bad.
     """
 
     function: Function
@@ -32,6 +35,7 @@ class Cutting:
     step: Step | None = None
     acts_on: str = "frame"
     adds_up: bool = False
+    images: Images | None = None
 
     @classmethod
     def of(cls, function: Function, field: Field) -> Cutting:
@@ -94,6 +98,10 @@ class Cutting:
 
     def for_region(self, region: Region, stored: Stored, *, all_rows: bool) -> Function:
         """The function for a region. It is kept, unless it is made for only some of the rows."""
+        function = self._set_up(region, stored, all_rows)
+        return function if self.images is None else KeepsGaps(function, self.images, region)
+
+    def _set_up(self, region: Region, stored: Stored, all_rows: bool) -> Function:
         if self.step is None or type(self.step).for_region is Step.for_region:
             return self.function
         kept: dict[Region, Function] = current.memos[_SetUp].steps.setdefault(self, {})

@@ -22,8 +22,8 @@ class Step(Recorded):
     before any work, and compiles its loops before the workers start. It must not change its input.
 
     Bad pixels arrive as NaN, or masked in a type without NaN. A step that needs or wants ``"mask"``
-    gets the stored values with that field beside them instead. An image that it returns keeps
-    the mask. If it moves or fills bad pixels, its `describe` gives ``field.without_mask()``.
+    gets the stored values with that field beside them instead. They stay bad in the images that it
+    returns, wherever it moves them. To fill them, have `describe` give ``field.without_mask()``.
 
     Attributes
     ----------

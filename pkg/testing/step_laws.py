@@ -11,12 +11,12 @@ from ..engine.call import Call
 from ..functors.columns.align import beside
 from ..functors.columns.column import Selection
 from ..functors.columns.field import Name, Region, as_index, compose, whole
-from ..functors.columns.masks import has_pixels
+from ..functors.columns.masks import gaps_in, has_pixels
 from ..functors.runtime.arrays import Array, concatenate
 from ..functors.runtime.public import suggests_options
 from ..functors.sources.adapters import trains
 from ..functors.steps.frame_call import FrameCall, Output
-from ..functors.steps.gaps import trace_gaps
+from ..functors.steps.gaps import blanked
 from ..functors.steps.outputs import Results, checked
 from ..functors.steps.step import Step
 from ..workers.options import Options
@@ -33,10 +33,9 @@ _LAWS = {
     "for_region, or set acts_on = 'module' or 'frame'",
     "adding": "the sums over the modules differ from those of the whole frame. Return only sums "
     "and divide in after_adding, cut the tables in for_region, or set adds_up = False",
-    "the mask": "it moves bad pixels to other places, where the field's mask does not have them. "
-    "Return field.without_mask() from describe",
 }
 _MOST_ROWS = 64
+_SHARE_PLANTED = 0.25
 
 
 @suggests_options()
@@ -44,8 +43,7 @@ def check_step(step: Step, source: Any, *, rtol: float = 1e-6) -> dict[Name, str
     """Raise an ``AssertionError`` that names the law, if a step breaks one on this source.
 
     Every step must keep the laws of purity, repetition and rows. `Step.acts_on` adds those of
-    modules and pixels, and `Step.adds_up` that of adding. By the law of the mask, a step that
-    moves bad pixels must say so.
+    modules and pixels, and `Step.adds_up` that of adding.
 
     Parameters
     ----------
@@ -182,18 +180,16 @@ class _Trial:
         verdicts: dict[Name, str] = {}
         if call.adds_up or call.outputs is None or not has_pixels(self._frame):
             return {}
-        before = self._run(self._all)
-        for key, gaps in trace_gaps(call, arrays, before).items():
-            field = call.outputs[key]
-            keeps_mask = field.mask_bits != 0  # The field's mask then applies to the output too.
-            if gaps.lost and gaps.gained and keeps_mask:
-                self._fail(
-                    "the mask", f"{'Its output' if key is None else repr(key)} has that mask."
-                )
-            verdict = "passes on"
-            if gaps.gained:
+        rows, before = arrays[call.main], self._run(self._all)
+        planted = (np.random.default_rng(0).random(rows.shape) < _SHARE_PLANTED) & ~gaps_in(rows)
+        with np.errstate(invalid="ignore"):  # The planted NaN is not the user's to hear of.
+            holed = arrays | {call.main: blanked(rows, planted)}
+            after = checked(call.call(call.function_for(call.region), holed), len(rows))
+        for key in (key for key, image in before.items() if image.shape == rows.shape):
+            gaps, verdict = gaps_in(after[key]), "passes on"
+            if (gaps & ~planted & ~gaps_in(before[key])).any():
                 verdict = "changes"
-            elif gaps.lost and not keeps_mask:
+            elif (planted & ~gaps).any() and not call.outputs[key].has_gaps:
                 verdict = "drops"
             verdicts[key or call.main] = verdict
         return verdicts

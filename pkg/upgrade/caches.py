@@ -33,7 +33,8 @@ def todays_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         field = about["field"]
         if "cleaned" in field:  # A detector step had turned the bad pixels into NaN.
             stored = field.pop("cleaned")
-            field |= {**NO_MASK, "stored_dtype": field["dtype"] if stored is None else stored}
+            field |= {**NO_MASK, "has_gaps": True}
+            field |= {"stored_dtype": field["dtype"] if stored is None else stored}
     return {"identities": {}, "unpaired": {}} | manifest
 
 

@@ -14,7 +14,7 @@ from ..functors.columns.column import Selection
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.clock import clock
 from ..functors.runtime.workspace import Scope, current
-from ..functors.steps.mixed_rows import MixedRowsError
+from ..functors.steps.mixed_rows import UnfitFunctionError
 from .errors import Packed, stand_in, summary
 from .messages import NO_TRAIN, Event, Failed, Outcome, Skipped, Task, TrainId
 from .own_code.guard import Guard
@@ -182,7 +182,7 @@ class Job:
     def blame(self, error: BaseException, task: Task, worker: Worker, position: int) -> None:
         """Report a train's exception as a skip, or else raise it with a note."""
         # These are no fault of the train, and skipping would hide them.
-        is_general = isinstance(error, MemoryError | MixedRowsError)
+        is_general = isinstance(error, MemoryError | UnfitFunctionError)
         trains_fault = isinstance(error, Exception) and not is_general
         if self.skips and trains_fault:
             worker.emit(Skipped(task.number, position, summary(error)))
@@ -220,7 +220,7 @@ class Job:
         worker.begin(first, last, allowance)
         try:
             return work(selection), []
-        except MixedRowsError:
+        except UnfitFunctionError:
             raise
         except (Exception, SystemExit) as error:
             failure = error  # The search goes on outside, or its errors would be chained to this.

@@ -80,7 +80,9 @@ def label(
             attrs["beamlines"] = json.dumps(list(field.beamlines))
         if field.overflows:
             attrs["overflows"] = 1
-        if field.mask_bits or field.stored_dtype is not None:  # The bits were chosen.
+        if field.has_gaps:
+            attrs["has_gaps"] = 1
+        if field.mask_bits or (field.has_gaps and field.mask_bits == 0):  # The bits were chosen.
             attrs["mask_bits"] = field.mask_bits
         if field.crops and field.shape and (recorded := recorded_places(field)) is not None:
             places = root.create_dataset(PIXEL_PLACES + name, data=recorded[1])

@@ -140,7 +140,9 @@ class Detector:
                 )
         # Steps and reducers leave out the same pixels. For NaN they need no mask.
         bits = ALL_BITS if choice.bits is None else int(choice.bits) & ALL_BITS
-        field = dataclasses.replace(data.field, mask_bits=bits if value == value else 0)
+        field = dataclasses.replace(data.field, mask_bits=bits)
+        if value != value:
+            field = dataclasses.replace(field, mask_bits=0, has_gaps=True)
         data = Modules(field, data.counts, data.inputs, data.blank)
         return MaskedOut(data, mask, choice.bits, value)
 

@@ -44,7 +44,7 @@ declare(
     "Field",
     "coords dims dtype framed modules shape units",
     added="detector",
-    derived="bad_pixels padding beamlines crops valid_range mask_bits stored_dtype",
+    derived="bad_pixels padding beamlines crops valid_range mask_bits stored_dtype has_gaps",
 )
 declare(frames.Places, "Places", "frames")
 declare(frames._real_places, "_real_places")

@@ -241,12 +241,10 @@ def test_check_step_tells_what_becomes_of_the_mask():
     for step, verdict, expected in [
         (Applies(np.nan_to_num), "passes on", without(MOVING)),
         (Applies(np.nan_to_num, True), "drops", np.nan_to_num(without(MOVING))),
-        (Applies(flip, True), "changes", flip(without(MOVING))),
+        (Applies(flip), "changes", flip(without(MOVING))),
     ]:
         assert tm.testing.check_step(step, source) == {"data": verdict}
         np.testing.assert_array_equal(rows_of(source.apply_frames(step)), expected)
-    with pytest.raises(AssertionError, match="law of the mask"):
-        tm.testing.check_step(Applies(flip), source)
 
 
 # Any composition. Each operation changes a source, and in the same way a list with the valid

@@ -1,0 +1,196 @@
+"""Bad pixels stay bad in what a user's code returns, wherever it puts them."""
+
+import dataclasses
+
+import h5py
+import numpy as np
+import pytest
+import scipy.ndimage
+
+import trainmap as tm
+from trainmap import kernels
+
+RANDOM = np.random.default_rng(1)
+FRAMES = RANDOM.integers(1, 100, (6, 12, 12)).astype("i4")
+FIXED = RANDOM.random((12, 12)) < 0.1
+MOVING = RANDOM.random(FRAMES.shape) < 0.1
+MASKS = ["field", "fixed", "saturation", "cleaned", "written"]
+
+
+class Applies(tm.Step):
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, data):
+        return self.function(data)
+
+
+def on_frames(function):
+    def kernel(index, train_id, data):
+        return tm.Rows(function(data["data"] if isinstance(data, dict) else data))
+
+    return kernel
+
+
+WAYS = {
+    "function": lambda source, function: source.apply_frames(function),
+    "step": lambda source, function: source.apply_frames(Applies(function)),
+    "kernel": lambda source, function: source.apply(on_frames(function)),
+    "field": lambda source, function: source.apply_field(lambda data: tm.Rows(function(data))),
+}
+
+
+def rows_of(source, **options):
+    options = {"backend": "serial"} | options
+    return tm.reduce({"x": tm.Collect("data")}, source, **options)["x"]["value"].values
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """Each kind of mask, with the pixels that it calls bad."""
+    folder = tmp_path_factory.mktemp("masks")
+
+    def nexus(key, value):
+        with h5py.File(folder / key, "w") as file:
+            file.update({"entry/data/data": FRAMES, f"entry/instrument/detector/{key}": value})
+        return tm.hdf5(folder / key, "entry/data/data", rows_per_train=2)
+
+    field = tm.trains(
+        {"data": tm.trains(FRAMES, rows_per_train=2), "mask": tm.trains(MOVING, rows_per_train=2)}
+    )
+    cleaned = field.apply_frames(kernels.Mask())
+    tm.reduce({"x": tm.Write(folder / "written.h5")}, cleaned.select("data"), backend="serial")
+    return {
+        "field": (field, MOVING),
+        "fixed": (nexus("pixel_mask", FIXED.astype("u4")), np.broadcast_to(FIXED, FRAMES.shape)),
+        "saturation": (nexus("saturation_value", 90), FRAMES > 90),
+        "cleaned": (cleaned, MOVING),
+        "written": (tm.hdf5(folder / "written.h5"), MOVING),
+    }
+
+
+MOVES = [
+    lambda rows: rows,
+    lambda rows: rows[:, ::-1],
+    lambda rows: np.swapaxes(rows, 1, 2),
+    lambda rows: np.roll(rows, 1, axis=2),
+    lambda rows: np.swapaxes(rows[:, 2:7], 1, 2),
+    lambda rows: rows.reshape(len(rows), 144)[:, ::3],
+    lambda rows: np.concatenate([rows[:, :10], rows[:, :9:-1]], axis=1),
+]
+CHANGES = [
+    lambda rows: rows * 2,
+    lambda rows: np.asarray(rows) > 40,
+    lambda rows: np.nan_to_num(np.asarray(rows)).astype(int),
+    lambda rows: (np.asarray(rows) > 30) & (np.asarray(rows) < 70),
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", MASKS)
+def test_bad_pixels_go_where_the_values_go(sources, kind, way):
+    source, bad = sources[kind]
+    for at, move in enumerate(MOVES):
+        for change in (CHANGES[at % 2], CHANGES[2 + at % 2]):
+            found = rows_of(WAYS[way](source, lambda rows: change(move(rows))))  # noqa: B023
+            expected = np.where(move(bad), np.nan, change(move(FRAMES)))
+            np.testing.assert_array_equal(found, expected, f"move {at}")
+
+
+@pytest.mark.parametrize("first", WAYS)
+@pytest.mark.parametrize("second", WAYS)
+def test_they_stay_bad_through_two_functions_and_on_workers(sources, first, second):
+    source, bad = sources["saturation"]
+    flipped = WAYS[first](source, lambda rows: rows[:, ::-1] * 1.0)
+    lit = WAYS[second](flipped, CHANGES[1]).roi(np.s_[3:])
+    found = rows_of(lit, **({"backend": "processes", "workers": 2} if first == second else {}))
+    np.testing.assert_array_equal(found, np.where(bad, np.nan, FRAMES > 40)[:, ::-1][:, 3:])
+
+
+@pytest.mark.parametrize("way", ["function", "step", "kernel"])
+def test_what_a_whole_frame_or_the_neighbours_add_moves_nothing(sources, way):
+    source, bad = sources["cleaned"]
+
+    def centred(rows):
+        return np.nan_to_num(rows - np.nanmedian(rows, axis=2, keepdims=True))
+
+    def smoothed(rows):
+        return scipy.ndimage.uniform_filter(np.nan_to_num(rows), (1, 3, 3))
+
+    def normalised_and_flipped(rows):
+        return np.nan_to_num(rows / np.nanmean(rows, axis=(1, 2), keepdims=True))[:, ::-1]
+
+    for function in (centred, smoothed):
+        np.testing.assert_array_equal(np.isnan(rows_of(WAYS[way](source, function))), bad)
+    found = rows_of(WAYS[way](source, normalised_and_flipped))
+    np.testing.assert_array_equal(np.isnan(found), bad[:, ::-1])
+    binned = WAYS[way](source, lambda rows: np.nansum(rows.reshape(-1, 6, 2, 6, 2), axis=(2, 4)))
+    assert not np.isnan(rows_of(binned)).any()
+
+
+def test_a_trains_image_lacks_the_bad_pixels_of_its_frames_unless_the_kernel_heeds_them(sources):
+    source, bad = sources["field"]
+    valid = np.where(bad, np.nan, FRAMES).reshape(3, 2, 12, 12)
+    summed = source.apply(lambda index, train_id, data: data["data"].sum(axis=0))
+    np.testing.assert_array_equal(rows_of(summed), valid.sum(axis=1))
+
+    def brightest(index, train_id, data):
+        return np.fmax.reduce(np.where(data["mask"], np.nan, data["data"]))
+
+    np.testing.assert_array_equal(rows_of(source.apply(brightest)), np.fmax.reduce(valid, axis=1))
+
+
+def test_moves_that_cannot_be_followed_are_refused_where_a_mask_is_needed(sources):
+    source, _ = sources["fixed"]
+
+    def flips_odd_trains(index, train_id, data):
+        return tm.Rows(data[:, ::-1] if train_id % 2 else data)
+
+    def turned(rows):
+        return scipy.ndimage.rotate(np.asarray(rows, float), 170, (1, 2), reshape=False, order=1)
+
+    for made in (source.apply(flips_odd_trains), *(WAYS[way](source, turned) for way in WAYS)):
+        with pytest.raises(tm.DataError, match="mask cannot follow.*mask_bits=0"):
+            rows_of(made, on_error="skip")
+    assert len(list(source.apply(flips_odd_trains))) == 3
+    as_stored = tm.trains(source, mask_bits=0).apply(flips_odd_trains)
+    np.testing.assert_array_equal(rows_of(as_stored)[2], FRAMES[2, ::-1])
+
+
+def test_a_step_that_gets_the_mask_or_fills_on_purpose(sources):
+    class Flips(tm.Step):
+        needs = ("mask",)
+
+        def __call__(self, data, mask):
+            return data[:, ::-1]
+
+    class Fills(Applies):
+        def describe(self, name, field):
+            return dataclasses.replace(field.without_mask(), units="photons")
+
+    flipped = rows_of(sources["field"][0].apply_frames(Flips()))
+    np.testing.assert_array_equal(flipped, np.where(MOVING, np.nan, FRAMES)[:, ::-1])
+    filled = rows_of(sources["cleaned"][0].apply_frames(Fills(np.nan_to_num)))
+    np.testing.assert_array_equal(filled, np.where(MOVING, 0, FRAMES))
+
+
+@pytest.mark.parametrize("kind", ["field", "cleaned"])
+def test_a_mask_that_comes_later_counts_too(sources, kind):
+    source, bad = sources[kind]
+    expected = np.where(bad | (FRAMES > 80), np.nan, FRAMES)
+    joined = {"data": source.select("data"), "mask": tm.trains(FRAMES > 80, rows_per_train=2)}
+    np.testing.assert_array_equal(rows_of(tm.trains(joined)), expected)
+    cleaned = source.apply_frames(lambda rows: rows * 1.0)
+    made = cleaned.apply_frames(lambda rows: {"mask": np.asarray(rows) > 80})
+    np.testing.assert_array_equal(rows_of(made), expected)
+
+
+def test_no_trial_runs_without_a_mask():
+    seen = []
+
+    def kernel(index, train_id, data):
+        seen.append(data.copy())
+        return data[::-1]
+
+    rows_of(tm.trains(FRAMES).apply(kernel))
+    assert len(seen) == len(FRAMES) + 1
