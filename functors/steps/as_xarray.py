@@ -75,6 +75,7 @@ def as_xarray(
     import xarray
 
     limit = default_memory() if memory is None else parse_bytes(memory)
+    source._refuse_damaged()
     bundle = source._bound()
     names = bundle.visible if field is None else [bundle.resolve(field)]
     columns = {name: bundle.column(name) for name in names}

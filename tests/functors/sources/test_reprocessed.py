@@ -197,6 +197,8 @@ def test_a_file_that_extra_data_passes_over_is_an_error_or_is_listed(sequence):
         for use in (total, lambda source: list(tm.trains(source))):
             with pytest.raises(tm.DataError, match=f"{path} is truncated.*passed over"):
                 use(source)
+    with pytest.raises(tm.DataError, match="passed over"):
+        tm.trains(key).xarray()
     with pytest.warns(RuntimeWarning, match="1 file was skipped"):
         result = total(key, on_error="skip")
     assert list(result.report.skipped) == [path] and result.report.processed == 4
