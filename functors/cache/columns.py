@@ -72,6 +72,7 @@ class Cached(Column):
             self.name = f"identity {part}"
         self._numbers = about["numbers"]
         self._most: Array | None = about["most"]
+        self.source_numbers = about.get("sources")
         self.cache_key = blocks.manifest["key"]
 
     def read(self, selection: Selection) -> Values:

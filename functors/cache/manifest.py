@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from ..errors import DataError
 from ..pulses.slots import standalone_field
 from ..runtime.arrays import Array, expand
 from ..steps.batches import ragged
+from ..steps.concat import source_numbers
 
 _BLOCK_BYTES = 16 << 20
 _BLOCK_TRAINS = 4096
@@ -42,6 +43,8 @@ class AboutPart(TypedDict):
         Whether kernels may get objects that are not rows of one shape and type.
     rows
         All the rows, if they are here and not in the blocks.
+    sources
+        For each train, which source of a `concat` it comes from, if there are several.
     """
 
     field: dict[str, Any]
@@ -50,6 +53,7 @@ class AboutPart(TypedDict):
     numbers: Array | None
     loose: bool
     rows: Array | None
+    sources: NotRequired[Array]
 
 
 class AboutIdentity(TypedDict):
@@ -99,6 +103,8 @@ def describe(source: Source, bundle: Bundle, key: str, files: dict[str, str]) ->
     parts = [_describe(column) for column in columns]
     room = _LABEL_BYTES
     for column, about, nbytes in zip(columns, parts, kept, strict=True):
+        if column.field.size == 1 and (sources := source_numbers(column, trains)).any():
+            about["sources"] = sources  # Each run may have its own pattern of pulse IDs.
         stored = column.counts is not None and not column.traits.computes and not about["loose"]
         if stored and column.field.size == 1 and nbytes.sum() <= room:
             # Plans and steps look at labels such as cell IDs ahead of the pass.

@@ -220,7 +220,9 @@ def _source_numbers(column: Column) -> Array | None:
             lists.append(own + taken)
             taken += int(own.max(initial=0)) + 1
         return np.concatenate(lists)
-    numbers = _source_numbers(column.inputs[0]) if column.inputs else None
+    if not column.inputs:
+        return getattr(column, "source_numbers", None)  # A cache has noted them.
+    numbers = _source_numbers(column.inputs[0])
     if numbers is not None and isinstance(column, Reindexed) and isinstance(column.change, Take):
         positions = column.change.positions
         # Batches further in have trains of their own.

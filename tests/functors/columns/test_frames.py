@@ -232,7 +232,8 @@ def test_runs_of_other_pulse_patterns_are_not_taken_for_vetoes(tmp_path):
         return tm.reduce({"c": tm.Collect("i0")}, both, backend="serial")["c"]["value"].values
 
     runs = tm.concat([run([0, 1], [0, 4, 8, 12]), run([2, 3], [0, 8, 16])])
-    assert slots(runs).tolist() == [0, 1, 2, 3] * 2 + [0, 1, 2] * 2
+    for source in (runs, runs.cache(tmp_path / "cache")):
+        assert slots(source).tolist() == [0, 1, 2, 3] * 2 + [0, 1, 2] * 2
     tm.reduce({"out": tm.Write(tmp_path / "merged.h5")}, runs, backend="serial")
     with pytest.raises(tm.DataError, match="needs to know which pulse each frame is"):
         slots(tm.hdf5(tmp_path / "merged.h5"))
