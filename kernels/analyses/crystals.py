@@ -8,11 +8,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ...functors.columns.bundle import Bundle
-from ...functors.columns.column import Column, Selection, Values
-from ...functors.columns.events import link_of
-from ...functors.columns.recipe import record
-from ...functors.steps.apply import with_fields
+from ...functors.events.beside import with_crowd_flags
 from ..pixels import Array
 from ..steps.images import module_numbers
 from .analysis import Analysis, AnalysisRule, Arrays, Attributes, attributes
@@ -29,8 +25,7 @@ def crystals_analysis(
     and the ``rate``. ``"powder"`` has the ``count`` of the hits' peaks in each pixel.
     """
     numbers = module_numbers(frames, "peaks()")
-    marked = peaks._derive(functools.partial(_with_hit_flags, min_peaks=min_peaks), "")
-    record(marked, "peaks_of_hits", [peaks], min_peaks=min_peaks)
+    marked = with_crowd_flags(peaks, "ss", min_peaks, "of_hit")
     source = tm.zip({"peak": marked, "frame": peaks.per_frame()})
     centres = [np.sort(numbers), *map(np.arange, frames.shape[-2:])]
     edges = [np.append(each, each[-1] + 1) - 0.5 for each in centres]
@@ -39,22 +34,6 @@ def crystals_analysis(
         "powder": tm.Histogram(["peak.module", "peak.ss", "peak.fs"], edges, where="peak.of_hit"),
     }
     return Analysis(reducers, source, functools.partial(_finish, frames, min_peaks, by))
-
-
-def _with_hit_flags(bundle: Bundle, min_peaks: int) -> Bundle:
-    return with_fields(bundle, {"of_hit": _OfHit(link_of(bundle, "ss"), min_peaks)}, "ss")
-
-
-class _OfHit(Column):
-    """Flags the peaks whose frames have enough of them. `link` has each one's frame."""
-
-    def __init__(self, link: Column, min_peaks: int) -> None:
-        super().__init__(tm.Field((), np.dtype(bool), framed=True), None, [link])
-        self.min_peaks = min_peaks
-
-    def read(self, selection: Selection) -> Values:
-        frame, counts = selection.get(self.inputs[0])
-        return Values(np.bincount(frame)[frame] >= self.min_peaks, counts)
 
 
 def _finish(frames: tm.Field, min_peaks: int, by: str | None, result: tm.Result) -> tm.Result:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Sequence
 
@@ -10,13 +9,8 @@ import numpy as np
 
 import trainmap as tm
 
-from ...functors.columns.bundle import Bundle
-from ...functors.columns.column import Column, Selection, Values
-from ...functors.columns.frames import places_of
-from ...functors.columns.recipe import record
-from ...functors.events.lists import as_lists, frame_field
-from ...functors.steps.apply import with_fields
-from ...functors.steps.frames import without_dropped
+from ...functors.events.beside import with_lists_of
+from ...functors.events.sources import frames_behind
 from ..pixels import Array, Name, shown
 
 GROUP = "entry_1/result_1"
@@ -25,7 +19,6 @@ MOST_PEAKS = 1 << 20
 
 _FIELDS = ("module", "ss", "fs", "intensity")
 _LISTS = "cxi_peaks"
-_REMEDY = "Find the peaks in the frames that are written, or in a source that has them all."
 
 
 def with_peak_lists(
@@ -45,7 +38,7 @@ def with_peak_lists(
     events = tm.trains(peaks)
     if lacking := [each for each in _FIELDS if each not in events.fields]:
         raise ValueError(f"peaks= takes events as kernels.peaks gives them. These lack {lacking}.")
-    searched = frame_field(events._bound(), "ss")
+    searched = frames_behind(events, "ss")
     if (searched.shape, searched.modules) != (rows.shape, rows.modules):
         raise tm.DataError(
             f"The peaks were found in {shown(searched)}, but the frames to write have "
@@ -54,58 +47,9 @@ def with_peak_lists(
     if numbers is None:
         numbers = range(rows.shape[0] if len(rows.shape) > 2 else 1)
 
-    if not np.array_equal(events.train_ids, frames.train_ids):
-        if len(absent := np.setdiff1d(frames.train_ids, events.train_ids)):
-            raise tm.DataError(f"Train {absent[0]} was not searched for peaks. {_REMEDY}")
-        events = events.by_id(frames.train_ids)
-    build = functools.partial(_with_lists, name=name)
-    both = type(frames)(frames.train_ids, build, "peak lists", [frames, events])
-    record(both, "peak_lists", [frames, events], field=name)
+    both = with_lists_of(events, frames, name, _FIELDS, _LISTS)
     step = _PaddedLists(tuple(numbers), rows.shape[-2], int(width))
     return both.apply_frames(step, field=_LISTS)
-
-
-def _with_lists(frames: Bundle, events: Bundle, name: Name) -> Bundle:
-    places = places_of(frames, name)
-    if frames.column(name).counts is None:
-        places = without_dropped(places, frames.column(name))
-    lists = as_lists(events, _LISTS, _FIELDS, whole=False)
-    column = _ListsByPlace(places, lists.column(_LISTS), places_of(lists, _LISTS), frames.ids)
-    return with_fields(frames, {_LISTS: column}, name)
-
-
-class _ListsByPlace(Column):
-    """For each frame to write, the events of the searched frame that has its train and place.
-
-    A join would give a frame without a partner an empty list, and refuse repeated train IDs.
-    """
-
-    def __init__(self, places: Column, lists: Column, searched: Column, ids: Array) -> None:
-        super().__init__(lists.field, places.counts, [places, lists, searched])
-        self.ids = ids
-
-    def read(self, selection: Selection) -> Values:
-        places, counts = selection.get(self.inputs[0])
-        entries = np.arange(len(counts)).repeat(counts)
-        found = np.empty(len(places), object)
-        train, by_place = -1, {}
-        for row, (entry, place) in enumerate(zip(entries, places.tolist(), strict=True)):
-            if selection.index[entry] != train:
-                train, at = selection.index[entry], slice(entry, entry + 1)
-                whole = selection.inner(at, selection.index[at])
-                lists, searched = (whole.get(column).array for column in self.inputs[1:])
-                by_place = dict(zip(searched.tolist(), lists, strict=False))
-            if place not in by_place:
-                frame = f"Frame {place} of train {self.ids[train]}"
-                raise tm.DataError(f"{frame} was not searched for peaks. {_REMEDY}")
-            found[row] = by_place[place]
-        return Values(found, counts)
-
-    def numbers(self, index: Array, row: Array) -> Array:
-        return self.inputs[0].numbers(index, row)
-
-    def most_rows(self) -> Array | None:
-        return self.inputs[0].most_rows()
 
 
 class _PaddedLists(tm.Step):

@@ -2,66 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
-import trainmap as tm
+from ...functors.sources.euxfel.gain_stages import LATER_STAGES as LATER_STAGES
+from ...functors.sources.euxfel.gain_stages import by_pulse as by_pulse
+from ..pixels import Array
 
-from ...functors.columns.bundle import Bundle
-from ...functors.columns.column import Selection
-from ...functors.runtime.arrays import expand
-from ...functors.steps.frames import keep_rows
-from ..constants.layout import STAGES
-from ..pixels import Array, Name
-
-# The hidden fields with a pulse's frames in the later stages.
-LATER_STAGES = ("secondStage", "thirdStage")
 # A stage is trusted below this share of its range, which leaves room for an early saturation.
 _TRUSTED_RANGE = 7 / 8
-
-
-def by_pulse(bundle: Bundle, name: Name) -> Bundle | None:
-    """The frames of the first stage with the others beside them. None if there is one stage."""
-    labels, counts = bundle.sibling(name, "gainStage"), bundle.columns[name].counts
-    if labels is None:
-        return None
-    if counts is None:
-        raise tm.DataError(
-            "Correct merges the three frames of each pulse in parallel gain, so it must know them "
-            "before they are read. Apply it before filter() and apply()."
-        )
-    stages = _all_rows(bundle, labels)
-    if len(np.unique(stages)) < 2:
-        return None
-
-    _check_same_pulses(bundle, name, counts, stages)
-    first, *others = (keep_rows(bundle, counts, stages == each) for each in range(STAGES))
-    columns = dict(first.columns)
-    for key, other in zip(LATER_STAGES, others, strict=True):
-        columns[key] = other.columns[name]
-    return dataclasses.replace(first, columns=columns, hidden=first.hidden | set(LATER_STAGES))
-
-
-def _all_rows(bundle: Bundle, name: Name) -> Array:
-    return bundle.columns[name].read(Selection(np.arange(len(bundle.ids)))).array
-
-
-def _check_same_pulses(bundle: Bundle, name: Name, counts: Array, stages: Array) -> None:
-    """Refuse a choice of frames that has not kept the same pulses in each stage."""
-    train, row = expand(counts)
-    places = bundle.columns[name].numbers(train, row)
-    first, second, third = (stages == each for each in range(STAGES))
-    if np.array_equal(train[first], train[second]) and np.array_equal(train[first], train[third]):
-        # The frames of one pulse lie a third of their train apart.
-        gap = places[second] - places[first]
-        is_even = (np.diff(gap) == 0) | (np.diff(train[first]) != 0)
-        if is_even.all() and np.array_equal(places[third] - places[second], gap):
-            return
-    raise tm.DataError(
-        "In parallel gain, Correct needs each pulse in all three stages, or one stage alone. "
-        "Choose frames after Correct, or with pulses()."
-    )
 
 
 def is_saturated(words: Array, value_bits: int) -> Array:

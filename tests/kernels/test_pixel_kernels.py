@@ -26,10 +26,9 @@ PRIVATE_BUT_ALLOWED = (
     "functors.h5.library",
     # Decorators and small helpers.
     "functors.columns.recipe",
-    "functors.runtime.arrays",
     "functors.runtime.public",
     "reducers.shaping",
-    # Compiled chains, which change only the speed.
+    # Ops of their own, which change only the speed.
     "functors.columns.program",
     "functors.columns.valid",
     # The masks, places, modules and pulses of a field.
@@ -39,15 +38,12 @@ PRIVATE_BUT_ALLOWED = (
     "functors.sources.euxfel.models",
     # Steps that pick frames or make lists of events.
     "functors.columns.bundle",
-    "functors.columns.column",
-    "functors.columns.events",
-    "functors.columns.frames",
+    "functors.sources.euxfel.gain_stages",
+    "functors.events.beside",
     "functors.events.lists",
     "functors.events.sources",
-    "functors.steps.apply",
-    "functors.steps.frames",
 )
-PRIVATE_METHODS = {("crystals", "_derive"), ("peak_lists", "_bound"), ("scan_inputs", "_bound")}
+PRIVATE_METHODS = {("scan_inputs", "_bound")}
 
 
 def collect(source, field, **options):
