@@ -18,13 +18,14 @@ def made_from(source: Source) -> tuple[Source, ...]:
 
 
 def ancestry(source: Source) -> list[Source]:
-    """A source and all that it was made from, each once."""
-    found = {id(source): source}
+    """A source and all that it was made from, each once. Followers' checkpoints hold the order."""
+    found: dict[int, Source] = {}
     waiting = [source]
     while waiting:
-        new = {id(each): each for each in made_from(waiting.pop()) if id(each) not in found}
-        found |= new
-        waiting += new.values()
+        each = waiting.pop()
+        if id(each) not in found:
+            found[id(each)] = each
+            waiting += made_from(each)
     return list(found.values())
 
 

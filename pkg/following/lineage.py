@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..functors.columns.ancestry import ancestry, made_from, roots
 from ..functors.columns.column import Selection, walk
 from ..functors.columns.ids import are_positions
 from ..functors.columns.source import Source
@@ -26,7 +27,7 @@ from ..functors.runtime.arrays import Array, expand
 from ..functors.steps.batches import Groups
 from ..functors.steps.concat import chained
 from ..functors.steps.step import Step
-from .locality import _steps_of, _stored_columns, leaves
+from .locality import stored_of
 
 # The arguments that lay out trains. They grow with the run, and the lineage stands for them.
 _LAYOUT = frozenset({"groups", "ids", "lost", "positions", "sizes"})
@@ -56,7 +57,7 @@ def lineage_of(source: Source, known: dict[int, Lineage] | None = None) -> Linea
     """Follow a source's trains back through its steps. `known` has the steps that are done."""
     known = {} if known is None else known
     if id(source) not in known:
-        parents = [lineage_of(parent, known) for parent in source._parents]
+        parents = [lineage_of(parent, known) for parent in made_from(source)]
         known[id(source)] = _of_step(source, parents)
     return known[id(source)]
 
@@ -77,7 +78,7 @@ def _of_step(step: Source, parents: list[Lineage]) -> Lineage:
         positions = keywords["positions"]
         lists = positions if isinstance(positions, list) else [positions]
         parents = [parent.at(own) for parent, own in zip(parents, lists, strict=True)]
-    elif not np.array_equal(ids, step._parents[0].train_ids):
+    elif not np.array_equal(ids, made_from(step)[0].train_ids):
         # Nothing is known of this step, so each train may draw on any other.
         everything = _number_of(np.concatenate([parent.numbers for parent in parents]))
         return Lineage(np.full(len(step), everything, np.uint64), complete, grouped)
@@ -92,7 +93,7 @@ def _of_leaf(leaf: Source) -> Array:
     """From the IDs, and from text in memory, such as a logbook's. Numbers have their imprints."""
     ids = leaf.train_ids
     parts = [_of_texts(ids.tolist()) if ids.dtype.kind == "U" else ids, leaf._present]
-    for column in _stored_columns(leaf):
+    for column in stored_of(leaf):
         if column.field.dtype.hasobject and not column.files():
             parts.append(_of_texts(column.items(Selection(np.arange(len(leaf))))))
     return _mixed(*parts)
@@ -141,7 +142,7 @@ def _keywords(step: Source) -> Mapping[str, Any]:
 def counted_files(source: Source) -> list[list[str]]:
     """The files of each column whose IDs only count its trains, and mean nothing without them."""
     found = []
-    for leaf in leaves(source):
+    for leaf in roots(source):
         if leaf._fixed is not None and are_positions(leaf.train_ids):
             columns = walk(leaf._fixed.columns.values())
             found += [list(column.files()) for column in columns if column.files()]
@@ -162,7 +163,7 @@ class Arguments:
     def digest_of(self, source: Source) -> str:
         arguments = [
             {name: value for name, value in _keywords(step).items() if name not in _LAYOUT}
-            for step in _steps_of(source)
+            for step in ancestry(source)
         ]
         if not _surely_equal(arguments, self._last):
             self._digest = digest(fingerprint(arguments))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from ..functors.columns.ancestry import ancestry, made_from, roots
 from ..functors.columns.bundle import train_bytes
 from ..functors.columns.column import Selection, walk
 from ..functors.columns.recipe import recipe_of
@@ -21,30 +21,13 @@ _LOCAL_CALLS = {"apply_frames", "frames", "per_pulse", "pulses", "rename", "roi"
 _LOCAL_CALLS |= {"events", "per_frame", "photon_list", "trains", "with_places"}
 
 
-def _steps_of(source: Source) -> Iterator[Source]:
-    """A source and all that it is made from, each once, in a fixed order."""
-    seen: set[int] = set()
-    todo = [source]
-    while todo:
-        step = todo.pop()
-        if id(step) not in seen:
-            seen.add(id(step))
-            todo.extend(step._parents)
-            yield step
-
-
-def leaves(source: Source) -> list[Source]:
-    """The sources at the beginning of a chain of steps."""
-    return [step for step in _steps_of(source) if not step._parents]
-
-
-def _stored_columns(leaf: Source) -> list[Stored]:
+def stored_of(leaf: Source) -> list[Stored]:
     columns = () if leaf._fixed is None else leaf._fixed.columns.values()
     return [column for column in walk(columns) if isinstance(column, Stored)]
 
 
 def files_of(leaf: Source) -> set[str]:
-    return {path for column in _stored_columns(leaf) for path in column.files()}
+    return {path for column in stored_of(leaf) for path in column.files()}
 
 
 def files_behind(source: Source) -> set[str] | None:
@@ -52,17 +35,17 @@ def files_behind(source: Source) -> set[str] | None:
 
     Values in memory may have been loaded from any file, and a module without rows names none.
     """
-    for leaf in leaves(source):
-        columns = _stored_columns(leaf)
+    for leaf in roots(source):
+        columns = stored_of(leaf)
         if not columns or not all(column.files() and column.counts.any() for column in columns):
             return None
-    return {path for leaf in leaves(source) for path in files_of(leaf)}
+    return {path for leaf in roots(source) for path in files_of(leaf)}
 
 
 def is_local(source: Source) -> bool:
     """Whether the source of some trains gives for them what the source of the whole run would."""
-    for step in _steps_of(source):
-        if step._parents:
+    for step in ancestry(source):
+        if made_from(step):
             recipe = recipe_of(step)
             if recipe is None or recipe.name not in _LOCAL_CALLS:
                 return False
@@ -73,7 +56,7 @@ def is_local(source: Source) -> bool:
 
 def _reads_files_alone(leaf: Source) -> bool:
     """Values in memory may have been computed from the whole run."""
-    stores = [column.store for column in _stored_columns(leaf)]
+    stores = [column.store for column in stored_of(leaf)]
     return bool(stores) and not any(isinstance(store, ArrayStore) for store in stores)
 
 
@@ -90,7 +73,7 @@ def imprints(source: Source, reduced: Array, earlier: list[Imprint] | None = Non
     With `earlier` imprints, trains that a leaf has gained since count only if they are among those.
     """
     found = []
-    for number, leaf in enumerate(leaves(source)):
+    for number, leaf in enumerate(roots(source)):
         trains = earlier[number].trains if earlier and number < len(earlier) else len(leaf)
         counted = np.arange(len(leaf)) < trains
         if (leaf.train_ids.dtype.kind == "U") == (reduced.dtype.kind == "U"):

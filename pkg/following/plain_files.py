@@ -11,13 +11,14 @@ import os
 import time
 from collections.abc import Iterator
 
+from ..functors.columns.ancestry import made_from, roots
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.ids import are_positions
 from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
 from ..functors.sources.hdf5.paths import natural_order
 from .folder import Pace, Stamp, WatchedFolder
-from .locality import files_of, leaves
+from .locality import files_of
 
 # The order of `tm.hdf5`, in which 9.h5 comes before 10.h5. Every update sorts all the names.
 _natural = functools.lru_cache(maxsize=1 << 16)(natural_order)
@@ -86,13 +87,13 @@ class PlainFiles:
 
     def going_on(self, source: Functor, after: int, until: int, trains: int) -> Functor | None:
         given = set(map(os.path.abspath, self._in_order()[after:until]))
-        if not all(given <= files_of(leaf) for leaf in leaves(source)):
+        if not all(given <= files_of(leaf) for leaf in roots(source)):
             return None  # It picks among the files, and may pair old ones with new ones.
         ids = source.train_ids
-        if not any(are_positions(leaf.train_ids) for leaf in leaves(source)):
+        if not any(are_positions(leaf.train_ids) for leaf in roots(source)):
             return source
         # Without IDs of their own, trains are numbered through all the files.
-        if source._parents:
+        if made_from(source):
             return None  # Its steps have gone by the numbers within the new files.
         ids = ids + trains
         build = functools.partial(_with_ids, ids=ids)
