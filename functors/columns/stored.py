@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.buffers import scratch
@@ -21,12 +23,14 @@ class Store:
     `compressed` says whether part of a row costs as much as all of it, `multi_row_chunks` whether
     several rows are compressed together, and `chunk_rows` the multiple at which shares begin.
     `checks_in_prepare` says that only `prepare` notices a change, as the `files` are folders.
+    `casts` says that it can read into an array of another type.
     """
 
     compressed = False
     multi_row_chunks = False
     chunk_rows = 1
     checks_in_prepare = False
+    casts = False
 
     @property
     def chunk_shape(self) -> tuple[int, ...] | None:
@@ -91,21 +95,21 @@ class Stored(Column):
             self.store.read(rows, self._box, out[self._restore])
             clock.reading += time.perf_counter() - start
 
-    def _emit(self, program: Program, selection: Selection) -> Buffer:
-        return emit_read(program, self.field, self.filler(self._rows(selection)[0]))
+    @property
+    def decodes_to_flags(self) -> bool:
+        """Whether bools are quicker to read than the values, as for a compressed mask."""
+        is_mask = self.field.dtype.kind in "iu" and self.field.dtype.itemsize in (2, 4)
+        return is_mask and not self.traits.slight and self.store.casts and self.store.compressed
 
-    def filler(self, rows: Array) -> Fill:
-        """`fill` for runs of these rows of the store, which are all looked up now."""
-        if not self.field.size:
-            return lambda run, out: None
-        read, all_axes = self.store.filler(rows, self._box), self._restore
+    def flags_in(self, program: Program, selection: Selection) -> Buffer:
+        if not self.decodes_to_flags:
+            return self.buffer_in(program, selection)
+        return self._emit(program, selection, bool)
 
-        def fill(run: slice, out: Array) -> None:
-            start = time.perf_counter()
-            read(run, out[all_axes])
-            clock.reading += time.perf_counter() - start
-
-        return fill
+    def _emit(
+        self, program: Program, selection: Selection, dtype: DTypeLike | None = None
+    ) -> Buffer:
+        return emit_read(program, self.field, [(self, self._rows(selection)[0])], dtype)
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)
@@ -137,13 +141,24 @@ class Stored(Column):
         return self.first[selection.index[entry]] + row, counts
 
 
-def emit_read(program: Program, field: Field, fill: Fill) -> Buffer:
-    """Add the op that reads each block into memory of its own."""
-    buffer, shape, dtype = program.buffer(private=True), field.shape, field.dtype
+def emit_read(
+    program: Program, field: Field, parts: Sequence[tuple[Stored, Array]], dtype: DTypeLike | None
+) -> Buffer:
+    """Add the op that reads each block into memory of its own, as `dtype` if that is given.
+
+    Each of the `parts`, such as a detector's modules, has its rows in its store. They are all
+    looked up now, and come to lie side by side in the rows of `field`.
+    """
+    buffer, shape, dtype = program.buffer(private=True), field.shape, dtype or field.dtype
+    fills = [part.store.filler(rows, part._box) for part, rows in parts if field.size]
+    boxes = (-1, len(parts), *map(len, parts[0][0]._box)) if field.size else ()
 
     def read(block: slice) -> None:
+        start = time.perf_counter()
         buffer.rows = buffer.memory(block, shape, dtype)
-        fill(block, buffer.rows)
+        for place, fill in enumerate(fills):
+            fill(block, buffer.rows.reshape(boxes)[:, place])
+        clock.reading += time.perf_counter() - start
 
     program.add(read)
     return buffer

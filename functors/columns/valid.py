@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..runtime.arrays import Array, is_masked
 from ..runtime.buffers import scratch
@@ -16,7 +17,8 @@ from .column import Column, RowByRow, Selection, Values, crop
 from .field import ALL_BITS, Name, Region
 from .program import Buffer, Program
 
-_STRIP = 256
+_STRIP_BYTES = 32
+_ANY = np.uint32(ALL_BITS)
 _NO_FLAGS = np.zeros((0, 0), np.uint8)
 
 
@@ -26,25 +28,33 @@ def _overwrite(rows: Array, words: Array, bits: np.uint32, filler: Any, flags: A
 
     `words` has one row for all rows or one for each. `flags` notes the pixels, unless it is empty.
     """
-    found = False
+    found, size, strip = False, rows.shape[1], _STRIP_BYTES // words.itemsize
+    used = np.empty(size // strip + 1, np.int64)
     for i in range(len(rows)):
-        for start in range(0, rows.shape[1], _STRIP):
-            word = words[i % len(words), start : start + _STRIP]
-            seen = np.uint32(0)
-            for p in range(len(word)):
-                seen = np.uint32(seen | word[p])
-            if not seen & bits:  # Most of a mask is zero, and the values there are not touched.
-                continue
-            found = True
-            row = rows[i, start : start + _STRIP]
-            for p in range(len(word)):
-                value = row[p]
-                row[p] = filler if np.uint32(word[p] & bits) else value
+        row, word = rows[i], words[i % len(words)]
+        # Most of a mask is zero, and the values there are not touched.
+        for start in used[: _list_used(word[: size - size % strip].view(np.uint64), used)]:
+            pixels = range(np.uint64(start * strip), np.uint64(min((start + 1) * strip, size)))
+            for p in pixels:
+                value, is_bad = row[p], np.uint32(word[p] & bits) != 0
+                row[p] = filler if is_bad else value
+                found |= is_bad
             if len(flags):
-                flag = flags[i, start : start + _STRIP]
-                for p in range(len(word)):
-                    flag[p] |= np.uint8(np.uint32(word[p] & bits) != 0)
+                for p in pixels:
+                    flags[i, p] |= np.uint8(np.uint32(word[p] & bits) != 0)
     return found
+
+
+@jit
+def _list_used(wide: Array, used: Array) -> int:
+    """List the strips that are not all 0, and the short one after them. It gives their number."""
+    count, strips = np.uint64(0), len(wide) // 4
+    for at in range(strips):
+        used[count] = at  # It is kept only if it counts. A branch would often be mispredicted.
+        seen = wide[4 * at] | wide[4 * at + 1] | wide[4 * at + 2] | wide[4 * at + 3]
+        count += np.uint64(seen != 0)
+    used[count] = strips
+    return int(np.int64(count)) + 1
 
 
 def as_words(mask: Array) -> Array:
@@ -108,14 +118,29 @@ class ValidValues(RowByRow):
 
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         values, fixed = self.inputs[0].buffer_in(program, selection), self._fixed()
-        mask = None
-        if self.mask is not None:
+        mask, has_all_bits = None, (self.field.mask_bits or ALL_BITS) == ALL_BITS
+        if self.mask is not None and has_all_bits and self.mask.has_rows(selection):
+            mask = self.mask.flags_in(program, selection)
+        elif self.mask is not None:
             mask = buffer_beside(program, selection, self.mask, self.ids, self.names)
         result = program.buffer(private=True)
+        has_one_reason = fixed is None and self.field.valid_range is None
+        unsigned, filler = _bits_of_filler(self.field.dtype)
 
         def leave_out(block: slice) -> None:
-            words = None if mask is None else mask.rows
-            result.rows = self._without_bad(values.rows, words, fixed, private=values.is_private)
+            rows, words = values.rows, None if mask is None else mask.rows
+            is_own = has_one_reason and mask is not None and mask.is_private and values.is_private
+            if not (
+                is_own and _is_flat_like(rows, self.field.dtype) and _is_flat_like(words, bool)
+            ):
+                result.rows = self._without_bad(rows, words, fixed, private=values.is_private)
+                return
+            # The usual case of a corrected file, whose flags can serve as the rows' mask.
+            target, flags = rows.view(unsigned), words.view(np.uint8)
+            flat = (len(rows), -1)
+            found = _overwrite(target.reshape(flat), flags.reshape(flat), _ANY, filler, _NO_FLAGS)
+            has_nan = rows.dtype.kind in "fc"
+            result.rows = rows if has_nan or not found else np.ma.MaskedArray(rows, words)
 
         program.add(leave_out)
         return result
@@ -127,10 +152,9 @@ class ValidValues(RowByRow):
 
     def prepare(self) -> None:
         """Compile the loop, so that workers inherit it."""
-        shape, mask = (0, *self.field.shape), None
-        if self.mask is not None:
-            mask = np.zeros(shape, self.mask.field.dtype)
-        self._without_bad(np.zeros(shape, self.field.dtype), mask, self._fixed(), private=True)
+        rows = np.zeros((0, *self.field.shape), self.field.dtype)
+        for dtype in {bool, bool if self.mask is None else self.mask.field.dtype}:
+            self._without_bad(rows, np.zeros(rows.shape, dtype), self._fixed(), private=True)
 
     def _fixed(self) -> Array | None:
         """The field's bad pixels as one row of bytes."""
@@ -164,15 +188,12 @@ class ValidValues(RowByRow):
         if fixed is not None:
             masks.append((fixed, ALL_BITS))
 
-        # The loop moves bits, so it serves every type of the same size.
-        unsigned = np.dtype(f"u{values.itemsize}")
-        flags, filler = _NO_FLAGS, np.zeros((), values.dtype)
-        if values.dtype.kind in "fc":
-            filler[...] = np.nan
-        else:
+        flags = _NO_FLAGS
+        if values.dtype.kind not in "fc":
             flags = scratch(flat, np.uint8)
             flags.fill(0)
-        target, pattern, found = values.reshape(flat).view(unsigned), filler.view(unsigned)[()], 0
+        unsigned, pattern = _bits_of_filler(values.dtype)
+        target, found = values.reshape(flat).view(unsigned), 0
         for words, bits in masks:
             plain = words.view(np.uint8) if words.dtype == bool else words
             found |= _overwrite(target, plain, np.uint32(bits), pattern, flags)
@@ -188,6 +209,19 @@ class ValidValues(RowByRow):
         if high < math.inf:
             beyond.append(np.greater(values, high, out=scratch(values.shape, bool)))
         return beyond
+
+
+def _bits_of_filler(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
+    """NaN or 0 as an unsigned number. The loop moves bits, so it serves all types of one size."""
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    return unsigned, np.array(np.nan if dtype.kind in "fc" else 0, dtype).view(unsigned)[()]
+
+
+def _is_flat_like(rows: object, dtype: DTypeLike) -> bool:
+    """Whether these are plain rows of that type, which can be changed as one run of memory."""
+    if type(rows) is not np.ndarray or not rows.size:
+        return False
+    return rows.dtype == dtype and rows.flags.c_contiguous and rows.flags.writeable
 
 
 def _repeats_zero(mask: Array) -> bool:

@@ -31,6 +31,8 @@ class Decoder:
     ----------
     loop
         The compiled decoder, if there is one. Calling it runs no Python.
+    gives_flags
+        Whether `loop` also fills rows of one byte for each item, with whether that is not 0.
     """
 
     def __init__(self, filters: list[str], itemsize: int, size: int, compiled: bool) -> None:
@@ -39,6 +41,7 @@ class Decoder:
         self._deflated = "deflate" in filters
         self._faults: dict[int, str] = {}
         self.loop: Loop | None = None
+        self.gives_flags = False
         if "bitshuffle-lz4" in filters:
             from . import bitshuffle
 
@@ -48,7 +51,9 @@ class Decoder:
             from . import deflate
 
             if 2 * size < deflate.MOST_BYTES:
-                self.loop = functools.partial(dispatcher(deflate.decode), *functions, self._planes)
+                loop = dispatcher(deflate.decode)
+                self.loop = functools.partial(loop, *functions, self._planes, size)
+                self.gives_flags = self._planes > 1
                 self._faults = deflate.FAULTS
         if self.loop is not None:  # Compile it now, so that forked workers inherit the code.
             self.loop(np.empty(0, np.uint8), np.empty(0, np.int64), np.empty((0, 0), np.uint8))

@@ -26,6 +26,7 @@ def decode(
     inflate: int,
     end: int,
     planes: int,
+    size: int,
     data: Array,
     sizes: Array,
     out: Array,
@@ -33,9 +34,9 @@ def decode(
     """Decode chunks that lie end to end into the rows of `out`. Gives 0, or one of the `FAULTS`.
 
     The first four arguments are the addresses of zlib-ng's functions. A shuffled chunk has one of
-    its `planes` for each byte of an item, and any other has one.
+    its `planes` for each byte of an item, and any other has one. Rows that are as long as one plane
+    of the chunk's `size` bytes get flags for the items that are not 0.
     """
-    size = out.shape[1]
     shuffled = np.empty(size if planes > 1 else 0, np.uint8)
     stream = np.zeros(_STREAM_WORDS, np.int64)
     if call_c(begin, stream.ctypes.data, 0, 0, 0):
@@ -44,7 +45,7 @@ def decode(
     for number in range(len(sizes)):
         if number and _repeats(data, at, sizes[number - 1], sizes[number]):
             last, row = out[number - 1], out[number]
-            for byte in range(size):
+            for byte in range(len(row)):
                 row[byte] = last[byte]
             at += sizes[number]
             done += 1
@@ -56,7 +57,9 @@ def decode(
         status = call_c(inflate, stream.ctypes.data, _FINISH, 0, 0)
         if status != _STREAM_END or stream[_AVAILABLE_OUT]:
             break
-        if planes > 1:
+        if out.shape[1] < size:
+            _flag_nonzero(shuffled, out[number])
+        elif planes > 1:
             unshuffle(planes, shuffled, out[number])
         at += sizes[number]
         done += 1
@@ -74,6 +77,16 @@ def _repeats(data: Array, at: int, last_size: int, size: int) -> bool:
         if data[byte] != data[byte - size]:
             return False
     return True
+
+
+@jit
+def _flag_nonzero(planes: Array, flags: Array) -> None:
+    """All that a mask usually has to tell, in a quarter of the bytes."""
+    size = len(flags)
+    for first in range(0, len(planes), 2 * size):
+        one, other = planes[first:], planes[min(first + size, len(planes) - size) :]
+        for item in range(size):
+            flags[item] = (one[item] | other[item] | (flags[item] if first else 0)) != 0
 
 
 @jit

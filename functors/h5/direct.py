@@ -61,11 +61,14 @@ class Located(NamedTuple):
 class Direct(Reader):
     """Reads unfiltered data: only the bytes that are wanted, into the caller's memory."""
 
+    fills: tuple[np.dtype[np.generic], ...]
+
     def __init__(self, path: str, layout: DatasetLayout, owner: object, table: ChunkTable) -> None:
         super().__init__(path, layout, owner)
         assert layout.stamp is not None
         self.stamp = layout.stamp
         self.dtype = layout.dtype
+        self.fills = (layout.dtype,)  # The types of rows that the hot path can fill.
         self.table = table
         self.depth = self.table.shape[0]
         self.geometry = (layout.shape[1:], self.table.shape[1:], layout.dtype.itemsize)
@@ -115,7 +118,9 @@ class Direct(Reader):
             offsets = self._offsets(rows, extent)[:, None]
             runs.append(np.where(offsets < 0, offsets, offsets + extent.starts))
         hull = () if first.crop is None else first.hull
-        return Located(np.hstack(runs), None, first.length, self.dtype, hull, first.crop)
+        return Located(
+            np.concatenate(runs, axis=1), None, first.length, self.dtype, hull, first.crop
+        )
 
     def _read(self, file: int, rows: Array, wanted: list[Extent], out: Array) -> None:
         for extent in wanted:
@@ -206,6 +211,8 @@ class Filtered(Direct):
         large = math.prod(layout.shape) * itemsize >= _COMPILED_FROM
         filters = [entry.name for entry in layout.filters]
         self.decoder = Decoder(filters, itemsize, self.depth * self.row_bytes, large)
+        if self.decoder.gives_flags and layout.dtype.kind in "iu":
+            self.fills += (np.dtype(bool),)
 
     def locate(self, rows: Array, box: Box) -> Located | None:
         self._see_version()
@@ -215,7 +222,7 @@ class Filtered(Direct):
         if self.decoder.loop is None:
             return None
         assert self.table.sizes is not None
-        chunks = np.ix_(rows, np.array([extent.cell for extent in wanted]))
+        chunks = rows[:, None], np.array([extent.cell for extent in wanted])
         offsets, sizes = self.table.offsets[chunks], self.table.sizes[chunks]
         return Located(offsets, sizes, self.decoder.size, self.dtype)
 

@@ -7,6 +7,7 @@ which follows a changed file or says what is wrong.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import os
 import time
@@ -41,21 +42,23 @@ def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
     if not found:
         return usual
     model = found[0].located
-    compressed = model.sizes is not None
-    readers = np.full(count, None)
-    offsets = np.zeros((count, model.offsets.shape[1]), np.int64)
-    sizes = np.zeros(offsets.shape if compressed else 0, np.int64)
-    for places, reader, located in found:
-        if located.is_like(model):
-            readers[places] = reader
+    readers: list[Direct | None] = [None] * count
+    if isinstance(found[0].places, slice) and len(model.offsets) == count:  # All are in one file.
+        offsets, sizes = model.offsets, model.sizes
+        readers = [found[0].reader] * count
+    else:
+        offsets = np.zeros((count, model.offsets.shape[1]), np.int64)
+        sizes = None if model.sizes is None else offsets.copy()
+        for places, reader, located in (each for each in found if each.located.is_like(model)):
+            for place in np.arange(count)[places].tolist():
+                readers[place] = reader
             offsets[places] = located.offsets
-            if located.sizes is not None:
+            if sizes is not None:
                 sizes[places] = located.sizes
-    readers[(offsets < 0).any(axis=1)] = None
-
-    other_file = readers[1:] != readers[:-1]
-    reader_of, file_ends = readers.tolist(), _ends(other_file)
-    move = _decoding(offsets, sizes) if compressed else _copying(offsets, model)
+    for place in (offsets < 0).nonzero()[0].tolist():
+        readers[place] = None
+    file_ends = [*itertools.accumulate(len([*same]) for _, same in itertools.groupby(readers))]
+    move = _copying(offsets, model) if sizes is None else _decoding(offsets, sizes)
 
     handles: dict[Direct, Handle[int]] = {}
 
@@ -63,10 +66,11 @@ def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
         first = start = run.start
         end = first + len(out)
         while start < end:
-            reader, stop = reader_of[start], min(file_ends[start], end)
-            rows = out[start - first : stop - first]
+            reader, stop = readers[start], min(file_ends[bisect.bisect(file_ends, start)], end)
+            rows = out if stop - start == len(out) else out[start - first : stop - first]
             done = False
-            if reader is not None and rows.dtype == reader.dtype and rows[0].flags.c_contiguous:
+            is_packed = rows.flags.c_contiguous or rows[0].flags.c_contiguous
+            if reader is not None and rows.dtype in reader.fills and is_packed:
                 try:
                     # The file is not borrowed, as that takes a lock. Instead it is checked after
                     # the read that it is still open, and still the version that was listed.
@@ -88,19 +92,18 @@ def fast_filler(count: int, found: Sequence[LocatedRows], usual: Fill) -> Fill:
 
 
 def _ends(breaks: Array) -> list[int]:
-    """Where the stretch of each item ends, given for each pair of neighbours whether one does."""
-    ends = np.append(breaks.nonzero()[0] + 1, len(breaks) + 1)
-    listed: list[int] = ends.repeat(np.diff(ends, prepend=0)).tolist()
-    return listed
+    """Where each stretch of items ends, given for each pair of neighbours whether one does."""
+    return [*(breaks.nonzero()[0] + 1).tolist(), len(breaks) + 1]
 
 
 def _copying(offsets: Array, model: Located) -> Move:
     """Moves plain bytes, with one request for each stretch of runs that lie end to end."""
     per_row, length = offsets.shape[1], model.length
     hull, crop = model.hull, model.crop
-    apart = np.diff(offsets.reshape(-1)) != length
+    offsets = offsets.reshape(-1)
+    apart = offsets[1:] - offsets[:-1] != length
     apart[_MOST_VECTORS - 1 :: _MOST_VECTORS] = True
-    stretch_ends, starts = _ends(apart), offsets.reshape(-1).tolist()
+    stretch_ends, starts = _ends(apart), offsets.tolist()
     hulls = np.empty((0, *hull), model.dtype)
     request = quickest_request()
 
@@ -111,19 +114,23 @@ def _copying(offsets: Array, model: Located) -> Move:
             if len(hulls) < len(out):
                 hulls = np.empty((len(out), *hull), out.dtype)
             target = hulls[: len(out)]
-        memory = target.reshape(len(out), per_row, -1).view(np.uint8)
-        packed = memory.flags.c_contiguous
-        runs = memory.reshape(-1, length) if packed else [*itertools.chain.from_iterable(memory)]
+        memory, runs = None, []
+        if target.flags.c_contiguous:  # Slices of a memoryview are the quickest to make and pass.
+            memory = target.reshape(-1).view(np.uint8).data
+        else:
+            runs = [
+                *itertools.chain.from_iterable(target.reshape(len(out), per_row, -1).view(np.uint8))
+            ]
 
         first = at = start * per_row
-        end = stop * per_row
+        end, stretch = stop * per_row, bisect.bisect(stretch_ends, at)
         while at < end:
-            upto = stretch_ends[at] if stretch_ends[at] < end else end
-            stretch = runs[at - first : upto - first]
-            vectors = [stretch] if packed else stretch
-            if request(file, vectors, starts[at]) != (upto - at) * length:
+            upto = stretch_ends[stretch] if stretch_ends[stretch] < end else end
+            low, high = at - first, upto - first
+            vectors = runs[low:high] if memory is None else [memory[low * length : high * length]]
+            if request(file, vectors, starts[at]) != (high - low) * length:
                 return False
-            at = upto
+            at, stretch = upto, stretch + 1
         if crop is not None:
             out[...] = target[(slice(None), *crop)]
         return True
@@ -135,7 +142,7 @@ def _decoding(offsets: Array, sizes: Array) -> Move:
     """Moves rows that are made of whole compressed chunks, with one call of the decoder."""
     per_row = offsets.shape[1]
     offsets, sizes = offsets.reshape(-1), sizes.reshape(-1)
-    stretch_ends, starts = _ends(np.diff(offsets) != sizes[:-1]), offsets.tolist()
+    stretch_ends, starts = _ends(offsets[1:] - offsets[:-1] != sizes[:-1]), offsets.tolist()
     before = [0, *sizes.cumsum().tolist()]  # The stored bytes before each chunk.
     stored = np.empty(0, np.uint8)
     request = quickest_request()
@@ -149,13 +156,13 @@ def _decoding(offsets: Array, sizes: Array) -> Move:
         if len(stored) < before[end] - base:
             stored = np.empty(before[end] - base, np.uint8)
         while at < end:
-            upto = stretch_ends[at] if stretch_ends[at] < end else end
+            upto = min(stretch_ends[bisect.bisect(stretch_ends, at)], end)
             stretch = stored[before[at] - base : before[upto] - base]
             if request(file, [stretch.data], starts[at]) != len(stretch):
                 return False
             at = upto
 
-        loop, size = reader.decoder.loop, reader.decoder.size
+        loop, size = reader.decoder.loop, out[0].nbytes // per_row
         assert loop is not None
         memory = out.reshape(len(out), -1).view(np.uint8)
         began = time.perf_counter()

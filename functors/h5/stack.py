@@ -62,6 +62,8 @@ class Stack(Store):
         For each part, the number of its rows and the place of its first row in the stack.
     """
 
+    casts = True
+
     def __init__(
         self,
         parts: Sequence[tuple[str, str] | NamedDataset],

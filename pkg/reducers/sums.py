@@ -17,6 +17,8 @@ from .numeric import STRIP, flat, loop_rows, per_group, require_real
 if TYPE_CHECKING:
     import xarray
 
+_MOST_IN_BYTE = 255
+
 
 @jit
 def _add_integers(total: Array, rows: Array, group: Array) -> None:
@@ -44,16 +46,45 @@ def _add_integers(total: Array, rows: Array, group: Array) -> None:
 
 
 @jit
+def _add_sparse(total: Array, counts: Array) -> None:
+    """Add bytes that are mostly 0, without touching the `total` where eight of them are."""
+    in_words = len(counts) // 8
+    words = counts[: 8 * in_words].view(np.uint64)
+    for word in range(in_words):
+        if words[word]:
+            for k in range(8):
+                total[np.uint64(8 * word + k)] += counts[np.uint64(8 * word + k)]
+    for p in range(8 * in_words, len(counts)):
+        total[p] += counts[p]
+
+
+@jit
+def _add_flags(total: Array, rows: Array, group: Array) -> None:
+    """A group's flags are counted in bytes first, as masks mostly repeat."""
+    counts, counted = np.zeros(rows.shape[1], np.uint8), 0
+    for i in range(len(rows)):
+        for p in range(len(counts)):
+            counts[p] += rows[i, p]
+        counted += 1
+        if counted == _MOST_IN_BYTE or i + 1 == len(rows) or group[i + 1] != group[i]:
+            _add_sparse(total[group[i]], counts)
+            counts.fill(0)
+            counted = 0
+
+
+@jit
 def _add_floats(
     total: Array, absent: Array, rows: Array, group: Array, weights: Array | None
 ) -> None:
     """The rows are added in turn, so taking four at a time changes no bit."""
+    nans = np.empty(STRIP, np.uint8)
     for start in range(0, rows.shape[1], STRIP):
         strip = slice(start, start + STRIP)
         i, stop = 0, len(rows)
         while i < stop:
-            out, a, holes = total[group[i], strip], rows[i, strip], False
-            if i + 3 < stop and group[i] == group[i + 1] == group[i + 2] == group[i + 3]:
+            own = group[i]
+            out, a, holes = total[own, strip], rows[i, strip], False
+            if i + 3 < stop and own == group[i + 1] == group[i + 2] == group[i + 3]:
                 b, c, d = rows[i + 1, strip], rows[i + 2, strip], rows[i + 3, strip]
                 wa, wb = _weight(weights, i), _weight(weights, i + 1)
                 wc, wd = _weight(weights, i + 2), _weight(weights, i + 3)
@@ -61,23 +92,19 @@ def _add_floats(
                     w, x, y, z = a[p], b[p], c[p], d[p]
                     out[p] = out[p] + _term(w, wa) + _term(x, wb) + _term(y, wc) + _term(z, wd)
                     holes |= (w != w) | (x != x) | (y != y) | (z != z)
-                if holes:
-                    lacking = absent[group[i], strip]
-                    for p in range(len(out)):
-                        lacking[p] += (
-                            (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
-                        )
+                for p in range(len(out) if holes else 0):
+                    nans[p] = (a[p] != a[p]) + (b[p] != b[p]) + (c[p] != c[p]) + (d[p] != d[p])
                 i += 4
             else:
                 wa = _weight(weights, i)
                 for p in range(len(out)):
                     out[p] += _term(a[p], wa)
                     holes |= a[p] != a[p]
-                if holes:
-                    lacking = absent[group[i], strip]
-                    for p in range(len(out)):
-                        lacking[p] += a[p] != a[p]
+                for p in range(len(out) if holes else 0):
+                    nans[p] = a[p] != a[p]
                 i += 1
+            if holes:
+                _add_sparse(absent[own, strip], nans[: len(out)])
 
 
 @jit
@@ -113,8 +140,7 @@ class Counting(Reducer):
             self._count_masked(state, batch.mask, batch.group)
 
     def _count_masked(self, state: Arrays, mask: Array, group: Array) -> None:
-        rows = loop_rows(mask)
-        _add_integers(flat(state["absent"]), rows, group)
+        _add_flags(flat(state["absent"]), loop_rows(mask), group)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         for name, array in state.items():

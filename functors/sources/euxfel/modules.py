@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ...columns.column import Column, Selection, Values
 from ...columns.field import Field, Region, narrowed
@@ -73,19 +74,22 @@ class Modules(Column):
             return Values(np.ma.MaskedArray(out, mask.reshape(out.shape)), counts)
         return Values(out, counts)
 
-    def _emit(self, program: Program, selection: Selection) -> Buffer:
+    def flags_in(self, program: Program, selection: Selection) -> Buffer:
+        if not all(part.decodes_to_flags for part in self.inputs):
+            return self.buffer_in(program, selection)
+        return self._emit(program, selection, bool)
+
+    def _emit(
+        self, program: Program, selection: Selection, dtype: DTypeLike | None = None
+    ) -> Buffer:
         entry, row, _ = self.locate(selection)
         index = selection.index[entry]
-        if not self.complete and not all(part.counts[index].all() for part in self.inputs):
+        if not self.inputs or not (
+            self.complete or all(part.counts[index].all() for part in self.inputs)
+        ):
             return super()._emit(program, selection)
-        fills = [part.filler(part.first[index] + row) for part in self.inputs]
-
-        def fill(run: slice, out: Array) -> None:
-            planes = out if self.field.modules is not None else out[:, None]
-            for place, each in enumerate(fills):
-                each(run, planes[:, place])
-
-        return emit_read(program, self.field, fill)
+        parts = [(part, part.first[index] + row) for part in self.inputs]
+        return emit_read(program, self.field, parts, dtype)
 
     def narrow(self, region: Region) -> Modules:
         parts, within = self.inputs, region
