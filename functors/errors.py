@@ -1,4 +1,4 @@
-"""Errors about input."""
+"""Errors about input, and the phrases that messages share."""
 
 from __future__ import annotations
 
@@ -20,3 +20,8 @@ def near_matches(wanted: object, known: Iterable[object]) -> str:
     return (
         f"There are: {listed}{', ...' if len(names) > 12 else '.'}" if names else "There are none."
     )
+
+
+def counted(number: int, one: str, several: str | None = None) -> str:
+    """A number with its noun, such as "1 train" or "2,000 trains"."""
+    return f"1 {one}" if number == 1 else f"{number:,} {several or one + 's'}"

@@ -83,14 +83,6 @@ def write_npz(
                 npy.write_array(member, np.asarray(array), allow_pickle=False)
 
 
-def read_npz(
-    path: PathLike, *, kind: str, version: int = 1, limit: int = MOST_BYTES
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    """All the arrays of a file, and its metadata. See `Npz`."""
-    with Npz(path, kind=kind, version=version, limit=limit) as file:
-        return {name: file.read(name) for name in file.headers}, file.meta
-
-
 class Npz:
     """An open file of the format `kind`, in any version up to `version`.
 

@@ -112,7 +112,7 @@ def _plain(value: Any, name: object, train_id: object) -> Any:
     if is_masked(value) and np.ma.is_masked(value):
         raise DataError(
             f"Field {name!r} of train {train_id} has absent values, and a tensor has no mask. "
-            "Pass fill= to the step that pads it, or fill them with apply_field()."
+            "Pass fill= to the step that pads it, or fill them in apply()."
         )
     if not isinstance(value, np.ndarray) and not hasattr(value, "coords"):
         return value

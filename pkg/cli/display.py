@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..functors.errors import counted as counted
+
 
 class Answer(NamedTuple):
     """The same facts for programs and for people. With a `failure` the exit code is 1."""
@@ -44,7 +46,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], align: str = 
 def printable(value: object) -> str:
     """Text from a file or a user, with escapes for what would steer a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"

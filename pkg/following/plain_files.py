@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import glob
 import itertools
@@ -12,10 +11,9 @@ import time
 from collections.abc import Iterator
 
 from ..functors.columns.ancestry import made_from, roots
-from ..functors.columns.bundle import Bundle
 from ..functors.columns.ids import are_positions
 from ..functors.functor import Functor
-from ..functors.runtime.arrays import Array
+from ..functors.sources import adapters
 from ..functors.sources.hdf5.paths import natural_order
 from .folder import Pace, Stamp, WatchedFolder
 from .locality import files_of
@@ -89,15 +87,12 @@ class PlainFiles:
         given = set(map(os.path.abspath, self._in_order()[after:until]))
         if not all(given <= files_of(leaf) for leaf in roots(source)):
             return None  # It picks among the files, and may pair old ones with new ones.
-        ids = source.train_ids
         if not any(are_positions(leaf.train_ids) for leaf in roots(source)):
             return source
         # Without IDs of their own, trains are numbered through all the files.
         if made_from(source):
             return None  # Its steps have gone by the numbers within the new files.
-        ids = ids + trains
-        build = functools.partial(_with_ids, ids=ids)
-        return Functor(ids, build, source._label, [source], present=source._present)
+        return adapters.trains(source, shift=trains)
 
     def files_until(self, mark: int) -> dict[str, Stamp]:
         return {path: self.folder.files[path].stamp for path in self._in_order()[:mark]}
@@ -116,7 +111,3 @@ class PlainFiles:
 
     def note_restart(self) -> None:
         """Waiting longer would not help, as no burst of files is expected."""
-
-
-def _with_ids(bundle: Bundle, ids: Array) -> Bundle:
-    return dataclasses.replace(bundle, ids=ids)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..functors.columns.field import Region
+from ..functors.errors import counted
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
 
@@ -249,18 +250,18 @@ class Plan:
 
     def __repr__(self) -> str:
         lines = [
-            f"Plan: {_counted(self._trains, 'train')} in {_counted(len(self.shares), 'share')} and "
-            f"{_counted(len(self.passes), 'pass', 'passes')}",
+            f"Plan: {counted(self._trains, 'train')} in {counted(len(self.shares), 'share')} and "
+            f"{counted(len(self.passes), 'pass', 'passes')}",
             f"  to read: {format_bytes(self.bytes_to_read)}",
             f"  peak memory: {format_bytes(self.peak_memory)} of {format_bytes(self.memory)}, "
-            f"with {_counted(self.workers, 'worker')}",
+            f"with {counted(self.workers, 'worker')}",
         ]
         if self._shares_ahead:
-            ahead = _counted(self._shares_ahead, "share")
+            ahead = counted(self._shares_ahead, "share")
             lines.append(f"  ahead of these: the computed where=, by= and weights=; {ahead}")
         for number, each in enumerate(self.passes, 1):
             names = ", ".join(self._names[feed] for feed in each.feeds)
-            line = f"  pass {number}: {names}; {_counted(each.ranges, 'share')} by {each.by}"
+            line = f"  pass {number}: {names}; {counted(each.ranges, 'share')} by {each.by}"
             if each.region_sets > 1:
                 line += f" × {each.region_sets} regions"
             elif (modules := max(lane.modules for lane in each.lanes)) > 1:
@@ -270,7 +271,3 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
-
-
-def _counted(count: int, one: str, several: str | None = None) -> str:
-    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"

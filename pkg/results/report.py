@@ -7,6 +7,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
+from ..functors.errors import counted
 from ..functors.runtime.machine import format_bytes
 
 _LISTED = 5
@@ -100,8 +101,8 @@ class Report:
         lines = [
             f"{self.processed:,} of {self.trains:,} trains in {self.seconds:.3g} s: "
             f"{format_bytes(self.bytes_read)} at {format_bytes(self.throughput)}/s "
-            f"({self.backend}, {_counted(self.workers, 'worker')}, "
-            f"{_counted(self.shares, 'share')})"
+            f"({self.backend}, {counted(self.workers, 'worker')}, "
+            f"{counted(self.shares, 'share')})"
         ]
         if self.coverage < 1:
             lines.append(f"partial: {self.coverage:.0%} of the work")
@@ -113,13 +114,13 @@ class Report:
         if self.skipped:
             reasons = [f"{train_id}: {reason}" for train_id, reason in self.skipped.items()]
             lines.append(f"skipped: {len(reasons):,}\n    " + _some(reasons, "\n    "))
-        counted = {
+        tallies = {
             "trains absent": self.lost,
             "frames unpaired": self.unpaired,
             "rows unlabelled": self.unlabelled,
             "counted": self.counted,
         }
-        for title, counts in counted.items():
+        for title, counts in tallies.items():
             if any(counts.values()):
                 lines.append(f"{title}: " + ", ".join(f"{k} {n:,}" for k, n in counts.items() if n))
         for awaited, ids in self.waiting.items():
@@ -154,10 +155,6 @@ def _add(first: Any, second: Any) -> Any:
 def join_words(first: str, second: str) -> str:
     """Two lists of words with commas as one, in which no word comes twice."""
     return ", ".join(dict.fromkeys(f"{first}, {second}".split(", ")))
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _some(items: Sequence[object], separator: str) -> str:

@@ -10,7 +10,7 @@ from disk_faults import full_disk, in_child, killed_at_each_step, public_folder,
 
 import trainmap as tm
 from trainmap.functors.files.commit import check_writable, commit, sweep
-from trainmap.functors.files.npz import Npz, read_npz, write_npz
+from trainmap.functors.files.npz import Npz, write_npz
 
 ARRAYS = {
     "frames": np.arange(600_000, dtype=">i4").reshape(3, -1).T,
@@ -19,6 +19,11 @@ ARRAYS = {
     "none": np.empty((0, 3)),
     "when": np.array(["2024-01-02"], "M8[s]"),
 }
+
+
+def read_npz(path, **options):
+    with Npz(path, **options) as file:
+        return {name: file.read(name) for name in file.headers}, file.meta
 
 
 def put(path, content):

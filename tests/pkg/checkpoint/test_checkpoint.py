@@ -19,7 +19,7 @@ from leaks import run as run_program
 from tuned import Tuned
 
 import trainmap as tm
-from trainmap.functors.files.npz import read_npz, write_npz
+from trainmap.functors.files.npz import Npz, write_npz
 
 FRAMES = np.random.default_rng(5).normal(100, 10, (160, 4, 8))
 CELLS = np.tile(np.arange(4), 40)
@@ -76,7 +76,8 @@ def stop_at(part, reducers, source, path, **options):
 
 
 def header(path):
-    return read_npz(path, kind="checkpoint", version=3)[1]["header"]
+    with Npz(path, kind="checkpoint", version=3) as file:
+        return file.meta["header"]
 
 
 @pytest.fixture
