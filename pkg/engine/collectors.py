@@ -15,16 +15,20 @@ import numpy as np
 from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
+from ..functors.steps.regions import is_built_in
 from ..planning.groups import Census
 from ..reducers.base import About, Arrays
 from ..reducers.state import Key, State
-from .outputs import Outputs
+from ..reducers.sums import Counting
+from ..workers.shared import shared_array
+from .outputs import Allocate, Outputs
 from .sink import OpenSink
 
 if TYPE_CHECKING:
     import xarray
 
 _WORTH_TESTING = 64 << 10
+_GLANCE = 256
 
 
 class Part(NamedTuple):
@@ -45,7 +49,8 @@ def without_zeros(arrays: Arrays, grouped: Arrays) -> Arrays:
     They are often half of its bytes, and `Merged` knows what they were.
     """
     counts = [n for n, a in grouped.items() if a.dtype.kind in "iu" and a.nbytes >= _WORTH_TESTING]
-    zeros = [name for name in counts if not grouped[name].any()]
+    # The first values spare the search through most arrays that are not 0.
+    zeros = [n for n in counts if not (grouped[n].flat[:_GLANCE].any() or grouped[n].any())]
     return {name: array for name, array in arrays.items() if name not in zeros}
 
 
@@ -64,7 +69,8 @@ Filed = Mapping[int | None, int]
 class Collector:
     """One reducer's work from all the shares so far. Parts are added in the plan's order.
 
-    `spare` is the memory for groups and rows that the census could not foresee.
+    `spare` is the memory for groups and rows that the census could not foresee. `allocate` gives
+    that of a result.
     """
 
     def __init__(self, census: Census, regions: Sequence[Region | None], spare: float) -> None:
@@ -72,6 +78,7 @@ class Collector:
         self.regions = regions
         self.spare = spare
         self.unlabelled = 0
+        self.allocate: Allocate = np.empty
 
     def add(self, part: Part) -> None:
         raise NotImplementedError
@@ -120,7 +127,7 @@ class Collector:
         """Outputs for the labels that were foreseen, or else for those that the parts have."""
         census = self.census
         if census.levels is not None:
-            return Outputs(census.levels, census.blank)
+            return Outputs(census.levels, census.blank, self.allocate)
         keys = [key for part in parts for key in part.keys]
         levels = []
         for axis, each in enumerate(census.feed.labels):
@@ -132,7 +139,7 @@ class Collector:
                 f"{census.feed.name!r} has {' × '.join(str(len(each)) for each in levels)} groups, "
                 f"whose outputs take {format_bytes(size)}. Group by tm.Bins, or raise memory=."
             )
-        return Outputs(levels, census.blank)
+        return Outputs(levels, census.blank, self.allocate)
 
 
 class Merged(Collector):
@@ -146,9 +153,12 @@ class Merged(Collector):
         assert part.arrays is not None
         self.unlabelled += part.unlabelled
         state = self.state(part.region)
+        reducer, grouped = self.census.feed.reducer, state.grouped()
+        if isinstance(reducer, Counting) and is_built_in(type(reducer)):
+            grouped.pop("absent", None)  # These only add up the counts that they are given.
         zeros = {
             name: np.zeros((len(part.keys), *array.shape[1:]), array.dtype)
-            for name, array in state.grouped().items()
+            for name, array in grouped.items()
             if name not in part.arrays
         }
         state.merge(part.keys, zeros | part.arrays)
@@ -166,8 +176,12 @@ class Merged(Collector):
         return self.states[region]
 
     def dataset(self, *, final: bool) -> xarray.Dataset:
-        parts = [Part(region, state.keys, state.finish()) for region, state in self.states.items()]
-        return self._completed(self._new_outputs(parts), parts)
+        parts = [Part(region, state.keys, None) for region, state in self.states.items()]
+        outputs = self._new_outputs(parts)
+        for region, state in self.states.items():
+            for keys, arrays in state.finish_in_parts():
+                outputs.place(keys, self.regions[region], arrays)
+        return self._completed(outputs, parts)
 
     def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
         states = self.states.items()
@@ -227,7 +241,8 @@ class Placed(Collector):
         self.shared = shared and not any(array.dtype.hasobject for array in census.blank.values())
         self.outputs: Outputs | None = None
         if census.levels is not None:
-            self.outputs = Outputs(census.levels, census.blank, self.shared)
+            allocate = shared_array if self.shared else self.allocate
+            self.outputs = Outputs(census.levels, census.blank, allocate)
         self._parts: list[Part] = []
 
     def add(self, part: Part) -> None:

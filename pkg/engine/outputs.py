@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,24 +12,24 @@ from ..functors.columns.field import Region, as_index
 from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
 from ..reducers.state import Key
-from ..workers.shared import map_pages, shared_array
+from ..workers.shared import is_shared, map_pages
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _WORTH_MAPPING = 64 << 10
 
 
 class Outputs:
-    """A place for every combination of `levels`. If `shared`, workers can write to it too.
+    """A place for every combination of `levels`, in memory that comes from `allocate`.
 
     `blank` holds the outputs of a group without rows.
     """
 
-    def __init__(self, levels: Sequence[Array], blank: Arrays, shared: bool = False) -> None:
+    def __init__(self, levels: Sequence[Array], blank: Arrays, allocate: Allocate) -> None:
         self.levels = tuple(levels)
         self._blank = blank
-        self._shared = shared
         self._shape = tuple(map(len, levels))
         self._places = [{label: at for at, label in enumerate(each.tolist())} for each in levels]
-        allocate = shared_array if shared else np.empty
         groups = math.prod(self._shape)
         self.arrays: Arrays = {
             name: allocate((groups, *array.shape), array.dtype) for name, array in blank.items()
@@ -66,7 +66,7 @@ class Outputs:
         if len(places):
             for name, array in self.arrays.items():
                 index = (..., *as_index(region or ()))
-                if self._shared and array[:1][index].nbytes >= _WORTH_MAPPING:
+                if is_shared(array) and array[:1][index].nbytes >= _WORTH_MAPPING:
                     for place in places.tolist():
                         map_pages(array[place : place + 1][index])
                 array[(places, *index)] = outputs[name]

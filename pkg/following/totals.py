@@ -20,6 +20,7 @@ from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..reducers.base import Reducer, Slot
 from ..results.rules import attributes_of
+from .recycler import Recycler
 from .regions import Regions, can_be_cut, common_pieces, cut
 from .scan_steps import merge_by_step, stand_ins
 
@@ -99,6 +100,7 @@ class Total:
         self._spare = spare
         self._census = dataclasses.replace(census, grows=True)
         self._collector: Merged | None = None
+        self._results = Recycler()
         self._readings: dict[str, list[Array]] = {}
         for name in stand_ins(census.feed.reducer.by):
             self._readings[name] = []
@@ -109,7 +111,9 @@ class Total:
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._collector is None else self._collector.unsaved_bytes({})[0]
+        """The state, and the results: those kept for their memory, or one about as large."""
+        state = 0 if self._collector is None else self._collector.unsaved_bytes({})[0]
+        return state + max(state, self._results.nbytes)
 
     def can_take(self, regions: Regions) -> bool:
         """Whether the states of these regions can be merged with those so far."""
@@ -166,6 +170,9 @@ class Total:
         else:
             shown = self._new_collector(self._collector.regions, census)
             shown.states = self._collector.states
+        # A loop holds on to one result while the next is made, so two take turns.
+        self._results.most_bytes = min(2 * shown.census.output_bytes, self._spare / 4)
+        shown.allocate = self._results
         dataset = shown.dataset(final=False)
         if feed.reducer.per_row:  # Its rows are views of the state, which users must not reach.
             dataset = dataset.copy(deep=True)

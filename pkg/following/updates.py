@@ -295,8 +295,7 @@ class Updates:
             reducer = without_regions(given) if repr(name) in self._whole_rows else copy.copy(given)
             reducer.by = with_stand_ins(given.by, first_index)
             reducers[name] = reducer
-        # The totals stay in memory, and so does the last result, which is about as large.
-        held = 2 * sum(total.nbytes for total in self._totals.values())
+        held = sum(total.nbytes for total in self._totals.values())
         reduction = Reduction(
             call,
             reducers,

@@ -75,7 +75,7 @@ class _Extreme(Counting):
     def merge(self, state: Arrays, other: Arrays) -> None:
         best, later = state["best"].reshape(1, -1), other["best"].reshape(1, -1)
         _keep_extreme(best, later, np.zeros(1, np.int64), self._output == "max")
-        super().merge({name: state[name] for name in ("rows", "absent")}, other)
+        super().merge({name: array for name, array in state.items() if name != "best"}, other)
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
         return {"best": state["best"], "count": self._count(state)}

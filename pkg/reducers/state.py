@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.buffers import scratch
 from ..functors.runtime.machine import format_bytes
+from ..functors.steps.regions import is_built_in
 from .base import Arrays, Batch, Reducer, Slot
 
 Key = tuple[Any, ...]  # One label for each group dimension.
 PLACE_SLOTS = dict.fromkeys(("group", "index", "frame"), Slot((), np.int64, kept=True))
+_FINISHED_AT_ONCE = 8 << 20
 
 
 class _Growing:
@@ -109,35 +111,56 @@ class State:
             array[...] = grouped[name]
 
     def merge(self, keys: Sequence[Key], arrays: Arrays) -> None:
-        """Add a snapshot of later rows. Groups that are new here take its values as they are."""
+        """Add a snapshot of later rows. Groups that are new here take its values as they are.
+
+        A slot that the snapshot lacks stays as it is, and the reducer does not get it.
+        """
         known = len(self._places)
         places = self.places(keys)
+        own = {name: array for name, array in self._arrays.items() if name in arrays}
         if self._grouped and len(places):
             new = places >= known
             if new.any():
                 source, target = _index(new.nonzero()[0]), _index(places[new])
-                for name, array in self._arrays.items():
+                for name, array in own.items():
                     array[target] = arrays[name][source]
             if not new.all():
                 source, target = _index((~new).nonzero()[0]), _index(places[~new])
-                mine = {name: array[target] for name, array in self._arrays.items()}
+                mine = {name: array[target] for name, array in own.items()}
                 merged = dict(mine)
                 self._reducer.merge(merged, {name: arrays[name][source] for name in mine})
                 self._write_back(merged, mine)
                 if not isinstance(target, slice):
-                    for name, array in self._arrays.items():
+                    for name, array in own.items():
                         array[target] = mine[name]
         if self._keeps:
             self.keep({**arrays, "group": places[arrays["group"]]})
 
     def finish(self) -> Arrays:
+        return self._finished(self.snapshot()[1], len(self._places))
+
+    def finish_in_parts(self) -> Iterator[tuple[list[Key], Arrays]]:
+        """The outputs of a few groups at a time, so that they need little memory, which is warm."""
+        keys = self.keys
+        at_once = max(_FINISHED_AT_ONCE // max(self._group_bytes, 1), 1)
+        # A user's reducer may compare its groups as it finishes them.
+        each_alone = self._reducer.pixelwise and is_built_in(type(self._reducer))
+        if self._keeps or not each_alone or len(keys) <= at_once:
+            yield keys, self.finish()
+            return
+        for start in range(0, len(keys), at_once):
+            part = slice(start, start + at_once)
+            arrays = {name: array[part] for name, array in self._arrays.items()}
+            yield keys[part], self._finished(arrays, len(keys[part]))
+
+    def _finished(self, arrays: Arrays, groups: int) -> Arrays:
         with np.errstate(divide="ignore", invalid="ignore"):
-            outputs = self._reducer.finish(self.snapshot()[1], len(self._places))
+            outputs = self._reducer.finish(arrays, groups)
         outputs = {name: np.asanyarray(array) for name, array in outputs.items()}
         for name, array in outputs.items():
-            if not self._reducer.per_row and array.shape[:1] != (len(self._places),):
+            if not self._reducer.per_row and array.shape[:1] != (groups,):
                 raise ValueError(
-                    f"{self._reducer!r} finished {len(self._places)} groups, but its output "
+                    f"{self._reducer!r} finished {groups} groups, but its output "
                     f"{name!r} has shape {array.shape}. The first axis must run over the groups."
                 )
         return outputs

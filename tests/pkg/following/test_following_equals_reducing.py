@@ -172,6 +172,35 @@ def test_sources_that_go_by_the_files(tmp_path, source):
     follow_and_reduce(tmp_path, source, in_order(3, 3, 3, 3))
 
 
+def test_a_results_memory_is_used_again_only_once_no_view_of_it_is_left(tmp_path):
+    frames = np.random.default_rng(0).integers(1, 99, (6, 3, 400, 400), np.uint16)
+
+    def bring(number):
+        with h5py.File(tmp_path / f"data_{number}.h5", "w") as file:
+            file["x"], file["cell"] = frames[number], [2, 0, 1]
+
+    job = {"mean": tm.MeanStd("x", by="cell"), "max": tm.Max("x", by="cell")}
+    options = {"every": 0, "idle": 0, "backend": "serial", "_pace": QUICK}
+    bring(0)
+    results = tm.follow(
+        job, tmp_path / "data_*.h5", source=lambda files: tm.hdf5(files, ["x", "cell"]), **options
+    )
+    rows, places = [], set()
+    for files, result in enumerate(results, 1):
+        expected = frames[:files, [1, 2, 0]]
+        np.testing.assert_array_equal(result["max"]["max"], expected.max(axis=0))
+        np.testing.assert_allclose(result["mean"]["std"], expected.std(axis=0))
+        assert (result["mean"]["count"] == files).all()
+        rows.append(result["mean"]["mean"].values[2, 7])
+        places.add(result["max"]["count"].values.ctypes.data)
+        if files == len(frames):
+            break
+        bring(files)
+    for files, row in enumerate(rows, 1):
+        np.testing.assert_allclose(row, frames[:files, 0, 7].mean(axis=0))
+    assert len(rows) == len(frames) and len(places) == 2
+
+
 def test_a_logbook_that_is_corrected_during_the_run(tmp_path):
     log, pattern = tmp_path / "log.csv", tmp_path / "data_*.h5"
     reducers = {"sum": tm.Sum("x", by="log")}
