@@ -28,6 +28,7 @@ def beside(other, **options):
 
 STEPS = {
     "batch": lambda s: s.batch(4).apply(lambda index, train_id, data: data.sum(0)),
+    "cached batch": lambda s: STEPS["batch"](s).cache(),
     "full batches": lambda s: s.batch(3, remainder=False).apply(lambda i, t, data: data.sum(0)),
     "windows": lambda s: s.windows(2, gaps="bridge"),
     "padded at the end": lambda s: s.windows(3, pad="end", fill=0).select("data"),
