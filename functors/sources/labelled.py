@@ -22,10 +22,11 @@ from ..columns.labels import (
 )
 from ..columns.stored import array_column
 from ..pulses.numbering import identity_of_table
-from ..runtime.arrays import Array, starts
+from ..runtime.arrays import Array, is_masked, starts
 from .by_run import names_runs
 from .euxfel.models import raw_model, raw_model_of_path
 from .memory import array_bundle
+from .tables.values import with_gaps
 
 # What EXtra-data calls the axes of a detector's frames within a train. LPD may have two of them.
 _FRAME_AXES = ("gain", "pulse", "cell")
@@ -188,7 +189,11 @@ def pandas_bundle(value: Labelled) -> Bundle:
             "or pulseIndex."
         )
     if value.index.nlevels == 1 and not is_table:
-        return array_bundle(value.to_numpy(), train_ids=value.index.to_numpy())
+        values = _values(value)
+        if is_masked(values):
+            there = ~np.ma.getmaskarray(values)
+            values = with_gaps(np.asarray(values)[there], there)
+        return array_bundle(values, train_ids=value.index.to_numpy())
     if is_table and value.columns.has_duplicates:
         raise TypeError(f"The columns of a DataFrame need distinct names: {list(value.columns)}.")
     variables = {str(name): each for name, each in value.items()} if is_table else {"data": value}

@@ -152,3 +152,9 @@ def test_extra_is_never_imported():
         "assert not {'extra', 'pandas', 'xarray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("first", "dtype"), [(2**60 + 1, "Int64"), (True, "boolean")])
+def test_a_series_with_gaps_keeps_its_values_exact(first, dtype):
+    values = [data for _, _, data in tm.trains(pd.Series([first, None], dtype=dtype))]
+    assert values[0].item() == first and values[1] is np.ma.masked
