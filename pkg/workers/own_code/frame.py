@@ -45,6 +45,16 @@ def _is_surely_view(value: Value) -> bool:
     return all(key.role is not Role.OTHER or type(key.known) is int for key in value.keys)
 
 
+def _each_of(items: Value) -> Value:
+    """The variable of a loop."""
+    each = part_of(items, NOTHING)
+    if items.formula[:1] != ("enumerate",) or len(items.formula) != 2:
+        return replace(each, formula=("in", items))
+    places = Value(formula=("range", Value(formula=("len", items.formula[1]))))
+    item = part_of(each, NOTHING)
+    return replace(each, parts=(replace(item, formula=("in", places)), item))
+
+
 class Frame:
     """One pass through the code of a function, or of a comprehension or function within it."""
 
@@ -135,11 +145,13 @@ class Frame:
             self._nested(self._pop(1 - effect)[-1].known)
         elif name == "GET_ITER" and self._stack and self._stack[-1].is_outside:
             pass  # Its items are parts of it.
+        elif name == "GET_ITER" and self._stack and self._stack[-1].formula:
+            pass
         elif name == "RETURN_VALUE":
             self._returned += self._pop(1)
         elif name == "FOR_ITER":
             [items] = self._pop(1)
-            self._stack += [items, part_of(items, NOTHING)]
+            self._stack += [items, _each_of(items)]
         else:
             self._any_other(name, effect)
 
@@ -206,8 +218,9 @@ class Frame:
 
     def _subscript(self, name: str, count: int) -> None:
         if name.endswith("_SLICE"):
-            bounds = self._uses.read(self._pop(count or 2))
-            self._stack.append(replace(bounds, role=Role.SLICE))
+            bounds = self._pop(count or 2)
+            read = self._uses.read(bounds)
+            self._stack.append(replace(read, role=Role.SLICE, formula=("slice", *bounds)))
         if name.startswith("BINARY"):
             self._stack.append(self._uses.item(*self._pop(2)))
         elif name.startswith("STORE"):
@@ -228,7 +241,7 @@ class Frame:
         # Adding to one element is noted when the sum is stored, so that is no read of its own.
         is_sum = symbol.endswith("=") and left.is_outside
         self._uses.read([right] if is_sum else [left, right])
-        result = Value.made_of([left, right])
+        result = replace(Value.made_of([left, right]), formula=(symbol, left, right))
         for moving, fixed in ((left, right), (right, left)):
             if symbol in ("+", "-", "*") and type(fixed.known) is int:
                 result = replace(result, role=moving.role)

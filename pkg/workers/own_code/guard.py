@@ -65,6 +65,7 @@ class Guard:
     def __init__(self, runs: Iterable[object], ids: Array) -> None:
         code = _users_code(list(runs))
         self._functions = [each.function for each in code]
+        self._ids = ids
         self._uses = Uses()
         self._of_steps: list[Use] = []
         for each in code:
@@ -88,7 +89,7 @@ class Guard:
             self._uses.enter(code.function, [DATA])
             self._uses.enter(code.function, [DATA], "after_adding")
         elif code.takes_train:
-            train_id = replace(INDEX, origins=frozenset({"index.id."}))
+            train_id = replace(INDEX, origins=frozenset({"index.id."}), formula=("id",))
             if not (ids[1:] > ids[:-1]).all():  # An ID may come twice.
                 train_id = replace(train_id, role=Role.OTHER)
             self._uses.enter(code.function, [INDEX, train_id, DATA])
@@ -114,7 +115,7 @@ class Guard:
             sums = [UseKind.ADD, UseKind.MAY_ADD] if is_shared else [UseKind.ADD]
             if rules.is_working_space(uses) and not forks and not is_shared:
                 _refuse_shared_scratch(uses)
-            elif use := rules.racing_sum(uses, sums):
+            elif use := rules.racing_sum(uses, sums, self._ids):
                 raise KernelError(
                     f"Several workers would add to {_named(use)} at once, and lose some of the "
                     "sum. Use tm.reduce with tm.Sum, or give each worker its own: make it with "

@@ -42,6 +42,8 @@ class UseLog(list[Use]):
         self.note(UseKind.ADD if place.token in value.origins else UseKind.WRITE, place, value)
 
     def attribute(self, owner: Value, name: str) -> Value:
+        if name == "shape":
+            return Value(formula=(name, owner))
         if name in DESCRIBE:
             return NOTHING
         holder = owner.known
@@ -55,7 +57,9 @@ class UseLog(list[Use]):
         if not is_users(kind) and not isinstance(
             holder, types.SimpleNamespace | types.FunctionType
         ):
-            return replace(owner, known=UNKNOWN, owner=owner, attribute=name, parts=None)
+            return replace(
+                owner, known=UNKNOWN, owner=owner, attribute=name, parts=None, formula=()
+            )
         own = attributes_of(holder)
         found = own[name] if name in own else inspect.getattr_static(holder, name, UNKNOWN)
         if isinstance(found, property):
@@ -79,7 +83,7 @@ class UseLog(list[Use]):
             return self.read([container, key])
         if is_instance(holder, "h5py", "Group") and holder and isinstance(key.known, str):
             return Value.outside(container.name, holder.get(key.known))
-        part = part_of(container, key)
+        part = replace(part_of(container, key), formula=("item", container, key))
         if type(key.known) in (int, str) and not container.is_outside:
             return traced(part, f"{key.known}.")
         return part

@@ -94,10 +94,18 @@ class Uses(UseLog):
         owner = callee.owner or NOTHING
         if name == "worker_id":
             return Value(role=Role.WORKER)
+        if name == "len" and arguments:
+            return Value(formula=(name, arguments[0]))
         if name in DESCRIBE:
             return NOTHING
         if name == "int" and arguments:
-            return replace(self.read(arguments), role=arguments[0].role)
+            return replace(
+                self.read(arguments), role=arguments[0].role, formula=arguments[0].formula
+            )
+        if name in ("range", "arange", "slice", "enumerate") and not callee.owner and not keywords:
+            return replace(
+                Value.made_of([callee, self.read(arguments)]), formula=(name, *arguments)
+            )
         if name in _VIEW and (callee.owner or arguments):
             return part_of(callee.owner or arguments[0], NEW_AXES)
         if name == "at" and len(arguments) > 1:  # np.add.at

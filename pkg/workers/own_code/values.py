@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...functors.fingerprint.reach import PROJECT, library
 
@@ -50,6 +50,8 @@ class Value:
         For ``owner.attribute``, which may be called next.
     parts
         The items of a tuple.
+    formula
+        The name of the operation that gave it, and its operands, where `spans` can evaluate that.
     """
 
     name: str = ""
@@ -62,6 +64,7 @@ class Value:
     owner: Value | None = None
     attribute: str = ""
     parts: tuple[Value, ...] | None = None
+    formula: tuple[Any, ...] = ()
 
     @classmethod
     def outside(cls, name: str, known: object, variable: Variable | None = None) -> Value:
@@ -90,7 +93,7 @@ class Value:
 
 
 DATA = Value(origins=frozenset({"data."}))
-INDEX = Value(origins=frozenset({"index."}), role=Role.INDEX)
+INDEX = Value(origins=frozenset({"index."}), role=Role.INDEX, formula=("index",))
 
 
 class UseKind(enum.Enum):

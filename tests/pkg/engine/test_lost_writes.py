@@ -118,7 +118,33 @@ RACES = [
     "sums = both[index % 2]\nsums += frame",
     "for each in both:\n    each += frame",
     "[add(each, x) for each in frame]",
+    "x[index // 3] += 1",
+    "x[index // 6 * 2 : index // 6 * 2 + 2] += 1",
+    "x[index : index + 2] += 1",
+    "x[index : index + len(frame)] += 1",
+    "if index < 3:\n    x[index] += 1\n    x[index + 1] += 1",
+    "for j in range(2):\n    x[(index + j) % 4] += 1",
 ]
+SUMS_APART = [
+    "x[index * n : (index + 1) * n] += frame",
+    "x[4 * index : 4 * index + 4] += frame",
+    "size = len(frame)\nx[index * size : (index + 1) * size] += frame",
+    "size = frame.shape[0]\nplaces = slice(index * size, index * size + size)\nx[places] += frame",
+    "x[starts[index] : starts[index + 1]] += frame",
+    "x[first[train_id] : first[train_id] + n] += frame",
+    "x[np.arange(index * n, (index + 1) * n)] += frame",
+    "for j in range(n):\n    x[index * n + j] += frame[j]",
+    "for j, value in enumerate(frame):\n    x[index * len(frame) + j] += value",
+    "x[4 * index] += frame[0]\nx[4 * index + 1 : 4 * index + 4] += frame[1:]",
+]
+
+
+@pytest.mark.parametrize("body", SUMS_APART)
+def test_sums_at_places_of_each_trains_own_arrive(body):
+    setup = "x, n = tm.alloc(48), 4\nstarts = np.arange(13) * 4\nfirst = dict(enumerate(starts))"
+    space = program(setup, body)
+    tm.map(space["kernel"], FRAMES, workers=2)
+    assert space["x"].tolist() == FRAMES.ravel().tolist()
 
 
 @pytest.mark.parametrize("backend", ["processes", "threads"])
