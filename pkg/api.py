@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, TypedDict, Unpack
 
 from .engine.call import Call, warn_of_skips
+from .engine.empty import refuse_no_trains
 from .engine.map import run_foreign, run_map
 from .engine.reduce import Reduction
 from .functors.files.commit import PathLike
@@ -19,7 +20,6 @@ from .functors.sources.adapters import trains
 from .functors.sources.pasha import is_foreign, unwrap
 from .functors.steps.arguments import TRAIN, check_parameters, summary
 from .functors.steps.choose_trains import positions
-from .functors.steps.empty_choice import refuse_empty_choice
 from .planning.plan import Plan
 from .planning.tuning import DEFAULT, Tuning
 from .reducers.base import Reducer
@@ -157,6 +157,7 @@ def map(
             report = run_foreign(call, kernel, source, call.backend.workers, idempotent=idempotent)
         else:
             source = trains(source)
+            refuse_no_trains(source)
             chosen = None if only is None else positions(only, source.train_ids)
             report = run_map(call, kernel, source, idempotent=idempotent, only=chosen)
     warn_of_skips(report)
@@ -415,7 +416,6 @@ def _chosen(reducers: object, source: Any, only: Any) -> Functor:
                 "function of your own goes into apply_frames(), or a subclass of tm.Reducer."
             )
     functor = trains(source)
-    refuse_empty_choice(functor)
     return functor if only is None else functor[only]
 
 

@@ -39,6 +39,7 @@ from ..workers.errors import summary
 from ..workers.messages import Outcome
 from .call import Call
 from .collectors import Collector, Held, Listed, Merged, Placed, Receipts
+from .empty import refuse_empty_selection, refuse_sum_of_nothing
 from .filters import feeds_after_filters
 from .repeats import over_passes
 from .share import Made, ReduceJob
@@ -163,6 +164,10 @@ class Reduction:
                     feeds, self._dropped = known, None
             labeller = Labeller(len(source), self._unreadable, limit)
             self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
+        # A follower's next trains may bring what these lack.
+        self._is_whole = handed is None and not keeps_states
+        if self._is_whole and not call.ledger.dropped:  # A filter counts alike wherever it runs.
+            refuse_empty_selection(source, self.censuses)
         drops, taken = self._dropped is not None, 0 if handed is None else handed.taken
         self._budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
         self._ahead: Reduction | None = None
@@ -434,6 +439,8 @@ class Reduction:
             own = {**attributes_of(feed.reducer), "groups": groups}
             dataset.attrs = {**own, **facts, **dataset.attrs}
             datasets[feed.name] = dataset
+        if self._is_whole and self.finished and not self.call.ledger.skipped:
+            refuse_sum_of_nothing([each.feed for each in self.censuses], self.bundle, datasets)
         self.call.ledger.seconds["merging"] += time.perf_counter() - start
         return Result(datasets, self.report())
 

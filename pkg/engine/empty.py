@@ -1,0 +1,80 @@
+"""Refusing a selection that leaves nothing, whose result would look like a measurement of 0."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..functors.columns.ancestry import roots
+from ..functors.columns.bundle import BLOCK_ROWS, Bundle
+from ..functors.columns.column import Selection
+from ..functors.columns.events import is_event
+from ..functors.columns.program import blocks_of
+from ..functors.columns.source import Source
+from ..functors.errors import DataError
+from ..planning.groups import Census
+from ..planning.inputs import Feed, is_true
+from ..reducers.sums import Count, Sum
+from .sink import Sink
+
+if TYPE_CHECKING:
+    import xarray
+
+_HOW_TO_CHOOSE = "[...] and frames() take positions from 0, and by_id() and pulses() take IDs."
+
+
+def refuse_no_trains(source: Source) -> None:
+    if not len(source) and _began_with_data(source):
+        raise DataError(f"{source._label} leaves no train. {_HOW_TO_CHOOSE}")
+
+
+def refuse_empty_selection(source: Source, censuses: Sequence[Census]) -> None:
+    """Before the work. A list of rows may be empty, and so may some of the groups."""
+    feeds = [census.feed for census in censuses]
+    if all(feed.reducer.per_row or isinstance(feed.reducer, Sink) for feed in feeds):
+        return
+    refuse_no_trains(source)
+    if not any(census.rows.any() for census in censuses) and _began_with_data(source):
+        raise DataError(f"{source._label} leaves no frame of any train. {_HOW_TO_CHOOSE}")
+    for feed in feeds:
+        lists_or_counts = feed.reducer.per_row or isinstance(feed.reducer, Sink | Count)
+        if not lists_or_counts and len(source) and _is_never_true(feed):
+            raise DataError(
+                f"where={feed.reducer.where!r} is true for no row, so {feed.name!r} has nothing "
+                "to reduce."
+            )
+
+
+def _began_with_data(source: Source) -> bool:
+    return any(root._present.any() for root in roots(source))
+
+
+def _is_never_true(feed: Feed) -> bool:
+    """Whether a stored ``where=`` leaves out every row. One that a step computes is not asked."""
+    if feed.where is None or not feed.where.traits.slight:
+        return False
+    trains = np.arange(len(feed.ids))
+    try:
+        blocks = (Selection(trains[block]) for block in blocks_of(len(trains), BLOCK_ROWS >> 8))
+        return not any(is_true(block.get(feed.where).array).any() for block in blocks)
+    except DataError:  # Left to the train that it belongs to, which the caller may skip.
+        return False
+
+
+def refuse_sum_of_nothing(
+    feeds: Sequence[Feed], bundle: Bundle, datasets: Mapping[Hashable, xarray.Dataset]
+) -> None:
+    """After the work, where a step has chosen the rows, and no other result would be lost."""
+    if not all("count" in each and not each["count"].values.any() for each in datasets.values()):
+        return
+    for feed in feeds:
+        is_chosen = feed.reducer.where is not None or bundle.dropped is not None
+        is_sum = isinstance(feed.reducer, Sum)
+        # Frames without events have rightly a sum of 0.
+        if is_sum and is_chosen and not is_event(bundle, bundle.resolve(feed.reducer.field)):
+            raise DataError(
+                f"Your where= or your steps leave no value for {feed.name!r}, so it has no sum. "
+                "If that may happen, use tm.MeanStd, which then gives NaN."
+            )
