@@ -34,6 +34,10 @@ _AXES = ("gain", "cell", "slow_scan", "fast_scan")
 _THRESHOLD_LENGTHS = (2, 2 + STAGES)
 
 
+class _OtherShapeError(tm.DataError):
+    """A constant does not fit the offsets, or no module."""
+
+
 class SingleConstant(Protocol):
     def file_path(self, caldb_root: Folder) -> os.PathLike[str]: ...
 
@@ -70,7 +74,7 @@ class _Detector:
     names
         The facility's name for each of the arrays of `Constants`, but for the mask.
     masks
-        The names of the bad pixels that belong with those.
+        The names of the bad pixels that belong with those. Other maps count where they fit.
     """
 
     image: tuple[int, int]
@@ -125,7 +129,7 @@ def read(caldata: CalibrationData, root: Folder) -> FacilityConstants:
 
     notes = []
     arrays: dict[str, Array] = {}
-    used = []
+    used, further = [], []
     for role, name in detector.names.items():
         if name in present:
             values = reader.thresholds(name) if role == "thresholds" else reader.floats(name)
@@ -135,13 +139,16 @@ def read(caldata: CalibrationData, root: Folder) -> FacilityConstants:
     if masks := [name for name in detector.masks if name in present]:
         arrays["mask"] = reader.bad_pixels(masks)
         used += masks
+    # These come from measuring the gains, and mark pixels that are bad with any gain.
+    for name in sorted(set(present) - set(used)):
+        if name.startswith("BadPixels") and (bits := reader.further_bad_pixels(name)) is not None:
+            arrays["mask"] = np.bitwise_or(bits, arrays.get("mask", 0), out=bits)
+            further.append(name)
 
     for name in used:
         if lacking := sorted(set(modules) - set(caldata[name].module_nums)):
             notes.append(f"{name} lacks the modules {lacking}, whose pixels become NaN.")
-    unused = tuple(sorted(set(present) - set(used)))
-    if unused:
-        notes.append(f"{', '.join(unused)} left unused, as it is not confirmed how to apply that.")
+    unused = tuple(sorted(set(present) - {*used, *further}))
     if notes:
         warnings.warn(
             f"Constants of {caldata.detector_name}: {' '.join(notes)}",
@@ -231,7 +238,7 @@ def _axes(dataset: h5py.Dataset, lengths: Sequence[Sequence[int] | None]) -> tup
     }
     if len(distinct) != 1:
         problem = f"could be {' or '.join(map(str, fitting[:2]))}" if fitting else "fits no module"
-        raise tm.DataError(
+        raise _OtherShapeError(
             f"{_place(dataset)} does not name its axes, and its shape {dataset.shape} {problem}. "
             f"Load it with xarray(), rename its dimensions to {', '.join(_AXES)}, and pass it to "
             "kernels.Constants."
@@ -261,7 +268,7 @@ class _Reader:
                 lengths = dict.fromkeys(absent, 1) | dict(zip(axes, dataset.shape, strict=True))
                 own = tuple(lengths[axis] for axis in _AXES)
                 if own[0] not in stages or own[1:] != self.shape[1:]:
-                    raise tm.DataError(
+                    raise _OtherShapeError(
                         f"{name} of module {number}, {_place(dataset)}, has {own} as {_AXES}, but "
                         f"the offset of module {self.modules[0]} has {self.shape}."
                     )
@@ -285,6 +292,16 @@ class _Reader:
                 whole[:, :, place] |= values.astype(np.uint32, copy=False)
             # Without its map, no pixel of a module is known to be good.
             whole[:, :, ~np.isin(self.modules, self.caldata[name].module_nums)] = ALL_BITS
+        return whole
+
+    def further_bad_pixels(self, name: str) -> Array | None:
+        """A map for each stage or for all, or None if it has other cells than the offsets."""
+        whole = self._filled(self.shape[0], 0, np.uint32)
+        try:
+            for place, values in self._each_module(name, (1, self.shape[0])):
+                whole[:, :, place] = values
+        except _OtherShapeError:
+            return None
         return whole
 
     def thresholds(self, name: str) -> Array | None:

@@ -171,9 +171,9 @@ class Constants:
     ) -> Constants:
         """Read the European XFEL's offsets, noise, thresholds, gains and bad pixels.
 
-        A warning and the attribute `unused` name the constants that were left out, because it is
-        not confirmed how they apply. Those include the gains of AGIPD and LPD, which you add with
-        ``constants.replace(gain=...)``.
+        The attribute `unused` names the constants that were left out, because it is not confirmed
+        how they apply. Those are the gains of AGIPD and LPD. `Correct` refuses the constants until
+        you choose: add a gain with ``constants.replace(gain=...)``, or pass ``stage=`` for ADU.
 
         Parameters
         ----------

@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 import trainmap as tm
-from trainmap.kernels import Constants
+from trainmap.kernels import Constants, Correct
 from trainmap.kernels.constants import calibration as facility
 
 DIMS = ("gain", "cell", "module", "slow_scan", "fast_scan")
@@ -131,14 +131,17 @@ def test_agipd_constants_of_the_facility(tmp_path, image, labels):
     given = {name: random(n, shape) for n, name in enumerate(["Offset", "Noise", "BadPixelsDark"])}
     given["ThresholdsDark"] = levels((5, *shape[1:]), [2, 4, 1, 3, 5])
     given["SlopesPC"] = random(4, (11, 1, 2, 2))
-    with pytest.warns(UserWarning, match="SlopesPC left unused"):
-        found = Constants.from_calibration(
-            caldata(tmp_path, "AGIPD", given, labels=labels), caldb_root=tmp_path
-        )
+    given["BadPixelsFF"] = random(5, (1, *shape[1:]))
+    found = Constants.from_calibration(
+        caldata(tmp_path, "AGIPD", given, labels=labels), caldb_root=tmp_path
+    )
+    with pytest.raises(ValueError, match="replace.gain="):
+        Correct(found)
     assert (found.modules, found.unused, found.gain) == ((3, 12), ("SlopesPC",), None)
     np.testing.assert_array_equal(found.offset, stacked(given["Offset"]))
     np.testing.assert_array_equal(found.noise, stacked(given["Noise"]))
-    np.testing.assert_array_equal(found.mask, stacked(given["BadPixelsDark"]))
+    dark, flat = (stacked(given[name]).astype(int) for name in ("BadPixelsDark", "BadPixelsFF"))
+    np.testing.assert_array_equal(found.mask, dark | flat)
     np.testing.assert_array_equal(found.thresholds, stacked(given["ThresholdsDark"])[:2])
     assert found.replace(gain=[60, 2, 0.4]).layout.gain == "plane"
 
@@ -146,9 +149,10 @@ def test_agipd_constants_of_the_facility(tmp_path, image, labels):
 def test_thresholds_in_an_unknown_order_are_left_unused(tmp_path):
     given = {"Offset": random(0, (3, 2, 6, 4))}
     given["ThresholdsDark"] = levels((5, 2, 6, 4), [1, 3, 5, 2, 4])
-    with pytest.warns(UserWarning, match="ThresholdsDark left unused"):
-        found = Constants.from_calibration(caldata(tmp_path, "AGIPD", given), caldb_root=tmp_path)
-    assert found.thresholds is None
+    found = Constants.from_calibration(caldata(tmp_path, "AGIPD", given), caldb_root=tmp_path)
+    assert (found.thresholds, found.unused) == (None, ("ThresholdsDark",))
+    with pytest.raises(ValueError, match="Without thresholds"):
+        Correct(found.replace(gain=[60, 2, 0.4]))
 
 
 def test_jungfrau_constants_with_a_module_that_lacks_its_gain(tmp_path):
