@@ -62,7 +62,10 @@ def checked_energy(photon_energy: float | None, name: str, value: float | None) 
 def one_photon(field: tm.Field, photon_energy: float | None, who: str, argument: str) -> float:
     """The signal of a photon in the field's units. `argument` would make that needless."""
     refuse_raw(field, who)
-    units = (field.units or "").strip().lower()
+    stated = field.units or field.usual_units
+    units = (stated or "").strip().lower()
+    if photon_energy is None and units in _IN_ONE_KEV:
+        photon_energy = field.photon_energy
     if units in _UNCALIBRATED:
         raise tm.DataError(
             f"{who} counts in photons, but the frames are in {field.units}. Give the constants a "
@@ -71,9 +74,8 @@ def one_photon(field: tm.Field, photon_energy: float | None, who: str, argument:
     if photon_energy is None:
         if units in _IN_ONE_KEV:
             raise tm.DataError(
-                f"{who} counts in photons, but the frames are in {field.units}. Give the "
-                f"photon_energy= in keV (--energy on the command line), or {argument} in "
-                f"{field.units}."
+                f"{who} counts in photons, but the frames are in {stated}. Give the photon_energy= "
+                f"in keV (--energy on the command line), or {argument} in {stated}."
             )
         return 1.0
     if units in ("photon", "photons"):

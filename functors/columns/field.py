@@ -44,6 +44,10 @@ class Field:
         The module numbers, if the row's first axis runs over a detector's modules.
     units
         The units of the values, if known.
+    usual_units
+        Those that the detector's files have where they state none: keV for a corrected JUNGFRAU.
+    photon_energy
+        In keV, if the frames are in units of energy and their file states it.
     dims, coords
         Names for the row's axes, and labels along some of them, for results.
     detector
@@ -106,6 +110,8 @@ class Field:
     mask_bits: int | None = None
     stored_dtype: np.dtype[Any] | None = dataclasses.field(default=None, repr=False)
     has_gaps: bool = dataclasses.field(default=False, repr=False)
+    usual_units: str | None = dataclasses.field(default=None, repr=False)
+    photon_energy: float | None = dataclasses.field(default=None, repr=False)
 
     @property
     def size(self) -> int:

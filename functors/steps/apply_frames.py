@@ -270,9 +270,8 @@ def _described(
         by_module = given.modules is not None and field.shape[:1] == (len(given.modules),)
         if field.shape == given.shape:
             # The function may have corrected them.
-            field = dataclasses.replace(
-                given, dtype=array.dtype, units=None, raw=None, valid_range=None
-            )
+            field = dataclasses.replace(given, dtype=array.dtype, raw=None, valid_range=None)
+            field = dataclasses.replace(field, units=None, usual_units=None)
         elif by_module and len(field.shape) > 2:
             field = dataclasses.replace(field, modules=given.modules)
         if name is not None and is_label(name):

@@ -22,6 +22,7 @@ from ..columns.objects import conform
 from ..columns.program import Buffer, Gathered, Program
 from ..columns.reindex import Reindexed, Take
 from ..errors import DataError
+from ..h5.beam import one_energy
 from ..runtime.arrays import Array, concatenate, expand, occurrences, starts
 from ..runtime.buffers import scratch
 from .batches import ragged
@@ -258,7 +259,11 @@ def _common(columns: dict[int, Column], name: Name) -> Field:
     crops = first.crops if all(_cut_alike(first, field) for field in fields.values()) else None
     raw = next((field.raw for field in fields.values() if field.raw), None)
     overflows = any(field.overflows for field in fields.values())
-    first = dataclasses.replace(first, has_gaps=any(field.has_gaps for field in fields.values()))
+    first = dataclasses.replace(
+        first,
+        has_gaps=any(field.has_gaps for field in fields.values()),
+        photon_energy=one_energy([field.photon_energy for field in fields.values()]),
+    )
     return dataclasses.replace(
         first, dtype=dtype, framed=framed, coords=coords, crops=crops, raw=raw, overflows=overflows
     )

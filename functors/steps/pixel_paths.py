@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -240,7 +240,8 @@ class Trial:
         """For an image whose pixels depend on several: a filter changes it where a patch is."""
         patch = np.zeros(self._shape, bool)
         sides = (slice(n // 8, n // 8 + max(n // 3, 1)) for n in self._shape[-2:])
-        patch[(..., *sides)] = True
+        box: tuple[Any, ...] = (..., *sides)
+        patch[box] = True
         change = self._change(key, self._shape, ("patch", high), patch, patch, high)
         strong = _strong(change, patch)
         is_near = strong[patch].sum() * (~patch).sum() >= 2 * strong[~patch].sum() * patch.sum()

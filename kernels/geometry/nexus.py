@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 import trainmap as tm
 
+from ...functors.h5.beam import ENERGIES, LENGTHS, beam_datasets, first_dataset, groups_of_class
 from ..pixels import Array
 from .files import MOST_PIXELS, open_hdf5
 from .masks import defects
@@ -24,17 +25,7 @@ from .units import checked_pixel_size, checked_wavelength, wavelength_of
 if TYPE_CHECKING:
     import h5py
 
-# Units are looked up in lower case, and without the s of a plural.
-_LENGTHS = {
-    **dict.fromkeys(["m", "meter", "metre"], 1.0),
-    **dict.fromkeys(["cm", "centimeter", "centimetre"], 1e-2),
-    **dict.fromkeys(["mm", "millimeter", "millimetre"], 1e-3),
-    **dict.fromkeys(["um", "µm", "μm", "micron", "micrometer", "micrometre"], 1e-6),
-    **dict.fromkeys(["nm", "nanometer", "nanometre"], 1e-9),
-    **dict.fromkeys(["a", "å", "angstrom", "angstroem", "ångström"], 1e-10),
-}
 _ANGLES = {"rad": 1.0, "radian": 1.0, "mrad": 1e-3, "deg": math.pi / 180, "degree": math.pi / 180}
-_ENERGIES = {"ev": 1.0, "kev": 1e3}
 _MOST_LINKS = 100  # Of a chain of transformations.
 _DISTANCES = ("distance", "detector_distance")
 
@@ -75,23 +66,6 @@ def _named(item: h5py.HLObject) -> str:
 def _text(value: object) -> str:
     item = next(iter(np.ravel(np.asarray(value))), "")
     return (item.decode(errors="replace") if isinstance(item, bytes) else str(item)).strip()
-
-
-def _groups(parent: h5py.Group, kind: str) -> list[h5py.Group]:
-    """The children of a class, or else the one named like it, such as ``beam`` for NXbeam."""
-    import h5py
-
-    children = {name: item for name, item in parent.items() if isinstance(item, h5py.Group)}
-    found = [item for item in children.values() if _text(item.attrs.get("NX_class")) == kind]
-    return found or [item for name, item in children.items() if name == kind.removeprefix("NX")]
-
-
-def _field(group: h5py.Group, *names: str) -> h5py.Dataset | None:
-    """The first of these datasets that the group has."""
-    import h5py
-
-    found = (group.get(name) for name in names)
-    return next((item for item in found if isinstance(item, h5py.Dataset)), None)
 
 
 def _values(dataset: h5py.Dataset) -> Array:
@@ -148,9 +122,9 @@ def _detector(file: h5py.File, location: str) -> h5py.Group:
         return file[location]
     detectors = [
         detector
-        for entry in _groups(file, "NXentry")
-        for instrument in _groups(entry, "NXinstrument")
-        for detector in _groups(instrument, "NXdetector")
+        for entry in groups_of_class(file, "NXentry")
+        for instrument in groups_of_class(entry, "NXinstrument")
+        for detector in groups_of_class(instrument, "NXdetector")
         if _placed_modules(detector) or "beam_center_x" in detector
     ]
     if not detectors:
@@ -168,16 +142,20 @@ def _detector(file: h5py.File, location: str) -> h5py.Group:
 
 def _placed_modules(detector: h5py.Group) -> list[h5py.Group]:
     return [
-        each for each in _groups(detector, "NXdetector_module") if "fast_pixel_direction" in each
+        each
+        for each in groups_of_class(detector, "NXdetector_module")
+        if "fast_pixel_direction" in each
     ]
 
 
 def _frame_shape(detector: h5py.Group) -> tuple[int, ...] | None:
     """The rows and columns of the detector's frames, if the file tells them."""
-    image = _field(detector, "pixel_mask", "detectorSpecific/pixel_mask", "data")
+    image = first_dataset(detector, "pixel_mask", "detectorSpecific/pixel_mask", "data")
     if image is not None and image.ndim >= 2:
         return tuple(image.shape[-2:])
-    counts = [_field(detector, f"detectorSpecific/{axis}_pixels_in_detector") for axis in "yx"]
+    counts = [
+        first_dataset(detector, f"detectorSpecific/{axis}_pixels_in_detector") for axis in "yx"
+    ]
     return tuple(int(_value(count)) for count in counts) if None not in counts else None
 
 
@@ -185,11 +163,11 @@ def _plain_panel(detector: h5py.Group, shape: tuple[int, ...]) -> Panel:
     """A detector that faces the beam, with x along its columns and y along its rows."""
 
     def required(name: str) -> h5py.Dataset:
-        if (dataset := _field(detector, name)) is None:
+        if (dataset := first_dataset(detector, name)) is None:
             raise tm.DataError(f"{_named(detector)} has no {name}.")
         return dataset
 
-    if _field(detector, "depends_on") is not None:
+    if first_dataset(detector, "depends_on") is not None:
         turn = _placement(detector, _text(detector["depends_on"][()]))[:3, :3]
         if turn[2, 2] < 1 - 1e-9:
             raise tm.DataError(
@@ -199,12 +177,12 @@ def _plain_panel(detector: h5py.Group, shape: tuple[int, ...]) -> Panel:
     sizes, corner = [], []
     for axis in "xy":
         pixel = required(f"{axis}_pixel_size")
-        size = checked_pixel_size(_quantity(pixel, _LENGTHS), _named(pixel))
-        units = dict.fromkeys(["pixel", "px", ""], size) | _LENGTHS
+        size = checked_pixel_size(_quantity(pixel, LENGTHS), _named(pixel))
+        units = dict.fromkeys(["pixel", "px", ""], size) | LENGTHS
         sizes.append(size)
         corner.append(-_quantity(required(f"beam_center_{axis}"), units))
-    distance = _field(detector, *_DISTANCES)
-    corner.append(0.0 if distance is None else _quantity(distance, _LENGTHS))
+    distance = first_dataset(detector, *_DISTANCES)
+    corner.append(0.0 if distance is None else _quantity(distance, LENGTHS))
     fast, slow = np.diag([*sizes, 0])[:2]
     return Panel(detector.name, (), range(shape[0]), range(shape[1]), np.array(corner), slow, fast)
 
@@ -212,13 +190,13 @@ def _plain_panel(detector: h5py.Group, shape: tuple[int, ...]) -> Panel:
 def _module(module: h5py.Group, frame_shape: tuple[int, ...] | None) -> Panel:
     """`frame_shape` is given if this is the only module."""
     names = ("data_origin", "data_size", "slow_pixel_direction", "fast_pixel_direction")
-    fields: list[h5py.Dataset] = [_field(module, name) for name in names]
+    fields: list[h5py.Dataset] = [first_dataset(module, name) for name in names]
     if None in fields:
         raise tm.DataError(f"{_named(module)} has no {names[fields.index(None)]}.")
     start, size = (tuple(map(int, _values(field))) for field in fields[:2])
     if size[::-1] == frame_shape:  # Many master files of EIGERs have the two the wrong way round.
         size = size[::-1]
-    stride = _field(module, "data_stride")
+    stride = first_dataset(module, "data_stride")
     has_gaps = stride is not None and (_values(stride) > 1).any()
     if len(start) != len(size) or len(size) < 2 or math.prod(size[:-2]) != 1 or has_gaps:
         raise tm.DataError(
@@ -229,7 +207,7 @@ def _module(module: h5py.Group, frame_shape: tuple[int, ...] | None) -> Panel:
     steps = []
     for direction in fields[2:]:
         placement = _placement(direction.parent, _text(direction.attrs.get("depends_on", ".")))
-        step = _vector(direction, "vector") * _quantity(direction, _LENGTHS)
+        step = _vector(direction, "vector") * _quantity(direction, LENGTHS)
         checked_pixel_size(float(np.linalg.norm(step)), _named(direction))
         steps.append(placement[:3, :3] @ step)
     corner = (placement @ (*_offset(direction), 1))[:3]  # That of the fast direction, the last.
@@ -241,7 +219,7 @@ def _offset(axis: h5py.Dataset) -> Array:
     if "offset" not in axis.attrs or not _vector(axis, "offset").any():
         return np.zeros(3)
     attribute = "offset_units" if "offset_units" in axis.attrs else "units"
-    return _vector(axis, "offset") * _factor(axis, _LENGTHS, attribute)
+    return _vector(axis, "offset") * _factor(axis, LENGTHS, attribute)
 
 
 def _placement(group: h5py.Group, name: str) -> Array:
@@ -251,7 +229,7 @@ def _placement(group: h5py.Group, name: str) -> Array:
         if name in (".", ""):
             return matrix
         # Some programs leave out the first slash of an absolute path.
-        if (axis := _field(group, name, f"/{name}")) is None:
+        if (axis := first_dataset(group, name, f"/{name}")) is None:
             raise tm.DataError(f"{_named(group)} depends on {name}, which the file lacks.")
         matrix = _transformation(axis) @ matrix
         group, name = axis.parent, _text(axis.attrs.get("depends_on", "."))
@@ -264,7 +242,7 @@ def _transformation(axis: h5py.Dataset) -> Array:
     kind = _text(axis.attrs.get("transformation_type", ""))
     vector = _vector(axis, "vector")
     if kind == "translation":
-        matrix[:3, 3] += vector * _quantity(axis, _LENGTHS)
+        matrix[:3, 3] += vector * _quantity(axis, LENGTHS)
     elif kind != "rotation":
         raise tm.DataError(f"{_named(axis)} needs the transformation_type translation or rotation.")
     elif angle := _quantity(axis, _ANGLES):
@@ -276,7 +254,7 @@ def _transformation(axis: h5py.Dataset) -> Array:
 
 
 def _bad_pixels(detector: h5py.Group, shape: tuple[int, ...]) -> Array:
-    mask = _field(detector, "pixel_mask", "detectorSpecific/pixel_mask")
+    mask = first_dataset(detector, "pixel_mask", "detectorSpecific/pixel_mask")
     if mask is None or mask.ndim < 2:
         return np.zeros(shape, bool)
     while mask.ndim > len(shape) and len(mask) == 1:
@@ -293,9 +271,9 @@ def _bad_pixels(detector: h5py.Group, shape: tuple[int, ...]) -> Array:
 def _flagged(detector: h5py.Group) -> tuple[Interval, ...]:
     """NeXus calls the values beyond a detector's saturation and underload invalid."""
     flagged = []
-    if (highest := _field(detector, "saturation_value")) is not None and _value(highest) > 0:
+    if (highest := first_dataset(detector, "saturation_value")) is not None and _value(highest) > 0:
         flagged.append(above(_value(highest)))
-    if (lowest := _field(detector, "underload_value")) is not None:
+    if (lowest := first_dataset(detector, "underload_value")) is not None:
         flagged.append(below(_value(lowest)))
     return tuple(flagged)
 
@@ -303,22 +281,11 @@ def _flagged(detector: h5py.Group) -> tuple[Interval, ...]:
 # The beam.
 
 
-def _beam_fields(detector: h5py.Group) -> Iterator[h5py.Dataset | None]:
-    """The places where files keep a wavelength or an energy, with the most usual first."""
-    instrument = detector.parent
-    for parent in (instrument, *_groups(instrument.parent, "NXsample")):
-        for beam in _groups(parent, "NXbeam"):
-            yield _field(beam, "incident_wavelength", "incident_energy")
-    for monochromator in _groups(instrument, "NXmonochromator"):
-        yield _field(monochromator, "wavelength", "energy")
-    yield _field(detector, "detectorSpecific/photon_energy")
-
-
 def _wavelength(detector: h5py.Group) -> float | None:
-    for field in _beam_fields(detector):
+    for field in beam_datasets(detector.parent, [detector]):
         if field is None or not _value(field):
             continue
         if field.name.endswith("energy"):
-            return wavelength_of(_quantity(field, _ENERGIES), _named(field))
-        return checked_wavelength(_quantity(field, _LENGTHS), _named(field))
+            return wavelength_of(_quantity(field, ENERGIES), _named(field))
+        return checked_wavelength(_quantity(field, LENGTHS), _named(field))
     return None

@@ -6,8 +6,7 @@ import math
 
 import trainmap as tm
 
-EV_METRES = 1.2398419843320026e-6
-"""A photon's energy in eV times its wavelength in metres."""
+from ...functors.h5.beam import EV_METRES
 
 _ELECTRON_EV = 510_998.95
 

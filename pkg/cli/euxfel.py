@@ -16,6 +16,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.errors import near_matches
+from ..functors.h5.beam import energy_of_wavelengths
 from ..functors.sources.euxfel.checks import damaged_files, repeated_train
 from ..functors.sources.euxfel.models import number_in_name
 from ..functors.sources.euxfel.passed_over import own_list_of_files
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from extra_data.components import MultimodDetectorBase
 
 MOTOR_KEY = "actualPosition"
+ENERGY_OF_FRAME = "data.energyPerFrame"
+_WAVELENGTH_KEY = "pulseEnergy.wavelengthUsed"  # An XGM's, in nm.
 _MODULE_FILE = re.compile(r"-(?:AGIPD|DSSC|JNGFR|LPD)(\d\d)-S\d+\.h5$")
 
 # EXtra-data takes about a second to start its processes.
@@ -245,6 +248,22 @@ class Run:
             raise tm.DataError(f"Every file of {found[0]} is damaged.")
         with own_list_of_files():
             return tm.trains(self.data[found[0], key])
+
+    def lit_frames(self, wanted: str) -> tm.Functor | None:
+        """The facility's match of frames to pulses, if ``--i0`` names that source."""
+        having = self._having("data.nPulsePerFrame", self.data.instrument_sources)
+        found = _matching(wanted, having) if "litfrm" in wanted.lower() else []
+        if not found:
+            return None
+        self.key(f"{wanted},{ENERGY_OF_FRAME}", "--i0", found)  # This checks it, and notes it.
+        with own_list_of_files():
+            return tm.trains(self.data[found[0]])
+
+    def photon_energy(self) -> float | None:
+        """In keV, if the run's XGMs were all set to one throughout the run."""
+        xgms = self._having(_WAVELENGTH_KEY, self.data.control_sources)
+        readings = [self.data[xgm, _WAVELENGTH_KEY].ndarray().ravel() for xgm in xgms]
+        return energy_of_wavelengths(np.concatenate([[], *readings]) * 1e-9)
 
     def only(self, what: str, flag: str, candidates: list[str]) -> tm.Functor:
         """The usual key of the one candidate."""

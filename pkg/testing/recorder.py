@@ -253,6 +253,8 @@ class Recorder:
         file.put(f"{path}/memoryCell", np.tile(truth.cell_ids.astype(np.uint8), (trains, 1)))
         shape = (trains, cells, *camera.shape)
         images = self._images(file, path, "adc", shape, with_gain=self.kind != "photons")
+        if not self.raw:  # Without units, they would be taken for keV as the facility's are.
+            file.file[f"{path}/adc"].attrs["unitSymbol"] = "photons"
         for train in index[there].tolist() if images else ():
             values, mask, stages = map(
                 np.stack, zip(*self._masked_frames(train, camera), strict=True)

@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+from command_line import cli  # noqa: F401
 from extra_data import RunDirectory
 from extra_data.components import AGIPD1M, JUNGFRAU
 
@@ -52,6 +53,62 @@ def test_raw_frames_are_refused_however_they_were_opened(tmp_path, detector):
                 use(frames)
     own_correction = source.apply_frames(lambda rows: rows // 1000)
     assert own_correction.apply_frames(kernels.Photons()).fields["data"].units == "photons"
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "units", "is_known"),
+    [
+        ("entry/instrument/beam/incident_wavelength", 12.39842 / 9.5, "angstrom", True),
+        ("entry/instrument/monochromator/energy", [9.5, 9.51, 0], "keV", True),
+        ("entry/instrument/detector/detectorSpecific/photon_energy", 9500, "eV", True),
+        ("entry/instrument_1/source_1/energy", 9500 * 1.602177e-19, None, True),
+        ("entry/instrument_1/source_1/energy", 9500, None, False),
+        ("entry/instrument/monochromator/energy", [7, 8, 9.5], "keV", False),
+    ],
+)
+def test_the_photon_energy_of_a_file_converts_its_frames(tmp_path, place, value, units, is_known):
+    photons = np.arange(12.0).reshape(3, 2, 2)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["entry/data/data"], file["entry/data/counts"] = photons * 9.5, photons
+        file["entry/data/data"].attrs["units"] = "keV"
+        file[place] = value
+        file[place].attrs.update({"units": units} if units else {})
+    counts = tm.hdf5(tmp_path / "a.h5", "entry/data/counts").apply_frames(kernels.Photons())
+    np.testing.assert_array_equal(collect(counts), photons)
+    source = tm.hdf5(tmp_path / "a.h5", "entry/data/data")
+    if not is_known:
+        with pytest.raises(tm.DataError, match="photon_energy="):
+            source.apply_frames(kernels.Photons())
+        return
+    changed = tm.concat([source[:1], source[1:]]).roi(np.s_[[0, 1], :]).cache()
+    np.testing.assert_array_equal(collect(changed.apply_frames(kernels.Photons())), photons)
+    own = source.apply_frames(kernels.Photons(photon_energy=4.75))
+    np.testing.assert_array_equal(collect(own), 2 * photons)
+
+
+def test_a_corrected_jungfrau_without_units_is_in_kev(tmp_path, cli):  # noqa: F811
+    truth = tm.testing.write_run(tmp_path / "r", "jungfrau", frames=1, **SMALL)
+    [path] = (tmp_path / "r").glob("*JNG*.h5")
+    with h5py.File(path, "r+") as file:
+        group = file[f"INSTRUMENT/{truth.sources[0]}/data"]
+        group["adc"][...], group["mask"][...] = 1, 0
+        group["adc"][..., 0, 0] = 9.5
+        del group["adc"].attrs["unitSymbol"]
+        name = group["adc"].name
+    source = tm.trains(JUNGFRAU(run_of(truth)))
+    for frames in (source, source.apply_frames(kernels.Mask()), tm.hdf5(path, name)):
+        with pytest.raises(tm.DataError, match="are in keV"):
+            frames.apply_frames(kernels.Photons()).fields  # noqa: B018
+    converted = source.apply_frames(lambda rows: rows / 9.5).apply_frames(kernels.Photons())
+    assert collect(converted, "data").sum() == 4
+
+    cli("hits", "r", "--backend", "serial", ok=False).refused(1, "--energy")
+    with h5py.File(next((tmp_path / "r").glob("*DA*.h5")), "r+") as file:
+        motor = truth.motor[0]
+        file.copy(f"CONTROL/{motor}/actualPosition", f"CONTROL/{motor}/pulseEnergy/wavelengthUsed")
+        file[f"CONTROL/{motor}/pulseEnergy/wavelengthUsed/value"][...] = 1.239842 / 9.5
+    cli("hits", "r", "--backend", "serial", "-o", "hits.h5")
+    assert tm.load("hits.h5")["hits"]["lit"].values.tolist() == [1] * 4
 
 
 @pytest.mark.parametrize(("units", "photon"), [("keV", 9.5), ("eV", 9500), ("ADU", 60)])

@@ -20,15 +20,15 @@ from ...steps.frames import keep_rows, pulses
 from .cells import Cells
 from .extra_types import Component, ComponentKey
 from .file_index import MOST_FRAMES_IN_TRAIN
-from .frame_labels import AgreedLabels, GainStage, LabelKey
-from .models import frames_key, model_of_component, raw_model
+from .frame_labels import EMPTY_SLOT, AgreedLabels, GainStage, LabelKey
+from .models import frames_key, model_of_component, raw_model, usual_units
 from .modules import ABSENT_BITS, Absence, MaskedOut, Modules
 from .run_index import Key
 
 IMAGE_EXTRAS = {name: f"image.{name}" for name in ("cellId", "pulseId", "mask", "gain")}
 _JUNGFRAU_EXTRAS = {"cellId": "data.memoryCell", "mask": "data.mask", "gain": "data.gain"}
 _AXES = {2: ("slow_scan", "fast_scan"), 3: ("data_gain", "slow_scan", "fast_scan")}
-_EMPTY_SLOT = 255  # JUNGFRAU's receiver clears its cell IDs to this before each train.
+
 _ALL_PULSES = slice(0, 2700, 1)
 
 
@@ -229,6 +229,7 @@ class _ModuleKeys:
             dims=("module", *_AXES.get(len(one.shape), one.axes)),
             detector=model,
             raw=raw_model(model, one.dtype),
+            usual_units=usual_units(model, one.dtype),
             module_sources=self.detector.sources,
         )
         return Modules(field, self.counts, parts, blank)
@@ -246,7 +247,7 @@ class _ModuleKeys:
                     cells = part.read(Selection(np.arange(len(self.counts)))).array
             except DataError:  # Left to the train that it belongs to, which the caller may skip.
                 continue
-            filled[part.counts[index] > 0, place] = cells.reshape(-1) != _EMPTY_SLOT
+            filled[part.counts[index] > 0, place] = cells.reshape(-1) != EMPTY_SLOT
         return None if filled.all() else array_column(filled, self.counts)
 
     def _check_alike(self, key: str) -> None:

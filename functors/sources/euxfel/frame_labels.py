@@ -14,6 +14,8 @@ from ...errors import DataError
 from ...runtime.arrays import Array, expand
 from ...runtime.workspace import workspace
 
+EMPTY_SLOT = 255  # JUNGFRAU's receiver clears its cell IDs to this before each train.
+
 
 @dataclasses.dataclass(frozen=True)
 class LabelKey:
@@ -101,10 +103,14 @@ class AgreedLabels(Column):
         return Values(self._first_of(index, row), counts), index
 
     def _first_of(self, index: Array, row: Array) -> Array:
-        """The IDs of these frames, from the first module that has each train."""
+        """The IDs of these frames, from the first module that has each."""
         out = np.empty((len(row), *self.field.shape), self.field.dtype)
-        for part in self.inputs:
+        if self.about.has_empty_slots:  # A module's slot may be empty where another's is not.
+            out.fill(EMPTY_SLOT)
+        for part in self.parts if self.about.has_empty_slots else self.inputs:
             has = part.counts[index] > 0
+            if self.about.has_empty_slots:
+                has &= out == EMPTY_SLOT
             out[has] = _read_rows(part, index[has], row[has])
         return out
 
@@ -121,7 +127,10 @@ class AgreedLabels(Column):
         for number, part in zip(self.about.modules, self.parts, strict=True):
             has = (part.counts[index] > 0).nonzero()[0]
             found = _read_rows(part, index[has], row[has])
-            if len(differing := np.nonzero(found != expected[has])[0]):
+            differs = found != expected[has]
+            if self.about.has_empty_slots:
+                differs &= found != EMPTY_SLOT
+            if len(differing := differs.nonzero()[0]):
                 at = has[differing[0]]
                 first = next(n for n, one in enumerate(self.parts) if one.counts[index[at]])
                 raise DataError(

@@ -50,10 +50,23 @@ def raw_model(model: str | None, dtype: np.dtype[Any]) -> str | None:
     return model.removesuffix("-parallel")
 
 
-def raw_model_of_path(path: str, dtype: np.dtype[Any]) -> str | None:
-    """`Field.raw` for a dataset of a run's file, or for an array that EXtra-data has named."""
+def usual_units(model: str | None, dtype: np.dtype[Any]) -> str | None:
+    """`Field.usual_units` for a detector's frames."""
+    return "keV" if model == "jungfrau" and dtype.kind == "f" else None
+
+
+def _model_of_path(path: str) -> str | None:
+    """For a dataset of a run's file, or for an array that EXtra-data has named."""
     found = re.search(r"([^/]+/[^/]+/[^/]+)[/.](image|data)[/.](\w+)$", path)
-    return found and raw_model(model_of_key(found[1], f"{found[2]}.{found[3]}"), dtype)
+    return found and model_of_key(found[1], f"{found[2]}.{found[3]}")
+
+
+def usual_units_of_path(path: str, dtype: np.dtype[Any]) -> str | None:
+    return usual_units(_model_of_path(path), dtype)
+
+
+def raw_model_of_path(path: str, dtype: np.dtype[Any]) -> str | None:
+    return raw_model(_model_of_path(path), dtype)
 
 
 def raw_model_of_dataset(dataset: h5py.Dataset) -> str | None:

@@ -21,7 +21,7 @@ from ...runtime.fork import forked_map
 from ...runtime.versions import Learnt, digest
 from .contested import ContestedStack
 from .file_index import FileIndex, KeyHeader, dataset_name, read_headers, read_index
-from .models import model_of_key, raw_model
+from .models import model_of_key, raw_model, usual_units
 from .passed_over import aggregator_of, sequences
 
 # Planning allocates for each row, so an index that claims more in one file is checked first.
@@ -350,5 +350,13 @@ def _column(rows: _Rows, key: str, header: KeyHeader) -> Stored:
     stack.compressed = header.packed is not None
     detector = model_of_key(rows.request.source, key)
     raw = raw_model(detector, header.dtype)
-    field = Field(shape, header.dtype, rows.framed, units=header.units, detector=detector, raw=raw)
+    field = Field(
+        shape,
+        header.dtype,
+        rows.framed,
+        units=header.units,
+        detector=detector,
+        raw=raw,
+        usual_units=usual_units(detector, header.dtype),
+    )
     return Stored(stack, field, rows.first, rows.counts)

@@ -15,9 +15,10 @@ import numpy as np
 
 from ...columns.ids import as_ids
 from ...errors import DataError
+from ...h5.beam import ENERGIES, stated_energy
 from ...h5.dataset import NamedDataset
 from ...h5.files import stamp_of
-from ...h5.names import text
+from ...h5.names import find_dataset, text
 from ...h5.pixel_mask import StoredMasks, stored_masks
 from ...h5.stack import Stack
 from ...runtime.arrays import Array
@@ -40,14 +41,28 @@ def units_of(dataset: h5py.Dataset) -> str | None:
     return text(attributes.get("units")) or text(attributes.get("unit"))
 
 
+def photon_energy_of(file: h5py.File, name: str, dataset: h5py.Dataset) -> float | None:
+    """In keV. It is looked for only where it can turn the values into photons."""
+    is_energy = (units_of(dataset) or "").strip().lower() in ENERGIES
+    return stated_energy(file, name) if is_energy else None
+
+
 def packing_of_dataset(dataset: h5py.Dataset) -> Packing:
     return packing_of(dataset.attrs, dataset.dtype)
 
 
-def _meaning(part: NamedDataset) -> tuple[str | None, str]:
+def _meaning(part: NamedDataset) -> tuple[object, ...]:
     """What a dataset's attributes now say of its values."""
-    with part.anew().inspect() as (dataset, _):
-        return units_of(dataset), repr(packing_of_dataset(dataset))
+    with part.anew().open() as (file, _):
+        return _meaning_in(file, part.name, find_dataset(file, part.name))
+
+
+def _meaning_in(file: h5py.File, name: str, dataset: h5py.Dataset) -> tuple[object, ...]:
+    return (
+        units_of(dataset),
+        repr(packing_of_dataset(dataset)),
+        photon_energy_of(file, name, dataset),
+    )
 
 
 def _masks_now(part: NamedDataset, names: list[str], bits: int | None) -> object:
@@ -75,7 +90,7 @@ def _stamp(file: h5py.File) -> Stamp:
 def learn_meaning(part: NamedDataset, file: h5py.File, dataset: h5py.Dataset) -> None:
     """Have a part insist on the units and the scale that it has now."""
     ask = functools.partial(_meaning, part.anew())
-    answer = units_of(dataset), repr(packing_of_dataset(dataset))
+    answer = _meaning_in(file, part.name, dataset)
     what = f"units or scale of {part.name}"
     for holder in {file, dataset.file}:  # The latter may lie behind a link.
         path = os.path.abspath(holder.filename)

@@ -16,6 +16,7 @@ from ...columns.masks import (
 )
 from ...columns.stored import Store, Stored
 from ...errors import DataError
+from ...h5.beam import one_energy
 from ...h5.dataset import NamedDataset
 from ...h5.files import opened
 from ...h5.live import LivePart
@@ -23,7 +24,7 @@ from ...h5.names import LIBRARY_ERRORS, find_dataset, stacked_names
 from ...h5.pixel_mask import StoredMasks, common_masks, stored_masks
 from ...h5.stack import Stack
 from ...runtime.arrays import Array
-from ..euxfel.models import raw_model_of_dataset
+from ..euxfel.models import raw_model_of_dataset, usual_units_of_path
 from ..grids import by_point, grid_of
 from ..limits import check_shapes
 from ..packed import Packing, Unpacked, unpacks
@@ -31,6 +32,7 @@ from .learnt import (
     learn_masks,
     learn_meaning,
     packing_of_dataset,
+    photon_energy_of,
     units_of,
 )
 
@@ -56,11 +58,14 @@ class Series:
     mask_rows: Mapping[str, Stack]  # The datasets of the `masks` that have a row for each frame.
     raw: str | None
     grid: tuple[int, ...]  # The points of a scan in each row.
+    photon_energy: float | None
+    usual_units: str | None
 
     @classmethod
     def of(cls, paths: list[str], name: str | None, bits: int | None) -> Series:
         parts, units, packings, indirect = [], {}, [], False
         masks: dict[str, StoredMasks] = {}
+        energies = []
         for path in paths:
             with opened(path, keep=True) as file:
                 try:
@@ -73,6 +78,7 @@ class Series:
                         learn_meaning(part, file, dataset)
                         indirect |= dataset.is_virtual or dataset.file.filename != file.filename
                     raw, grid = raw_model_of_dataset(dataset), grid_of(file, part.name)
+                    energies.append(photon_energy_of(file, part.name, dataset))
                     masks[path] = stored_masks(file, [part.name for part in parts[-1]], bits)
                     learn_masks(parts[-1], file, masks[path], bits)
                 except DataError:
@@ -89,7 +95,17 @@ class Series:
         for dataset_name in common.datasets:
             mask_rows[dataset_name] = Stack([NamedDataset(path, dataset_name) for path in paths])
         return cls(
-            stack, parts, next(iter(units), None), packings, indirect, common, mask_rows, raw, grid
+            stack,
+            parts,
+            next(iter(units), None),
+            packings,
+            indirect,
+            common,
+            mask_rows,
+            raw,
+            grid,
+            one_energy(energies),
+            usual_units_of_path(parts[0][0].name, stack.dtype),
         )
 
     @classmethod
@@ -111,6 +127,8 @@ class Series:
             {name: Stack([LivePart(find_dataset(file, name))]) for name in masks.datasets},
             raw_model_of_dataset(dataset),
             grid_of(file, dataset.name) if dataset.name else (),
+            photon_energy_of(file, dataset.name or "", dataset),
+            usual_units_of_path(dataset.name or "", dataset.dtype),
         )
 
     def mask_of(self, frames: Stored, grid: tuple[int, ...]) -> Column | None:

@@ -267,6 +267,8 @@ def _bundle(
             valid_range=series.masks.valid_range if store is series.stack else None,
             mask_bits=series.masks.mask_bits,
             raw=series.raw,
+            usual_units=series.usual_units,
+            photon_energy=series.photon_energy,
         )
         own = ones if own is None else own
         frames = Stored(store, field, starts(own), own)

@@ -15,7 +15,7 @@ from ..display import Answer, counted
 from ..errors import UsageError
 from ..flags import flag, spelt, switch
 from ..reduction import CommandWork, Following
-from ..shared_flags import Placing
+from ..shared_flags import Auxiliary, Placing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +34,7 @@ class _InPhotons(float):
 
 
 @dataclasses.dataclass(frozen=True)
-class Hits(Placing, Following):
+class Hits(Placing, Auxiliary, Following):
     """Count lit pixels or Bragg peaks, and find the hits."""
 
     heading = "analysis"
@@ -85,6 +85,16 @@ class Hits(Placing, Following):
         elif self.cxi is not None and self.roi is not None:
             raise UsageError("--cxi lists the peaks of whole frames. Use --mask in place of --roi.")
 
+    def _energy_of_xgms(self, frames: tm.Field, inputs: Sequence[Input]) -> float | None:
+        """The runs' photon energy in keV, if it is needed for the default threshold."""
+        from ...functors.h5.beam import ENERGIES, one_energy
+
+        units = (frames.units or frames.usual_units or "").lower()
+        if units not in ENERGIES or not isinstance(self.threshold, _InPhotons):
+            return None
+        runs = [found.aux.run if found.kind == "run" else None for found in inputs]
+        return one_energy([run and run.photon_energy() for run in runs])
+
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
         from ...kernels.analyses.crystals import crystals_analysis
         from ...kernels.analyses.hits import USUAL_THRESHOLD, hits_analysis, in_units_of
@@ -104,7 +114,8 @@ class Hits(Placing, Following):
             analysis = crystals_analysis(peaks, described(frames), self.min_peaks or _MIN_PEAKS, by)
         else:
             given = USUAL_THRESHOLD if isinstance(self.threshold, _InPhotons) else self.threshold
-            threshold = in_units_of(described(frames), given, self.energy)
+            energy = self.energy or self._energy_of_xgms(described(frames), inputs)
+            threshold = in_units_of(described(frames), given, energy)
             lit = tm.kernels.LitPixels(threshold, scaled=True, mask_bits=0)
             also = {"image": tm.Sum()}
             analysis = hits_analysis(frames, lit, self.sigmas, self.window, by=by, also=also)

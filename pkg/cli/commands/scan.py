@@ -32,7 +32,7 @@ class Scan(Integrating, Auxiliary, Following):
         "r0042 --geometry agipd.geom --npt 200 --normalise 12:18 --outliers 5 --plot",
     )
 
-    i0: str | None = flag("NAME", "a SOURCE,KEY or dataset (default: the only XGM)")
+    i0: str | None = flag("NAME", "a SOURCE,KEY, a dataset, or LITFRM (default: the only XGM)")
     motor: str | None = flag("NAME", "a SOURCE,KEY or dataset (default: the one that moves)")
     pattern: list[str | None] = flag(
         "LABELS",
@@ -87,7 +87,13 @@ class Scan(Integrating, Auxiliary, Following):
         beside = for_each(inputs, lambda found: self._i0_and_delay(found.aux))
         used = self._chosen_keys(inputs)
         slow: dict[str, tm.Functor | str]
-        if len(inputs) == 1:
+        if "match" in beside[0]:
+            matched = [
+                _matched(each, **others) for each, others in zip(frames, beside, strict=True)
+            ]
+            source = selection.end_to_end(inputs, matched)
+            slow, field = {"i0": "i0", "delay": "delay"}, "det"
+        elif len(inputs) == 1:
             source, slow, field = frames[0], dict(beside[0]), None
         else:  # Each run is joined on its own, since train IDs may recur in another.
             runs = zip(frames, beside, strict=True)
@@ -130,7 +136,12 @@ class Scan(Integrating, Auxiliary, Following):
             )
         xgms, motors = (slow.run.xgms, slow.run.motors) if slow.kind == "run" else ([], [])
         found = {}
-        if self.i0:
+        match = slow.run.lit_frames(self.i0) if self.i0 and slow.kind == "run" else None
+        if match is not None:
+            if self.slots is not None or "dark" in self.pattern:
+                raise UsageError("LITFRM tells each frame's pulse. Leave out --slots, and 'dark'.")
+            found["match"] = match
+        elif self.i0:
             found["i0"] = slow.beside(self.i0, "--i0", xgms)
         elif self.normalise is None:
             found["i0"] = slow.run.only("XGM", "--i0", xgms)
@@ -152,6 +163,18 @@ class Scan(Integrating, Auxiliary, Following):
                 raise UsageError(f"Choose one --{name} for all runs: {', '.join(keys.values())}.")
             (used[name],) = keys
         return used
+
+
+def _matched(frames: tm.Functor, match: tm.Functor, delay: tm.Functor) -> tm.Functor:
+    """The frames, each with the energy that the facility has found for it as ``i0``."""
+    from ..euxfel import ENERGY_OF_FRAME
+
+    joined = tm.trains({"det": frames, "match": match}, on="pulseId")
+    joined = joined.select("det", f"match.{ENERGY_OF_FRAME}")
+    both = tm.trains({"both": joined, "delay": delay})
+    return both.rename(
+        {f"both.{joined.resolve('det')}": "det", f"both.match.{ENERGY_OF_FRAME}": "i0"}
+    )
 
 
 def _integration_defaults() -> dict[str, object]:

@@ -44,7 +44,8 @@ declare(
     "Field",
     "coords dims dtype framed modules shape units",
     added="detector",
-    derived="bad_pixels padding beamlines crops valid_range mask_bits stored_dtype has_gaps",
+    derived="bad_pixels padding beamlines crops valid_range mask_bits stored_dtype has_gaps "
+    "usual_units photon_energy",
 )
 declare(frames.Places, "Places", "frames")
 declare(frames._real_places, "_real_places")

@@ -40,7 +40,7 @@ def _with_stored_mask(call: frame_call.FrameCall) -> frame_call.FrameCall:
     then.keywords = call.keywords | {"mask": name}
     columns = call.named | {call.main: values.inputs[0], name: values.mask}
     then.named = {key: columns[key] for key in (*call.names, *then.keywords.values()) if key}
-    then.inputs = tuple(then.named.values())
+    then.inputs, then.field = tuple(then.named.values()), values.inputs[0].field
     return then
 
 

@@ -133,6 +133,20 @@ def test_jungfraus_empty_slots_are_no_frames(tmp_path):
     assert np.isnan(photons[~filled]).all() and not np.isnan(photons[filled]).any()
 
 
+def test_a_slot_that_is_empty_in_one_module_is_masked_there(tmp_path):
+    sizes = {"module_shape": (8, 4), "trains": 3, "modules": 2, "frames": 4}
+    truth = tm.testing.write_run(tmp_path, "jungfrau", "raw", **sizes)
+    for place, path in enumerate(sorted(tmp_path.glob("*JNG*.h5"))):
+        with h5py.File(path, "r+") as file:
+            group = file[f"INSTRUMENT/{truth.sources[place]}/data"]
+            group["memoryCell"][place, 3:], group["adc"][place, 3:] = 255, 0
+    source = tm.trains(JUNGFRAU(RunDirectory(tmp_path, parallelize=False), raw=True))
+    assert rows_of(source, "cellId").tolist() == truth.cell_ids.tolist() * 3
+    constants = kernels.Constants(truth.offset, gain=truth.gain, cells=truth.cell_ids)
+    absent = np.isnan(rows_of(source.apply_frames(kernels.Correct(constants)))).all(axis=(2, 3))
+    assert np.argwhere(absent).tolist() == [[3, 0], [7, 1]]
+
+
 def test_each_source_of_a_concat_keeps_its_own_mask(tmp_path):
     besides = [{"pixel_mask": FIXED}, {}, {"pixel_mask": MOVING}, {"saturation_value": 70}]
     paths = [nexus(tmp_path / f"{at}.h5", beside) for at, beside in enumerate(besides)]
@@ -216,11 +230,30 @@ def test_compressed_masks_that_repeat_are_read_as_stored(tmp_path):
     np.testing.assert_array_equal(rows_of(tm.hdf5(tmp_path / "a.h5", "masks")), masks)
 
 
-def test_a_choice_that_leaves_no_frame_is_refused():
+def test_a_selection_that_leaves_nothing_is_refused():
     source = tm.trains(FRAMES, rows_per_train=3)
-    with pytest.raises(tm.DataError, match="leaves no frame"):
-        reduced(tm.Sum(), source.frames(np.s_[8:12]).roi(0))
-    assert np.isnan(reduced(tm.MeanStd(), source.frames([False] * 3))["mean"]).all()
+    for chosen in (source.frames(np.s_[8:12]).roi(0), source.frames([False] * 3)):
+        with pytest.raises(tm.DataError, match="leaves no frame"):
+            reduced(tm.MeanStd(), chosen)
+    flagged = tm.trains({"data": FRAMES, "hit": np.zeros(3, bool), "group": [0, 1, 1]})
+    for chosen in (flagged[5:9], flagged.by_id(np.s_[7:9]), flagged.where("hit", True)):
+        with pytest.raises(tm.DataError, match="leaves no train"):
+            reduced(tm.Sum(), chosen.apply_frames(np.negative))
+        assert not len(rows_of(chosen))
+    with pytest.raises(tm.DataError, match="where='hit' is true for no row"):
+        reduced(tm.MeanStd(where="hit"), flagged)
+    assert not reduced(tm.Count(where="hit"), flagged)["count"].any()
+    by_group = reduced(tm.MeanStd(by=tm.Bins("group", [0, 1, 2, 3])), flagged)["mean"]
+    assert np.isnan(by_group).all(["dim_0", "dim_1"]).values.tolist() == [False, False, True]
+
+    computed = flagged.apply_frames(lambda rows: {"lit": rows.max(axis=(1, 2)) > 99})
+    dropped = flagged.filter(lambda index, train_id, data: False)
+    for chosen, where in ((computed, "lit"), (dropped, None)):
+        with pytest.raises(tm.DataError, match="leave no value"):
+            reduced(tm.Sum(where=where), chosen)
+        assert np.isnan(reduced(tm.MeanStd(where=where), chosen)["mean"]).all()
+    both = tm.reduce({"hits": tm.Sum(where="lit"), "all": tm.Sum()}, computed, backend="serial")
+    assert not both["hits"]["count"].any() and both["all"]["count"].all()
 
 
 def test_check_step_tells_what_becomes_of_the_mask():

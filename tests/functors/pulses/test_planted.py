@@ -4,6 +4,7 @@ import extra_data
 import h5py
 import numpy as np
 import pytest
+from command_line import cli  # noqa: F401
 from extra_data.components import AGIPD1M, JUNGFRAU
 
 import trainmap as tm
@@ -170,6 +171,21 @@ def test_ids_with_an_offset_are_refused_unless_litfrm_matches_them(offset):
     for i0 in (machine, offset.xgm, offset.own_key):
         joined = tm.trains({"det": offset.det, "i0": i0, "lit": offset.lit}, on="pulseId")
         np.testing.assert_equal(collect(joined, "i0")["value"].values, truth.i0[truth.kept])
+
+
+def test_the_command_scan_takes_i0_from_litfrm(planted, cli):  # noqa: F811
+    truth = planted.truth
+    flags = "--i0 LITFRM --pattern none --bins=-1000:1000:1 --mask-bits 0 --backend serial"
+    cli("scan", truth.folder, *flags.split(), "-o", "a.h5")
+    means = (
+        collect(tm.trains(planted.det, mask_bits=0), "data")["value"]
+        .mean(["module", "slow_scan", "fast_scan"])
+        .values
+    )
+    i0 = truth.i0[truth.kept]
+    found = tm.load("a.h5")["scan"]
+    assert found["signal_count"].item() == (i0 > 0).sum()
+    np.testing.assert_allclose(found["signal"], means[i0 > 0].sum() / i0[i0 > 0].sum(), rtol=1e-6)
 
 
 def test_litfrm_does_not_take_our_places_for_the_slots_of_both_beamlines(planted):
