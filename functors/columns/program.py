@@ -36,15 +36,19 @@ class Buffer:
         The rows of all the blocks, if they were looked up beforehand.
     destination
         An array for all the rows, if they are to be kept. `memory` then gives a part of it.
+    read_module
+        Reads just one module of a block, if the rows are those of several stored modules.
+    is_taken_by_module
+        Set by a reader that calls `read_module` itself. If it is the only one, no `rows` are made.
     """
-
-    __slots__ = ("_memory", "_unused", "all_rows", "destination", "is_private", "rows")
 
     def __init__(self) -> None:
         self.rows: Any = None
         self.is_private = False
         self.all_rows: Array | None = None
         self.destination: Array | None = None
+        self.read_module: Callable[[slice, int], Array] | None = None
+        self.is_taken_by_module = False
         self._memory: Array = _NO_MEMORY
         self._unused = 0  # The references to that memory while nothing views it.
 

@@ -153,13 +153,26 @@ def emit_read(
     fills = [part.store.filler(rows, part._box) for part, rows in parts if field.size]
     boxes = (-1, len(parts), *map(len, parts[0][0]._box)) if field.size else ()
 
+    one_part = Buffer()
+
     def read(block: slice) -> None:
+        if buffer.is_taken_by_module and buffer.is_private:
+            return
         start = time.perf_counter()
         buffer.rows = buffer.memory(block, shape, dtype)
         for place, fill in enumerate(fills):
             fill(block, buffer.rows.reshape(boxes)[:, place])
         clock.reading += time.perf_counter() - start
 
+    def read_module(block: slice, place: int) -> Array:
+        start = time.perf_counter()
+        rows = one_part.memory(block, boxes[2:], dtype)
+        fills[place](block, rows)
+        clock.reading += time.perf_counter() - start
+        return rows
+
+    if len(fills) > 1:
+        buffer.read_module = read_module
     program.add(read)
     return buffer
 

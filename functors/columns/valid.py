@@ -7,9 +7,8 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ..runtime.arrays import Array, is_masked
+from ..runtime.arrays import Array, is_loop_ready, is_masked
 from ..runtime.buffers import scratch
 from ..runtime.jit import jit
 from .align import beside, buffer_beside
@@ -124,14 +123,14 @@ class ValidValues(RowByRow):
         elif self.mask is not None:
             mask = buffer_beside(program, selection, self.mask, self.ids, self.names)
         result = program.buffer(private=True)
-        has_one_reason = fixed is None and self.field.valid_range is None
+        has_one_reason = fixed is None and self.field.valid_range is None and self.field.size > 0
         unsigned, filler = _bits_of_filler(self.field.dtype)
 
         def leave_out(block: slice) -> None:
             rows, words = values.rows, None if mask is None else mask.rows
             is_own = has_one_reason and mask is not None and mask.is_private and values.is_private
             if not (
-                is_own and _is_flat_like(rows, self.field.dtype) and _is_flat_like(words, bool)
+                is_own and is_loop_ready(rows, self.field.dtype) and is_loop_ready(words, bool)
             ):
                 result.rows = self._without_bad(rows, words, fixed, private=values.is_private)
                 return
@@ -215,13 +214,6 @@ def _bits_of_filler(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
     """NaN or 0 as an unsigned number. The loop moves bits, so it serves all types of one size."""
     unsigned = np.dtype(f"u{dtype.itemsize}")
     return unsigned, np.array(np.nan if dtype.kind in "fc" else 0, dtype).view(unsigned)[()]
-
-
-def _is_flat_like(rows: object, dtype: DTypeLike) -> bool:
-    """Whether these are plain rows of that type, which can be changed as one run of memory."""
-    if type(rows) is not np.ndarray or not rows.size:
-        return False
-    return rows.dtype == dtype and rows.flags.c_contiguous and rows.flags.writeable
 
 
 def _repeats_zero(mask: Array) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 
@@ -34,6 +34,11 @@ def occurrences(values: Array) -> Array:
 def is_masked(array: object) -> bool:
     """Whether this is a masked array, without importing ``numpy.ma`` for plain ones."""
     return type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray)
+
+
+def is_loop_ready(rows: object, dtype: DTypeLike) -> bool:
+    """Whether these are plain rows of that type, which a compiled loop can take as they are."""
+    return type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.carray
 
 
 def blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

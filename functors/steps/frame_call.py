@@ -328,4 +328,16 @@ def _within(wanted: int | range, made: int | range) -> int | range:
     assert isinstance(made, range)
     if isinstance(wanted, int):
         return made.index(wanted)
-    return range(len(made)) if wanted == made else wanted
+    if wanted == made:
+        return range(len(made))
+    return range(wanted.start - made.start, wanted.stop - made.start, wanted.step)
+
+
+def step_output(step: Step, name: Name, frames: Column, ids: Array) -> Output:
+    """The column that a built-in step makes of these frames, with no field beside them."""
+    given = frames.field
+    made = step(np.empty((0, *given.shape), given.dtype))  # This also compiles its loops.
+    field = Field(made.shape[1:], made.dtype, given.framed)
+    cutting, region = Cutting.of(step, given), whole(given.shape)
+    call = FrameCall(cutting, region, ids, {name: frames}, [name], False, {}, {None: field})
+    return Output(call, None, field, frames.sweep)

@@ -15,6 +15,7 @@ import trainmap as tm
 
 from ...functors.columns.bundle import Bundle
 from ...functors.columns.program import Buffer, Program
+from ...functors.runtime.arrays import is_loop_ready
 from ...functors.runtime.public import suggests_options
 from ..constants.constants import BadPixel, Constants
 from ..constants.layout import (
@@ -329,30 +330,43 @@ class Correct(PixelStep[_Correction, _RegionTables]):
 
         tables = part.tables
         is_plain = gain is absent and stages is absent and tables.large is None
-        is_plain &= len(tables.modules) == 1 and part.masking.has_no_flags(beside.get("mask"))
-        if not is_plain or not tables.modules[0].single or cells.all_rows is None:
+        is_plain &= part.masking.has_no_flags(beside.get("mask"))
+        if (
+            not is_plain
+            or not all(each.single for each in tables.modules)
+            or cells.all_rows is None
+        ):
             program.add(correct)
             return result
 
-        # For one module without a mask, all but the frames can be bound to the loop now.
+        # Without a mask, all but the frames can be bound to the loop now.
         cell_ids, stage_of = _frame_labels(len(cells.all_rows), cells.all_rows, None, first_stage)
-        [(_, page)], dtype = tables.modules[0].single, part.masking.dtype
-        planes, size = tables.planes, tables.module_size
+        pages, dtype = [each.single[0][1] for each in tables.modules], part.masking.dtype
+        raw_shape = (-1, 1, tables.planes, tables.module_size)
+        out_shape = (-1, len(pages), 1, tables.module_size)
+        # Where whole frames are wanted, each module's words are still corrected as they are read.
+        field = self.binding.field
+        has_modules = field.modules is not None and len(pages) == shape[0] and field.dtype == dtype
+        read_module = data.read_module if has_modules else None
+        data.is_taken_by_module = read_module is not None
 
         def correct_bound(block: slice) -> None:
             rows = data.rows
-            if type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.c_contiguous:
-                raw = rows.reshape(len(rows), 1, planes, size)
-                result.rows = result.memory(block, shape, np.float32)
-                out = result.rows.reshape(len(rows), 1, 1, size)
-                by_frame = cell_ids[block], stage_of[block], page.cells
-                lacking = correct_module(raw, raw, 0, *by_frame, page.tables, tables.rules, out)
+            if rows is not None and not (len(pages) == 1 and is_loop_ready(rows, dtype)):
+                correct(block)
+                return
+            result.rows = result.memory(block, shape, np.float32)
+            out, by_frame = result.rows.reshape(out_shape), (cell_ids[block], stage_of[block])
+            for module, page in enumerate(pages):
+                raw = (rows if read_module is None else read_module(block, module)).reshape(
+                    raw_shape
+                )
+                given = raw, raw, module, *by_frame
+                lacking = correct_module(*given, page.cells, page.tables, tables.rules, out)
                 if lacking == UNKNOWN_CELL:
                     self._refuse_cells(cells.rows)
                 if lacking:
-                    self._count_lacking(lacking, (raw, raw, 0, *by_frame[:2]), page, out)
-            else:
-                correct(block)
+                    self._count_lacking(lacking, given, page, out)
 
         program.add(correct_bound)
         return result

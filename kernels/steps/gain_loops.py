@@ -308,6 +308,7 @@ def correct_module(
     ----------
     raw, told, out
         The words, what tells their stages, and the photons, as (frame, module, plane, pixel).
+        The first two may hold this module alone.
     cell_ids, stages
         Each frame's cell, and the stage of those of its pixels that tell no other.
     """
@@ -315,6 +316,7 @@ def correct_module(
     usable, limits = np.empty(_BAND, np.float32), np.empty(_BAND, np.float32)
     listed, counts = np.empty(_BAND, np.uint32), np.empty(len(raw), np.int32)
     has_levels, decoding, like = _has(thresholds), rules.decoding, rules.like
+    given = module if raw.shape[1] > 1 else 0
     lacking = stop = 0
     while stop < len(raw):
         first, stage, cell = stop, stages[stop], _cell_place(cell_ids[stop], lookup)
@@ -335,7 +337,7 @@ def correct_module(
                 usable[p] = _NAN
             # This loop calls nothing that takes an array, as counting references would stall it.
             for frame in range(first, stop):
-                words, levels = raw[frame, module, 0, own], told[frame, module, -1, own]
+                words, levels = raw[frame, given, 0, own], told[frame, given, -1, own]
                 to, count = out[frame, module, 0, own], np.int32(0)
                 for p in range(len(words)):
                     to[p] = (_value(words[p], decoding, like) - usable[p]) / gains[p]
@@ -344,7 +346,7 @@ def correct_module(
             for frame in range(first, stop):
                 if not counts[frame]:
                     continue
-                words, levels = raw[frame, module, 0, own], told[frame, module, -1, own]
+                words, levels = raw[frame, given, 0, own], told[frame, given, -1, own]
                 to, marked = out[frame, module, 0, own], listed[: counts[frame]]
                 if counts[frame] >= _CROWD:
                     lacking += _correct_crowded(

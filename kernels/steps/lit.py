@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.columns.program import Buffer, Program
+from ...functors.runtime.arrays import is_loop_ready
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, finite, loop_dtype, plain
 from ..units import check_raw_threshold
@@ -156,7 +157,7 @@ class LitPixels(PixelStep[None, _Threshold]):
 
         def count(block: slice) -> None:
             rows = data.rows
-            if type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.c_contiguous:
+            if is_loop_ready(rows, dtype):
                 lit = np.zeros(len(rows), np.int64)
                 _count(rows.reshape(len(rows), -1), NO_FLAGS, no_bits, threshold, False, lit, lit)
                 result.rows = {"lit": lit}

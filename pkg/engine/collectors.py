@@ -104,7 +104,7 @@ class Collector:
     def _labelled(self, outputs: Arrays, levels: Sequence[Array]) -> xarray.Dataset:
         feed = self.census.feed
         groups = {each.name: _plain(level) for each, level in zip(feed.labels, levels, strict=True)}
-        dataset = feed.reducer.present(outputs, About(feed.values.field, groups, feed.ids))
+        dataset = feed.reducer.present(outputs, About(feed.field, groups, feed.ids))
         for each in feed.labels:
             if each.column.field.units and each.name in dataset.coords:
                 dataset[each.name].attrs.setdefault("units", each.column.field.units)

@@ -71,7 +71,7 @@ def check_feed(feed: Feed) -> None:
 
 def in_words(feed: Feed, given: Reducer) -> str:
     """All that must be the same in two updates for their states to merge."""
-    field = feed.values.field
+    field = feed.field
     slots = [(name, slot.shape, np.dtype(slot.dtype).str) for name, slot in feed.slots.items()]
     labels = [(each.name, each.column.field.dtype.kind) for each in feed.labels]
     reducer = re.sub(r"0x[0-9a-f]+", "", repr(given))  # Addresses differ between processes.

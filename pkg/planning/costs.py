@@ -45,6 +45,7 @@ def price(proposal: Pass, work: Work) -> Price:
     shares = max(proposal.shares, 1)
     read = work.read_bytes * proposal.times_read
     workers = {
+        "setting up": shares * max(lane.modules for lane in proposal.lanes) * tuning.module_seconds,
         "reading": read / tuning.read_speed,
         "decoding": decoded_bytes(proposal, work) / tuning.decode_speed,
         "scattered reads": _fetched_in_vain(proposal, work) / tuning.fetch_speed,

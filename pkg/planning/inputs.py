@@ -20,10 +20,11 @@ from ..functors.columns.events import (
     hit_index_of,
     is_event,
 )
-from ..functors.columns.field import Name, Region
+from ..functors.columns.field import Field, Name, Region
 from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
 from ..functors.columns.masks import MASK, valid_columns
 from ..functors.runtime.arrays import Array, unknown
+from ..functors.steps.frame_call import step_output
 from ..reducers.base import Reducer, Slot
 from ..reducers.groups import Labels, labels_for, one_value
 from ..reducers.state import PLACE_SLOTS, State
@@ -45,6 +46,8 @@ class Feed:
         Each row's place in its train, if `values` cannot tell it.
     behind
         The frames of events, for a reducer that wants those too.
+    frames_field
+        The field that the user named, if `values` are sums over its modules.
     """
 
     name: Hashable
@@ -58,9 +61,10 @@ class Feed:
     others: Mapping[Name, Column]
     frames: Column | None = None
     behind: FramesBehind | None = None
+    frames_field: Field | None = None
 
     @classmethod
-    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle) -> Feed:
+    def of(cls, name: Hashable, reducer: Reducer, bundle: Bundle, by_module: bool = True) -> Feed:
         field = bundle.resolve(reducer.field)
         taken = [field, *reducer.needs, *([] if reducer.where is None else [reducer.where])]
         by_row = MASK not in reducer.wants
@@ -111,7 +115,24 @@ class Feed:
         check_same_rows(bundle, field, named)
         for other, column in feed.sides:
             check_pair(values, column, bundle.ids, (field, other))
-        return feed
+        return feed._by_module(field) if by_module else feed
+
+    def _by_module(self, name: Name) -> Feed:
+        """The feed of the reducer's sums over modules, if it can make do with those."""
+        frames = self.values.field
+        # With a computed where=, the step would also run on the rows that are left out.
+        chooses = self.pixels is not None or (self.where is not None and self.where.traits.computes)
+        if chooses or len(frames.modules or ()) < 2:
+            return self
+        if (split := self.reducer._after_modules(frames)) is None:
+            return self
+        sums = step_output(split[0], name, self.values, self.ids)
+        return dataclasses.replace(self, reducer=split[1], values=sums, frames_field=frames)
+
+    @property
+    def field(self) -> Field:
+        """The description of the field that the user named."""
+        return self.frames_field or self.values.field
 
     @functools.cached_property
     def choosers(self) -> list[tuple[object, Column]]:

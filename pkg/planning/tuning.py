@@ -49,6 +49,7 @@ class Tuning:
     reference_workers: int = 256
     idle_weight: float = 1 / 64
     share_seconds: float = 0.0013
+    module_seconds: float = 0.0006  # To look up a share's rows in a module, and bind its ops.
     read_speed: float = 3e9
     decode_speed: float = 1e9
     fetch_speed: float = 3e9

@@ -16,6 +16,7 @@ from ..functors.columns.recipe import Recorded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.garbage import collector_paused
 from ..functors.runtime.public import suggests_options
+from ..functors.steps.step import Step
 from .combining import ExpectedOutputs
 
 if TYPE_CHECKING:
@@ -234,6 +235,13 @@ class Reducer(Recorded):
     def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
         """The reducer to run on these fields: a changed copy, if its state depends on `needs`."""
         return self
+
+    def _after_modules(self, field: Field) -> tuple[Step, Reducer] | None:
+        """A step that adds up over modules, and the reducer that does the rest with its sums.
+
+        A reducer that has these needs no whole frames, so the steps before it stay in the cache.
+        """
+        return None
 
     def state(self, field: Field) -> Mapping[str, Slot]:
         """Declare the state of one group. Its fill values must stand for no rows."""

@@ -1,7 +1,4 @@
-"""Histograms, over whole rows or for each pixel.
-
-Values are first given a place: 0 below the bins, 1 to n within them, and n + 1 above them.
-"""
+"""Histograms, over whole rows or for each pixel."""
 
 from __future__ import annotations
 
@@ -18,168 +15,21 @@ import numpy as np
 from ..functors.columns.field import Field, Name
 from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array, is_masked
-from ..functors.runtime.buffers import scratch
-from ..functors.runtime.jit import jit
 from ..functors.runtime.public import suggests_options
+from ..functors.steps.step import Step
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
+from .binning import CountInBins, Placer, tally, tally_pixels
 from .combining import ExpectedOutputs, add_exactly
-from .numeric import flat, loop_rows, require_real
+from .numeric import loop_rows, require_real
 from .shaping import native
 
 if TYPE_CHECKING:
     import xarray
 
 MOST_BINS = 1 << 24
-_STRIP = 512
-
-
-@jit
-def _place_even(values: Array, edges: Array, grid: Array, places: Array) -> None:
-    """Arithmetic finds the places. A strip with a value too near an edge is checked against them.
-
-    `grid` has numbers in the type of the arithmetic; see `_even_grid`.
-    """
-    first, scale, doubt, half, one, highest = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
-    for start in range(0, len(values), _STRIP):
-        part, out = values[start : start + _STRIP], places[start : start + _STRIP]
-        doubtful = np.int32(0)
-        for p in range(len(part)):
-            place = (grid.dtype.type(part[p]) - first) * scale + one
-            place = place if place > half else half
-            place = place if place < highest else highest
-            whole = np.int32(place)
-            out[p] = whole
-            from_centre = abs(place - grid.dtype.type(whole) - half)
-            doubtful = np.int32(doubtful + (from_centre >= doubt))
-        if doubtful:
-            _place_by_edges(part, edges, out)
-
-
-@jit
-def _place_by_edges(values: Array, edges: Array, places: Array) -> None:
-    """Arithmetic finds the nearest edge, and comparing with that edge makes the place exact."""
-    first, last = edges[0], np.float64(len(edges) - 1)
-    scale = last / (edges[-1] - first)
-    for p in range(len(values)):
-        near = (np.float64(values[p]) - first) * scale + 0.5
-        near = near if near > 0 else 0.0
-        places[p] = np.int32(near if near < last else last)
-    for p in range(len(values)):
-        places[p] += np.float64(values[p]) >= edges[places[p]]
-
-
-def _even_grid(edges: Array, dtype: np.dtype[Any]) -> Array:
-    """The numbers for `_place_even`, in the narrowest floats that hold the values.
-
-    The third is how far from its bin's centre a value must be for rounding to matter.
-    """
-    real, bins = np.promote_types(dtype, np.float32), len(edges) - 1
-    with np.errstate(all="ignore"):
-        first, scale = np.array([edges[0], bins / (edges[-1] - edges[0])]).astype(real)
-        off = np.abs((edges - first) * scale - np.arange(bins + 1)).max()
-    doubt = 0.5 - off - 4 * (bins + 2) * float(np.finfo(real).eps)
-    return np.array([first, scale, doubt if doubt > 0 else -1, 0.5, 1, bins + 1.5], real)
-
-
-@jit
-def _place_any(values: Array, edges: Array, places: Array) -> None:
-    """A binary search without branches, which the processor could not predict."""
-    for p in range(len(values)):
-        x, low, size = values[p], 0, len(edges) - 1
-        while size > 1:
-            half = size // 2
-            low += half * (edges[low + half] <= x)
-            size -= half
-        places[p] = low + 1 if edges[0] <= x <= edges[-1] else 0
-
-
-@jit
-def _place_of(code: int, table: Array | None) -> int:
-    """Without a table, the codes are the places."""
-    if table is None:
-        return code
-    return table[code]  # type: ignore[no-any-return]
-
-
-@jit
-def _tally(counts: Array, codes: Array, table: Array | None, group: Array, weights: Array) -> None:
-    bins, pixels = counts.shape[1], codes.shape[1]
-    # Neighbours tend to fall in one bin, so they count in separate copies and need not wait.
-    copies = np.empty((4, bins + 2 if pixels >= 4 * bins else 0), np.int64)
-    a, b, c, d = copies[0], copies[1], copies[2], copies[3]
-    for i in range(len(codes)):
-        out, row, weight = counts[group[i]], codes[i], weights[i]
-        if len(a):
-            copies[:] = 0
-            for p in range(pixels // 4):
-                a[_place_of(row[4 * p], table)] += 1
-                b[_place_of(row[4 * p + 1], table)] += 1
-                c[_place_of(row[4 * p + 2], table)] += 1
-                d[_place_of(row[4 * p + 3], table)] += 1
-            for j in range(bins):
-                out[j] += weight * (a[j + 1] + b[j + 1] + c[j + 1] + d[j + 1])
-            row = row[pixels // 4 * 4 :]
-        for p in range(len(row)):
-            at = np.int64(_place_of(row[p], table)) - 1
-            if 0 <= at < bins:
-                out[at] += weight
-
-
-@jit
-def _tally_pixels(
-    counts: Array, codes: Array, table: Array | None, group: Array, weights: Array
-) -> None:
-    """A strip at a time, so that the rows of a batch find its counters in the cache."""
-    bins = counts.shape[1]
-    for start in range(0, codes.shape[1], _STRIP):
-        for i in range(len(codes)):
-            out, row, weight = counts[group[i]], codes[i, start : start + _STRIP], weights[i]
-            for p in range(len(row)):
-                j = np.int64(_place_of(row[p], table)) - 1
-                if 0 <= j < bins:
-                    out[j, start + p] += weight
-
-
-class _Placer:
-    """Finds the places of values of one type."""
-
-    def __init__(self, edges: Array, dtype: np.dtype[Any]) -> None:
-        common = np.result_type(edges, dtype)
-        exact = common.kind != "f" and dtype.itemsize == 8  # Floats would round these.
-        self._edges = edges = edges.astype(common if exact else np.float64)
-        with np.errstate(all="ignore"):
-            scale = (len(edges) - 1) / (edges[-1] - edges[0])
-            off = np.abs((edges - edges[0]) * scale - np.arange(len(edges)))
-        # Edges within a quarter of a bin of an even grid can be found by arithmetic.
-        self._even = not exact and bool((off < 0.25).all())
-        if self._even:
-            edges[-1] = np.nextafter(edges[-1], np.inf)  # The last bin includes its right edge.
-            self._grid = _even_grid(edges, dtype)
-        # Integers of 16 bits or fewer look their places up, in a table of all their values.
-        self._table = None
-        if dtype.kind != "f" and dtype.itemsize <= 2:
-            every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
-            places = np.searchsorted(edges, every, "right")
-            if not self._even:
-                places[every == edges[-1]] -= 1
-            self._table = places.astype(np.uint32)
-
-    def codes(self, rows: Array, mask: Array | None) -> tuple[Array, Array | None]:
-        """Unsigned codes for flat rows, and the table for `_place_of`."""
-        if self._table is not None:
-            codes = rows.view(f"u{rows.itemsize}")
-            if mask is None:
-                return codes, self._table
-            places = self._table[codes]
-        else:
-            places = scratch(rows.shape, np.uint32)
-            if self._even:
-                _place_even(rows.reshape(-1), self._edges, self._grid, places.reshape(-1))
-            else:
-                _place_any(rows.reshape(-1), self._edges, places.reshape(-1))
-        if mask is not None:
-            places *= ~flat(mask)
-        return places, None
+# Up to this many bins, and with this many pixels for each, counts are small beside a module.
+_MOST_MODULE_BINS = 4096
+_PIXELS_FOR_BIN = 16
 
 
 def _checked_bins(bins: int | Sequence[float] | Array, ends: Sequence[float] | None) -> int | Array:
@@ -224,7 +74,7 @@ class _JointBins:
     bins: list[int | Array]
     edges: list[Array]
     units: Sequence[str | None] = ()
-    placers: dict[object, _Placer] = dataclasses.field(default_factory=dict)
+    placers: dict[object, Placer] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, names: list[Name], bins: Any, ends: Sequence[Any] | None) -> _JointBins:
@@ -252,7 +102,7 @@ class _JointBins:
         for axis, (values, size) in enumerate(zip(fields, self.shape, strict=True)):
             rows = loop_rows(np.asarray(values))
             if (axis, rows.dtype) not in self.placers:
-                self.placers[axis, rows.dtype] = _Placer(self.edges[axis], rows.dtype)
+                self.placers[axis, rows.dtype] = Placer(self.edges[axis], rows.dtype)
             mask = np.ma.getmaskarray(values) if is_masked(values) else None
             codes, table = self.placers[axis, rows.dtype].codes(rows, mask)
             places = (codes if table is None else table[codes]).astype(np.int64)
@@ -312,6 +162,7 @@ class Histogram(Reducer):
 
     _outputs = ExpectedOutputs(("count",))
     _joint: _JointBins | None = None
+    _gets_counts = False  # Whether its rows are the histograms of frames.
 
     def __init__(
         self,
@@ -351,7 +202,7 @@ class Histogram(Reducer):
         return np.histogram_bin_edges(like, self.bins, self.range)
 
     @functools.cached_property
-    def _placers(self) -> dict[np.dtype[Any], _Placer]:
+    def _placers(self) -> dict[np.dtype[Any], Placer]:
         return {}
 
     def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
@@ -368,6 +219,17 @@ class Histogram(Reducer):
         bound._joint = dataclasses.replace(self._joint, units=[each.units for each in fields])
         return bound
 
+    def _after_modules(self, field: Field) -> tuple[Step, Reducer] | None:
+        if type(self) is not Histogram or self.per_pixel or self._joint is not None:
+            return None
+        module_pixels = field.size // len(field.modules or [0])
+        if self._size > min(_MOST_MODULE_BINS, module_pixels // _PIXELS_FOR_BIN):
+            return None
+        adding = copy.copy(self)
+        adding._gets_counts = True
+        self.state(field)  # This refuses what cannot be counted.
+        return CountInBins(self._edges(field.dtype), field.dtype), adding
+
     def state(self, field: Field) -> dict[str, Slot]:
         require_real(self, field)
         dtype = np.int64 if self.weights is None else np.float64
@@ -380,16 +242,19 @@ class Histogram(Reducer):
     def update(self, state: Arrays, batch: Batch) -> None:
         if self._joint is not None:
             return self._joint.add(state["count"], batch)
+        if self._gets_counts:
+            weights = 1 if batch.weights is None else batch.weights[:, None]
+            return np.add.at(state["count"], batch.group, weights * batch.values)
         rows, counts, dtype = loop_rows(batch.values), state["count"], batch.values.dtype
         if dtype not in self._placers:
-            self._placers[dtype] = _Placer(self._edges(dtype), rows.dtype)
+            self._placers[dtype] = Placer(self._edges(dtype), rows.dtype)
         codes, table = self._placers[dtype].codes(rows, batch.mask)
         weights = np.ones(len(rows), np.int64) if batch.weights is None else batch.weights
         if self.per_pixel:
             counts = counts.reshape(len(counts), self._size, rows.shape[1])
-            _tally_pixels(counts, codes, table, batch.group, weights)
+            tally_pixels(counts, codes, table, batch.group, weights)
         else:
-            _tally(counts, codes, table, batch.group, weights)
+            tally(counts, codes, table, batch.group, weights)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         state["count"] += other["count"]

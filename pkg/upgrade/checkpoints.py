@@ -58,7 +58,7 @@ def feeds_of_version_1(reducers: Mapping[Any, Reducer], bundle: Bundle) -> list[
     """Its rows had only the places and pulse IDs that their own fields tell."""
     feeds = []
     for name, reducer in reducers.items():
-        feed = Feed.of(name, reducer, bundle)
+        feed = Feed.of(name, reducer, bundle, by_module=False)
         others = dict(feed.others)
         if PULSE_ID in reducer.wants and PULSE_ID not in reducer.needs:
             found = bundle.sibling(bundle.resolve(reducer.field), PULSE_ID)

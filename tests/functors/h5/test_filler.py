@@ -90,6 +90,22 @@ def test_the_frames_of_trains_with_cells(chunks, columns):
     np.testing.assert_array_equal(out, DATA.reshape(-1, 128, 128)[np.ix_(rows, *box)])
 
 
+@pytest.mark.parametrize("dtype", ["u2", ">u4", "i4"])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_mask_is_read_as_flags(dtype, shuffle):
+    rng, bits = np.random.default_rng(0), 8 * np.dtype(dtype).itemsize
+    shape = (len(DATA) * 2, *FRAME[1:])
+    mask = ((rng.random(shape) < 0.1) << rng.integers(bits, size=shape)).astype(dtype)
+    mask[5] = mask[4]
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=mask, chunks=PLANE, compression="gzip", shuffle=shuffle)
+    out = np.ones(shape, bool)
+    fill = Stack([("a.h5", "x")]).filler(np.arange(len(mask)), WHOLE)
+    fill(slice(0, 2), out[:2])
+    assert (calls_of(fill, slice(2, len(mask)), out[2:])[0] == 2) == shuffle
+    np.testing.assert_array_equal(out.view("u1"), mask != 0)
+
+
 def test_unwritten_rows_and_other_types_go_the_usual_way():
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", (4, *FRAME[1:]), "u2", chunks=FRAME, fillvalue=7)[::3] = DATA[:2]

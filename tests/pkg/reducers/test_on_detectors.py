@@ -54,6 +54,29 @@ def test_the_brightest_frames_and_the_steps_are_those_planted(tmp_path):
     np.testing.assert_array_equal(result["rows"]["count"], 4 * np.bincount(truth.step + 1)[1:])
 
 
+@pytest.mark.parametrize("kind", ["photons", "corrected"])
+def test_a_histogram_takes_one_module_at_a_time(tmp_path, kind):
+    options = {"trains": 9, "frames": 3, "modules": [1, 5], "module_shape": (64, 128), "rate": 1}
+    tm.testing.write_run(tmp_path, "agipd", kind, gaps=True, **options)
+    detector = open_detector(tmp_path)
+    frames, mask, cells = (
+        detector[f"image.{key}"].ndarray(fill_value=np.nan, astype=float)
+        for key in ("data", "mask", "cellId")
+    )
+    assert (mask > 0).any()
+    frames[mask != 0] = np.nan
+    cells = np.fmax.reduce(cells).ravel()
+    bins = {"bins": 8, "range": (-0.25, 3.75)}
+    job = {"n": tm.Histogram(by="cellId", **bins), "w": tm.Histogram(weights="cellId", **bins)}
+    tuned = Tuned(block_bytes=1 << 16)
+    assert "2 modules in turn" in str(tuned.plan(job, detector))
+    result = tuned.reduce(job, detector, workers=2)
+    expected = [np.histogram(frames[:, cells == cell], **bins)[0] for cell in np.unique(cells)]
+    np.testing.assert_array_equal(result["n"]["count"], expected)
+    np.testing.assert_array_equal(result["w"]["count"], np.unique(cells) @ expected)
+    assert result["n"]["bin"].attrs.get("units") == tm.trains(detector).fields["data"].units
+
+
 COMPILED_BY_THE_PLAN = """
 import sys, extra_data, trainmap as tm
 from extra_data.components import AGIPD1M
