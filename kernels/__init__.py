@@ -13,7 +13,7 @@ from .constants.constants import BadPixel, Constants
 from .constants.layout import Layout
 from .export.cxi import write_cxi
 from .export.emc import write_emc
-from .geometry.rings import Rings
+from .rings import Rings
 from .steps.azimuthal import Azimuthal
 from .steps.common_mode import CommonMode
 from .steps.correct import Correct

@@ -15,9 +15,9 @@ import trainmap as tm
 
 from ...functors.events.sources import frame_lists, frames_behind, listed_photons
 from ...functors.runtime.public import suggests_options
-from ..geometry.marks import Marks
-from ..geometry.rings import Rings
+from ...geometry import Marks
 from ..pixels import Array, Name, Stored, plain
+from ..rings import Rings
 from ..steps.marked_step import MarkedStep
 from ..steps.regions import labelled
 from ..units import refuse_raw

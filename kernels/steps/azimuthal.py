@@ -14,9 +14,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..geometry.files import library
-from ..geometry.marks import Marks
-from ..geometry.matching import Geometry, PixelMap
+from ...geometry import Geometry, Marks, PixelMap, library
 from ..pixels import Array, Name, Region, Stored, floating, plain
 from ..units import refuse_raw
 from .bins import ModuleBins, SplitPixels, WholePixels

@@ -8,7 +8,7 @@ import numpy as np
 
 import trainmap as tm
 
-from ..geometry.marks import Marks
+from ...geometry import Marks
 from ..pixels import Array, Stored
 from .pixel_step import PixelStep, Prepared, Tables
 

@@ -14,8 +14,7 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..geometry.marks import Marks
-from ..geometry.matching import Geometry
+from ...geometry import Geometry, Marks
 from ..pixels import Array, Name, Stored, finite, spread
 from ..units import refuse_raw
 from .images import module_numbers

@@ -10,7 +10,7 @@ import numpy as np
 import trainmap as tm
 
 from ..functors.runtime.arrays import Array
-from ..kernels.geometry.masks import read_mask
+from ..geometry.masks import read_mask
 from ..kernels.units import has_gain_plane
 from .errors import Failure, UsageError
 from .inputs import RUN, Input, described, for_each

@@ -150,7 +150,7 @@ class Integrating(Placing, Correcting):
             raise UsageError("Give --energy or --wavelength, not both.")
 
     def integration(self, geometry: object, frames: tm.Field) -> Azimuthal:
-        from ..kernels.geometry.units import wavelength_of
+        from ..geometry.units import wavelength_of
 
         if geometry is None:
             raise UsageError("Give the --geometry: a .geom, a .poni or a NeXus master file.")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
+from ..geometry.matching import pixel_centres
 from .figures import label, text
 
 if TYPE_CHECKING:
@@ -48,12 +48,10 @@ class Placement:
 
     def centres(self, shape: tuple[int, ...], modules: Sequence[int] | None) -> Array:
         """The x, y and z of each pixel of such an image, in metres."""
-        # Geometries are read in a layer above, which is needed only once a user has given one.
-        matching = importlib.import_module("trainmap.kernels.geometry.matching")
         field = self.frames
         if field is None or field.shape != shape:
             field = Field(shape, np.dtype(float), modules=tuple(modules) if modules else None)
-        return np.asarray(matching.pixel_centres(self.geometry, field))
+        return pixel_centres(self.geometry, field)
 
 
 def image(axes: Axes, array: DataArray, name: str, placement: Placement) -> None:

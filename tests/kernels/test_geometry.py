@@ -8,8 +8,8 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.geometry.masks import read_mask
-from trainmap.kernels.geometry.matching import Geometry
+from trainmap.geometry.masks import read_mask
+from trainmap.geometry.matching import Geometry
 
 pyFAI = pytest.importorskip("pyFAI")
 

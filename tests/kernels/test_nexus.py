@@ -6,7 +6,7 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.geometry.matching import Geometry, pixel_centres
+from trainmap.geometry.matching import Geometry, pixel_centres
 
 pyFAI = pytest.importorskip("pyFAI")
 

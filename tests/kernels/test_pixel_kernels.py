@@ -19,11 +19,9 @@ from trainmap import kernels
 
 SHAPE = (12, 50)
 PRIVATE_BUT_ALLOWED = (
-    # What all readers and writers of files share.
+    # Reading geometries, and writing a file whole or not at all.
+    "geometry",
     "functors.files.commit",
-    "functors.files.paths",
-    "functors.files.text",
-    "functors.h5.library",
     # Decorators and small helpers.
     "functors.columns.recipe",
     "functors.runtime.public",

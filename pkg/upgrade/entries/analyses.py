@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...kernels import rings
 from ...kernels.analyses import dark_run, scan_steps, two_time, xpcs
 from ...kernels.export import cxi
-from ...kernels.geometry import rings
 from ..declared import declare
 
 declare(dark_run._Decode, "Decode", "layout")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...kernels.geometry import matching
+from ...geometry import matching
 from ...kernels.steps import azimuthal
 from ..declared import OMITTED, declare
 from .detector_steps import once_bound

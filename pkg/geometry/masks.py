@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-import trainmap as tm
-
-from ..pixels import Array
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 from .files import MOST_PIXELS, file_and_location, is_hdf5, library, open_hdf5
 
 if TYPE_CHECKING:
@@ -41,13 +40,13 @@ def read_array(path: str, location: str) -> tuple[Array, str]:
         with open_hdf5(path) as file:
             dataset = _dataset(file, location, path)
             if dataset.size > MOST_PIXELS:
-                raise tm.DataError(
+                raise DataError(
                     f"The mask {dataset.name} in {path} has the shape {dataset.shape}, which is "
                     f"over the limit of {MOST_PIXELS} pixels."
                 )
             values, location = np.asarray(dataset[()]), dataset.name
     if values.dtype.kind not in "biuf" or not values.ndim:
-        raise tm.DataError(f"The mask {path} holds no array of numbers.")
+        raise DataError(f"The mask {path} holds no array of numbers.")
     return values, location
 
 
@@ -60,7 +59,7 @@ def _image(path: str) -> Array:
         with fabio.open(path) as image:
             return np.asarray(image.data)
     except Exception as error:  # The readers raise whatever they run into.
-        raise tm.DataError(
+        raise DataError(
             f"The mask {path} is no array of numbers from numpy.save, no HDF5 file and no image "
             f"that fabio reads ({str(error)[:200]})."
         ) from error
@@ -73,7 +72,7 @@ def _dataset(file: h5py.File, location: str, path: str) -> h5py.Dataset:
     if isinstance(place, h5py.Dataset) and place.shape is not None:
         return place
     if not isinstance(place, h5py.Group):
-        raise tm.DataError(f"The mask file {path} has no dataset {location}.")
+        raise DataError(f"The mask file {path} has no dataset {location}.")
     images: list[h5py.Dataset] = []
 
     def note(_: str, item: object) -> None:
@@ -85,5 +84,5 @@ def _dataset(file: h5py.File, location: str, path: str) -> h5py.Dataset:
     candidates = masks or images
     if len(candidates) != 1:
         names = [image.name for image in candidates[:10]]
-        raise tm.DataError(f"{path} has the images {names}. Name the mask, as {path}::/its/name.")
+        raise DataError(f"{path} has the images {names}. Name the mask, as {path}::/its/name.")
     return candidates[0]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..pixels import Array
+from ..functors.runtime.arrays import Array
 from .panels import FLAT_METRES
 from .units import wavelength_of
 

@@ -6,13 +6,13 @@ import dataclasses
 
 import numpy as np
 
-import trainmap as tm
-
-from ..pixels import Array
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
+from ..functors.runtime.jit import jit
 from .panels import Panels, StoredMask
 
 
-@tm.jit
+@jit
 def _blank_between(rows: Array, lows: Array, highs: Array) -> None:
     """The bounds are one pair for each pixel, or one for all."""
     for row in rows:
@@ -73,9 +73,9 @@ class Marks:
             return mask
         first, *others = self.stored_masks
         if mask is None:
-            raise tm.DataError(first.lacking)
+            raise DataError(first.lacking)
         if others:
-            raise tm.DataError(
+            raise DataError(
                 f"The geometry names the masks {first.location} and {others[0].location} with "
                 "different bits, but the source has one field mask. Give its mask_bits=."
             )

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-import trainmap as tm
-
-from ...functors.h5.beam import ENERGIES, LENGTHS, beam_datasets, first_dataset, groups_of_class
-from ..pixels import Array
+from ..functors.errors import DataError
+from ..functors.h5.beam import ENERGIES, LENGTHS, beam_datasets, first_dataset, groups_of_class
+from ..functors.runtime.arrays import Array
 from .files import MOST_PIXELS, open_hdf5
 from .masks import defects
 from .panels import Interval, Panel, Panels, above, below, owners_of
@@ -41,7 +40,7 @@ def read_nexus(path: str, location: str, *, with_wavelength: bool = True) -> Pan
         else:
             panels = [_plain_panel(detector, shape or (1, 1))]
         if len({len(panel.block) for panel in panels}) > 1:
-            raise tm.DataError(f"The modules of {_named(detector)} differ in their axes.")
+            raise DataError(f"The modules of {_named(detector)} differ in their axes.")
         flagged = _flagged(detector)
         panels = [dataclasses.replace(panel, flagged=flagged) for panel in panels]
         owners = owners_of(panels, path)
@@ -70,7 +69,7 @@ def _text(value: object) -> str:
 
 def _values(dataset: h5py.Dataset) -> Array:
     if dataset.dtype.kind not in "iuf" or not dataset.size or dataset.size > MOST_PIXELS:
-        raise tm.DataError(f"{_named(dataset)} holds no number.")
+        raise DataError(f"{_named(dataset)} holds no number.")
     return np.ravel(dataset[()]).astype(float)
 
 
@@ -82,7 +81,7 @@ def _is_constant(values: Array) -> bool:
 def _value(dataset: h5py.Dataset) -> float:
     values = _values(dataset)
     if not (np.isfinite(values).all() and _is_constant(values)):
-        raise tm.DataError(
+        raise DataError(
             f"{_named(dataset)} runs from {values.min():g} to {values.max():g}, but a geometry "
             "needs one value."
         )
@@ -92,7 +91,7 @@ def _value(dataset: h5py.Dataset) -> float:
 def _factor(dataset: h5py.Dataset, units: Mapping[str, float], attribute: str = "units") -> float:
     unit = _text(dataset.attrs.get(attribute, ""))
     if (factor := units.get(unit.lower().removesuffix("s"))) is None:
-        raise tm.DataError(
+        raise DataError(
             f"{_named(dataset)} has the {attribute} {unit!r}, but needs one of {list(units)}."
         )
     return factor
@@ -106,7 +105,7 @@ def _quantity(dataset: h5py.Dataset, units: Mapping[str, float]) -> float:
 def _vector(dataset: h5py.Dataset, attribute: str) -> Array:
     vector = np.ravel(dataset.attrs.get(attribute, ()))
     if vector.shape != (3,) or vector.dtype.kind not in "iuf" or not np.isfinite(vector).all():
-        raise tm.DataError(f"{_named(dataset)} needs an attribute {attribute} of three numbers.")
+        raise DataError(f"{_named(dataset)} needs an attribute {attribute} of three numbers.")
     return vector.astype(float)
 
 
@@ -118,7 +117,7 @@ def _detector(file: h5py.File, location: str) -> h5py.Group:
 
     if location:
         if not isinstance(file.get(location), h5py.Group):
-            raise tm.DataError(f"{file.filename} has no group {location}.")
+            raise DataError(f"{file.filename} has no group {location}.")
         return file[location]
     detectors = [
         detector
@@ -128,12 +127,12 @@ def _detector(file: h5py.File, location: str) -> h5py.Group:
         if _placed_modules(detector) or "beam_center_x" in detector
     ]
     if not detectors:
-        raise tm.DataError(
+        raise DataError(
             f"{file.filename} has no geometry: no NXdetector has a beam_center_x, or an "
             "NXdetector_module with a fast_pixel_direction."
         )
     if len(detectors) > 1:
-        raise tm.DataError(
+        raise DataError(
             f"{file.filename} has the detectors {[each.name for each in detectors]}. Name one, as "
             f"{file.filename}::{detectors[0].name}."
         )
@@ -164,13 +163,13 @@ def _plain_panel(detector: h5py.Group, shape: tuple[int, ...]) -> Panel:
 
     def required(name: str) -> h5py.Dataset:
         if (dataset := first_dataset(detector, name)) is None:
-            raise tm.DataError(f"{_named(detector)} has no {name}.")
+            raise DataError(f"{_named(detector)} has no {name}.")
         return dataset
 
     if first_dataset(detector, "depends_on") is not None:
         turn = _placement(detector, _text(detector["depends_on"][()]))[:3, :3]
         if turn[2, 2] < 1 - 1e-9:
-            raise tm.DataError(
+            raise DataError(
                 f"{_named(detector)} is turned away from the beam, and has no NXdetector_module to "
                 "tell how its pixels lie. Give a .poni file."
             )
@@ -192,14 +191,14 @@ def _module(module: h5py.Group, frame_shape: tuple[int, ...] | None) -> Panel:
     names = ("data_origin", "data_size", "slow_pixel_direction", "fast_pixel_direction")
     fields: list[h5py.Dataset] = [first_dataset(module, name) for name in names]
     if None in fields:
-        raise tm.DataError(f"{_named(module)} has no {names[fields.index(None)]}.")
+        raise DataError(f"{_named(module)} has no {names[fields.index(None)]}.")
     start, size = (tuple(map(int, _values(field))) for field in fields[:2])
     if size[::-1] == frame_shape:  # Many master files of EIGERs have the two the wrong way round.
         size = size[::-1]
     stride = first_dataset(module, "data_stride")
     has_gaps = stride is not None and (_values(stride) > 1).any()
     if len(start) != len(size) or len(size) < 2 or math.prod(size[:-2]) != 1 or has_gaps:
-        raise tm.DataError(
+        raise DataError(
             f"{_named(module)} has the data_origin {start} and the data_size {size}. It must be "
             "one whole rectangle of the frame, without a stride."
         )
@@ -230,10 +229,10 @@ def _placement(group: h5py.Group, name: str) -> Array:
             return matrix
         # Some programs leave out the first slash of an absolute path.
         if (axis := first_dataset(group, name, f"/{name}")) is None:
-            raise tm.DataError(f"{_named(group)} depends on {name}, which the file lacks.")
+            raise DataError(f"{_named(group)} depends on {name}, which the file lacks.")
         matrix = _transformation(axis) @ matrix
         group, name = axis.parent, _text(axis.attrs.get("depends_on", "."))
-    raise tm.DataError(f"The transformations of {_named(group)} depend on each other in a circle.")
+    raise DataError(f"The transformations of {_named(group)} depend on each other in a circle.")
 
 
 def _transformation(axis: h5py.Dataset) -> Array:
@@ -244,10 +243,10 @@ def _transformation(axis: h5py.Dataset) -> Array:
     if kind == "translation":
         matrix[:3, 3] += vector * _quantity(axis, LENGTHS)
     elif kind != "rotation":
-        raise tm.DataError(f"{_named(axis)} needs the transformation_type translation or rotation.")
+        raise DataError(f"{_named(axis)} needs the transformation_type translation or rotation.")
     elif angle := _quantity(axis, _ANGLES):
         if not vector.any():
-            raise tm.DataError(f"{_named(axis)} is a rotation about no axis.")
+            raise DataError(f"{_named(axis)} is a rotation about no axis.")
         cross = np.cross(np.eye(3), vector / np.linalg.norm(vector))  # Rodrigues' formula.
         matrix[:3, :3] += math.sin(angle) * cross + (1 - math.cos(angle)) * cross @ cross
     return matrix
@@ -261,7 +260,7 @@ def _bad_pixels(detector: h5py.Group, shape: tuple[int, ...]) -> Array:
         mask = mask[0]
     covers = mask.ndim == len(shape) and (np.array(mask.shape) >= shape).all()
     if not covers or mask.dtype.kind not in "biu":
-        raise tm.DataError(
+        raise DataError(
             f"The pixel_mask of {_named(detector)} has {mask.dtype} of shape {mask.shape}, which "
             f"are no flags for frames of shape {shape}."
         )

@@ -10,11 +10,10 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.recipe import Recorded
-from ...functors.runtime.public import suggests_options
-from ..pixels import Array
-from .marks import Marks
-from .matching import Geometry
+from ..functors.columns.recipe import Recorded
+from ..functors.runtime.public import suggests_options
+from ..geometry import Geometry, Marks
+from .pixels import Array
 
 
 @suggests_options()

@@ -8,9 +8,8 @@ import re
 import warnings
 from collections.abc import Mapping
 
-import trainmap as tm
-
-from ...functors.runtime.public import users_stacklevel
+from ..functors.errors import DataError
+from ..functors.runtime.public import users_stacklevel
 from .files import number, text_of
 from .panels import MOST_PANELS
 
@@ -57,8 +56,8 @@ class Line:
     def __str__(self) -> str:
         return f"{self.path}, line {self.row}: {self.key} = {self.value[:60]}"
 
-    def refusal(self, advice: str) -> tm.DataError:
-        return tm.DataError(f"{self}. {advice}")
+    def refusal(self, advice: str) -> DataError:
+        return DataError(f"{self}. {advice}")
 
     def number(self) -> float:
         if (value := number(self.value)) is None:
@@ -105,7 +104,7 @@ class GeomSettings:
 
     def __getitem__(self, key: str) -> Line:
         if key not in self.lines:
-            raise tm.DataError(
+            raise DataError(
                 f"{self.name} in {self.path} needs a value for {key}. A line without a panel's "
                 "name counts for the panels that first appear below it."
             )
@@ -154,13 +153,11 @@ def read_lines(path: str) -> GeomFile:
             defaults.add(line)
             unused.append(line)
         if len(file.panels) > MOST_PANELS or len(file.regions) > _MOST_REGIONS:
-            raise tm.DataError(
+            raise DataError(
                 f"{path} is over a limit: {MOST_PANELS} panels and {_MOST_REGIONS} bad regions."
             )
     if not file.panels:
-        raise tm.DataError(
-            f"{path} describes no panel of CrystFEL, and by its name is no .poni file."
-        )
+        raise DataError(f"{path} describes no panel of CrystFEL, and by its name is no .poni file.")
     if len(clens) > 1:
         raise [*clens.values()][1].refusal(
             "Panels above it follow another clen, which versions of CrystFEL read differently. "
@@ -179,7 +176,7 @@ def _parse(text: str, path: str, row: int) -> tuple[str, Line | None]:
         return "", None
     name, equals, value = (part.strip() for part in text.partition("="))
     if not (name and equals and value):
-        raise tm.DataError(
+        raise DataError(
             f"{path}, line {row}: {text[:60]!r} is no 'key = value'. A comment begins with ';'."
         )
     owner, _, key = (part.strip() for part in name.rpartition("/"))
@@ -197,5 +194,5 @@ def _parse(text: str, path: str, row: int) -> tuple[str, Line | None]:
             key[:60], sorted({*known, *_OLDER_NAMES, *_OTHER_KEYS}), 1
         )
         advice = "".join(f" Did you mean {each}?" for each in similar)
-        raise tm.DataError(f"{path}, line {row}: CrystFEL has no key {name[:60]!r}.{advice}")
+        raise DataError(f"{path}, line {row}: CrystFEL has no key {name[:60]!r}.{advice}")
     return owner, line

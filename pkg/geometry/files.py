@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-import trainmap as tm
-
-from ...functors.files.paths import refuse_special
-from ...functors.files.text import read_text
-from ...functors.h5.library import load_filters
+from ..functors.errors import DataError
+from ..functors.files.paths import refuse_special
+from ..functors.files.text import read_text
+from ..functors.h5.library import load_filters
 
 if TYPE_CHECKING:
     import h5py
@@ -38,7 +37,7 @@ def file_and_location(name: str, what: str) -> tuple[str, str]:
     if not os.path.exists(name):
         path, _, location = name.partition("::")
     if not os.path.exists(path) or os.path.isdir(path):
-        raise tm.DataError(f"The {what} file {path} does not exist.")
+        raise DataError(f"The {what} file {path} does not exist.")
     refuse_special(path)
     return path, location
 
@@ -58,10 +57,10 @@ def open_hdf5(path: str) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
-    except tm.DataError:
+    except DataError:
         raise
     except (OSError, KeyError) as error:
-        raise tm.DataError(f"{path} cannot be read: {error}") from error
+        raise DataError(f"{path} cannot be read: {error}") from error
 
 
 def text_of(path: str) -> str:

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-import trainmap as tm
-
-from ..pixels import ALL_BITS, Array
+from ..functors.columns.field import ALL_BITS
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 from .crystfel_lines import GeomFile, GeomSettings, Line, read_lines
 from .files import file_and_location, number
 from .masks import read_array
@@ -37,7 +37,7 @@ def read_crystfel(path: str, *, with_wavelength: bool = True) -> Panels:
     ]
     orders = {_axes(own, len(datasets) > 1) for own in settings}
     if len(orders) > 1:
-        raise tm.DataError(f"The panels of {path} have their ss and fs along different axes.")
+        raise DataError(f"The panels of {path} have their ss and fs along different axes.")
 
     owners = owners_of(panels, path)
     bad = np.zeros(owners.shape, bool)
@@ -65,7 +65,7 @@ def _camera_lengths(file: GeomFile) -> list[float | None]:
     lines = [panel.lines.get("clen", general) for panel in file.panels.values()]
     lengths = [line.quantity(_LENGTHS) for line in lines]
     if None in lengths and len({line.value for line in lines}) > 1:
-        raise tm.DataError(f"{general.path} gives a number for the clen of some panels only.")
+        raise DataError(f"{general.path} gives a number for the clen of some panels only.")
     return lengths
 
 
@@ -130,7 +130,7 @@ def _dims(settings: GeomSettings) -> list[int | str]:
         word = line.value.lower()
         dims.append(word if word in ("ss", "fs", "%") else line.whole_number())
     if dims.count("ss") != 1 or dims.count("fs") != 1:
-        raise tm.DataError(
+        raise DataError(
             f"{settings.name} in {settings.path} has the dims {dims}, but needs one ss and one fs."
         )
     return dims
@@ -196,8 +196,8 @@ def _read_mask_file(name: str, location: str, geom_path: str) -> Array:
         name = beside
     try:
         return read_array(file_and_location(name, "mask")[0], location)[0]
-    except tm.DataError as error:
-        raise tm.DataError(f"{geom_path} names a mask that cannot be used. {error}") from error
+    except DataError as error:
+        raise DataError(f"{geom_path} names a mask that cannot be used. {error}") from error
 
 
 def _bad_in_panel(
@@ -252,11 +252,11 @@ def _mark_regions(file: GeomFile, panels: Sequence[Panel], bad: Array) -> None:
             chosen = [by_name[named.value]]
         in_data = {key.endswith(("_ss", "_fs")) for key in region.lines if key != "panel"}
         if len(in_data) > 1:
-            raise tm.DataError(f"{region.name} in {region.path} mixes x and y with fs and ss.")
+            raise DataError(f"{region.name} in {region.path} mixes x and y with fs and ss.")
         if True in in_data:
             rows, columns = region.span("ss"), region.span("fs")
             if not (rows and columns):
-                raise tm.DataError(f"{region.name} in {region.path} ends before it begins.")
+                raise DataError(f"{region.name} in {region.path} ends before it begins.")
             for panel in chosen:
                 bad[panel.block][_shared(rows, panel.rows), _shared(columns, panel.columns)] = True
         else:
@@ -265,7 +265,7 @@ def _mark_regions(file: GeomFile, panels: Sequence[Panel], bad: Array) -> None:
                 for end in ("min", "max")
             )
             if (low > high).any():
-                raise tm.DataError(f"{region.name} in {region.path} ends before it begins.")
+                raise DataError(f"{region.name} in {region.path} ends before it begins.")
             for panel in chosen:
                 _mark_in_lab(panel, _pixel_size(file.panels[panel.name]), low, high, bad)
 

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import trainmap as tm
-
-from ...functors.columns.field import recorded_places
-from ..pixels import Array, shown, stored_dtype
+from ..functors.columns.field import Field, recorded_places
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 from . import extra
 from .crystfel import read_crystfel
 from .files import file_and_location, is_hdf5, library
@@ -145,7 +144,7 @@ class Geometry:
             raise ValueError(f"The unit {unit.name} needs the geometry's wavelength.")
         return unit, axis or symbol, symbol
 
-    def over(self, field: tm.Field) -> PixelMap:
+    def over(self, field: Field) -> PixelMap:
         """Where each pixel of these frames lies. It is a DataError if they do not fit."""
         is_shapeless = self.integrator.detector.shape is None
         # An exact fit goes first, since it may be that of a geometry made for the cut frames.
@@ -167,9 +166,10 @@ class Geometry:
         advice = "If they are only some of its modules, say which with modules=, counting from 0."
         if field.crops is None:
             advice = "Its sources were cut by different roi()s, so give each its own step."
-        raise tm.DataError(
-            f"The geometry has {own}, but the data has {shown(field)}. Use corrected frames of "
-            f"this detector. {advice}"
+        modules = "" if field.modules is None else f" with the modules {list(field.modules)}"
+        raise DataError(
+            f"The geometry has {own}, but the data has rows of shape {field.shape}{modules}. Use "
+            f"corrected frames of this detector. {advice}"
         )
 
     def _as_modules(
@@ -242,7 +242,7 @@ def _first_module(module_shape: tuple[int, ...]) -> int:
 
 
 def _frames_behind(
-    field: tm.Field, is_shapeless: bool
+    field: Field, is_shapeless: bool
 ) -> Iterator[tuple[tuple[int, ...], Array | slice]]:
     """The frames that a geometry may describe, each with the flat places in them of the field."""
     recorded = recorded_places(field) if field.crops != () else None
@@ -276,7 +276,7 @@ class PixelMap:
     integrator: AzimuthalIntegrator
     shape: tuple[int, ...]
     places: Array
-    field: tm.Field
+    field: Field
     panels: Panels | None
 
     def pick(self, image: Array) -> Array:
@@ -309,7 +309,8 @@ class PixelMap:
         if getattr(detector, "dummy", None) is None or self.field.dtype.kind == "b":
             return None
         # An EIGER's markers are the largest values of the type in the file.
-        found: tuple[np.float32, np.float32] = detector.get_dummies(stored_dtype(self.field))
+        stored = self.field.dtype if self.field.stored_dtype is None else self.field.stored_dtype
+        found: tuple[np.float32, np.float32] = detector.get_dummies(stored)
         return found
 
     def centres(self) -> Array:
@@ -335,6 +336,6 @@ class PixelMap:
         return np.asarray(angles)
 
 
-def pixel_centres(geometry: object, field: tm.Field) -> Array:
+def pixel_centres(geometry: object, field: Field) -> Array:
     """x, y and z in metres of each pixel, for whatever `kernels.Azimuthal` takes, or NaN."""
     return Geometry.of(geometry).over(field).centres()

@@ -12,8 +12,7 @@ import re
 import tempfile
 from typing import TYPE_CHECKING
 
-import trainmap as tm
-
+from ..functors.errors import DataError
 from .files import library, number, text_of
 from .units import checked_pixel_size
 
@@ -37,17 +36,17 @@ def read_poni(path: str) -> AzimuthalIntegrator:
         given = set(settings)
         text = "".join(f"{key}: {value}\n" for key, value in settings.items())
     if not given & {"poni1", "poni2"}:
-        raise tm.DataError(f"{path} is no .poni file. The name of a CrystFEL file ends in .geom.")
+        raise DataError(f"{path} is no .poni file. The name of a CrystFEL file ends in .geom.")
     if "dist" in given:
         given.add("distance")
     for key in ("Distance", "Poni1", "Poni2"):
         if key.lower() not in given:
-            raise tm.DataError(f"{path} gives no {key}. Add a line '{key}: ...', in metres.")
+            raise DataError(f"{path} gives no {key}. Add a line '{key}: ...', in metres.")
 
     integrator = _load(text, path)
     detector = integrator.detector
     if not (detector.pixel1 and detector.pixel2):
-        raise tm.DataError(f"{path} gives no size of a pixel, and no detector that pyFAI knows.")
+        raise DataError(f"{path} gives no size of a pixel, and no detector that pyFAI knows.")
     for size in (detector.pixel1, detector.pixel2):
         checked_pixel_size(size, f"In {path}, the size of a pixel")
     return integrator
@@ -62,14 +61,14 @@ def _load(text: str, path: str) -> AzimuthalIntegrator:
             return load(file.name)
         except Exception as error:  # The parser raises whatever it runs into.
             cause = f"{type(error).__name__}: {error}".replace(file.name, path)[:300]
-            raise tm.DataError(f"{path} is no geometry that pyFAI can read ({cause}).") from error
+            raise DataError(f"{path} is no geometry that pyFAI can read ({cause}).") from error
 
 
 def _json_keys(text: str, path: str) -> set[str]:
     try:
         config = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise tm.DataError(f"{path} is no valid JSON: {error}") from None
+        raise DataError(f"{path} is no valid JSON: {error}") from None
     geometry = config["poni"] if isinstance(config.get("poni"), dict) else config
     return {key for key, value in geometry.items() if value is not None}
 
@@ -87,19 +86,19 @@ def _poni_settings(text: str, path: str) -> dict[str, str]:
                 line.partition(":")[0][:60].lower(), sorted(_KEYS), 1
             )
             advice = f"Did you mean {similar[0]}?" if similar else "A CrystFEL file ends in .geom."
-            raise tm.DataError(f"{place}: {line[:60]!r} is no line of a .poni file. {advice}")
+            raise DataError(f"{place}: {line[:60]!r} is no line of a .poni file. {advice}")
         if key in _NUMBERS or key == "parallax":
             value = value.partition("#")[0].strip()
         if key == "wavelength" and value == "None":
             continue
         if key in _NUMBERS and number(value) is None:
-            raise tm.DataError(
+            raise DataError(
                 f"{place}: {name} is {value[:40]!r}. Write a number with a decimal point and no "
                 "unit, in metres or radians."
             )
         if key == "parallax" and value.lower() not in ("true", "false"):
-            raise tm.DataError(f"{place}: {name} is {value[:40]!r}. Write True or False.")
+            raise DataError(f"{place}: {name} is {value[:40]!r}. Write True or False.")
         if key.startswith("rot") and abs(float(value)) > 7:
-            raise tm.DataError(f"{place}: {name} is {value}, which is over a full turn in radians.")
+            raise DataError(f"{place}: {name} is {value}, which is over a full turn in radians.")
         settings["distance" if key == "dist" else key] = value
     return settings

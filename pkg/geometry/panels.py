@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import trainmap as tm
-
-from ..pixels import Array
+from ..functors.errors import DataError
+from ..functors.runtime.arrays import Array
 from .files import MOST_PIXELS, library
 
 if TYPE_CHECKING:
@@ -234,20 +233,20 @@ def owners_of(panels: Sequence[Panel], path: str) -> Array:
     ]
     shape = tuple(map(max, zip(*ends, strict=True)))
     if math.prod(shape) > MOST_PIXELS or len(panels) > MOST_PANELS:
-        raise tm.DataError(
+        raise DataError(
             f"{path} has {len(panels)} panels in frames of shape {shape}. The limits are "
             f"{MOST_PANELS} panels and {MOST_PIXELS} pixels."
         )
     owners = np.full(shape, -1, np.int16)
     for number, panel in enumerate(panels):
         if min(*panel.block, panel.rows.start, panel.columns.start) < 0:
-            raise tm.DataError(f"{panel.name} in {path} begins at a negative index.")
+            raise DataError(f"{panel.name} in {path} begins at a negative index.")
         if not (panel.rows and panel.columns):
-            raise tm.DataError(f"{panel.name} in {path} has no pixels: it ends before it begins.")
+            raise DataError(f"{panel.name} in {path} has no pixels: it ends before it begins.")
         if not np.linalg.norm(panel.normal) > 0:
-            raise tm.DataError(f"{panel.name} in {path} has no two different scan directions.")
+            raise DataError(f"{panel.name} in {path} has no two different scan directions.")
         if (other := owners[panel.index].max()) >= 0:
-            raise tm.DataError(
+            raise DataError(
                 f"{panels[other].name} and {panel.name} in {path} have the same pixels of the "
                 "data, but a pixel can lie in one place only."
             )

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 
-import trainmap as tm
-
-from ...functors.h5.beam import EV_METRES
+from ..functors.errors import DataError
+from ..functors.h5.beam import EV_METRES
 
 _ELECTRON_EV = 510_998.95
 
 
 def _within(value: float, lowest: float, highest: float, unit: str, what: str) -> float:
     if not lowest <= value <= highest:
-        raise tm.DataError(
+        raise DataError(
             f"{what} comes to {value:g} {unit}, but must be from {lowest:g} to {highest:g} {unit}. "
             "Check its unit."
         )

@@ -1,1 +1,0 @@
-"""Where a detector's pixels lie, and the files that say so."""
