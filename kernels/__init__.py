@@ -1,4 +1,4 @@
-"""Detector analyses, written on trainmap's public API alone.
+"""Detector analyses, written on trainmap's public API and a few private helpers.
 
 The classes are steps for ``apply_frames``, which chain in one pass. The functions `darks`,
 `find_hits`, `integrate`, `scan`, `xpcs` and `write_cxi` each run a whole analysis.

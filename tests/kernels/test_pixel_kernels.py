@@ -29,6 +29,7 @@ PRIVATE_BUT_ALLOWED = (
     # Ops of their own, which change only the speed.
     "functors.columns.program",
     "functors.columns.valid",
+    "functors.runtime.arrays",
     # The masks, places, modules and pulses of a field.
     "functors.columns.field",
     "functors.columns.masks",
