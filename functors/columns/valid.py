@@ -127,7 +127,8 @@ class ValidValues(RowByRow):
         unsigned, filler = _bits_of_filler(self.field.dtype)
 
         def leave_out(block: slice) -> None:
-            rows, words = values.rows, None if mask is None else mask.rows
+            rows = values.rows
+            words: Any = None if mask is None else mask.rows
             is_own = has_one_reason and mask is not None and mask.is_private and values.is_private
             if not (
                 is_own and is_loop_ready(rows, self.field.dtype) and is_loop_ready(words, bool)

@@ -331,11 +331,8 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         tables = part.tables
         is_plain = gain is absent and stages is absent and tables.large is None
         is_plain &= part.masking.has_no_flags(beside.get("mask"))
-        if (
-            not is_plain
-            or not all(each.single for each in tables.modules)
-            or cells.all_rows is None
-        ):
+        is_plain &= all(each.single for each in tables.modules)
+        if not is_plain or cells.all_rows is None:
             program.add(correct)
             return result
 
@@ -358,15 +355,15 @@ class Correct(PixelStep[_Correction, _RegionTables]):
             result.rows = result.memory(block, shape, np.float32)
             out, by_frame = result.rows.reshape(out_shape), (cell_ids[block], stage_of[block])
             for module, page in enumerate(pages):
-                raw = (rows if read_module is None else read_module(block, module)).reshape(
-                    raw_shape
-                )
+                raw = rows if read_module is None else read_module(block, module)
+                raw = raw.reshape(raw_shape)
                 given = raw, raw, module, *by_frame
                 lacking = correct_module(*given, page.cells, page.tables, tables.rules, out)
                 if lacking == UNKNOWN_CELL:
                     self._refuse_cells(cells.rows)
                 if lacking:
                     self._count_lacking(lacking, given, page, out)
+                del raw, given  # So that the next module gets the same memory.
 
         program.add(correct_bound)
         return result
