@@ -48,6 +48,7 @@ class _Described(TypedDict):
     raw: str | None
     overflows: bool
     has_gaps: bool
+    photon_energy: float | None
     padding: float | None
     beamlines: dict[str, None]
     mask_bits: int | None
@@ -231,6 +232,7 @@ def _described(dataset: h5py.Dataset) -> _Described:
         "raw": text(attributes["raw"]) if "raw" in attributes else raw_model(detector, dtype),
         "overflows": bool(attributes.get("overflows", False)),
         "has_gaps": bool(attributes.get("has_gaps", False)),
+        "photon_energy": float(attributes.get("photon_energy", 0)) or None,
         "padding": float(attributes["padding"]) if "padding" in attributes else None,
         "beamlines": dict.fromkeys(json.loads(attributes.get("beamlines", "[]"))),
         "modules": None if modules is None else tuple(modules.tolist()),

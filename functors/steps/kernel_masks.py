@@ -106,7 +106,11 @@ def _trace(
             if not all(map(len, rows.values())):
                 return None
             trials[origin] = Trial(on_rows, rows, origin, _tells(given, origin))
-        found[key] = Image(origin, trials[origin].paths(key, outputs[key].shape, guess))
+        shape = outputs[key].shape
+        paths = NO_PATHS if guess.of_stack else trials[origin].paths(key, shape, guess)
+        if paths.kind == "none":
+            paths = trials[origin].paths_from_stack(key, shape)
+        found[key] = Image(origin, paths)
     return found
 
 
@@ -151,7 +155,7 @@ def described(given: Bundle, key: Name | None, field: Field, images: Images) -> 
         return dataclasses.replace(field, mask_bits=own.mask_bits)
     if images[key].paths.kind == "none":
         return with_own_gaps(field)
-    bad_pixels = own.bad_pixels if images[key].paths.kind == "stay" else None
+    bad_pixels = own.bad_pixels if images[key].paths.keeps_places else None
     return dataclasses.replace(field, bad_pixels=bad_pixels, mask_bits=own.mask_bits or None)
 
 
@@ -171,12 +175,12 @@ def with_masks(
         found, has_own_mask = mask_beside(given, origin), made.sibling(name, MASK) in returned
         reasons = [] if found is None or has_own_mask else [given.columns[found]]
         is_unlisted = own.has_gaps or own.valid_range is not None
-        if is_unlisted or (paths.kind != "stay" and _has_unseen(given, origin)):
+        if is_unlisted or (not paths.keeps_places and _has_unseen(given, origin)):
             reasons.append(Gaps(valid_column(given, origin, by_row=False)))
         if paths.kind == "none" or not reasons:
             continue
         mask = reasons[0] if len(reasons) == 1 else AnyMask(reasons)
-        if paths.kind == "stay" and not field.framed and not own.framed:
+        if paths.keeps_places and not field.framed and not own.framed:
             masks[name] = mask
         else:
             read = functools.partial(_masks_of_rows, results, key, mask, own.mask_bits, paths)

@@ -39,10 +39,18 @@ class Paths:
         places that are ``"unknown"``.
     sources
         If they move, the flat place in the input of each pixel of the output, or -1 for none.
+    of_stack
+        If the input is a stack of images of the output's shape, that shape. The paths are then
+        those of each image, and a pixel is bad if it is in any of them.
     """
 
     kind: Literal["none", "stay", "move", "unknown"]
     sources: Array | None = None
+    of_stack: tuple[int, ...] = ()
+
+    @property
+    def keeps_places(self) -> bool:
+        return self.kind == "stay" and not self.of_stack
 
     def agrees_with(self, other: Paths) -> bool:
         if self.sources is None or other.sources is None:
@@ -60,6 +68,9 @@ class Paths:
                 "tm.Step that describes its output without_mask(). For the values as stored, open "
                 "the source with mask_bits=0."
             )
+        if self.of_stack:
+            images = math.prod(flags.shape[1:]) // math.prod(self.of_stack)
+            flags = np.bitwise_or.reduce(flags.reshape(len(flags), images, *self.of_stack), axis=1)
         if self.sources is None:
             return flags
         moved: Array = flags.reshape(len(flags), math.prod(flags.shape[1:]))[:, self.sources]
@@ -126,6 +137,18 @@ class Trial:
             return self._whether_near(key, high) if is_alike else NO_PATHS
         stay = (sources.ravel() == np.arange(sources.size)) | (sources.ravel() < 0)
         return IN_PLACE if is_alike and stay.all() else Paths("move", sources)
+
+    def paths_from_stack(self, key: Name | None, shape: tuple[int, ...]) -> Paths:
+        """The paths to an image that is made of a row's several, as a window's difference is."""
+        if not 2 <= len(shape) < len(self._shape) or self._shape[-len(shape) :] != shape:
+            return NO_PATHS
+
+        def on_stacks(images: Mapping[Name, Array]) -> Results:
+            return self._function({n: x.reshape(-1, *self._shape) for n, x in images.items()})
+
+        images = {name: rows.reshape(-1, *shape) for name, rows in self._clean.items()}
+        paths = Trial(on_stacks, images, self._main, self._tells).paths(key, shape)
+        return paths if paths.kind == "none" else dataclasses.replace(paths, of_stack=shape)
 
     def _run(self, changed: Mapping[Name, Array]) -> Results:
         """The first row of each output."""

@@ -64,8 +64,10 @@ def label(
     fields = {name: field for name, (_, field) in parts.fields.items()}
     for name, field in fields.items():
         attrs = root[name].attrs
-        if field.units:
-            attrs["units"] = field.units
+        if units := field.units or field.usual_units:
+            attrs["units"] = units
+        if field.photon_energy is not None:
+            attrs["photon_energy"] = field.photon_energy
         if field.modules is not None:
             attrs["modules"] = field.modules
         if field.dims is not None:

@@ -140,6 +140,16 @@ def test_a_trains_image_lacks_the_bad_pixels_of_its_frames_unless_the_kernel_hee
     np.testing.assert_array_equal(rows_of(source.apply(brightest)), np.fmax.reduce(valid, axis=1))
 
 
+@pytest.mark.parametrize("kind", ["fixed", "saturation"])
+def test_the_difference_of_a_window_lacks_the_bad_pixels_of_both_trains(sources, kind):
+    source, bad = sources[kind]
+    valid = np.where(bad, np.nan, FRAMES)[::2]
+    pairs = source.frames([0]).windows(2).roi(np.s_[:, 0])
+    for move in MOVES[:2]:
+        moves = pairs.apply(lambda index, train_id, pair: move(np.diff(pair, axis=0))[0])  # noqa: B023
+        np.testing.assert_array_equal(rows_of(moves), move(np.diff(valid, axis=0)))
+
+
 def test_moves_that_cannot_be_followed_are_refused_where_a_mask_is_needed(sources):
     source, _ = sources["fixed"]
 
