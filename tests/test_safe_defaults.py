@@ -65,19 +65,16 @@ def test_a_photon_list_cuts_a_mask_of_whole_frames():
 
 
 @pytest.mark.parametrize("cleaned", [False, True])
-def test_xpcs_refuses_a_photon_list_whose_mask_may_vary(cleaned):
+def test_a_photon_list_records_the_field_mask(cleaned):
     source = with_mask(BAD).apply_frames(kernels.Mask()) if cleaned else with_mask(BAD)
     for events in in_all_forms(kernels.photon_list(source)):
-        with pytest.raises(tm.DataError, match="the list does not record"):
-            correlation(events)
-    found = correlation(events, mask=BAD, mask_bits=0)
-    np.testing.assert_allclose(found, correlation_without(BAD), rtol=1e-6)
+        np.testing.assert_allclose(correlation(events), correlation_without(BAD), rtol=1e-6)
 
 
-def test_xpcs_refuses_photon_lists_with_different_masks():
+def test_photon_lists_end_to_end_keep_their_own_masks():
     lists = [kernels.photon_list(frames()), kernels.photon_list(frames(first=4), mask=BAD)]
-    with pytest.raises(tm.DataError, match="the list does not record"):
-        correlation(tm.concat(lists))
+    expected = (correlation_without(np.zeros(SHAPE, bool)) + correlation_without(BAD)) / 2
+    np.testing.assert_allclose(correlation(tm.concat(lists)), expected, rtol=1e-6)
 
 
 def test_what_a_left_join_lacks_is_written_as_absent():

@@ -2,7 +2,8 @@
 
 The events of a train lie end to end, in the order of their frames. Their `Identity` has each one's
 place and pulse ID. The hidden field `FRAMES` beside them has the place of every frame, with events
-or without, and so goes along through any step that keeps hidden fields.
+or without, and so goes along through any step that keeps hidden fields. So does
+`BAD_PIXELS`, which has the changes of those frames' masks (`events/bad_pixels.py`).
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..errors import DataError
 from ..runtime.arrays import Array, expand, starts
@@ -25,6 +25,7 @@ from .identity import Identity, Label
 from .keys import NO_KEY, Keys, as_keys, find
 
 FRAMES = "eventFrames"
+BAD_PIXELS = "eventBadPixels"
 HIT_INDEX = "hitIndex"  # EXtra's name for an event's number within its frame.
 
 # Plans assume that events take up to this part of the bytes that they are made from.
@@ -41,6 +42,15 @@ def is_frames_field(name: Name) -> bool:
     return isinstance(name, str) and name.rpartition(".")[2] == FRAMES
 
 
+def is_bad_pixels_field(name: Name) -> bool:
+    return isinstance(name, str) and name.rpartition(".")[2] == BAD_PIXELS
+
+
+def is_about_frames(name: Name) -> bool:
+    """Whether it is one of the two fields that describe the frames behind events."""
+    return is_frames_field(name) or is_bad_pixels_field(name)
+
+
 def frames_of(bundle: Bundle, name: Name) -> Name:
     """The hidden field with the frames that a field's events belong to."""
     found = bundle.sibling(name, FRAMES)
@@ -53,22 +63,17 @@ def frames_of(bundle: Bundle, name: Name) -> Name:
     return found or every[0]
 
 
-def frames_column(places: Column, frames: Field, bad_pixels: ArrayLike | None) -> Column:
-    """The column of `FRAMES`. It notes the shape of the frames, so that they can be made again.
+def bad_pixels_of(bundle: Bundle, name: Name) -> Column | None:
+    """The column of `BAD_PIXELS` for a field's events, if they have one."""
+    return bundle.columns.get(str(frames_of(bundle, name)).removesuffix(FRAMES) + BAD_PIXELS)
 
-    `bad_pixels` are flat indices, if those pixels and no others are bad in every frame.
-    """
+
+def frames_column(places: Column, frames: Field) -> Column:
+    """The column of `FRAMES`. It notes the shape of the frames, so that they can be made again."""
     coords = {"shape": np.array(frames.shape, np.int64)}
     if frames.modules is not None:
         coords["modules"] = np.array(frames.modules, np.int64)
-    if bad_pixels is not None:  # With the size at its end, the list differs from an absent one.
-        coords["bad_pixels"] = np.append(np.asarray(bad_pixels, np.int64), frames.size)
     return Mapped(places, as_keys, Field((), NUMBERS.dtype, frames.framed, coords=coords))
-
-
-def bad_pixels_noted(frames: Field) -> Array | None:
-    """The `bad_pixels` that `frames_column` was given, from its field."""
-    return frames.coords["bad_pixels"][:-1] if "bad_pixels" in frames.coords else None
 
 
 class EventRows(Column):
@@ -86,13 +91,41 @@ class EventRows(Column):
         return [array[first : first + n] if there else Gap.MISSING for first, n, there in trains]
 
 
-class FrameLink(Column):
+class LinkRuns(NamedTuple):
+    """For each run of events its frame and its length, and the events of each selected entry."""
+
+    frame: Array
+    lengths: Array
+    counts: Array
+
+
+class Link(Column):
     """For each event, the number of its frame among all the selected frames."""
+
+    def runs(self, selection: Selection) -> LinkRuns:
+        """The link as runs of events of the same frame."""
+        raise NotImplementedError
+
+    def read(self, selection: Selection) -> Values:
+        frame, lengths, counts = self.runs(selection)
+        return Values(frame.repeat(lengths), counts)
+
+    def spread(self, by_frame: Array, selection: Selection) -> Values:
+        """A row for each selected frame, as a row for each event."""
+        frame, lengths, counts = self.runs(selection)
+        return Values(by_frame[frame].repeat(lengths, axis=0), counts)
+
+
+class FrameLink(Link):
+    """The link of events that tell their frames' places."""
 
     def __init__(self, places: Column, frames: Column) -> None:
         super().__init__(NUMBERS, None, [places, frames])
 
-    def read(self, selection: Selection) -> Values:
+    def runs(self, selection: Selection) -> LinkRuns:
+        return selection.once((self, "runs"), self._find)
+
+    def _find(self, selection: Selection) -> LinkRuns:
         places, counts = selection.get(self.inputs[0])
         first, lengths = _runs(places, counts)
         train = counts.cumsum().searchsorted(first, "right")
@@ -102,11 +135,14 @@ class FrameLink(Column):
                 "Some events belong to none of their train's frames. If apply() has chosen among "
                 "events, say which they are, as tm.Rows(rows[keep], frames=keep)."
             )
-        return Values(found.repeat(lengths), counts)
+        return LinkRuns(found, lengths, counts)
 
 
-def link_of(bundle: Bundle, name: Name) -> Column:
-    return FrameLink(places_of(bundle, name), bundle.columns[frames_of(bundle, name)])
+def link_of(bundle: Bundle, name: Name) -> Link:
+    places, frames = places_of(bundle, name), bundle.columns[frames_of(bundle, name)]
+    if isinstance(places, Spread) and places.by_frame is frames:  # They were made from the link.
+        return places.link
+    return FrameLink(places, frames)
 
 
 def _runs(places: Array, counts: Array) -> tuple[Array, Array]:
@@ -138,9 +174,9 @@ def hit_index_of(bundle: Bundle, name: Name) -> Column:
 
 
 class Spread(EventRows):
-    """The value of its frame for each event. `link` is as `FrameLink` gives it."""
+    """The value of its frame for each event."""
 
-    def __init__(self, by_frame: Column, link: Column, frames: Column, ids: Array, name: Name):
+    def __init__(self, by_frame: Column, link: Link, frames: Column, ids: Array, name: Name):
         super().__init__(by_frame.field, frames, by_frame, link)
         self.by_frame = by_frame
         self.link = link
@@ -148,11 +184,11 @@ class Spread(EventRows):
         self.name = name
 
     def read(self, selection: Selection) -> Values:
-        link, counts = selection.get(self.link)
         compute_in_blocks([self.by_frame], selection)  # It may be made of large frames.
         frames = selection.get(self.frames).counts
         names = ("the frames of the events", self.name)
-        return Values(beside(selection, frames, self.by_frame, self.ids, names)[link], counts)
+        by_frame = beside(selection, frames, self.by_frame, self.ids, names)
+        return self.link.spread(by_frame, selection)
 
 
 def for_each_event(bundle: Bundle, name: Name, by_frame: Column) -> Column:
@@ -162,7 +198,7 @@ def for_each_event(bundle: Bundle, name: Name, by_frame: Column) -> Column:
 
 
 def spread_fields(
-    bundle: Bundle, link: Column, frames: Column, events: Identity
+    bundle: Bundle, link: Link, frames: Column, events: Identity
 ) -> tuple[dict[Name, Column], dict[Name, Identity]]:
     """The fields of a bundle that have one number for each frame, with a row for each event."""
     columns: dict[Name, Column] = {
@@ -177,8 +213,9 @@ def spread_fields(
 def events_bundle(
     ids: Array,
     fields: Mapping[Name, Column],
-    link: Column,
+    link: Link,
     frames: Column,
+    bad_pixels: Column | None,
     pulse_ids: Column | None,
     labelled_by: Label | None,
 ) -> Bundle:
@@ -187,13 +224,19 @@ def events_bundle(
     places = Spread(frames, link, frames, ids, "frame")
     identities: dict[Name, Identity] = dict.fromkeys(fields, Identity(places, event_ids, "event"))
     identities[FRAMES] = Identity(frames, pulse_ids, labelled_by)
-    columns = {**fields, FRAMES: frames}
-    return Bundle(ids, columns, hidden=frozenset([FRAMES]), identities=identities)
+    hidden: dict[Name, Column] = {FRAMES: frames}
+    if bad_pixels is not None:
+        hidden[BAD_PIXELS] = bad_pixels
+    return Bundle(ids, {**fields, **hidden}, hidden=frozenset(hidden), identities=identities)
 
 
 def as_frames(bundle: Bundle) -> Bundle:
     """The bundle with the frames in place of their events, for a step that chooses frames."""
-    columns = {name: each for name, each in bundle.columns.items() if not is_event(bundle, name)}
+    columns = {
+        name: column
+        for name, column in bundle.columns.items()
+        if not is_event(bundle, name) and not is_bad_pixels_field(name)
+    }
     hidden = frozenset(name for name in bundle.hidden & set(columns) if not is_frames_field(name))
     identities = {name: each for name, each in bundle.identities.items() if name in columns}
     return dataclasses.replace(bundle, columns=columns, hidden=hidden, identities=identities)
@@ -270,6 +313,30 @@ def check_same_rows(bundle: Bundle, name: Name, others: Sequence[Any]) -> None:
             )
 
 
+class FrameList(NamedTuple):
+    """The frames of some trains' events.
+
+    Attributes
+    ----------
+    labels
+        Three rows: each frame's train, its place as ``Batch.frame`` has it, and its pulse ID or -1.
+    runs, lengths
+        Those three rows for each run of events of the same frame, and its length, which is not 0.
+    bad_pixels
+        The rows of `BAD_PIXELS`, by train.
+    """
+
+    labels: Array
+    runs: Array
+    lengths: Array
+    bad_pixels: dict[int, Array]
+
+    def only(self, keep: Array) -> FrameList:
+        """The list for the events that are flagged."""
+        lengths = np.add.reduceat(keep, starts(self.lengths), dtype=np.int64)
+        return self._replace(runs=self.runs[:, lengths > 0], lengths=lengths[lengths > 0])
+
+
 @dataclasses.dataclass(frozen=True)
 class FramesBehind:
     """The frames of a field's events, for a reducer that keeps them too.
@@ -280,16 +347,20 @@ class FramesBehind:
     places: Column
     identity: Identity
     of_frames: frozenset[Name]
+    link: Link
+    bad_pixels: Column | None
 
     @classmethod
     def of(cls, bundle: Bundle, name: Name, fields: Sequence[Name]) -> FramesBehind:
         frames = frames_of(bundle, name)
         labels = {each: identity_of(bundle, bundle.resolve(each)).labelled_by for each in fields}
         of_frames = frozenset(each for each in fields if labels[each] == "frameOfEvent")
-        return cls(bundle.columns[frames], identity_of(bundle, frames), of_frames)
+        identity = identity_of(bundle, frames)
+        link, bad_pixels = link_of(bundle, name), bad_pixels_of(bundle, name)
+        return cls(bundle.columns[frames], identity, of_frames, link, bad_pixels)
 
-    def read(self, trains: Selection, ids: Array) -> tuple[Array, Array, Array]:
-        """Each frame's train, its place as ``Batch.frame`` has it, and its pulse ID or -1."""
+    def read(self, trains: Selection, ids: Array, first_index: int) -> FrameList:
+        """`first_index` is added to the trains' positions."""
         places, counts = trains.get(self.places)
         places, pulse_ids = as_keys(places), np.full(len(places), NO_KEY)
         if self.identity.pulse_ids is not None:
@@ -297,7 +368,13 @@ class FramesBehind:
             pulse_ids = as_keys(beside(trains, counts, self.identity.pulse_ids, ids, names))
         real = places != NO_KEY  # Others were added by an outer join.
         pulse_ids = np.where(pulse_ids == NO_KEY, -1, pulse_ids)
-        return trains.index.repeat(counts)[real], frame_numbers(places[real]), pulse_ids[real]
+        index, bad_pixels = trains.index + first_index, {}
+        if self.bad_pixels is not None:
+            changes, rows = trains.get(self.bad_pixels)
+            bad_pixels = dict(zip(index.tolist(), np.split(changes, rows.cumsum()), strict=False))
+        labels = np.stack([index.repeat(counts), frame_numbers(places), pulse_ids])
+        frame, lengths, _ = self.link.runs(trains)
+        return FrameList(labels[:, real], labels[:, frame], lengths, bad_pixels)
 
 
 class Passing(NamedTuple):

@@ -85,6 +85,8 @@ def frame_numbers_of(bundle: Bundle, name: Name) -> Column | None:
 
 def frame_numbers(places: Array) -> Array:
     """The places, the position of a row that a step made, and -1 for one that a join added."""
+    if type(places) is np.ndarray and places.min(initial=0) == 0:
+        return places
     numbers = np.where(places < 0, -1 - places, places)
     return np.where(places == NO_PLACE, -1, numbers)
 

@@ -18,7 +18,7 @@ from ..runtime.versions import Learnt
 from ..runtime.workspace import Scope, Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
 from .column import Gap, Selection, walk
-from .events import is_frames_field
+from .events import is_about_frames
 from .field import Field, Name
 
 MOST_STEPS = 64
@@ -198,7 +198,7 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
     def fields(self) -> dict[Name, Field]:
         """The description of each field. Your own steps run on one train, here, to find it."""
         columns = self._bound().columns
-        return {name: each.field for name, each in columns.items() if not is_frames_field(name)}
+        return {name: each.field for name, each in columns.items() if not is_about_frames(name)}
 
     @suggests_options()
     def resolve(self, field: Name | None = None) -> Name:
@@ -256,7 +256,7 @@ class Source(pasha.functor.Functor):  # type: ignore[misc]
         lines = [f"<{self._label}: {len(self)} trains{span}>"]
         if self._fixed is None:
             return f"{lines[0]}\n  fields are learnt from the first train"
-        shown = [pair for pair in self._fixed.columns.items() if not is_frames_field(pair[0])]
+        shown = [pair for pair in self._fixed.columns.items() if not is_about_frames(pair[0])]
         for name, column in shown[:_FIELDS_SHOWN]:
             field = column.field
             axes = ("frame", *field.shape) if field.framed else field.shape

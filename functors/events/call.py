@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..columns.align import beside
 from ..columns.bundle import BLOCK_BYTES, BLOCK_ROWS, train_bytes
-from ..columns.column import Column, Selection, Values, sharing_regions
-from ..columns.events import EventRows, Passing
+from ..columns.column import Column, Selection, Values, crop, sharing_regions
+from ..columns.events import EventRows, Link, LinkRuns, Passing
 from ..columns.field import Field, Name, Region, compose, whole
-from ..columns.frames import NUMBERS
+from ..columns.frames import NUMBERS, frame_numbers
+from ..columns.masks import gaps_in
 from ..columns.objects import as_array, conform
 from ..columns.program import Buffer, Program, blocks_of
 from ..errors import DataError
@@ -22,19 +23,31 @@ from ..runtime.workspace import current
 from ..steps.frame_call import FrameCall
 from ..steps.mixed_rows import RowTrials, Trials
 from ..steps.regions import Function, is_built_in
+from .bad_pixels import CHANGES, NO_CHANGES, changes_of, packed
 
 Fields = dict[Name, Array]
 
 
 class Found(NamedTuple):
-    """The events of some frames, in the order of the frames, and how many each frame has."""
+    """The events of some frames, in the order of the frames, and how many each frame has.
+
+    A built-in step may return this in place of a dict. `bad` has a bitmap of the bad pixels for
+    each module, or none.
+    """
 
     fields: Fields
     per_frame: Array
+    bad: Sequence[Array] = ()
+
+
+class NotesBadPixels:
+    """Marks a built-in step that applies the field ``mask`` itself, and returns `Found.bad`."""
 
 
 def checked_events(value: object, frames: int) -> Found:
     """What a function returned for a block of so many frames."""
+    if isinstance(value, Found):
+        return value
     if not isinstance(value, Mapping) or "frame" not in value:
         what = f"the keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
         raise DataError(
@@ -82,25 +95,34 @@ class EventCall(FrameCall):
         trials.see(arrays, on_pair, self.cutting.function)
 
 
-class Events(Column):
+class Events(Link):
     """Finds the events of a selection once, for all their fields.
 
-    As a column, it is their `FrameLink`. Asked for single rows, it gives those frames' events.
+    Asked for single rows, it gives those frames' events.
 
     Attributes
     ----------
     fields
         What the function returns besides ``"frame"``, once that is known.
+    valid
+        The frames without their bad pixels, which are then noted here and not by the function.
     """
 
-    def __init__(self, call: EventCall, fields: Mapping[Name, Field] | None = None) -> None:
-        super().__init__(NUMBERS, None, [call])
+    def __init__(
+        self,
+        call: EventCall,
+        fields: Mapping[Name, Field] | None = None,
+        valid: Column | None = None,
+    ) -> None:
+        super().__init__(NUMBERS, None, [call] if valid is None else [call, valid])
+        self.valid = valid
         self.call = call
         self.fields = fields
 
-    def read(self, selection: Selection) -> Values:
+    def runs(self, selection: Selection) -> LinkRuns:
         found, counts = self.found(selection)
-        return Values(np.arange(len(found.per_frame)).repeat(found.per_frame), counts)
+        frame = np.flatnonzero(found.per_frame)
+        return LinkRuns(frame, found.per_frame[frame], counts)
 
     def found(self, selection: Selection) -> tuple[Found, Array]:
         """The events, and how many of them each entry of the selection has."""
@@ -118,7 +140,8 @@ class Events(Column):
             modules, frames = self._in_whole_trains(selection)
         else:
             entry, row, frames = call.locate(selection)
-            modules = self._in_rows(selection.inner(entry, selection.index[entry], row))
+            rows = selection.inner(entry, selection.index[entry], row)
+            modules = self._in_rows(rows, with_bad=selection.row is None)
         found = _by_frame(modules, self.fields or {}, int(frames.sum()))
         before = np.append(0, found.per_frame.cumsum())
         return found, np.diff(before[frames.cumsum()], prepend=0)
@@ -129,15 +152,14 @@ class Events(Column):
         call, frame = self.call, whole(self.call.field.shape)
         return [frame] if call.cutting.acts_on == "frame" else call.cutting.modules(frame)
 
-    def _in_rows(self, rows: Selection) -> list[list[Found]]:
+    def _in_rows(self, rows: Selection, *, with_bad: bool) -> list[list[Found]]:
         """For each module, the events of each block. Only a block of frames is ever held."""
         if not len(rows):
             return []
         with sharing_regions():
-            calls = [self.call.within(region) for region in self._regions]
             if not self._reads_modules_alone:  # They take their parts of one buffer.
-                return self._run(calls, rows)
-            return [blocks for call in calls for blocks in self._run([call], rows)]
+                return self._run(self._regions, rows, with_bad)
+            return [self._run([region], rows, with_bad)[0] for region in self._regions]
 
     def _in_whole_trains(self, trains: Selection) -> tuple[list[list[Found]], Array]:
         """After a step that drops trains or makes rows, the frames come only as whole trains."""
@@ -147,13 +169,17 @@ class Events(Column):
             name: beside(trains, frames, column, call.ids, (call.main, name))
             for name, column in call.named.items()
         }
-        modules = []
+        modules, bad = [], None
+        if self.valid is not None and frames.any():
+            valid = beside(trains, frames, self.valid, call.ids, (call.main, call.main))
+            bad = valid.reshape(len(valid), len(self._regions), -1)
         for module, region in enumerate(self._regions if frames.any() else []):
             own = arrays if len(self._regions) == 1 else call._one_module(arrays, module)
             function, blocks = call.function_for(compose(call.region, region)), []
             for block in blocks_of(int(frames.sum()), _block_rows(own[call.main][0].nbytes)):
+                bitmap = None if bad is None else _bad_in(bad[block, module])
                 value = call.call(function, {name: rows[block] for name, rows in own.items()})
-                blocks.append(self._checked(value, block))
+                blocks.append(self._checked(value, block, bitmap))
             modules.append(blocks)
         return modules, frames
 
@@ -164,22 +190,35 @@ class Events(Column):
         one = train_bytes([call.within(regions[0])], len(call.ids)).sum()
         return bool(one * len(regions) <= 1.5 * train_bytes([call], len(call.ids)).sum())
 
-    def _run(self, calls: list[FrameCall], rows: Selection) -> list[list[Found]]:
-        """For each call, the events of each block."""
-        program = Program()
+    def _run(self, regions: list[Region], rows: Selection, with_bad: bool) -> list[list[Found]]:
+        """For each region, the events of each block."""
+        program, calls = Program(), [self.call.within(region) for region in regions]
         blocks: list[list[Found]] = [[] for _ in calls]
-        for call, own in zip(calls, blocks, strict=True):
-            program.add(functools.partial(self._keep, call.emit_function(program, rows), own))
+        for region, call, own in zip(regions, calls, blocks, strict=True):
+            returned, valid = call.emit_function(program, rows), None
+            if with_bad and self.valid is not None:
+                valid = crop(self.valid, region).buffer_in(program, rows)
+            program.add(functools.partial(self._keep, returned, valid, with_bad, own))
         row_bytes = max(sum(call.field.nbytes for call in calls), calls[0].traits.largest_row)
         for block in blocks_of(len(rows), _block_rows(row_bytes)):
             program.run(block)
         return blocks
 
-    def _keep(self, returned: Buffer, blocks: list[Found], block: slice) -> None:
-        blocks.append(self._checked(returned.rows, block))
+    def _keep(
+        self,
+        returned: Buffer,
+        valid: Buffer | None,
+        with_bad: bool,
+        blocks: list[Found],
+        block: slice,
+    ) -> None:
+        found = self._checked(returned.rows, block, None if valid is None else _bad_in(valid.rows))
+        blocks.append(found if with_bad else found._replace(bad=()))
 
-    def _checked(self, value: object, block: slice) -> Found:
-        fields, per_frame = checked_events(value, block.stop - block.start)
+    def _checked(self, value: object, block: slice, bad: Array | None) -> Found:
+        if isinstance(value, Found):
+            return value
+        fields, per_frame, _ = checked_events(value, block.stop - block.start)
         if self.fields is not None:
             if fields.keys() != self.fields.keys():
                 raise DataError(
@@ -191,7 +230,12 @@ class Events(Column):
                 fields[name] = conform(fields[name], field, f"Field {name!r} from events()")
         if not is_built_in(type(self.call.cutting.function)):  # It may fill the same arrays again.
             fields = {name: array.copy() for name, array in fields.items()}
-        return Found(fields, per_frame)
+        return Found(fields, per_frame, () if bad is None else [bad])
+
+
+def _bad_in(valid: Array) -> Array:
+    """The bitmap of the pixels that are NaN or masked."""
+    return packed(gaps_in(valid).reshape(len(valid), -1))
 
 
 def _block_rows(row_bytes: int) -> int:
@@ -205,18 +249,52 @@ def _by_frame(modules: list[list[Found]], fields: Mapping[Name, Field], frames: 
     if not blocks:
         empty = {name: np.empty((0, *each.shape), each.dtype) for name, each in fields.items()}
         return Found(empty, np.zeros(frames, np.int64))
-    counts = np.concatenate([block.per_frame for block in blocks])
-    order = None
+    counts = np.concatenate([block.per_frame for block in blocks]).reshape(-1, frames)
+    pieces = [(block.fields, slice(None)) for block in blocks if block.per_frame.any()]
     if len(modules) > 1:
-        first, own = (each.reshape(-1, frames).T.ravel() for each in (starts(counts), counts))
-        order = (first - starts(own)).repeat(own)
-        order += np.arange(len(order))
+        pieces = _in_frame_order(blocks, counts)
+    pieces = pieces or [(blocks[0].fields, slice(None))]
     joined = {}
     for name in list(blocks[0].fields):
-        arrays = [block.fields.pop(name) for block in blocks]
-        array = concatenate([each for each in arrays if len(each)] or arrays)
-        joined[name] = array if order is None else array[order]
-    return Found(joined, counts.reshape(-1, frames).sum(axis=0))
+        joined[name] = concatenate([own[name][run] for own, run in pieces])
+        for block in blocks:
+            del block.fields[name]
+    bad = []
+    if blocks[0].bad:
+        bad = [np.concatenate([block.bad[0] for block in module]) for module in modules]
+    return Found(joined, counts.sum(axis=0), bad)
+
+
+def _in_frame_order(blocks: list[Found], counts: Array) -> list[tuple[Fields, slice]]:
+    """Where the events of each frame and module lie. `counts` is of (module, frame)."""
+    lengths = np.array([len(block.per_frame) for block in blocks])
+    block = np.arange(len(blocks)).repeat(lengths)
+    first = starts(counts.reshape(-1))
+    first -= first[starts(lengths)][block]
+    frame, module = counts.T.nonzero()
+    at = module * counts.shape[1] + frame
+    runs = zip(block[at].tolist(), first[at].tolist(), counts[module, frame].tolist(), strict=True)
+    return [(blocks[number].fields, slice(start, start + n)) for number, start, n in runs]
+
+
+class BadPixelChanges(EventRows):
+    """The column of `BAD_PIXELS`."""
+
+    def __init__(self, events: Events, frames: Column) -> None:
+        super().__init__(CHANGES, frames, events)
+        self.events = events
+
+    def read(self, selection: Selection) -> Values:
+        modules = self.events.found(selection)[0].bad
+        places, frames = selection.get(self.frames)
+        module_size = self.events.call.field.size // max(len(modules), 1)
+        trains = []
+        for first, count in zip(starts(frames).tolist(), frames.tolist(), strict=True):
+            own = slice(first, first + count)
+            bitmaps = [bitmap[own] for bitmap in modules if count]
+            trains.append(changes_of(bitmaps, module_size, frame_numbers(places[own])))
+        counts = np.array([len(changes) for changes in trains], np.int64)
+        return Values(np.concatenate([NO_CHANGES, *trains]), counts)
 
 
 class EventField(EventRows):

@@ -9,12 +9,15 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import bad_pixels_noted, frames_of, is_event, link_of
+from ..columns.events import bad_pixels_of, frames_of, is_event, link_of
 from ..columns.field import Field, Name
+from ..columns.frames import frame_numbers
+from ..columns.keys import NO_KEY, as_keys
 from ..errors import DataError
 from ..runtime.arrays import Array
 from ..runtime.buffers import scratch
 from ..runtime.workspace import current
+from .bad_pixels import bitmap_of, unpacked
 from .per_frame import with_frames
 
 # A train is asked for again by the next block of its frames, or as the one before the next train.
@@ -23,9 +26,13 @@ _TRAINS_KEPT = 2
 
 @dataclasses.dataclass(frozen=True)
 class FrameEvents:
-    """The events of one frame: an array for each field, which must not be changed."""
+    """The events of one frame: an array for each field, which must not be changed.
+
+    `bad` is the frame's row of the bitmap of bad pixels.
+    """
 
     fields: tuple[Array, ...]
+    bad: Array
 
 
 class _Recent(dict[Column, dict[Hashable, list[FrameEvents]]]):
@@ -37,7 +44,16 @@ class _FromLists(Column):
 
     def __init__(self, field: Field, bundle: Bundle, names: Sequence[Name], *, whole: bool) -> None:
         frames = bundle.columns[frames_of(bundle, names[0])]
-        inputs = [frames, link_of(bundle, names[0]), *(bundle.columns[name] for name in names)]
+        bad_pixels = bad_pixels_of(bundle, names[0])
+        if bad_pixels is None:
+            raise DataError(
+                f"The events of {names[0]!r} do not record the bad pixels of their frames, which "
+                "would pass for dark ones. Those of photon_list(), droplets() and events() do."
+            )
+        fields = [bundle.columns[name] for name in names]
+        self.link = link_of(bundle, names[0])
+        inputs = [frames, self.link, bad_pixels, *fields]
+        self.pixels = frame_field(bundle, names[0]).size
         field = dataclasses.replace(field, framed=frames.field.framed)
         super().__init__(field, None if whole else frames.counts, inputs)
 
@@ -65,13 +81,19 @@ class _FromLists(Column):
         return recent[key]
 
     def _read_train(self, train: Selection) -> list[FrameEvents]:
-        places, link, *fields = (train.get(column).array for column in self.inputs)
-        if (link[1:] < link[:-1]).any():  # A kernel has put the events in another order.
-            order = np.argsort(link, kind="stable")
-            link, fields = link[order], [array[order] for array in fields]
-        bounds = link.searchsorted(np.arange(len(places) + 1)).tolist()
-        runs = map(slice, bounds, bounds[1:])
-        return [FrameEvents(tuple(array[run] for array in fields)) for run in runs]
+        frames, _, *others = self.inputs
+        places, changes, *fields = (train.get(column).array for column in (frames, *others))
+        frame, lengths, _ = self.link.runs(train)
+        if (frame[1:] < frame[:-1]).any():  # A kernel has put the events in another order.
+            order = np.argsort(frame.repeat(lengths), kind="stable")
+            fields = [array[order] for array in fields]
+        per_frame = np.bincount(frame, lengths, len(places)).astype(np.int64)
+        bounds = [0, *per_frame.cumsum().tolist()]
+        places = as_keys(places)
+        bitmap = bitmap_of(changes, frame_numbers(places), self.pixels)
+        bitmap[places == NO_KEY] = ~np.uint64(0)  # An outer join has added these frames.
+        runs = zip(map(slice, bounds, bounds[1:]), bitmap, strict=True)
+        return [FrameEvents(tuple(array[run] for array in fields), bad) for run, bad in runs]
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(index, row)
@@ -99,15 +121,18 @@ class _Dense(_FromLists):
                     f"in frames of shape {self.field.shape}."
                 )
             np.add.at(frame, pixel, value)
+        if any(events.bad.any() for events in found):
+            bad = unpacked(np.stack([events.bad for events in found]), self.pixels)
+            if frames.dtype.kind == "f":
+                frames[bad] = np.nan
+            else:
+                frames[bad] = 0
+                frames = np.ma.MaskedArray(frames, bad)
         return Values(frames.reshape(len(found), *self.field.shape), counts)
 
 
 def frame_field(bundle: Bundle, name: Name) -> Field:
-    """The frames that a field's events were found in.
-
-    Their `Field.mask_bits` is 0 if `Field.bad_pixels` has all their bad pixels. Otherwise they had
-    a mask that the events do not record.
-    """
+    """The frames that a field's events were found in."""
     if not is_event(bundle, name):
         raise ValueError(
             f"{name!r} holds no events. Make them with kernels.photon_list() or events(), or open "
@@ -116,13 +141,7 @@ def frame_field(bundle: Bundle, name: Name) -> Field:
     frames = bundle.columns[frames_of(bundle, name)].field
     modules = tuple(frames.coords["modules"].tolist()) if "modules" in frames.coords else None
     shape = tuple(frames.coords["shape"].tolist())
-    field = Field(shape, bundle.columns[name].field.dtype, frames.framed, modules)
-    if (noted := bad_pixels_noted(frames)) is None:
-        return field
-    if not len(noted):
-        return field.without_mask()
-    bad_pixels = np.isin(np.arange(field.size), noted).reshape(shape)
-    return dataclasses.replace(field, bad_pixels=bad_pixels, mask_bits=0)
+    return Field(shape, bundle.columns[name].field.dtype, frames.framed, modules)
 
 
 def as_lists(bundle: Bundle, name: Name, fields: Sequence[Name], *, whole: bool = True) -> Bundle:
@@ -139,7 +158,7 @@ def as_dense(bundle: Bundle, pixel: Name, values: Name) -> Bundle:
     """Frames in which the `values` of events are added up at their flat index `pixel`."""
     names = [bundle.resolve(pixel), bundle.resolve(values)]
     where, what = (bundle.column(name).field for name in names)
-    field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units, mask_bits=None)
+    field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units)
     if where.shape or what.shape or where.dtype.kind not in "iu" or what.dtype.kind not in "iuf":
         raise DataError(f"Each event needs one integer in {pixel!r} and one number in {values!r}.")
     return _alone(bundle, "data", _Dense(field, bundle, names, whole=False), names[0])

@@ -14,6 +14,7 @@ from ..columns.events import (
     FRAMES,
     HIT_INDEX,
     HitIndex,
+    Link,
     events_bundle,
     frames_column,
     is_event,
@@ -21,16 +22,22 @@ from ..columns.events import (
 )
 from ..columns.field import Field, Name
 from ..columns.frames import identity_of, places_of
-from ..columns.masks import MASK
-from ..columns.valid import ValidValues
-from ..runtime.arrays import Array
+from ..columns.masks import MASK, has_pixels, mask_beside, valid_column
 from ..steps.apply_frames import call_on, empty_rows
 from ..steps.arguments import check_parameters
 from ..steps.frames import without_dropped
-from ..steps.regions import Function
+from ..steps.regions import Function, is_built_in
 from ..steps.roi import field_names
 from ..steps.step import Step
-from .call import EventCall, EventField, Events, Fields, checked_events
+from .call import (
+    BadPixelChanges,
+    EventCall,
+    EventField,
+    Events,
+    Fields,
+    NotesBadPixels,
+    checked_events,
+)
 
 # If the first frame has no events, so many trains are asked for some, which tell their types.
 _TRAINS_ASKED = 4
@@ -50,6 +57,8 @@ def events(
         raise ValueError(f"{call.main!r} holds events already. Change them with apply_frames().")
     if call.adds_up:
         raise ValueError(f"{type(function).__name__} adds up over modules, so it gives no events.")
+    if isinstance(function, NotesBadPixels):
+        call = _with_mask_beside(call, bundle)
     first = _first_events(call, bundle, probe)
     if first is None:
         return Bundle(bundle.ids, {}, dropped=bundle.dropped, fields_unknown=True)
@@ -57,30 +66,38 @@ def events(
     if isinstance(step := call.cutting.function, Step):
         fields = {name: step.describe(str(name), each) for name, each in fields.items()}
 
-    found = Events(call, fields)
+    # A built-in step notes the bad pixels itself, with those of its own arguments.
+    is_ours = is_built_in(type(function))
+    has_bad_pixels = isinstance(function, NotesBadPixels) if is_ours else has_pixels(call.field)
+    has_bad_pixels &= call.field.size > 0
+    valid = valid_column(bundle, call.main) if has_bad_pixels and not is_ours else None
+    found = Events(call, fields, valid)
     places = places_of(bundle, call.main)
+    frames = recorded = frames_column(places, call.field)
     if call.counts is None:
-        places = without_dropped(places, call.named[call.main])
-    frames = frames_column(places, call.field, _bad_in_every_frame(call))
+        frames = frames_column(without_dropped(places, call.named[call.main]), call.field)
     columns: dict[Name, Column] = {
         name: EventField(found, name, each, frames) for name, each in fields.items()
     }
     columns = columns or {HIT_INDEX: HitIndex(found)}
     own = identity_of(bundle, call.main)
-    made = events_bundle(bundle.ids, columns, found, frames, own.pulse_ids, own.labelled_by)
+    bad = BadPixelChanges(found, frames) if has_bad_pixels else None
+    made = events_bundle(bundle.ids, columns, found, frames, bad, own.pulse_ids, own.labelled_by)
+    # As after a filter of frames, their labels can be read ahead of the work.
+    of_frames = dataclasses.replace(made.identities[FRAMES], places=recorded)
+    made = dataclasses.replace(made, identities={**made.identities, FRAMES: of_frames})
     return _with_small_fields(made, bundle, call, found)
 
 
-def _bad_in_every_frame(call: EventCall) -> Array | None:
-    """The flat indices of the bad pixels, or None if they may differ from frame to frame."""
-    frames, field = call.named[call.main], call.field
-    has_mask = call.keywords.get(MASK) is not None
-    has_mask |= isinstance(frames, ValidValues) and frames.mask is not None
-    is_cleaned = field.stored_dtype is not None  # A step has turned bad pixels into NaN.
-    if has_mask or is_cleaned or field.valid_range is not None:
-        return None
-    step = call.cutting.function if isinstance(call.cutting.function, Step) else Step()
-    return np.flatnonzero(step._fixed_bad_pixels(field))
+def _with_mask_beside(call: EventCall, bundle: Bundle) -> EventCall:
+    """The call with the stored values and their mask, if it has them with the mask applied."""
+    mask = mask_beside(bundle, call.main)
+    if mask is None or MASK not in call.keywords or call.keywords[MASK] is not None:
+        return call
+    stored = valid_column(bundle, call.main, by_row=False, fixed=False)
+    named = {**call.named, call.main: stored, mask: bundle.columns[mask]}
+    keywords = {**call.keywords, MASK: mask}
+    return EventCall(call.cutting, call.region, call.ids, named, call.names, False, keywords)
 
 
 def _first_events(call: EventCall, bundle: Bundle, probe: Prober | None) -> Fields | None:
@@ -108,7 +125,7 @@ def _of_train_with_events(events: Events, train: Selection) -> Fields | None:
     return {name: a[:1] for name, a in found.fields.items()} if counts.any() else None
 
 
-def _with_small_fields(made: Bundle, bundle: Bundle, call: EventCall, link: Column) -> Bundle:
+def _with_small_fields(made: Bundle, bundle: Bundle, call: EventCall, link: Link) -> Bundle:
     """Events keep what their train has one value of, and what their frame has one number of."""
     frames = made.columns[FRAMES]
     others = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import HIT_INDEX, Spread, frames_of, is_event, is_frames_field, link_of
+from ..columns.events import HIT_INDEX, Spread, frames_of, is_about_frames, is_event, link_of
 from ..columns.field import Field, Name
 from ..columns.frames import identity_of
 from ..columns.program import Buffer, Program
@@ -66,7 +66,7 @@ class _TotalsOfCall(Column):
         self.name = None if is_count else field.name
 
     def read(self, selection: Selection) -> Values:
-        fields, totals = self.events.found(selection)[0]
+        fields, totals, _ = self.events.found(selection)[0]
         if self.name is not None:
             totals = _sums(fields[self.name], totals, self.field.dtype)
         return Values(totals, self.locate(selection)[2])
@@ -148,7 +148,7 @@ def with_frames(bundle: Bundle, frames: Name, made: Mapping[Name, Column]) -> Bu
     """The bundle of the frames behind events: what was `made` of these, and what they had."""
     by_frame, others = dict(made), {}
     for name, column in bundle.columns.items():
-        if name in made or is_frames_field(name):
+        if name in made or is_about_frames(name):
             continue
         if not is_event(bundle, name):
             others[name] = column

@@ -7,7 +7,7 @@ import dataclasses
 import json
 import math
 import posixpath
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import numpy as np
@@ -20,7 +20,7 @@ from ..columns.masks import MASK
 from ..columns.program import Buffer, Program
 from ..columns.stored import Masked, Stored
 from ..errors import DataError
-from ..events.stored import as_events
+from ..events.stored import Reader, as_events
 from ..h5.files import opened
 from ..h5.names import LIBRARY_ERRORS, text
 from ..runtime.arrays import Array
@@ -102,7 +102,7 @@ def written(
     paths: list[str],
     names: Mapping[str, str | None],
     bare: bool,
-    read: Callable[[Mapping[str, str | None], Array | str, Array | None, bool], Bundle],
+    read: Reader,
 ) -> Bundle | None:
     """The bundle of these datasets, or None if the files were not made by `trainmap.Write`.
 
@@ -154,7 +154,7 @@ def written(
         columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
     aliases = _short_names(list(wanted), taken=hidden)
     rows = dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
-    return as_events(rows, paths, wanted, next(iter(places), None))
+    return as_events(rows, paths, wanted, next(iter(places), None), read)
 
 
 def _own_name(path: str, name: str, contents: _Contents) -> str:

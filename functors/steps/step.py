@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from ..columns.bundle import Bundle
 from ..columns.field import Field, Name
 from ..columns.program import Buffer, Program
@@ -74,10 +72,6 @@ class Step(Recorded):
     def _reads_mask(self) -> bool:
         """Whether it applies the field ``mask`` itself, and so gets the values as stored."""
         return "mask" in (*self.needs, *self.wants)
-
-    def _fixed_bad_pixels(self, field: Field) -> Array:
-        """For each pixel of its input, whether the step leaves it out of every frame."""
-        return np.broadcast_to(False if field.bad_pixels is None else field.bad_pixels, field.shape)
 
     def bind(self, field: Field, stored: Callable[[str], Array | None]) -> Step:
         """Refuse data that does not suit the step, and return the step to run on it.

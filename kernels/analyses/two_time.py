@@ -11,12 +11,9 @@ import numpy as np
 import trainmap as tm
 
 from ..pixels import Array
-from . import sparse_rings
 
 PIXELS = "ring_pixels"
 TIME = "frame_time"  # Each frame's place in its train, or its pulse ID.
-# With a larger part of the pixels listed, products of dense matrices are quicker.
-_MOST_LISTED = 0.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,16 +89,14 @@ class TwoTime:
         if second is None:
             return matrices
         (a, a_places), (b, b_places) = first, second
-        if a.dtype.hasobject:  # The frames are lists of events.
-            one, other = sparse_rings.Train.of(list(a)), sparse_rings.Train.of(list(b))
-            if len(one.slot) <= _MOST_LISTED * len(a) * self.bounds[-1]:
-                found = sparse_rings.correlate(one, other, self.bounds)
-                matrices[:, a_places[:, None], b_places] = found
-                return matrices
-            a, b = one.dense(self.bounds[-1]), other.dense(self.bounds[-1])
-        for matrix, start, stop in zip(matrices, self.bounds, self.bounds[1:], strict=False):
-            matrix[np.ix_(a_places, b_places)] = _correlate(a[:, start:stop], b[:, start:stop])
+        if len(a) and len(b):
+            matrices[:, a_places[:, None], b_places] = self._correlations(a, b)
         return matrices
+
+    def _correlations(self, a: Array, b: Array) -> Array:
+        """The correlations of (ring, frame of a, frame of b)."""
+        rings = map(slice, self.bounds, self.bounds[1:])
+        return np.stack([_correlate(a[:, ring], b[:, ring]) for ring in rings])
 
     def _along_lags(self, matrices: Array) -> Array:
         """For each ring and lag above 0, the mean of the known values."""

@@ -22,7 +22,7 @@ from ..steps.marked_step import MarkedStep
 from ..steps.regions import labelled
 from ..units import refuse_raw
 from .analysis import Analysis, one_row_a_train
-from .sparse_rings import FIELDS, ListedPhotons, RingEvents, slots_of
+from .sparse_rings import FIELDS, RingEvents, sparse_kernel
 from .two_time import PIXELS, TIME, TwoTime, lags_between
 from .xpcs_result import MATRICES, CorrelationMaker, Jumps
 
@@ -62,12 +62,16 @@ class _Gather(MarkedStep[None, None]):
         return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}
 
     def good_pixels(self, pixels: tm.Field) -> Array:
-        """For each flat pixel of the frames behind a photon list, whether it is good in all."""
-        if self.mask_bits != 0 and (pixels.mask_bits != 0 or self.marks is not None):
+        """For each flat pixel of the frames behind a photon list, whether `mask` leaves it."""
+        if self.mask_bits:
+            raise ValueError(
+                "A photon list knows which pixels were bad, but not their bits. Give mask_bits= "
+                "to photon_list()."
+            )
+        if self.marks is not None and self.mask_bits != 0:
             raise tm.DataError(
-                "The frames behind this photon list, or their geometry, have bad pixels that the "
-                "list does not record, and that would pass for dark ones. Give xpcs() the frames. "
-                "Or give it mask_bits=0, and a mask= with each pixel that is bad in any frame."
+                "The geometry marks bad pixels by their values or bits, which a photon list does "
+                "not record. Give xpcs() the frames, or pass mask_bits=0 to go without those marks."
             )
         ones = np.ones((1, *pixels.shape), np.float32)
         rows = self.bind(pixels, lambda key: None).cleaned(ones, None)
@@ -205,8 +209,7 @@ def xpcs(
     Parameters
     ----------
     source
-        Corrected frames, or anything that `tm.trains` takes. A photon list records only a fixed
-        mask. If its frames had another, it needs ``mask_bits=0`` and a `mask` that covers that.
+        Corrected frames, anything that `tm.trains` takes, or a photon list.
     rings
         `Rings`, or a label image that is 0 outside the rings.
     frames
@@ -254,34 +257,37 @@ def xpcs(
     if frames is not None:
         _check_size(len(names), operator.index(frames))
 
-    def analysis(gathered: tm.Functor, recorded: tm.Functor, name: Name) -> Analysis:
+    def analysis(gathered: tm.Functor, recorded: tm.Functor, name: Name, sparse: bool) -> Analysis:
         axis = _Axis.of(recorded, name, frames)
         _check_size(len(names), len(axis.times))
         timed = _with_times(gathered, axis, recorded, name)
-        return _analysis(timed, source, members, axis, coords, background, by)
+        size = pixels.size if sparse else None
+        return _analysis(timed, source, members, size, axis, coords, background, by)
 
     if photons:
         good = gather.good_pixels(pixels)
         members = [own[good[own]] for own in members]
-        lists = _listed_rings(source, photons, slots_of(np.concatenate(members), pixels))
-        return analysis(lists, lists, PIXELS).run(**options)
-    by_frames = functools.partial(analysis, source.apply_frames(gather, field=field), source, field)
+        lists = frame_lists(source, (_pixel_beside(source, photons), photons), PIXELS)
+        return analysis(lists, lists, PIXELS, sparse=True).run(**options)
+    dense = source.apply_frames(gather, field=field)
+    by_frames = functools.partial(analysis, dense, source, field, sparse=False)
     if marks is not None or not (pixels.dtype.kind in "biu" or pixels.units == "photons"):
         return by_frames().run(**options)
-    events = source.events(RingEvents(gather.order, mask, mask_bits), field=field)
-    by_events = analysis(frame_lists(events, FIELDS, PIXELS), source, field)
+    inside = np.zeros(pixels.shape, bool)
+    inside.reshape(-1)[gather.order] = True
+    events = source.events(RingEvents(inside, mask, mask_bits), field=field)
+    by_events = analysis(frame_lists(events, FIELDS, PIXELS), source, field, sparse=True)
     return dataclasses.replace(by_events, by_frames=by_frames).run(**options)
 
 
-def _listed_rings(source: tm.Functor, photons: Name, slots: Array) -> tm.Functor:
-    """The frames of a photon list, each with its events in the rings."""
+def _pixel_beside(source: tm.Functor, photons: Name) -> Name:
     pixel = source.sibling(photons, "pixel")
-    if pixel is None:
-        raise tm.DataError(f"xpcs() needs the field pixel beside {photons!r}, as photon_list has.")
-    events = source.select(pixel, photons).apply_frames(
-        ListedPhotons(slots), field=[pixel, photons]
-    )
-    return frame_lists(events, FIELDS, PIXELS)
+    if pixel is None or source.fields[pixel].dtype.kind not in "iu" or source.fields[pixel].shape:
+        raise tm.DataError(
+            f"xpcs() needs one integer for each event in a field pixel beside {photons!r}, as "
+            "photon_list() has."
+        )
+    return pixel
 
 
 def _with_times(gathered: tm.Functor, axis: _Axis, source: tm.Functor, field: Name) -> tm.Functor:
@@ -299,17 +305,21 @@ def _analysis(
     gathered: tm.Functor,
     source: tm.Functor,
     members: list[Array],
+    listed_pixels: int | None,
     axis: _Axis,
     coords: Mapping[str, object],
     background: bool,
     by: object,
 ) -> Analysis:
+    """`listed_pixels` is the size of a frame if the frames are lists of events."""
     paired = None
     if background:
         previous, paired = _previous(gathered.train_ids)
         gathered = tm.zip({"now": gathered, "before": gathered[previous]})
     bounds = tuple(np.cumsum([0, *map(len, members)]).tolist())
     kernel = TwoTime(bounds, len(axis.times), paired, None if axis.by_position else axis.times)
+    if listed_pixels is not None:
+        kernel = sparse_kernel(kernel, members, listed_pixels)
     correlated, prefix = gathered.apply(kernel), ""
     if by is not None:
         (correlated, by), prefix = _with_labels(correlated, source, by), "xpcs."

@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 
 import trainmap as tm
 
+from ...functors.events.bad_pixels import packed
+from ...functors.events.call import Found
 from ...functors.runtime.public import suggests_options
 from ..pixels import Array, Name, Region, Stored, finite, spread
 from ..units import refuse_raw
 from .images import module_numbers
-from .pixel_step import PixelStep
+from .sparse import ListingStep
 
 MOST_PHOTONS = 1 << 22  # In one module of one frame.
 
@@ -187,7 +189,7 @@ def _photons_of(
     return places, photons
 
 
-class _Droplets(PixelStep[Array, _Thresholds]):
+class _Droplets(ListingStep[Array, _Thresholds]):
     """No droplet reaches into another module."""
 
     acts_on = "module"
@@ -243,9 +245,10 @@ class _Droplets(PixelStep[Array, _Thresholds]):
         )
         return _Thresholds(core, rim, numbers)
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
+    def __call__(self, data: Array, mask: Array | None = None) -> Found:
         core, _, numbers = self._part.tables
         frames = self.cleaned(data, mask).astype(np.float32, copy=False)
+        bad = packed(np.isnan(frames))
         frames = frames.reshape(len(data), *core.shape)
         rest = np.zeros((core.shape[1] + 2, core.shape[2] + 2))
         if not len(data):  # The call on no rows compiles the loops, before the workers start.
@@ -255,7 +258,8 @@ class _Droplets(PixelStep[Array, _Thresholds]):
         ss, fs = np.concatenate([np.empty((0, 2), np.float32), *found]).T.copy()
         owners = np.arange(len(found), dtype=np.int32).repeat([len(each) for each in found] or 0)
         frame, image = np.divmod(owners, len(numbers))
-        return {"frame": frame, "module": numbers[image], "ss": ss, "fs": fs}
+        fields: dict[Name, Array] = {"module": numbers[image], "ss": ss, "fs": fs}
+        return Found(fields, np.bincount(frame, minlength=len(data)), [bad])
 
     def _places(self, values: Array, image: int, rest: Array) -> Array:
         core, rim, numbers = self._part.tables

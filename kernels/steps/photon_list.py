@@ -4,66 +4,83 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 import trainmap as tm
 
-from ...functors.columns.program import Buffer, Program
+from ...functors.events.bad_pixels import words_for
+from ...functors.events.call import Found
 from ...functors.events.sources import as_photon_list, dense_frames
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name, Region, Stored, floating
-from .masking import Flags
+from ..pixels import Array, Name, Region, Stored, floating, loop_dtype
 from .photons import ONE_PHOTON, Photons
-from .sparse import flagged_places
+from .sparse import ListingStep
 
 
 @tm.jit
-def _list_photons(
-    rows: Array, flags: Flags, bits: np.uint32, lit: Array, rule: Array, first: int
-) -> tuple[Array, Array, Array, float]:
-    """The frame, pixel and photons of the good pixels among those that may be `lit`, and the most.
+def _count_photons(
+    lit: Array, values: Array, rule: Array, first: int, out: tuple[Array, Array]
+) -> int:
+    """`out` gets the flat pixel and the photons of the `lit` pixels, or -1 for too many photons.
 
-    `rule` has the signal of a photon and the shift that rounds, in the type of the arithmetic.
+    `rule` has the signal of a photon and the shift that rounds, in the type of the arithmetic. The
+    result is the number of pixels with less than 1.
     """
-    frame, pixel = np.empty(len(lit), np.int32), np.empty(len(lit), np.int64)
-    photons = np.empty(len(lit), np.int32)
-    row, start, found, most = 0, 0, 0, 0.0
-    for at in lit:
-        while at >= start + rows.shape[1]:
-            row, start = row + 1, start + rows.shape[1]
-        count = np.floor(rule.dtype.type(rows[row, at - start]) / rule[0] + rule[1])
-        if count >= 1 and not (len(flags) and flags[row % len(flags), at - start] & bits):
-            frame[found], pixel[found], photons[found] = row, first + at - start, count
-            found, most = found + 1, max(most, count)
-    return frame[:found], pixel[:found], photons[:found], most
+    (pixel, photons), adu, shift, faults = out, rule[0], rule[1], 0
+    for at in range(len(lit)):
+        count = np.floor(rule.dtype.type(values[at]) / adu + shift)
+        pixel[at] = first + lit[at]
+        photons[at] = np.int32(count if count < 2.0**31 else -1)
+        faults += photons[at] < 1
+    return faults
 
 
-class _PhotonEvents(Photons):
+class _Tables(NamedTuple):
+    """A region's first flat pixel, the bitmap of all its pixels, and the numbers of the loops."""
+
+    first: int
+    everywhere: Array
+    dark: Array
+    rule: Array
+
+
+class _PhotonEvents(ListingStep[None, Any], Photons):
     """Lists what `Photons` would count, without making the image."""
 
     acts_on: Any = "module"
 
     def tables_for(self, region: Region, stored: Stored) -> Any:
-        """The flat index of the region's first pixel."""
-        return (region[0].start or 0) * math.prod(self.pixels.shape[1:]) if region else 0
-
-    def __call__(self, data: Array, mask: Array | None = None) -> Any:
-        rows, flags, bits = self._part.masking.rows_and_flags(data, mask)
-        rule = np.array([self.adu_per_photon, 1 - self.rounding], floating(rows.dtype))
+        dtype = loop_dtype(self.pixels.dtype)
         # One quick pass finds the few pixels that are worth a closer look.
         least = self.adu_per_photon * (self.rounding - 1e-5)
-        is_lit = rows > (least if rows.dtype.kind == "f" else math.floor(least))
-        lit = flagged_places(is_lit.reshape(-1))
-        frame, pixel, photons, most = _list_photons(rows, flags, bits, lit, rule, self._part.tables)
-        if not most < 2.0**31:
-            raise tm.DataError(f"A frame has {most} photons in one pixel. Mask that pixel.")
-        return {"frame": frame, "pixel": pixel, "photons": photons}
+        if dtype.kind == "f":
+            dark = [-math.inf, least]
+        else:
+            lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+            dark = [lowest, min(max(math.floor(least), 0), highest)]
+        pixels = np.broadcast_to(0, self.pixels.shape)[region].size
+        return _Tables(
+            self.first_pixel(region),
+            ~np.zeros(words_for(pixels), np.uint64),
+            np.array(dark, dtype),
+            np.array([self.adu_per_photon, 1 - self.rounding], floating(dtype)),
+        )
 
-    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
-        return tm.Step._emit(self, program, data, **beside)
+    def __call__(self, data: Array, mask: Array | None = None) -> Any:
+        first, everywhere, dark, rule = self._part.tables
+        lit, per_frame, bad = self.listed(data, mask, dark, everywhere)
+        pixel, photons = np.empty(len(lit["pixel"]), np.int64), np.empty_like(lit["pixel"])
+        if _count_photons(lit["pixel"], lit["value"], rule, first, (pixel, photons)):
+            if photons.min() < 0:
+                most = np.floor(float(lit["value"].max()) / self.adu_per_photon + rule[1])
+                raise tm.DataError(f"A frame has {most} photons in one pixel. Mask that pixel.")
+            kept, frame = photons > 0, np.arange(len(data)).repeat(per_frame)
+            pixel, photons = pixel[kept], photons[kept]
+            per_frame = np.bincount(frame[kept], minlength=len(data))
+        return Found({"pixel": pixel, "photons": photons}, per_frame, bad)
 
     def describe(self, name: str | None, field: tm.Field) -> tm.Field:
         return dataclasses.replace(field, units="photons") if name == "photons" else field
@@ -84,7 +101,8 @@ def photon_list(
 
     Their fields are ``image``, the position among the train's frames in `source`; ``pixel``, a flat
     index into a frame; ``photons``; and ``pulse`` if the frames have a ``pulseId``. Keep them with
-    `tm.Collect` or `tm.Write`.
+    `tm.Collect` or `tm.Write`. The list also knows each frame's bad pixels, for `to_frames` and
+    `xpcs`.
 
     Parameters
     ----------
@@ -121,7 +139,9 @@ def photon_list(
 
 @suggests_options()
 def to_frames(events: object, *, field: Name = "photons") -> tm.Functor:
-    """The dense frames of a photon list, a few at a time. Pixels without an event are 0.
+    """The dense frames of a photon list, a few at a time.
+
+    Good pixels without an event are 0. Bad ones are masked, or NaN in a field of floats.
 
     Parameters
     ----------

@@ -207,9 +207,6 @@ class PixelStep(tm.Step, Generic[Prepared, Tables]):
                     return np.broadcast_to(flat[..., places % flat.shape[-1]], field.shape)
         return spread(self.mask, field, f"The mask of {type(self).__name__}")
 
-    def _fixed_bad_pixels(self, field: tm.Field) -> Array:
-        return np.asarray(super()._fixed_bad_pixels(field) | self.fixed(field))
-
     def fixed_flags(self, region: Region) -> Flags:
         """A region of `mask`, in the form that loops take."""
         if self.mask is None:

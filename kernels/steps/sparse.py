@@ -1,39 +1,47 @@
-"""Finding the few flagged pixels of a block, faster than ``np.flatnonzero`` does."""
+"""The base of the steps that list the few pixels of a frame that are not dark."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 import trainmap as tm
 
-from ..pixels import Array
+from ...functors.columns.program import Buffer, Program
+from ...functors.events.call import Found, NotesBadPixels
+from ..pixels import ALL_BITS, Array, Region
+from .pixel_step import PixelStep, Prepared, Tables
 
-_STRIP = 1024  # In words of 8 flags.
 
+class ListingStep(PixelStep[Prepared, Tables], NotesBadPixels):
+    """It takes a module at a time, and notes its bad pixels in the same pass."""
 
-@tm.jit
-def flagged_places(flags: Array) -> Array:
-    """The places of the true values in a flat, contiguous array of bools."""
-    marks = flags.view(np.uint8)
-    words = marks[: len(marks) // 8 * 8].view(np.uint64)
-    count = np.int64(0)
-    for word in words:
-        count += np.int64((word * np.uint64(0x0101010101010101)) >> np.uint64(56))
-    places = np.empty(count + 8, np.int64)
+    @property
+    def bad_bits(self) -> int:
+        if self.mask_bits is None:
+            return self.binding.field.mask_bits or ALL_BITS
+        return super().bad_bits
 
-    # Every place is written, and kept only if it counts. A branch would often be mispredicted.
-    marked, found = np.empty(_STRIP + 1, np.uint64), np.uint64(0)
-    for start in range(0, len(words), _STRIP):
-        kept = np.uint64(0)
-        for at in range(np.uint64(start), np.uint64(min(start + _STRIP, len(words)))):
-            marked[kept] = at
-            kept += np.uint64(words[at] != 0)
-        for at in marked[:kept]:
-            for byte in range(8):
-                place = at * np.uint64(8) + np.uint64(byte)
-                places[found] = place
-                found += np.uint64(marks[place])
-    for last in range(8 * len(words), len(marks)):
-        places[found] = last
-        found += np.uint64(marks[last])
-    return places[:found]
+    def first_pixel(self, region: Region) -> int:
+        """The flat index at which a module's region begins."""
+        return (region[0].start or 0) * math.prod(self.pixels.shape[1:]) if region else 0
+
+    def listed(self, data: Array, mask: Array | None, dark: Array, wanted: Array) -> Found:
+        """The ``pixel`` and ``value`` of the good pixels in the bitmap `wanted` that are not dark.
+
+        `dark` has the least and the greatest value of a dark pixel, in the type that loops get.
+        The two arrays are small parts of large buffers, so keep copies of them.
+        """
+        from .sparse_loops import AHEAD, list_pixels
+
+        rows, flags, bits = self._part.masking.rows_and_flags(data, mask)
+        pixel = tm.scratch((rows.size + AHEAD,), np.int32)
+        value = tm.scratch((rows.size,), rows.dtype)
+        per_frame = np.empty(len(rows), np.int64)
+        bad = np.empty((len(rows), len(wanted)), np.uint64)
+        found = list_pixels(rows, flags, bits, dark, wanted, (pixel, value, per_frame, bad))
+        return Found({"pixel": pixel[:found], "value": value[:found]}, per_frame, [bad])
+
+    def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
+        return tm.Step._emit(self, program, data, **beside)

@@ -55,19 +55,27 @@ class Intake:
         """Read the selected rows, and add them to the target in one batch."""
         feed = self.feed
         values, counts = selection.get(feed.values)
-        if feed.behind is not None and isinstance(self.target, ShareWriter):
-            index, places, pulse_ids = feed.behind.read(selection, feed.ids)
-            self.target.add_frames(index + self.first_index, places, pulse_ids)
-        if not len(values):
-            return
 
         def side(name: object, column: Column) -> Array:
             return beside(selection, counts, column, feed.ids, (feed.reducer.field, name))
 
-        index = selection.index.repeat(counts)
-        row = expand(counts)[1] if selection.row is None else selection.row.repeat(counts)
-        notes = self._notes(index, row, [side(*chooser) for chooser in feed.choosers])
-        others = {name: side(name, column) for name, column in feed.others.items()}
+        if feed.behind is not None and isinstance(self.target, ShareWriter):
+            # A writer labels events by their frames, since a label for each costs more than it.
+            frames, keep = feed.behind.read(selection, feed.ids, self.first_index), None
+            if feed.where is not None and len(values):
+                keep, _ = self._kept([side(feed.reducer.where, feed.where)])
+            frames = frames if keep is None else frames.only(keep)
+            self.target.add_frames(frames)
+            zeros = np.broadcast_to(np.int64(0), frames.lengths.sum())
+            notes, wanted = _Notes(keep, zeros, None, zeros, zeros), feed.reducer.needs
+        elif len(values):
+            index = selection.index.repeat(counts)
+            row = expand(counts)[1] if selection.row is None else selection.row.repeat(counts)
+            notes = self._notes(index, row, [side(*chooser) for chooser in feed.choosers])
+            wanted = tuple(feed.others)
+        if not len(values):
+            return
+        others = {name: side(name, feed.others[name]) for name in wanted}
         pixels = None if feed.pixels is None else side(feed.reducer.where, feed.pixels)
         self._update(notes, values, others, pixels)
 
@@ -137,8 +145,8 @@ class Intake:
         one_each = np.ones(len(selection), np.int64)
         return beside(selection, one_each, column, self.feed.ids, (self.feed.reducer.field, name))
 
-    def _notes(self, index: Array, row: Array, choosers: Sequence[Array]) -> _Notes:
-        """`choosers` holds the values of `Feed.choosers` for these rows."""
+    def _kept(self, choosers: Sequence[Array]) -> tuple[Array | None, list[Array]]:
+        """Flags for the rows that count, or None for all, and the `choosers` besides ``where=``."""
         feed = self.feed
         masks = [mask for mask in map(unknown, choosers) if mask is not None]
         keep = None
@@ -155,6 +163,12 @@ class Intake:
             keep = chosen if keep is None else keep & chosen
         if keep is not None and keep.all():
             keep = None
+        return keep, labels
+
+    def _notes(self, index: Array, row: Array, choosers: Sequence[Array]) -> _Notes:
+        """`choosers` holds the values of `Feed.choosers` for these rows."""
+        feed = self.feed
+        keep, labels = self._kept(choosers)
         if keep is not None:
             index, row, labels = index[keep], row[keep], [array[keep] for array in labels]
         weights = None if feed.weights is None else np.array(labels.pop(0), np.float64)

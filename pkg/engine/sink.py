@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from ..functors.columns.events import FrameList
 from ..functors.columns.field import Field
-from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays, Batch, Reducer, Slot
 
 if TYPE_CHECKING:
@@ -27,8 +27,11 @@ class ShareWriter(Protocol):
     def update(self, batch: Batch) -> None:
         """Take a batch. An error here would be laid at a train's door, so do nothing else."""
 
-    def add_frames(self, index: Array, places: Array, pulse_ids: Array) -> None:
-        """Take the frames of some trains' events, also those without any."""
+    def add_frames(self, frames: FrameList) -> None:
+        """Take the frames of some trains' events, also those without any.
+
+        They label the rows of the next batch, whose own `Batch.index` and `Batch.frame` are 0.
+        """
 
     def flush(self) -> None:
         """Put out the batches taken so far."""

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..functors.columns.field import recorded_places
-from ..functors.events.stored import GROUP
+from ..functors.events.bad_pixels import NO_CHANGES
+from ..functors.events.stored import BAD_PIXELS_DATASET, BAD_PIXELS_RANGES, GROUP
 from ..functors.runtime.arrays import Array
 from ..functors.sources.written import FORMAT, MASKS, PIXEL_PLACES, VERSION
 from ..reducers.base import Arrays
-from .parts import FRAME_LIST, ROWS, Parts
+from .parts import BAD_PIXEL_RANGES, BAD_PIXEL_ROWS, FRAME_LIST, ROWS, Parts
 from .table import GrowingDatasets, file_dtype, storable
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def begin(table: GrowingDatasets, parts: Parts, receipts: Sequence[Arrays]) -> N
         if all(name in receipt["datasets"].tolist() for receipt in with_rows):
             empty[name] = storable(parts.ids[:0]) if name == "trainId" else np.empty(0, np.int64)
     table.append(empty)
+    if parts.has_bad_pixels:
+        table.append_apart(BAD_PIXELS_DATASET, NO_CHANGES)
 
 
 def add_share(table: GrowingDatasets, parts: Parts, receipt: Arrays) -> None:
@@ -43,9 +46,15 @@ def add_share(table: GrowingDatasets, parts: Parts, receipt: Arrays) -> None:
             table.add_dataset(MASKS + name, np.empty((0, *field.shape), bool))
     if receipt["size"]:
         with h5py.File(parts.path_of(receipt), "r") as part:
-            table.append_part(part, _count_rows(receipt))
-    elif rows := _rows_in(receipt):
+            if _count_rows(receipt):
+                table.append_part(part, _count_rows(receipt))
+            if BAD_PIXEL_RANGES in receipt:
+                table.append_apart(BAD_PIXELS_DATASET, part[BAD_PIXELS_DATASET])
+        return
+    if rows := _rows_in(receipt):
         table.append({name: rows[name] for name in rows if name in table.names})
+    if BAD_PIXEL_RANGES in receipt:
+        table.append_apart(BAD_PIXELS_DATASET, receipt[BAD_PIXEL_ROWS])
 
 
 def label(
@@ -109,13 +118,28 @@ def _index_of_events(parts: Parts, receipts: Sequence[Arrays]) -> Arrays:
     with_events, counts = _rows_by_train(receipts)
     events = np.zeros(len(parts.ids), np.int64)
     events[with_events] = counts
-    return {
+    index = {
         "trainId": parts.ids[trains],
         "count": events[trains],
         "frames/count": frames,
         "frames/frame": places,
         "frames/pulseId": pulse_ids,
     }
+    if parts.has_bad_pixels:
+        ranges = _bad_pixel_ranges(len(parts.ids), receipts)
+        index[BAD_PIXELS_RANGES.removeprefix("index/")] = ranges[trains]
+    return index
+
+
+def _bad_pixel_ranges(trains: int, receipts: Sequence[Arrays]) -> Array:
+    """For each of the source's trains, its first row of bad pixels and their number."""
+    ranges, rows_before = np.zeros((trains, 2), np.int64), 0
+    for receipt in receipts:
+        if BAD_PIXEL_RANGES in receipt:
+            train, first, count = receipt[BAD_PIXEL_RANGES].T
+            ranges[train] = np.stack([rows_before + first, count], axis=1)
+            rows_before += first[-1] + count[-1]
+    return ranges
 
 
 def trains_written(parts: Parts, receipts: Sequence[Arrays]) -> tuple[Array, Array]:

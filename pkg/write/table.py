@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,13 @@ from ..functors.files.hdf5_commit import PatientFile, commit_hdf5
 from ..functors.runtime.arrays import Array
 from ..functors.sources.written import MASKS
 from ..reducers.base import Arrays
+from .deflate import ColumnCompressor, is_column, shuffled
+from .runs import Runs, as_array
 
 if TYPE_CHECKING:
     import h5py
+
+Columns = Mapping[str, Array | Runs]  # Rows for each dataset.
 
 _PADDED = "index/padded/"  # The group with the chunks behind virtual datasets.
 
@@ -38,12 +42,16 @@ class Storage:
         In a row above this size, each module has a chunk of its own.
     small_shares
         The rows of small shares stay with the caller, up to this much for all of them together.
+    of_events
+        Whether the rows are events. Those are many, and are only read in whole trains, so their
+        columns get larger chunks.
     """
 
     level: int | None
     chunk: int = 96 << 10
     large_row: int = 1 << 20
     small_shares: int = 16 << 20
+    of_events: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,18 +98,18 @@ def file_dtype(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
     return dtype
 
 
-def joined(blocks: list[Arrays]) -> Arrays:
+def joined(blocks: list[Columns]) -> Arrays:
     """Blocks of rows end to end. One that lacks a mask has nothing masked."""
     columns = {}
     for name in dict.fromkeys(name for block in blocks for name in block):
-        columns[name] = np.concatenate([_column(block, name) for block in blocks])
+        columns[name] = np.concatenate([as_array(_column(block, name)) for block in blocks])
     return columns
 
 
-def _column(block: Arrays, name: str) -> Array:
+def _column(block: Columns, name: str) -> Array | Runs:
     if name in block:
         return block[name]
-    return np.zeros(block[name.removeprefix(MASKS)].shape, bool)
+    return np.zeros(as_array(block[name.removeprefix(MASKS)]).shape, bool)
 
 
 class GrowingDatasets:
@@ -111,6 +119,7 @@ class GrowingDatasets:
         self.file = file
         self._storage = storage
         self._datasets: dict[str, _Dataset] = {}
+        self._apart: dict[str, _Dataset] = {}
         self._rows = 0
 
     @property
@@ -123,10 +132,10 @@ class GrowingDatasets:
             self._datasets[name] = _Dataset(self.file, name, like, self._storage)
             self._datasets[name].append_zeros(self._rows)
 
-    def append(self, columns: Arrays) -> None:
+    def append(self, columns: Columns) -> None:
         """Add rows. A mask may be left out where nothing is masked, and so may begin late."""
         for name, array in columns.items():
-            self.add_dataset(name, array)
+            self.add_dataset(name, as_array(array[:0]))
         for name, dataset in self._datasets.items():
             dataset.append(_column(columns, name))
         self._rows += len(next(iter(columns.values())))
@@ -140,8 +149,17 @@ class GrowingDatasets:
                 dataset.append_stored(part[name])
         self._rows += rows
 
+    def append_apart(self, name: str, rows: Array | h5py.Dataset) -> None:
+        """Add rows, from memory or from a part, to a dataset that grows on its own."""
+        if name not in self._apart:
+            self._apart[name] = _Dataset(self.file, name, rows[:0], self._storage)
+        if isinstance(rows, np.ndarray):
+            self._apart[name].append(rows)
+        else:
+            self._apart[name].append_stored(rows)
+
     def finish(self) -> None:
-        for dataset in self._datasets.values():
+        for dataset in (*self._datasets.values(), *self._apart.values()):
             dataset.finish()
 
 
@@ -157,12 +175,16 @@ class _Dataset:
         shape, dtype, level = like.shape[1:], like.dtype, storage.level
         row_bytes = math.prod(shape) * dtype.itemsize
         self._by_module = row_bytes > storage.large_row and len(shape) > 2
-        chunk_rows = max(storage.chunk // row_bytes, 1)
+        chunk = storage.chunk * (4 if storage.of_events and not shape else 1)
+        chunk_rows = max(chunk // row_bytes, 1)
         self._chunk_shape = (1, 1, *shape[1:]) if self._by_module else (chunk_rows, *shape)
         self._file = file
         self._name = name
         self._level = level
         self._shuffle = level is not None and dtype.itemsize > 1 and dtype.kind != "S"
+        self._compress_column = None
+        if level is not None and is_column(shape, dtype):
+            self._compress_column = ColumnCompressor(level)
         self._dataset = file.root.create_dataset(
             name,
             (0, *shape),
@@ -179,17 +201,17 @@ class _Dataset:
         self._written = 0
         self._runs: list[slice] = []  # The rows that are no padding.
 
-    def append(self, rows: Array) -> None:
-        buffer = self._buffer
-        self._grow(len(rows))
-        while len(rows):
-            room = len(buffer) - self._waiting
-            piece, rows = rows[:room], rows[room:]
-            if len(piece) == len(buffer):
-                self._write(np.ascontiguousarray(piece, buffer.dtype))
+    def append(self, rows: Array | Runs) -> None:
+        buffer, done, length = self._buffer, 0, len(rows)
+        self._grow(length)
+        while done < length:
+            size = min(len(buffer) - self._waiting, length - done)
+            piece, done = rows[done : done + size], done + size
+            if size == len(buffer):
+                self._write(piece)
                 continue
-            buffer[self._waiting : self._waiting + len(piece)] = piece
-            self._waiting += len(piece)
+            buffer[self._waiting : self._waiting + size] = as_array(piece)
+            self._waiting += size
             if self._waiting == len(buffer):
                 self._write(buffer)
 
@@ -230,6 +252,8 @@ class _Dataset:
         """Fill up the chunk that is begun."""
         if self._waiting:
             self._buffer[self._waiting :].view(np.uint8)[...] = 0
+            if self._compress_column is not None:  # This keeps the upper bytes constant.
+                self._buffer[self._waiting :] = self._buffer[self._waiting - 1]
             self._write(self._buffer)
 
     def _hide_padding(self) -> None:
@@ -260,18 +284,21 @@ class _Dataset:
         self._runs.append(slice(start, stop))
         self._dataset.set_extent((stop, *self._buffer.shape[1:]))
 
-    def _write(self, rows: Array) -> None:
+    def _write(self, rows: Array | Runs) -> None:
         """Compress and store as many rows as a chunk has."""
         self._store(self._compressed(rows))
         self._waiting = 0
 
-    def _compressed(self, rows: Array) -> list[bytes | Array]:
+    def _compressed(self, rows: Array | Runs) -> list[bytes | Array]:
         """The chunk of these rows, or the chunk of each module."""
+        if not isinstance(rows, Runs):
+            rows = np.ascontiguousarray(rows, self._buffer.dtype)
+        if self._compress_column is not None:
+            return [self._compress_column(rows)]
+        rows = as_array(rows)
         chunks = []
         for values in rows[0] if self._by_module else [rows]:
-            data = values.reshape(-1).view(np.uint8)
-            if self._shuffle:
-                data = _shuffled(data, rows.dtype.itemsize)
+            data = shuffled(values) if self._shuffle else values.reshape(-1).view(np.uint8)
             if self._level is not None:
                 data = zlib_ng.compress(data, self._level)
             chunks.append(data)
@@ -287,15 +314,3 @@ class _Dataset:
         """The index of a chunk's first value."""
         axes = len(self._chunk_shape)
         return (row, module, *[0] * axes)[:axes]
-
-
-def _shuffled(data: Array, itemsize: int) -> Array:
-    """HDF5's shuffle filter: the first byte of every value, then the second, and so on."""
-    planes = np.empty((itemsize, len(data) // itemsize), np.uint8)
-    if itemsize in (2, 4, 8):  # Shifts and casts are vectorised, unlike a strided copy.
-        words = data.view(f"<u{itemsize}")
-        for byte, plane in enumerate(planes):
-            np.right_shift(words, 8 * byte, out=plane, casting="unsafe")
-    else:
-        planes[...] = data.reshape(-1, itemsize).T
-    return planes

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..engine.sink import OpenSink, Sink
 from ..functors.columns.column import Column, walk
-from ..functors.columns.events import FRAMES, bad_pixels_noted
+from ..functors.columns.events import FRAMES
 from ..functors.columns.field import Field, Name
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
@@ -98,7 +98,7 @@ class Write(Sink):
         self._storage = Storage(self.compression)
         self._overwrite = overwrite
 
-    def _with_sizes(self, **sizes: int) -> Self:
+    def _with_sizes(self, **sizes: Any) -> Self:
         """A copy with other sizes in its `Storage`, with which a test needs little data."""
         changed = copy.copy(self)
         changed._storage = dataclasses.replace(self._storage, **sizes)
@@ -131,7 +131,7 @@ class Write(Sink):
             fields,
             feed.ids,
             tuple(name for name in labels if name not in fields),
-            self._storage,
+            dataclasses.replace(self._storage, of_events=feed.behind is not None),
             self._storage.small_shares // max(shares, _FEWEST_SHARES),
             resumable,
             self._about_events(feed),
@@ -145,9 +145,8 @@ class Write(Sink):
         if feed.behind is None:
             return None
         frames, of_frames = feed.behind.places.field, feed.behind.of_frames
-        bad_pixels = bad_pixels_noted(frames)
         return {
-            "bad_pixels": None if bad_pixels is None else bad_pixels.tolist(),
+            "bad_pixels": feed.behind.bad_pixels is not None,
             "shape": frames.coords["shape"].tolist(),
             "modules": frames.coords["modules"].tolist() if "modules" in frames.coords else None,
             "framed": frames.framed,

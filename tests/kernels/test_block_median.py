@@ -7,7 +7,6 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.steps.sparse import flagged_places
 
 SPREADS = {
     "noise": lambda rng, shape: rng.normal(0.1, 0.2, shape),
@@ -39,10 +38,3 @@ def test_medians_and_counts(spread, dtype):
         counts = tm.reduce(job, frames, backend="serial")["h"]["count"]
         edges = np.histogram_bin_edges(frames[:0], bins, ends)
         np.testing.assert_array_equal(counts, np.histogram(frames[frames == frames], edges)[0])
-
-
-@pytest.mark.parametrize("size", [0, 7, 8, 9, 8 * 1024 + 13, 20_000])
-@pytest.mark.parametrize("rate", [0, 0.02, 1])
-def test_flagged_places(size, rate):
-    flags = np.random.default_rng(size).random(size) < rate
-    np.testing.assert_array_equal(flagged_places(flags), np.flatnonzero(flags))

@@ -46,6 +46,23 @@ def test_the_list_has_the_photons_of_the_image(dtype, adu, rounding):
     np.testing.assert_array_equal(listed, image)
 
 
+@pytest.mark.parametrize("pixels", [1, 63, 64, 65, 4500])
+@pytest.mark.parametrize("rate", [0.02, 1])
+def test_frames_of_any_size_and_any_density(pixels, rate):
+    rng = np.random.default_rng(pixels)
+    counts = rng.integers(-2, 9, (6, pixels), np.int16) * (rng.random((6, pixels)) < rate)
+    bad = rng.random(counts.shape) < 0.02
+    source = tm.trains(
+        {"data": tm.trains(counts, rows_per_train=3), "mask": tm.trains(bad, rows_per_train=3)}
+    )
+    expected = np.where(bad, np.nan, counts.clip(min=0))
+    np.testing.assert_array_equal(as_frames(kernels.photon_list(source)), expected)
+    if pixels > 1000:
+        rings, floats = np.arange(pixels) % 3, np.where(bad, np.nan, counts)
+        expected = kernels.xpcs(tm.trains(floats, rows_per_train=3), rings, backend="serial")
+        assert_same_correlations(kernels.xpcs(source, rings, backend="serial"), expected)
+
+
 @pytest.mark.parametrize("backend", ["serial", "processes"])
 def test_a_written_list_opens_as_events_with_its_empty_frames(tmp_path, backend):
     stored = written(kernels.photon_list(frames()), tmp_path / "list.h5", backend=backend)
@@ -150,6 +167,101 @@ def test_xpcs_takes_photon_lists(tmp_path, chosen):
     expected = kernels.xpcs(source, RINGS, mask=mask, backend="serial")
     for listed in (events, written(events, tmp_path / "list.h5")):
         assert_same_correlations(kernels.xpcs(listed, RINGS, mask=mask, backend="serial"), expected)
+
+
+def varying_mask():
+    bad = np.random.default_rng(2).random(COUNTS.shape) < 0.05
+    bad[..., 0, :3] = bad[3, 2, :8] = bad[2, 0] = True
+    bad[5], bad[1] = bad[4], False  # A train with the masks of the one before, and one with none.
+    return bad
+
+
+BAD = varying_mask()
+WITH_GAPS = np.where(BAD, np.nan, COUNTS)
+
+
+def as_frames(events):
+    return collect(kernels.to_frames(events), "data")["value"].values
+
+
+def own_list(block):
+    frame, pixel = np.nonzero(np.ma.filled(block, 0).reshape(len(block), -1) > 0)
+    photons = np.asarray(block).reshape(len(block), -1)[frame, pixel]
+    return {"frame": frame[::-1], "pixel": pixel[::-1], "photons": photons[::-1]}
+
+
+LISTS = {
+    "a mask": lambda: kernels.photon_list(frames(mask=by_frame(BAD))),
+    "NaN": lambda: kernels.photon_list(frames(WITH_GAPS)),
+    "chosen bits": lambda: kernels.photon_list(
+        tm.trains(frames(mask=by_frame(np.where(BAD, 2, 1).astype(np.uint32))), mask_bits=2)
+    ),
+    "after a filter": lambda: kernels.photon_list(frames(WITH_GAPS).filter(lambda *train: True)),
+    "a function": lambda: frames(mask=by_frame(BAD)).events(own_list, field="data"),
+    "a function after a filter": lambda: (
+        frames(WITH_GAPS).filter(lambda *train: True).events(own_list, field="data")
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LISTS)
+def test_a_list_knows_the_bad_pixels_of_each_frame(tmp_path, kind):
+    events = LISTS[kind]()
+    expected = kernels.xpcs(frames(WITH_GAPS), RINGS, backend="serial")
+    for listed in (events, written(events, tmp_path / "list.h5")):
+        np.testing.assert_array_equal(as_frames(listed), WITH_GAPS.reshape(24, 16, 12))
+        assert_same_correlations(kernels.xpcs(listed, RINGS, backend="serial"), expected)
+
+
+def test_bad_pixels_go_along_with_their_frames(tmp_path):
+    events = kernels.photon_list(frames(WITH_GAPS))
+    chosen = events.cache()[[5, 3, 0]].frames([3, 1]).select("pixel", "photons")
+    expected = collect(by_frame(WITH_GAPS)[[5, 3, 0]].frames([3, 1]), "data")["value"]
+    for listed in (chosen, written(chosen, tmp_path / "list.h5")):
+        np.testing.assert_array_equal(as_frames(listed), expected)
+
+
+@pytest.mark.parametrize("small_shares", [0, 1 << 20])
+def test_a_file_has_the_changes_of_the_masks(tmp_path, small_shares):
+    """It is read as the manual says, from parts and from shares that are too small for one."""
+    events = kernels.photon_list(frames(WITH_GAPS)).apply_frames(
+        lambda pixel: {"even": pixel % 2 == 0}, field="pixel"
+    )
+    write = tm.Write(tmp_path / "list.h5", ["pixel", "photons"], where="even")
+    write = write._with_sizes(chunk=24, small_shares=small_shares)
+    tm.reduce({"out": write}, events, backend="serial")
+    bad = np.zeros((6, 4, 192 + 64), bool)
+    with h5py.File(write.path) as file:
+        for train, (first, count) in enumerate(file["index/frames/badPixelRows"]):
+            for frame, pixel, bits in file["index/frames/badPixels"][first : first + count]:
+                bad[train, frame:, pixel : pixel + 64] ^= (bits >> np.arange(64)) & 1 == 1
+        rows = [file[name][:] for name in ("trainId", "frame", "pulseId", "pixel")]
+    np.testing.assert_array_equal(bad[..., :192], BAD.reshape(6, 4, -1))
+    train, frame, pixel = np.nonzero(WITH_GAPS.reshape(6, 4, -1)[..., ::2] > 0)
+    np.testing.assert_array_equal(rows, [IDS[train], frame, 4 * frame, 2 * pixel])
+
+
+def test_masks_that_repeat_are_stored_once(tmp_path):
+    counts = np.tile(WITH_GAPS[4], (3000, 1, 1))
+    events = kernels.photon_list(tm.trains(counts, rows_per_train=4))
+    stored = written(events, tmp_path / "list.h5")
+    with h5py.File(tmp_path / "list.h5") as file:
+        assert (
+            len(file["index/frames/badPixels"]) < file["index/frames/badPixelRows"][:, 1].sum() / 5
+        )
+    np.testing.assert_array_equal(as_frames(stored[-2:]), counts[-8:])
+
+
+def test_an_absent_module_is_bad_also_where_modules_begin_within_a_word(tmp_path):
+    shape = {"trains": 3, "frames": 3, "modules": 3, "module_shape": (10, 7)}
+    tm.testing.write_run(tmp_path / "run", kind="photons", rate=0.1, trains_per_file=2, **shape)
+    next((tmp_path / "run").glob("*AGIPD01-S00001.h5")).unlink()
+    detector = AGIPD1M(RunDirectory(tmp_path / "run", parallelize=False), min_modules=1)
+    expected = collect(tm.trains(detector), "data")["value"].values
+    assert np.isnan(expected[-1, 1]).all()
+    events = kernels.photon_list(detector)
+    for listed in (events, written(events, tmp_path / "list.h5")):
+        np.testing.assert_array_equal(as_frames(listed), expected)
 
 
 def test_caches_and_batches_keep_a_train_without_photons(tmp_path):

@@ -144,6 +144,15 @@ def test_types(path, dtype):
         assert file["data"].compression == compression
 
 
+@pytest.mark.parametrize("dtype", ["<u2", ">i4", "<i8", "f4", ">f8"])
+def test_hdf5_inflates_columns_whose_bytes_are_constant_or_noise(path, dtype):
+    rng = np.random.default_rng(0)
+    parts = [np.full(3000, 30000), rng.integers(0, 30000, 3000), rng.integers(-2, 2, 3001)]
+    values = np.concatenate(parts).astype(dtype)
+    tm.reduce({"out": sized(path, sizes={"chunk": 4000})}, values, backend="serial")
+    np.testing.assert_array_equal(read(path)["data"], values)
+
+
 def test_large_rows_are_chunked_by_module_and_compressed(path):
     sizes = {"small_shares": 0, "large_row": 1000, "chunk": 500}
     values = np.random.default_rng(0).poisson(0.1, (len(FRAMES), 3, 64, 64)).astype(np.float32)
