@@ -15,6 +15,7 @@ import pytest
 import threadpoolctl
 
 import trainmap as tm
+from trainmap import kernels
 
 IDS = np.arange(100, 140)
 # Of such different sizes that another order of additions gives other bits.
@@ -216,6 +217,26 @@ def write_streams_rows_in_order(site):
     if site.reduce({"out": tm.Write(path)}, source):
         with h5py.File(path) as file:
             assert file["data"][:, -1].tolist() == file["trainId"][:].tolist() == list(range(12))
+
+
+@on_clusters
+def events_go_to_a_file_and_back_to_frames(site):
+    rng = np.random.default_rng(0)
+    counts = np.where(rng.random((24, 9, 8)) < 0.1, np.nan, rng.poisson(0.3, (24, 9, 8)))
+    counts[4:8] = 0
+    frames, path = tm.trains(counts, rows_per_train=4), site.folder / "list.h5"
+    events = tm.trains({"list": kernels.photon_list(frames), "i0": frames.roi(np.s_[0, 0])})
+    write = tm.Write(path, {"pixel": "list.pixel", "photons": "list.photons"})
+    reducers = {"i0": tm.Collect("i0"), "sum": tm.Sum("list.photons", by=tm.Pattern([0, 1]))}
+    if result := site.reduce({**reducers, "out": write._with_sizes(small_shares=0)}, events):
+        expected = tm.reduce(reducers, events, backend="serial")
+        assert all(result[name].equals(expected[name]) for name in reducers)
+    if result := site.reduce({"all": tm.Collect()}, kernels.to_frames(tm.hdf5(path))):
+        np.testing.assert_array_equal(result["all"]["value"], counts)
+    rings = np.ones((9, 8), int)
+    if result := kernels.xpcs(tm.hdf5(path), rings, backend=site.backend, workers=2):
+        expected = kernels.xpcs(frames, rings, backend="serial")
+        np.testing.assert_allclose(result["xpcs"]["g2"], expected["xpcs"]["g2"], rtol=1e-12)
 
 
 @everywhere
