@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DataError
-from ..runtime.arrays import Array, expand, starts
+from ..runtime.arrays import Array, expand, starts, unknown
 from .align import beside
 from .bundle import BLOCK_BYTES, Bundle, compute_in_blocks
 from .column import Column, Gap, Mapped, Selection, Values
@@ -23,6 +23,7 @@ from .field import Field, Name
 from .frames import NUMBERS, frame_numbers, identity_of, places_of
 from .identity import Identity, Label
 from .keys import NO_KEY, Keys, as_keys, find
+from .reindex import Reindexed
 
 FRAMES = "eventFrames"
 BAD_PIXELS = "eventBadPixels"
@@ -191,6 +192,16 @@ class Spread(EventRows):
         return self.link.spread(by_frame, selection)
 
 
+def before_spreading(column: Column) -> Column | None:
+    """The column by frame that a `Spread` has given to the events, if it is still at hand."""
+    if isinstance(column, Spread):
+        return column.by_frame
+    if isinstance(column, Reindexed):
+        inner = before_spreading(column.inputs[0])
+        return inner and column.change.apply(inner)
+    return None
+
+
 def for_each_event(bundle: Bundle, name: Name, by_frame: Column) -> Column:
     """A column with a row for each frame of a field's events, with one for each event."""
     frames = bundle.columns[frames_of(bundle, name)]
@@ -341,7 +352,8 @@ class FrameList(NamedTuple):
 class FramesBehind:
     """The frames of a field's events, for a reducer that keeps them too.
 
-    `of_frames` names the fields whose values the events have from their frames.
+    `of_frames` names the fields whose values the events have from their frames. `chosen` flags
+    the frames or trains to keep, if the reducer's ``where=`` is about those and not about events.
     """
 
     places: Column
@@ -349,15 +361,19 @@ class FramesBehind:
     of_frames: frozenset[Name]
     link: Link
     bad_pixels: Column | None
+    chosen: Column | None
 
     @classmethod
-    def of(cls, bundle: Bundle, name: Name, fields: Sequence[Name]) -> FramesBehind:
+    def of(
+        cls, bundle: Bundle, name: Name, fields: Sequence[Name], where: Name | None
+    ) -> FramesBehind:
         frames = frames_of(bundle, name)
         labels = {each: identity_of(bundle, bundle.resolve(each)).labelled_by for each in fields}
         of_frames = frozenset(each for each in fields if labels[each] == "frameOfEvent")
         identity = identity_of(bundle, frames)
         link, bad_pixels = link_of(bundle, name), bad_pixels_of(bundle, name)
-        return cls(bundle.columns[frames], identity, of_frames, link, bad_pixels)
+        chosen = None if where is None else _flags_of_frames(bundle, bundle.resolve(where))
+        return cls(bundle.columns[frames], identity, of_frames, link, bad_pixels, chosen)
 
     def read(self, trains: Selection, ids: Array, first_index: int) -> FrameList:
         """`first_index` is added to the trains' positions."""
@@ -367,14 +383,35 @@ class FramesBehind:
             names = ("the frames of the events", "pulseId")
             pulse_ids = as_keys(beside(trains, counts, self.identity.pulse_ids, ids, names))
         real = places != NO_KEY  # Others were added by an outer join.
+        if self.chosen is not None:  # A frame that is left out must not pass for an empty one.
+            names = ("the frames of the events", "where=")
+            flags = beside(trains, counts, self.chosen, ids, names).reshape(-1)
+            lacking = unknown(flags)
+            real &= np.asarray(flags).astype(bool) & (True if lacking is None else ~lacking)
         pulse_ids = np.where(pulse_ids == NO_KEY, -1, pulse_ids)
         index, bad_pixels = trains.index + first_index, {}
+        labels = np.stack([index.repeat(counts), frame_numbers(places), pulse_ids])
         if self.bad_pixels is not None:
             changes, rows = trains.get(self.bad_pixels)
-            bad_pixels = dict(zip(index.tolist(), np.split(changes, rows.cumsum()), strict=False))
-        labels = np.stack([index.repeat(counts), frame_numbers(places), pulse_ids])
+            by_train = dict(zip(index.tolist(), np.split(changes, rows.cumsum()), strict=False))
+            bad_pixels = {train: by_train[train] for train in np.unique(labels[0, real]).tolist()}
         frame, lengths, _ = self.link.runs(trains)
         return FrameList(labels[:, real], labels[:, frame], lengths, bad_pixels)
+
+
+def _flags_of_frames(bundle: Bundle, where: Name) -> Column | None:
+    """The column of a ``where=`` by train or by frame, or None if it chooses among events."""
+    column = bundle.column(where)
+    if column.field.size != 1 or identity_of(bundle, where).labelled_by == "event":
+        return None
+    if not is_event(bundle, where):
+        return column
+    if (by_frame := before_spreading(column)) is None:
+        raise DataError(
+            f"where={where!r} chooses frames, but after a cache, a file or a choice of frames it "
+            "is known only for those with events. Join it to the events again, or use frames()."
+        )
+    return by_frame
 
 
 class Passing(NamedTuple):

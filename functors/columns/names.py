@@ -44,7 +44,7 @@ class Names:
             raise FieldError(f"There is no field {name!r}. {near_matches(name, self.fields)}")
         visible = [field for field in self.fields if field not in self.hidden]
         if len(visible) != 1:
-            raise FieldError(f"Say which field to use. {near_matches('', self.fields)}")
+            raise FieldError(f"Say which field to use. {near_matches('', visible or self.fields)}")
         return visible[0]
 
     def sibling(self, name: Name, key: str) -> Name | None:

@@ -154,9 +154,10 @@ def as_lists(bundle: Bundle, name: Name, fields: Sequence[Name], *, whole: bool 
     return _alone(bundle, name, column, names[0])
 
 
-def as_dense(bundle: Bundle, pixel: Name, values: Name) -> Bundle:
+def as_dense(bundle: Bundle, pixel: str, values: Name) -> Bundle:
     """Frames in which the `values` of events are added up at their flat index `pixel`."""
-    names = [bundle.resolve(pixel), bundle.resolve(values)]
+    values = bundle.resolve(values)
+    names = [bundle.sibling(values, pixel) or bundle.resolve(pixel), values]
     where, what = (bundle.column(name).field for name in names)
     field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units)
     if where.shape or what.shape or where.dtype.kind not in "iu" or what.dtype.kind not in "iuf":

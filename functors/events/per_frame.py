@@ -10,7 +10,14 @@ import numpy as np
 
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import HIT_INDEX, Spread, frames_of, is_about_frames, is_event, link_of
+from ..columns.events import (
+    HIT_INDEX,
+    before_spreading,
+    frames_of,
+    is_about_frames,
+    is_event,
+    link_of,
+)
 from ..columns.field import Field, Name
 from ..columns.frames import identity_of
 from ..columns.program import Buffer, Program
@@ -106,16 +113,6 @@ def _from_call(column: Column, is_count: bool) -> Column | None:
     return None
 
 
-def _before_spreading(column: Column) -> Column | None:
-    """The column by frame that a `Spread` has given to the events, if it is still at hand."""
-    if isinstance(column, Spread):
-        return column.by_frame
-    if isinstance(column, Reindexed):
-        inner = _before_spreading(column.inputs[0])
-        return inner and column.change.apply(inner)
-    return None
-
-
 def per_frame(bundle: Bundle) -> Bundle:
     names = [name for name in bundle.columns if is_event(bundle, name)]
     if not names and bundle.fields_unknown:
@@ -153,7 +150,7 @@ def with_frames(bundle: Bundle, frames: Name, made: Mapping[Name, Column]) -> Bu
         if not is_event(bundle, name):
             others[name] = column
         elif bundle.identities[name].labelled_by == "frameOfEvent":
-            own = _before_spreading(column)
+            own = before_spreading(column)
             by_frame |= {name: own} if own else {}
     identities = {name: each for name, each in bundle.identities.items() if name in others}
     if bundle.columns[frames].field.framed:

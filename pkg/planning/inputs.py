@@ -97,7 +97,7 @@ class Feed:
         frames = frame_numbers_of(bundle, field)
         behind = None
         if FRAMES in reducer.wants and is_event(bundle, field):
-            behind = FramesBehind.of(bundle, field, [reducer.field, *reducer.needs])
+            behind = FramesBehind.of(bundle, field, [reducer.field, *reducer.needs], reducer.where)
         feed = cls(
             name,
             reducer,

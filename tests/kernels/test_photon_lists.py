@@ -93,6 +93,23 @@ def test_a_list_has_no_frames_of_trains_that_were_dropped_or_skipped(tmp_path):
     assert stored.train_ids.tolist() == [100, 102, 103, 105]
 
 
+@pytest.mark.parametrize("by", ["train", "frame"])
+def test_frames_that_where_leaves_out_do_not_pass_for_empty_ones(tmp_path, by):
+    hit = np.arange(24).reshape(6, 4) % 3 > 0
+    hit = hit if by == "frame" else hit[:, :1].repeat(4, axis=1)
+    flags = by_frame(hit) if by == "frame" else tm.trains(hit[:, 0], train_ids=IDS)
+    joined = tm.trains({"list": kernels.photon_list(frames(WITH_GAPS)), "hit": flags})
+    write = tm.Write(tmp_path / "a.h5", {"pixel": "list.pixel", "n": "list.photons"}, where="hit")
+    if by == "frame":
+        with pytest.raises(tm.DataError, match="known only for those with events"):
+            tm.reduce({"out": write}, joined.cache(), backend="serial")
+    tm.reduce({"out": write}, joined, backend="serial")
+    np.testing.assert_array_equal(as_frames(tm.hdf5(write.path), field="n"), WITH_GAPS[hit])
+    np.testing.assert_array_equal(
+        as_frames(joined, field="list.photons")[hit.ravel()], WITH_GAPS[hit]
+    )
+
+
 def test_a_list_without_any_photon(tmp_path):
     stored = written(kernels.photon_list(frames(0 * COUNTS)), tmp_path / "list.h5")
     assert collect(stored.per_frame(), "count")["value"].values.tolist() == [0] * 24
@@ -180,8 +197,8 @@ BAD = varying_mask()
 WITH_GAPS = np.where(BAD, np.nan, COUNTS)
 
 
-def as_frames(events):
-    return collect(kernels.to_frames(events), "data")["value"].values
+def as_frames(events, **options):
+    return collect(kernels.to_frames(events, **options), "data")["value"].values
 
 
 def own_list(block):
