@@ -713,7 +713,7 @@ class Functor(Source):
         """Read a small selection into memory, along ``trainId`` and, for frames, ``frame``.
 
         One field gives a DataArray, and a dict of fields a Dataset. ``frame`` is the place in the
-        train as recorded. Trains without data are left out, and other gaps are NaN.
+        train as recorded. Trains without data are left out. Bad pixels and other gaps are NaN.
 
         Parameters
         ----------

@@ -220,7 +220,10 @@ def gaps_in(rows: Array) -> Array:
 
 def flags_like(field: Field, dtype: type[np.generic] = np.bool_) -> Field:
     """The description of a mask for a field."""
-    return Field(field.shape, np.dtype(dtype), field.framed, field.modules, dims=field.dims)
+    crops = () if field.shape else field.crops  # They tell one pixel from any other number.
+    return Field(
+        field.shape, np.dtype(dtype), field.framed, field.modules, dims=field.dims, crops=crops
+    )
 
 
 class Redescribed(RowByRow):
@@ -296,6 +299,10 @@ class WholeParts(_RowFunction):
         valid = self.inputs[0]
         own = crop(valid, region[: len(valid.field.shape)])
         return WholeParts(own, narrowed(self.field, region))
+
+
+def any_mask(masks: Sequence[Column]) -> Column:
+    return masks[0] if len(masks) == 1 else AnyMask(masks)
 
 
 class AnyMask(_RowFunction):

@@ -13,7 +13,7 @@ from ..columns.field import Field
 from ..columns.ids import trains_of_rows
 from ..columns.objects import Loose, Rows, describe
 from ..columns.stored import array_column
-from ..runtime.arrays import Array
+from ..runtime.arrays import Array, is_masked
 from ..runtime.buffers import private_copy
 
 
@@ -24,7 +24,8 @@ def array_bundle(
         raise ValueError("A single value has no axis of trains.")
     array = np.moveaxis(array, axis, 0)
     ids, counts = trains_of_rows(len(array), train_ids, rows_per_train, "The array")
-    return Bundle(ids, {"data": array_column(array, counts)}, "bare")
+    field = Field(array.shape[1:], array.dtype, counts is not None, has_gaps=is_masked(array))
+    return Bundle(ids, {"data": array_column(array, counts, field)}, "bare")
 
 
 class _Items(Loose):

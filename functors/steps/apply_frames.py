@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,8 +16,10 @@ from ..columns.field import Field, Name, Region, narrowed, position_in_detector,
 from ..columns.masks import (
     MASK,
     Gaps,
+    any_mask,
     fits,
     flags_like,
+    has_pixels,
     heeding_masks,
     is_label,
     mask_beside,
@@ -32,9 +34,8 @@ from ..runtime.arrays import Array
 from .apply import with_fields
 from .arguments import check_parameters
 from .frame_call import FrameCall, Output
-from .gaps import Images, may_be_image, with_own_gaps
+from .gaps import Images, Lacking, Origin, may_be_image, with_own_gaps
 from .outputs import Outputs, Results, checked
-from .pixel_paths import Paths
 from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
@@ -48,7 +49,7 @@ class _Found(NamedTuple):
     """A function's outputs, and the paths of the images that lack the gaps of its input."""
 
     outputs: Outputs
-    lacking: Mapping[Name | None, Paths] = {}
+    lacking: Lacking | None = None
 
 
 def apply_frames(
@@ -94,12 +95,7 @@ def apply_frames(
     if probe is None and images is not None and (keys := _with_gaps(outputs)):
         images = dataclasses.replace(images, keys=keys)
         call.cutting = dataclasses.replace(call.cutting, images=images)
-    masks: dict[Name, Column] = {}
-    for key, paths in found.lacking.items():
-        gaps: Column = Gaps(valid_column(bundle, call.main))
-        if paths.kind != "stay":
-            gaps = Mapped(gaps, paths.follow, flags_like(outputs[key]))
-        masks[key or call.main] = gaps
+    masks = _masks_for(bundle, call, found)
     added = {key or call.main: Output(call, key, each, sweep) for key, each in outputs.items()}
     kept = {name: column for name, column in bundle.columns.items() if name in given}
     bundle = dataclasses.replace(bundle, columns=kept, hidden=bundle.hidden & given)
@@ -111,12 +107,33 @@ def _images(bundle: Bundle, call: FrameCall) -> Images | None:
     function = call.cutting.function
     if call.adds_up or (isinstance(function, Step) and is_built_in(type(function))):
         return None
-    mask = mask_beside(bundle, call.main)
-    if mask not in call.names:
-        mask = MASK if mask is not None and call.keywords.get(MASK) == mask else None
-    tells = [call.main] if call.field.has_gaps else []
-    tells += [] if mask is None else [mask]
-    return Images((), call.main, mask, call.field.mask_bits, tuple(tells)) if tells else None
+    origins = []
+    for name in (name for name in call.names if not is_label(name)):
+        mask, field = mask_beside(bundle, name), call.named[name].field
+        if mask not in call.names:
+            mask = MASK if mask is not None and call.keywords.get(MASK) == mask else None
+        tells = [each for each in (name if field.has_gaps else None, mask) if each is not None]
+        if tells and has_pixels(field) and field.size:
+            origins.append(Origin(name, mask, field.mask_bits, tuple(tells)))
+    return Images((), call.main, tuple(origins)) if origins else None
+
+
+def _masked_fields(call: FrameCall, images: Images | None, main: Field) -> list[Field]:
+    """The fields that images may be made of, where the main one is described as `main`."""
+    names = [] if images is None else [origin.name for origin in images.origins]
+    return [main if name == call.main else call.named[name].field for name in names]
+
+
+def _masks_for(bundle: Bundle, call: FrameCall, found: _Found) -> dict[Name, Column]:
+    """The masks of the images that lack the gaps of a plain function's input."""
+    parts: dict[Name, list[Column]] = {}
+    for (key, origin), paths in (found.lacking or {}).items():
+        gaps: Column = Gaps(valid_column(bundle, origin.name))
+        if paths.kind != "stay":
+            flags = dataclasses.replace(flags_like(found.outputs[key]), framed=gaps.field.framed)
+            gaps = Mapped(gaps, paths.follow, flags)
+        parts.setdefault(key or call.main, []).append(gaps)
+    return {name: any_mask(masks) for name, masks in parts.items()}
 
 
 def _with_gaps(outputs: Outputs) -> tuple[Name | None, ...]:
@@ -222,8 +239,12 @@ def _outputs_of_no_rows(call: FrameCall, images: Images | None) -> Outputs:
         # The loops that take masked rows are compiled too, for workers to inherit.
         call.call(cutting.function, empty | {call.main: np.ma.asarray(empty[call.main])})
     if call.region == whole(cutting.field.shape):
-        return _described(results, call.field, cutting.function, images)
-    outputs = _described(results, cutting.field, cutting.function, images)
+        return _described(
+            results, call.field, cutting.function, _masked_fields(call, images, call.field)
+        )
+    outputs = _described(
+        results, cutting.field, cutting.function, _masked_fields(call, images, cutting.field)
+    )
     return {name: _cut_output(cutting, field, call.region) for name, field in outputs.items()}
 
 
@@ -245,7 +266,9 @@ def _outputs_of_a_train(
     results, counts = call.results(selection)
     if not counts.any():
         return None
-    outputs = _described(results, call.field, call.cutting.function, images)
+    outputs = _described(
+        results, call.field, call.cutting.function, _masked_fields(call, images, call.field)
+    )
     if images is None or not (keys := _with_gaps(outputs)):
         return _Found(outputs)
     arrays = {
@@ -255,13 +278,13 @@ def _outputs_of_a_train(
     images = dataclasses.replace(images, keys=keys)
     data = arrays if call.as_dict else arrays[call.main]
     lacking = images.lacking_gaps(call.cutting.function, data, {})
-    for key in lacking:  # The gaps become a mask beside it, so kernels get what it has returned.
+    for key, _ in lacking:  # The gaps become a mask beside it, so kernels get what it returned.
         outputs[key] = dataclasses.replace(outputs[key], mask_bits=None)
     return _Found(outputs, lacking)
 
 
 def _described(
-    results: Results, given: Field, function: Function, images: Images | None
+    results: Results, given: Field, function: Function, masked: Sequence[Field]
 ) -> Outputs:
     """The fields of some results. An image keeps the axes and the modules of the `given` rows."""
     outputs = {}
@@ -276,7 +299,7 @@ def _described(
             field = dataclasses.replace(field, modules=given.modules)
         if name is not None and is_label(name):
             field = dataclasses.replace(field.without_mask(), mask_bits=None)
-        has_gaps = images is not None and may_be_image(name, field, given)
+        has_gaps = any(may_be_image(name, field, each) for each in masked)
         if has_gaps:
             field = with_own_gaps(field)
         if isinstance(function, Step):

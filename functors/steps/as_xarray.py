@@ -11,6 +11,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column
 from ..columns.field import Field, Name
 from ..columns.frames import frame_numbers, places_of, pulse_ids_of
+from ..columns.masks import valid_column
 from ..columns.source import Source
 from ..runtime.arrays import Array
 from ..runtime.machine import default_memory, format_bytes, parse_bytes
@@ -78,7 +79,7 @@ def as_xarray(
     source._refuse_damaged()
     bundle = source._bound()
     names = bundle.visible if field is None else [bundle.resolve(field)]
-    columns = {name: bundle.column(name) for name in names}
+    columns = {name: valid_column(bundle, name) for name in names}
     if not source._drops:
         known = 0
         for column in columns.values():

@@ -16,6 +16,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Selection
 from ..columns.field import Name
 from ..columns.ids import are_positions, as_ids, comparable, look_up
+from ..columns.masks import valid_column
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .arguments import summary
@@ -103,7 +104,7 @@ def matching(bundle: Bundle, field: Name, test: object) -> Array:
     """The positions of the trains whose one value of a field passes a test."""
     if callable(field):
         raise TypeError("where() takes the name of a field first, as where('delay', test).")
-    column = bundle.column(field)
+    column = valid_column(bundle, bundle.resolve(field))
     if column.field.framed:
         raise ValueError(f"Field {field!r} has several rows a train. Use filter() or frames().")
     values, counts = Selection(np.arange(len(bundle.ids))).get(column)

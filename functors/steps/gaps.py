@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ..runtime.arrays import Array, blank, is_masked
 from ..runtime.workspace import current
 from .mixed_rows import muted
 from .outputs import Results, checked
-from .pixel_paths import Paths, Trial
+from .pixel_paths import IN_PLACE, NO_PATHS, Paths, Trial
 
 
 def may_be_image(key: Name | None, field: Field, given: Field) -> bool:
@@ -38,14 +38,11 @@ def with_own_gaps(field: Field) -> Field:
     return dataclasses.replace(field, **{**NO_MASK, "has_gaps": True})
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Images:
-    """The images among a function's outputs, and how the function hears of bad pixels.
+class Origin(NamedTuple):
+    """A field with bad pixels that a function gets, and how it hears of them.
 
     Attributes
     ----------
-    main
-        The field that they are made of.
     mask
         The name of its mask among the arguments, if the function is to apply that itself.
     bits
@@ -54,17 +51,35 @@ class Images:
         See `Trial`.
     """
 
-    keys: tuple[Name | None, ...]
-    main: Name
+    name: Name
     mask: Name | None
     bits: int | None
     tells: tuple[Name, ...]
 
+    def gaps(self, arrays: Mapping[Name, Array]) -> Array:
+        gaps = gaps_in(arrays[self.name])
+        if self.mask is not None:
+            gaps |= as_words(arrays[self.mask]) & np.uint32(self.bits or ALL_BITS) != 0
+        return gaps
+
+
+# For an output, by its key, the paths from an origin whose bad pixels it does not show by itself.
+Lacking = dict[tuple[Name | None, Origin], Paths]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Images:
+    """The `keys` of the images among a function's outputs, and what they may be made of."""
+
+    keys: tuple[Name | None, ...]
+    main: Name
+    origins: tuple[Origin, ...]
+
     def lacking_gaps(
         self, function: Callable[..., Any], data: Any, beside: Mapping[str, Array | None]
-    ) -> dict[Name | None, Paths]:
-        """Try ``function(data, **beside)`` on the first row, and give the paths that it needs."""
-        row = {name: rows[:1] for name, rows in self._named(data, beside).items()}
+    ) -> Lacking:
+        """Try ``function(data, **beside)`` on the first row."""
+        row = {name: rows[:1] for name, rows in self.named(data, beside).items()}
 
         def run(changed: Mapping[Name, Array]) -> Results:
             own = {name: rows.copy() for name, rows in {**row, **changed}.items()}
@@ -72,21 +87,20 @@ class Images:
             return checked(function(given, **{key: own.get(key) for key in beside}), 1)
 
         with muted():
-            shapes = {key: rows.shape[1:] for key, rows in run({}).items()}
-        planted_in = {name: row[name] for name in (self.main, self.mask) if name is not None}
-        trial = Trial(run, planted_in, self.main, self.tells)
-        found = {key: trial.paths(key, shapes[key]) for key in self.keys if key in shapes}
-        return {key: paths for key, paths in found.items() if paths.kind != "none"}
+            shapes = {key: rows.shape[1:] for key, rows in run({}).items() if key in self.keys}
+        found = {}
+        for origin in self.origins:
+            planted_in = {
+                name: row[name] for name in (origin.name, origin.mask) if name is not None
+            }
+            trial = Trial(run, planted_in, origin.name, origin.tells)
+            for key, shape in shapes.items():
+                is_alike = origin.name == self.main and shape == row[self.main].shape[1:]
+                found[key, origin] = trial.paths(key, shape, IN_PLACE if is_alike else NO_PATHS)
+        return {pair: paths for pair, paths in found.items() if paths.kind != "none"}
 
-    def gaps(self, data: Any, beside: Mapping[str, Array | None]) -> Array:
-        """The bad pixels of the function's input."""
-        arrays = self._named(data, beside)
-        gaps = gaps_in(arrays[self.main])
-        if self.mask is not None:
-            gaps |= as_words(arrays[self.mask]) & np.uint32(self.bits or ALL_BITS) != 0
-        return gaps
-
-    def _named(self, data: Any, beside: Mapping[str, Array | None]) -> dict[Name, Array]:
+    def named(self, data: Any, beside: Mapping[str, Array | None]) -> dict[Name, Array]:
+        """A function's arguments by name."""
         arrays: dict[Name, Array] = {key: rows for key, rows in beside.items() if rows is not None}
         return arrays | (data if isinstance(data, dict) else {self.main: data})
 
@@ -109,15 +123,16 @@ class KeepsGaps:
         if lacking is None and rows.size:
             lacking = known[images, self.region] = images.lacking_gaps(self.step, data, beside)
         value = self.step(data, **beside)
-        if not lacking or not (gaps := images.gaps(data, beside)).any():
+        if not lacking:
             return value
-        results = checked(value, len(rows))
-        for key, paths in lacking.items():
-            results[key] = blanked(results[key], paths.follow(gaps))
+        results, arrays = checked(value, len(rows)), images.named(data, beside)
+        for (key, origin), paths in lacking.items():
+            if (gaps := origin.gaps(arrays)).any():
+                results[key] = blanked(results[key], paths.follow(gaps))
         return results.get(None, results)
 
 
-class _KnownPaths(dict[tuple[Images, Region], dict[Name | None, Paths]]):
+class _KnownPaths(dict[tuple[Images, Region], Lacking]):
     """What this thread's trials have shown."""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from ..columns.column import Column, Gap, Selection, Values
 from ..columns.field import Field, Name
 from ..columns.masks import (
     MASK,
-    AnyMask,
     Gaps,
+    any_mask,
     flags_like,
     heeding_masks,
+    is_label,
     mask_beside,
     valid_column,
     with_own_masks,
@@ -35,56 +36,51 @@ from .rearrange import WhenRead
 RunOn = Callable[[list[Any], Selection], list[Any]]
 
 
-class Image(NamedTuple):
-    """An output whose pixels come by these `paths` from those of the field `origin`."""
-
-    origin: Name
-    paths: Paths
+# The paths to each output, by its key, from each field with bad pixels that it may be made of.
+Images = dict[tuple[Name | None, Name], Paths]
 
 
-Images = dict[Name | None, Image]
-
-
-def _origin(given: Bundle, key: Name | None, field: Field) -> Name | None:
-    """The field that an output is made of: the one that it replaces, or else the main one."""
+def _likeliest(given: Bundle, key: Name | None, field: Field) -> Name | None:
+    """The field that an output replaces, or else the main one, if it may be made of that."""
     main = given.find("data") or next(iter(given.visible), None)
     names = [name for name in (key, main) if name is not None and name in given.visible]
     names.sort(key=lambda name: given.columns[name].field.shape != field.shape)
-    if names and field.shape and may_be_image(key, field, given.columns[names[0]].field):
+    if names and may_be_image(key, field, given.columns[names[0]].field):
         return names[0]
     return None
 
 
 def trace_images(given: Bundle, outputs: Outputs, run: RunOn, probe: Prober) -> Images:
     """Try the kernel on a few trains, as it may move the pixels of each in another way."""
-    guesses = {}
+    fields = {name: valid_column(given, name).field for name in given.visible if not is_label(name)}
+    # Unless a trial shows more, only the likeliest field gives its mask to an image of its shape.
+    guesses: Images = {}
     for key, field in outputs.items():
-        origin = _origin(given, key, field)
-        if origin is not None and valid_column(given, origin).field.has_gaps:
-            is_alike = field.shape == given.columns[origin].field.shape
-            guesses[key] = Image(origin, IN_PLACE if is_alike else NO_PATHS)
+        for name, own in fields.items():
+            if own.has_gaps and may_be_image(key, field, own):
+                is_alike = name == _likeliest(given, key, field) and own.shape == field.shape
+                guesses[key, name] = IN_PLACE if is_alike else NO_PATHS
     if not guesses:
         return {}
     trains, trace = given.present().nonzero()[0], functools.partial(_trace, given, outputs, run)
     images = probe(functools.partial(trace, guesses), given, trains) or guesses
-    followed = {key: each for key, each in images.items() if each.paths.kind in ("stay", "move")}
+    followed = {pair: paths for pair, paths in images.items() if paths.kind in ("stay", "move")}
     others = sorted({1, len(trains) // 2, len(trains) - 1} - {0, len(trains)})
     if followed and others:
         differing = functools.partial(_differing, trace, followed)
-        for key in probe(differing, given, trains[others]) or ():
-            images[key] = Image(images[key].origin, UNKNOWN)
+        images |= probe(differing, given, trains[others]) or {}
     return images
 
 
 def _differing(
     trace: Callable[[Images, Selection], Images | None], known: Images, train: Selection
-) -> list[Name | None] | None:
-    """The images whose paths in this train are not the `known` ones, if there are any."""
+) -> Images | None:
+    """The paths that are not the `known` ones in this train, and so unknown, if there are any."""
     try:
         found = trace(known, train) or {}
     except Exception:  # The real work will tell, unless it leaves this train out.
         return None
-    return [key for key in found if not found[key].paths.agrees_with(known[key].paths)] or None
+    return {pair: UNKNOWN for pair in found if not found[pair].agrees_with(known[pair])} or None
 
 
 def _trace(
@@ -96,22 +92,21 @@ def _trace(
     with muted():
         if isinstance(item, Gap) or not any(map(len, on_rows({}).values())):
             return None
-    trials: dict[Name, Trial] = {}
     found = {}
-    for key, (origin, guess) in guesses.items():
-        if origin not in trials:
-            mask = mask_beside(given, origin)
-            names = [name for name in (origin, mask) if name is not None and name in given.visible]
-            rows = {name: train.get(given.columns[name]).array for name in names}
-            if not all(map(len, rows.values())):
-                return None
-            trials[origin] = Trial(on_rows, rows, origin, _tells(given, origin))
-        shape = outputs[key].shape
-        paths = NO_PATHS if guess.of_stack else trials[origin].paths(key, shape, guess)
-        if paths.kind == "none":
-            paths = trials[origin].paths_from_stack(key, shape)
-        found[key] = Image(origin, paths)
-    return found
+    for origin in dict.fromkeys(name for _, name in guesses):
+        mask = mask_beside(given, origin)
+        names = [name for name in (origin, mask) if name is not None and name in given.visible]
+        rows = {name: train.get(given.columns[name]).array for name in names}
+        if not all(map(len, rows.values())):
+            continue
+        trial = Trial(on_rows, rows, origin, _tells(given, origin))
+        for key in (key for key, name in guesses if name == origin):
+            shape, guess = outputs[key].shape, guesses[key, origin]
+            paths = NO_PATHS if guess.of_stack else trial.paths(key, shape, guess)
+            found[key, origin] = (
+                trial.paths_from_stack(key, shape) if paths.kind == "none" else paths
+            )
+    return guesses | found if found else None
 
 
 def _tells(given: Bundle, name: Name) -> list[Name]:
@@ -145,18 +140,28 @@ def _run_with(
     return results
 
 
+def _followed(images: Images, key: Name | None) -> dict[Name, Paths]:
+    """The fields whose bad pixels an output does not show by itself."""
+    return {
+        name: paths for (own, name), paths in images.items() if own == key and paths.kind != "none"
+    }
+
+
 def described(given: Bundle, key: Name | None, field: Field, images: Images) -> Field:
-    """An output's field, with the bits and any fixed bad pixels of the one that it was made of."""
-    origin = _origin(given, key, field)
-    if origin is None:
+    """An output's field. It keeps the bits and fixed bad pixels of one whose places it has."""
+    followed = _followed(images, key)
+    if len(followed) == 1:
+        [(origin, paths)] = followed.items()
+        own = given.columns[origin].field
+        bad_pixels = own.bad_pixels if paths.keeps_places else None
+        return dataclasses.replace(field, bad_pixels=bad_pixels, mask_bits=own.mask_bits or None)
+    if followed:
         return field
-    own = given.columns[origin].field
-    if key not in images:
-        return dataclasses.replace(field, mask_bits=own.mask_bits)
-    if images[key].paths.kind == "none":
+    if any(own == key for own, _ in images):
         return with_own_gaps(field)
-    bad_pixels = own.bad_pixels if images[key].paths.keeps_places else None
-    return dataclasses.replace(field, bad_pixels=bad_pixels, mask_bits=own.mask_bits or None)
+    if (likeliest := _likeliest(given, key, field)) is not None:  # It may be taken as stored.
+        return dataclasses.replace(field, mask_bits=given.columns[likeliest].field.mask_bits)
+    return field
 
 
 def with_masks(
@@ -169,23 +174,32 @@ def with_masks(
 ) -> Bundle:
     """The kernel's bundle, with the mask of each image's own rows beside it."""
     masks: dict[Name, Column] = {}
-    for key, (origin, paths) in images.items():
-        name = key or "data"
-        field, own = made.columns[name].field, given.columns[origin].field
-        found, has_own_mask = mask_beside(given, origin), made.sibling(name, MASK) in returned
-        reasons = [] if found is None or has_own_mask else [given.columns[found]]
-        is_unlisted = own.has_gaps or own.valid_range is not None
-        if is_unlisted or (not paths.keeps_places and _has_unseen(given, origin)):
-            reasons.append(Gaps(valid_column(given, origin, by_row=False)))
-        if paths.kind == "none" or not reasons:
-            continue
-        mask = reasons[0] if len(reasons) == 1 else AnyMask(reasons)
-        if paths.keeps_places and not field.framed and not own.framed:
-            masks[name] = mask
-        else:
-            read = functools.partial(_masks_of_rows, results, key, mask, own.mask_bits, paths)
-            masks[name] = WhenRead(read, [call, mask], flags_like(field, np.uint32))
+    for key in dict.fromkeys(key for key, _ in images):
+        name, followed = key or "data", _followed(images, key)
+        field, parts = made.columns[name].field, []
+        for origin, paths in followed.items():
+            own = given.columns[origin].field
+            mask: Column | None = Gaps(valid_column(given, origin))
+            if len(followed) == 1:
+                mask = _not_in_field(given, origin, paths, made.sibling(name, MASK) in returned)
+            is_same_row = len(followed) == 1 and not field.framed and not own.framed
+            if mask is not None and not (paths.keeps_places and is_same_row):
+                read = functools.partial(_masks_of_rows, results, key, mask, own.mask_bits, paths)
+                mask = WhenRead(read, [call, mask], flags_like(field, np.uint32))
+            parts += [] if mask is None else [mask]
+        if parts:
+            masks[name] = any_mask(parts)
     return heeding_masks(with_own_masks(made, masks), returned)
+
+
+def _not_in_field(given: Bundle, origin: Name, paths: Paths, is_replaced: bool) -> Column | None:
+    """The bad pixels that `described` does not pass on. The kernel may replace the stored mask."""
+    own, found = given.columns[origin].field, mask_beside(given, origin)
+    reasons = [] if found is None or is_replaced else [given.columns[found]]
+    is_unlisted = own.has_gaps or own.valid_range is not None
+    if is_unlisted or (not paths.keeps_places and _has_unseen(given, origin)):
+        reasons.append(Gaps(valid_column(given, origin, by_row=False)))
+    return any_mask(reasons) if reasons else None
 
 
 def _masks_of_rows(

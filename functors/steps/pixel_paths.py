@@ -116,18 +116,22 @@ class Trial:
         self._planted, self._half = lots < _SHARE_PLANTED, lots < _SHARE_PLANTED / 2
         self._known: dict[object, Results] = {}
 
-    def paths(self, key: Name | None, shape: tuple[int, ...], guess: Paths | None = None) -> Paths:
-        """The paths to the output `key`, whose rows have this shape. The `guess` is tried first."""
+    def paths(self, key: Name | None, shape: tuple[int, ...], guess: Paths) -> Paths:
+        """The paths to the output `key`, whose rows have this shape.
+
+        The `guess` is tried first, and holds if the output does not change at all.
+        """
         if self._tells and all(self._shows_gaps(key, shape, name) for name in self._tells):
             return NO_PATHS
         is_alike = shape == self._shape
-        guess = guess or (IN_PLACE if is_alike else NO_PATHS)
         for high in self._high_values():
             change = self._change(key, shape, ("some", high), self._planted, self._half, high)
             if change.any():
                 break
         else:  # Nothing speaks of a move.
             return guess
+        if guess.kind == "none" and is_alike:
+            guess = IN_PLACE
         if guess.kind != "none":
             expected = guess.follow(self._planted[None])[0]
             if not (_strong(change, expected) & ~expected).any():
@@ -147,7 +151,7 @@ class Trial:
             return self._function({n: x.reshape(-1, *self._shape) for n, x in images.items()})
 
         images = {name: rows.reshape(-1, *shape) for name, rows in self._clean.items()}
-        paths = Trial(on_stacks, images, self._main, self._tells).paths(key, shape)
+        paths = Trial(on_stacks, images, self._main, self._tells).paths(key, shape, NO_PATHS)
         return paths if paths.kind == "none" else dataclasses.replace(paths, of_stack=shape)
 
     def _run(self, changed: Mapping[Name, Array]) -> Results:

@@ -39,6 +39,8 @@ def refuse_empty_selection(source: Source, censuses: Sequence[Census]) -> None:
     if not any(census.rows.any() for census in censuses) and _began_with_data(source):
         raise DataError(f"{source._label} leaves no frame of any train. {_HOW_TO_CHOOSE}")
     for feed in feeds:
+        if feed.values.field.crops and not feed.values.field.size:
+            raise DataError(f"{source._label} leaves no pixel. Is the roi() within the frame?")
         lists_or_counts = feed.reducer.per_row or isinstance(feed.reducer, Sink | Count)
         if not lists_or_counts and len(source) and _is_never_true(feed):
             raise DataError(

@@ -19,6 +19,7 @@ from ..functors.columns.foreign import comes_from
 from ..functors.columns.frames import Places, noted_places_of, without_drops
 from ..functors.columns.ids import as_ids, look_up
 from ..functors.columns.keys import as_keys
+from ..functors.columns.masks import valid_column
 from ..functors.columns.stored import array_column
 from ..functors.errors import DataError
 from ..functors.pulses.numbering import numbers_by_id
@@ -98,7 +99,7 @@ def _dimension(name: Name) -> str:
 
 def one_value(bundle: Bundle, name: Name, option: str) -> Column:
     """The column of a field that must have a single value in each row, without axes."""
-    column = bundle.column(name)
+    column = valid_column(bundle, bundle.resolve(name))
     if column.field.size != 1:
         raise ValueError(
             f"{option}= needs one value for each row or train, but {name!r} has shape "

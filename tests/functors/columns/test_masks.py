@@ -235,6 +235,8 @@ def test_a_selection_that_leaves_nothing_is_refused():
     for chosen in (source.frames(np.s_[8:12]).roi(0), source.frames([False] * 3)):
         with pytest.raises(tm.DataError, match="leaves no frame"):
             reduced(tm.MeanStd(), chosen)
+    with pytest.raises(tm.DataError, match="leaves no pixel"):
+        reduced(tm.Sum(), source.roi(np.s_[7:9]))
     flagged = tm.trains({"data": FRAMES, "hit": np.zeros(3, bool), "group": [0, 1, 1]})
     for chosen in (flagged[5:9], flagged.by_id(np.s_[7:9]), flagged.where("hit", True)):
         with pytest.raises(tm.DataError, match="leaves no train"):

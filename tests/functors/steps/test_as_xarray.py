@@ -21,6 +21,8 @@ def test_a_detector_equals_what_extra_data_reads(tmp_path):
     with RunDirectory(tmp_path) as run:
         found = tm.trains(AGIPD1M(run))[1:3].frames([0, 2]).xarray("data")
         expected = AGIPD1M(run).get_array("image.data").isel(train=[1, 2], pulse=[0, 2])
+        mask = AGIPD1M(run).get_array("image.mask").isel(train=[1, 2], pulse=[0, 2])
+    expected = expected.where(mask.values == 0)
     np.testing.assert_array_equal(found, expected.transpose("train", "pulse", ...))
     assert found.module.values.tolist() == [0, 3]
     assert found.trainId.values.tolist() == expected.train.values.tolist()

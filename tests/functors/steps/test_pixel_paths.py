@@ -150,6 +150,40 @@ def test_the_difference_of_a_window_lacks_the_bad_pixels_of_both_trains(sources,
         np.testing.assert_array_equal(rows_of(moves), move(np.diff(valid, axis=0)))
 
 
+@pytest.mark.parametrize("way", ["function", "step", "kernel"])
+def test_an_image_lacks_the_bad_pixels_of_the_fields_that_it_is_made_of(sources, way):
+    (first, fixed), (second, saturated) = sources["fixed"], sources["saturation"]
+    joined = tm.trains({"i0": tm.trains(np.ones(6), rows_per_train=2), "a": first, "b": second})
+
+    def images(data):
+        a, b = np.asarray(data["a"]), np.asarray(data["b"])
+        return {"both": a + b[:, ::-1], "one": b / data["i0"][:, None, None]}
+
+    if way == "kernel":
+        made = joined.apply(lambda i, t, data: {k: tm.Rows(x) for k, x in images(data).items()})
+    else:
+        function = images if way == "function" else Applies(images)
+        made = joined.apply_frames(function, field=["i0", "a", "b"])
+    found = made.xarray()
+    expected = np.where(fixed | saturated[:, ::-1], np.nan, FRAMES + FRAMES[:, ::-1])
+    np.testing.assert_array_equal(found["both"].values.reshape(FRAMES.shape), expected)
+    expected = np.where(saturated, np.nan, FRAMES)
+    np.testing.assert_array_equal(found["one"].values.reshape(FRAMES.shape), expected)
+
+
+def test_a_single_pixel_and_a_masked_array_keep_their_masks(sources):
+    row, column = np.argwhere(MOVING[0])[0]
+    pixel, good = sources["field"][0].roi(np.s_[row, column]), ~MOVING[:, row, column]
+    lit = rows_of(pixel.apply_frames(lambda rows: np.asarray(rows) > 0))
+    np.testing.assert_array_equal(lit, np.where(good, 1, np.nan))
+    job = {"n": tm.Sum("x", weights="w")}
+    weighed = tm.trains({"x": tm.trains(np.ones(6), rows_per_train=2), "w": pixel.select("data")})
+    total = tm.reduce(job, weighed, backend="serial")["n"]["sum"]
+    assert total == FRAMES[good, row, column].sum()
+    own = tm.trains(np.ma.MaskedArray(FRAMES, MOVING)).apply_frames(CHANGES[1])
+    np.testing.assert_array_equal(rows_of(own), np.where(MOVING, np.nan, FRAMES > 40))
+
+
 def test_moves_that_cannot_be_followed_are_refused_where_a_mask_is_needed(sources):
     source, _ = sources["fixed"]
 
