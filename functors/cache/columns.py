@@ -73,6 +73,7 @@ class Cached(Column):
         self._numbers = about["numbers"]
         self._most: Array | None = about["most"]
         self.source_numbers = about.get("sources")
+        self.had_several_frames = about.get("had_several_frames", False)
         self.cache_key = blocks.manifest["key"]
 
     def read(self, selection: Selection) -> Values:

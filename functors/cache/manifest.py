@@ -17,6 +17,7 @@ from ..columns.frames import NUMBERS, identities_for
 from ..columns.identity import Identity, Label
 from ..columns.source import Source
 from ..errors import DataError
+from ..pulses.recorded import had_several_frames
 from ..pulses.slots import standalone_field
 from ..runtime.arrays import Array, expand
 from ..steps.batches import ragged
@@ -45,6 +46,8 @@ class AboutPart(TypedDict):
         All the rows, if they are here and not in the blocks.
     sources
         For each train, which source of a `concat` it comes from, if there are several.
+    had_several_frames
+        Whether any train was recorded with more than one.
     """
 
     field: dict[str, Any]
@@ -54,6 +57,7 @@ class AboutPart(TypedDict):
     loose: bool
     rows: Array | None
     sources: NotRequired[Array]
+    had_several_frames: NotRequired[bool]
 
 
 class AboutIdentity(TypedDict):
@@ -233,6 +237,7 @@ def _describe(column: Column) -> AboutPart:
         "numbers": numbers,
         "loose": _is_loose(column),
         "rows": None,
+        "had_several_frames": had_several_frames(column),
     }
 
 

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 
 from ..columns.bundle import Bundle
-from ..columns.column import walk
+from ..columns.column import Column, walk
 from ..columns.field import Name
 from ..columns.frames import identity_of, places_of, pulse_ids_of
 from ..columns.keys import NO_KEY, keys_ahead
@@ -27,6 +27,15 @@ class FrameLabels:
     index: Array
     place: Array
     pulse_id: Array
+
+
+def had_several_frames(column: Column) -> bool:
+    """Whether a train is known to have had several frames, before any were chosen or cached."""
+    for each in walk([column]):
+        has_several = each.counts is not None and each.counts.max(initial=0) > 1
+        if each.field.framed and (has_several or getattr(each, "had_several_frames", False)):
+            return True
+    return False
 
 
 class RecordedFrames:
@@ -69,8 +78,7 @@ class RecordedFrames:
         """Whether no train was recorded with more than one frame, whichever were chosen since."""
         if not self._column.field.framed:
             return True
-        behind = [column.counts for column in walk([self._column]) if column.field.framed]
-        if any(counts is not None and counts.max(initial=0) > 1 for counts in behind):
+        if had_several_frames(self._column):
             return False
         return self.labels is not None and not self.labels.place.any()
 

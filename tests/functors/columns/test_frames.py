@@ -270,3 +270,10 @@ def test_a_pattern_can_go_by_pulse_id():
     assert set(found["pulseId"].values) == {0, 4, 8}
     with pytest.raises(tm.DataError, match="has 0, 4, 8, 12 and pulse_ids= has 600, 604"):
         collect(reduced(), by=tm.Pattern(["on", "off"], pulse_ids=[600, 604]))
+
+
+def test_the_first_frames_of_a_cache_are_no_integrating_detector():
+    """A scan would divide them by the I0 of the whole train."""
+    first = tm.trains(np.arange(6), rows_per_train=3).frames([0])
+    assert not first.cache().recorded_frames().one_a_train
+    assert tm.trains(np.arange(6), rows_per_train=1).cache().recorded_frames().one_a_train
