@@ -44,8 +44,9 @@ def price(proposal: Pass, work: Work) -> Price:
     tuning = work.tuning
     shares = max(proposal.shares, 1)
     read = work.read_bytes * proposal.times_read
+    modules = max(1, *(lane.modules / proposal.region_sets for lane in proposal.lanes))
     workers = {
-        "setting up": shares * max(lane.modules for lane in proposal.lanes) * tuning.module_seconds,
+        "setting up": shares * modules * tuning.module_seconds,
         "reading": read / tuning.read_speed,
         "decoding": decoded_bytes(proposal, work) / tuning.decode_speed,
         "scattered reads": _fetched_in_vain(proposal, work) / tuning.fetch_speed,

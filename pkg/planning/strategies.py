@@ -46,7 +46,7 @@ def by_train(work: Work, labeller: Labeller) -> list[Pass]:
 def by_region(work: Work, labeller: Labeller) -> list[Pass]:
     """Modules or smaller regions, each through as many trains as possible. States are smaller."""
     if not work.cuttable:
-        return []
+        return _by_module(work)
     tuning, chunks = work.tuning, work.chunks
     keeps_much = any(keeps_many_rows(census, tuning) for census in work.censuses.values())
     counts = {work.modules}
@@ -72,6 +72,18 @@ def by_region(work: Work, labeller: Labeller) -> list[Pass]:
         draft = Pass(lanes=(), owned=owned, train_bounds=bounds, strategy="by_region", by=by)
         proposals.append(laid_out(work, draft, count))
     return proposals
+
+
+def _by_module(work: Work) -> list[Pass]:
+    """Beside sums over modules, each module can still have shares of its own."""
+    modules = modules_apart(work)
+    if modules == 1 or any(keeps_many_rows(each, work.tuning) for each in work.censuses.values()):
+        return []
+    states = sum(census.short_state_bytes for census in work.censuses.values())
+    shares = count_shares(states // modules, work)
+    ranges = work.tuning.ranges or max(shares // modules, _least_runs(shares, modules, work))
+    draft = Pass(lanes=(), train_bounds=_train_bounds(work, ranges), strategy="by_region")
+    return [laid_out(work, draft, modules)]
 
 
 def by_group(work: Work, labeller: Labeller) -> list[Pass]:
@@ -155,13 +167,11 @@ def _owning_groups(work: Work, owner: Census, sets: int) -> Pass:
 
 def _groups_in_turn(work: Work, code: Array, groups: int, by: str) -> list[Pass]:
     """Merged shares, each with enough trains to be worth loading a group's constants and state."""
-    tuning, sets = work.tuning, _free_modules(work)
-    states = sum(census.short_state_bytes for census in work.censuses.values())
-    if count_shares(states, work) < work.least_shares:
-        sets = max(sets, modules_apart(work))
+    tuning, sets = work.tuning, max(_free_modules(work), modules_apart(work))
     whole_trains = bool(in_need_of_order(work, code))
     if whole_trains:  # Such reducers must be gathered, and gathered reducers see no regions.
         sets = 1
+    states = sum(census.short_state_bytes for census in work.censuses.values())
     shares, trains = count_shares(states // sets, work), int(np.count_nonzero(work.rows))
     ranges = tuning.ranges or max(round(shares / sets), 1)
     most_runs = 1 if whole_trains else _most_group_runs(work, code, groups)
