@@ -16,6 +16,7 @@ from ..pixels import Array
 
 Key = np.signedinteger[Any]
 
+_LINE_BYTES = 64
 _SAMPLES = 15
 _SAMPLE_STEP = 3
 # Values that are spread very unevenly defeat interpolation. After so many guesses, each one halves
@@ -44,7 +45,9 @@ class MedianRoom(NamedTuple):
 
 
 def room_for(values: int, dtype: np.dtype[Any]) -> MedianRoom:
-    keys = np.empty(values, f"i{dtype.itemsize}")
+    # A vector that lies across two of the cache's lines takes twice as long to load.
+    memory = np.empty(values * dtype.itemsize + _LINE_BYTES, np.uint8)
+    keys = np.ndarray(values, f"i{dtype.itemsize}", memory, -memory.ctypes.data % _LINE_BYTES)
     key, top = np.empty(1, keys.dtype), keys.dtype.type(np.iinfo(keys.dtype).max)
     return MedianRoom(keys, np.empty(_SAMPLES, keys.dtype), key, key.view(dtype), top)
 

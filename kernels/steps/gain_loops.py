@@ -33,6 +33,7 @@ _BAND = 2048
 # With this many marks, a band is quicker in vectors than pixel by pixel.
 _CROWD = _BAND // 16
 _MARKS_IN_WORD = 8
+_FLOATS_IN_LINE = 16
 _NAN = np.float32(np.nan)
 
 
@@ -124,6 +125,7 @@ def _fold(
     thresholds: ConstantTable | None,
     bad_bits: np.uint32,
     usable: NDArray[np.float32],
+    divisors: NDArray[np.float32],
     limits: NDArray[np.float32],
 ) -> None:
     """The first pass. A level above its limit needs the third, as all do where none can be told."""
@@ -132,7 +134,8 @@ def _fold(
     if thresholds is not None:
         lower, upper = _plane(thresholds, 0, band), _plane(thresholds, 1, band)
     for p in range(np.uint64(band.pixels)):
-        usable[p] = _usable_offset(offsets[p], gains[p], masks[p] & bad_bits if bad_bits else 0)
+        divisors[p] = gain = gains[p]
+        usable[p] = _usable_offset(offsets[p], gain, masks[p] & bad_bits if bad_bits else 0)
         if thresholds is not None:
             limit = lower[p]
             limits[p] = limit if limit <= upper[p] else np.float32(-np.inf)
@@ -313,7 +316,7 @@ def correct_module(
         Each frame's cell, and the stage of those of its pixels that tell no other.
     """
     thresholds, coding, size = tables.thresholds, rules.coding, raw.shape[-1]
-    usable, limits = np.empty(_BAND, np.float32), np.empty(_BAND, np.float32)
+    usable, gains, limits = _aligned_band(), _aligned_band(), _aligned_band()
     listed, counts = np.empty(_BAND, np.uint32), np.empty(len(raw), np.int32)
     has_levels, decoding, like = _has(thresholds), rules.decoding, rules.like
     given = module if raw.shape[1] > 1 else 0
@@ -331,8 +334,8 @@ def correct_module(
             lacking += (stop - first) * size
         for start in range(0, size, _BAND):
             band = _Band(start, min(_BAND, size - start), cell)
-            own, gains = slice(start, start + band.pixels), _plane(tables.gain, stage, band)
-            _fold(stage, band, tables, thresholds, rules.bad_bits, usable, limits)
+            own = slice(start, start + band.pixels)
+            _fold(stage, band, tables, thresholds, rules.bad_bits, usable, gains, limits)
             for p in range(0 if is_known else _BAND):
                 usable[p] = _NAN
             # This loop calls nothing that takes an array, as counting references would stall it.
@@ -358,6 +361,13 @@ def correct_module(
                         words, levels, band, marked, tables, thresholds, rules, coding, to
                     )
     return lacking
+
+
+@tm.jit
+def _aligned_band() -> NDArray[np.float32]:
+    """A vector that lies across two of the cache's lines takes twice as long to load."""
+    memory = np.empty(_BAND + _FLOATS_IN_LINE, np.float32)
+    return memory[-(np.int64(memory.ctypes.data) // 4) % _FLOATS_IN_LINE :][:_BAND]
 
 
 @tm.jit

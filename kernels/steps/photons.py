@@ -21,7 +21,8 @@ ONE_PHOTON = InPhotons(1.0)
 def _round_to_photons(values: Array, adu: float, shift: float, zero: float) -> None:
     """The three numbers have the type of the values, which keeps the arithmetic in it."""
     for p in range(len(values)):
-        count = np.floor(values[p] / adu + shift)
+        photons = values[p] if adu == 1 else values[p] / adu  # Dividing would take longest.
+        count = np.floor(photons + shift)
         values[p] = zero if count < zero else count
 
 

@@ -218,8 +218,10 @@ def _label_names(census: Census) -> str:
 def _window_trains(groups_in_share: float, work: Work) -> int:
     if work.chunks.rows > 1:  # Going back to a train for each group would decode it again.
         return 1
+    # Only a store that fetches whole blocks needs a window's trains to be done soon.
+    trains = work.tuning.window_trains * (1 if work.is_large_run else 2)
     # A share of few groups takes more trains at once, so that a window is worth setting up.
-    return max(work.tuning.window_trains, int(_FEWEST_WINDOW_ROWS / max(groups_in_share, 1)))
+    return max(trains, int(_FEWEST_WINDOW_ROWS / max(groups_in_share, 1)))
 
 
 def _free_modules(work: Work) -> int:

@@ -10,7 +10,7 @@ from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
 
 # The loops take this many pixels through all of a batch's rows, so their sums stay in the cache.
-STRIP = 4096
+STRIP = 2048
 
 
 def require_real(reducer: object, field: Field) -> None:
