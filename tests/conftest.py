@@ -10,6 +10,12 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
+# Searching for garbage less often makes importing and compiling quicker. A module in this folder
+# does the same for the programs that tests start.
+gc.set_threshold(50_000)
+STARTUP = Path(__file__).parent / "support" / "startup"
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -8,6 +8,7 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
+import fork_server
 import numpy as np
 import pytest
 
@@ -54,11 +55,21 @@ def test_docstring_examples(name, tmp_path, monkeypatch):
                 raise failure.exc_info[1] from None
 
 
+def run_page(page, scratch):
+    """The pages that users try first load all for themselves. The others load only trainmap."""
+    if page.name in ("README.md", "tutorial.md"):
+        return TOOLS.run_page(page, scratch)
+    script = scratch / f"page_{page.stem}.py"
+    script.write_text(TOOLS.script_of(page.read_text()))
+    (scratch / "work").mkdir()
+    return fork_server.run_script(script, scratch / "work")
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if TOOLS.CODE.search(page.read_text())], ids=lambda p: p.name
 )
 def test_manual_examples(page, tmp_path):
-    finished = TOOLS.run_page(page, tmp_path)
+    finished = run_page(page, tmp_path)
     absent = re.search(r"^ModuleNotFoundError: No module named '(\w+)", finished.stderr, re.M)
     if finished.returncode and absent and absent[1] in EXTRAS:
         pytest.skip(f"the rest of the page needs {absent[1]}")
@@ -72,13 +83,14 @@ def test_manual_examples(page, tmp_path):
         assert (tmp_path / "work" / figure).exists()
 
 
-def test_a_page_inherits_nothing_and_fails_at_its_own_line(tmp_path):
-    page = tmp_path / "page.md"
+@pytest.mark.parametrize("name", ["tutorial.md", "other.md"])
+def test_a_page_inherits_nothing_and_fails_at_its_own_line(tmp_path, name):
+    page = tmp_path / name
     page.write_text(
         "Text.\n\n```python\nimport os, sys\n```\n\nMore text.\n\n"
         "```python\nprint(os.listdir(), 'trainmap' in sys.modules)\n1 / 0\n```\n"
     )
-    finished = TOOLS.run_page(page, tmp_path)
+    finished = run_page(page, tmp_path)
     assert finished.stdout == "[] False\n"
     assert finished.returncode == 1 and "line 11" in finished.stderr
 

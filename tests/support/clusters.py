@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fork_server
 import pytest
 
 RANKS = Path(__file__).with_name("mpi_ranks.py")
@@ -27,8 +28,9 @@ _LOCAL_MPI = {
 def dask_client(workers, threads=1, **options):
     distributed = pytest.importorskip("distributed")
     dask = pytest.importorskip("dask")
+    if options.get("processes", True):
+        fork_server.start()
     with (
-        # A worker that has died is replaced much sooner from a process that has imported Dask.
         dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         distributed.LocalCluster(
             n_workers=workers,

@@ -104,6 +104,7 @@ def suite(folder, *names):
     """Each rank saves, for each case, its traceback or None. The last loop is left open."""
     import backend_suite
 
+    global open_loop
     failures = {}
     for case in backend_suite.EVERYWHERE + backend_suite.ON_CLUSTERS + OWN:
         if case.__name__ in names or not names:
@@ -115,8 +116,8 @@ def suite(folder, *names):
             except BaseException:
                 failures[case.__name__] = traceback.format_exc()
     (folder / f"{RANK}.json").write_text(json.dumps(failures))
-    suite.loop = tm.watch({"all": tm.Collect()}, VALUES, backend="mpi", every=0)
-    next(suite.loop, None)
+    open_loop = tm.watch({"all": tm.Collect()}, VALUES, backend="mpi", every=0)
+    next(open_loop, None)
 
 
 def killed_once(folder):
