@@ -36,8 +36,9 @@ def checked_bits(mask_bits: int) -> int:
 
 
 def mask_facts(field: Field) -> dict[str, Any]:
-    """The attributes of a field that describe its mask, for a field with more axes in front."""
-    return {name: getattr(field, name) for name in (*NO_MASK, "stored_dtype")}
+    """The attributes of a field that tell its mask and what its values are, for another shape."""
+    of_values = ("stored_dtype", "raw", "overflows", "usual_units", "photon_energy")
+    return {name: getattr(field, name) for name in (*NO_MASK, *of_values)}
 
 
 def has_pixels(field: Field) -> bool:

@@ -22,6 +22,7 @@ _SPACING = 8
 _REPEATS = 12
 # Of the largest value. A solver that stops when all rows have converged differs by less.
 _TOLERANCE = 1e-6
+_PLACE_TOLERANCE = 1e-2
 
 
 class UnfitFunctionError(DataError):
@@ -54,13 +55,14 @@ class RowTrials:
         if not len(_unlike(one, other)):
             one = self._row
         with muted():
-            mixes = _mixes(function, one, other)
+            mixes = _mixes(function, one, other) or _goes_by_place(function, one)
         if mixes:
             raise UnfitFunctionError(
                 f"What {summary(given)} returns for one row depends on the other rows in its "
-                "block, as after mean(axis=0), or max() without an axis. apply_frames() cuts "
-                "blocks anywhere, so the result would be arbitrary. Use apply() to work on whole "
-                "trains, or name the axes of one row, as in rows.max(axis=(1, 2))."
+                "block or on its place there, as after mean(axis=0), or max() without an axis. "
+                "apply_frames() cuts blocks anywhere, so the result would be arbitrary. Use "
+                "apply() to work on whole trains, or name the axes of one row, as in "
+                "rows.max(axis=(1, 2))."
             )
         self._row = None
         self._blocks += 1
@@ -125,6 +127,33 @@ def _mixes(function: Callable[[Block], Results], one: Block, other: Block) -> bo
     return False
 
 
+def _goes_by_place(function: Callable[[Block], Results], row: Block) -> bool:
+    """Whether a row gives something quite else as the second of two than as the first."""
+
+    def run() -> Results:
+        twice = {name: _joined(rows, rows) for name, rows in row.items()}
+        return {name: rows.copy() for name, rows in function(twice).items()}
+
+    try:
+        for name, rows in run().items():
+            if _differ_widely(*np.split(rows, 2)) and all(
+                _agree(run()[name], rows) for _ in range(_REPEATS)
+            ):
+                return True
+    except Exception:
+        return False
+    return False
+
+
+def _differ_widely(these: Array, those: Array) -> bool:
+    """SIMD may round the two places in other ways, which tips a few values over a threshold."""
+    these, those = np.ma.filled(these, 0), np.ma.filled(those, 0)
+    if these.dtype.kind in "fc":
+        return not _agree(these, those, _PLACE_TOLERANCE)
+    is_set = (these != 0) | (those != 0)
+    return bool(4 * np.count_nonzero(~_equal(these, those)) > np.count_nonzero(is_set))
+
+
 def _joined(first: Array, second: Array) -> Array:
     if isinstance(first, np.ma.MaskedArray) or isinstance(second, np.ma.MaskedArray):
         joined: Array = np.ma.concatenate([first, second])  # type: ignore[no-untyped-call]
@@ -132,9 +161,9 @@ def _joined(first: Array, second: Array) -> Array:
     return np.concatenate([first, second])
 
 
-def _agree(these: Array, those: Array) -> bool:
+def _agree(these: Array, those: Array, tolerance: float = _TOLERANCE) -> bool:
     these, those = np.ma.filled(these, 0), np.ma.filled(those, 0)
     if these.dtype.kind not in "fc":
         return bool(_equal(these, those).all())
     largest = np.abs(these[np.isfinite(these)]).max(initial=0)
-    return bool(np.allclose(these, those, rtol=0, atol=_TOLERANCE * largest, equal_nan=True))
+    return bool(np.allclose(these, those, rtol=0, atol=tolerance * largest, equal_nan=True))

@@ -16,9 +16,6 @@ from ..columns.field import Field, Name, bad_pixels_after, crops_after, whole
 from ..columns.masks import MASK, keeping_masks, mask_facts
 from ..runtime.arrays import Array
 
-# What a field says of its values, wherever they lie.
-_OF_VALUES = ("raw", "overflows", "usual_units", "photon_energy")
-
 
 def field_names(bundle: Bundle, field: Name | Sequence[Name] | None) -> list[Name]:
     """The fields that a ``field=`` argument means. A pair that names a field is that field."""
@@ -92,7 +89,6 @@ def _index(column: Column, index: Any) -> Column:
     chosen = Field(
         field.shape[:lead] + result, field.dtype, field.framed, field.modules, field.units
     )
-    chosen = dataclasses.replace(chosen, **{name: getattr(field, name) for name in _OF_VALUES})
     box, gather = crop(column, tuple(region)), functools.partial(_gather, tuple(places))
     facts = mask_facts(field)
     facts["bad_pixels"] = bad_pixels_after(box.field, (..., *places))

@@ -36,6 +36,7 @@ def test_raw_frames_are_refused_however_they_were_opened(tmp_path, detector):
         source.cache(tmp_path / "cache"),
         source.apply_frames(kernels.Mask(mask=np.zeros((16, 8)))),
         tm.concat([source[:2], source[2:]]),
+        source.batch(2),
         tm.trains(key.xarray()),
         tm.hdf5(key.files[0].filename, key.hdf5_data_path),
         tm.hdf5(tmp_path / "w.h5"),

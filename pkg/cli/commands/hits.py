@@ -92,8 +92,9 @@ class Hits(Placing, Auxiliary, Following):
         units = (frames.units or frames.usual_units or "").lower()
         if units not in ENERGIES or not isinstance(self.threshold, _InPhotons):
             return None
-        runs = [found.aux.run if found.kind == "run" else None for found in inputs]
-        return one_energy([run and run.photon_energy() for run in runs])
+        if any(found.kind != "run" for found in inputs):
+            return None
+        return one_energy([found.aux.run.photon_energy() for found in inputs])
 
     def work(self, call: Invocation, inputs: Sequence[Input]) -> CommandWork:
         from ...kernels.analyses.crystals import crystals_analysis

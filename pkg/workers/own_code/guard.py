@@ -30,6 +30,7 @@ from ..shared import is_output
 from . import rules
 from .memory import CallersMemory, checksum, is_mapped_shared
 from .reachable import Change, Watch, is_written_file, reachable, takes_lines, watch
+from .spans import Trains
 from .uses import Uses
 from .values import DATA, INDEX, Role, Use, UseKind, Value, adopt, is_users
 
@@ -63,9 +64,11 @@ class Guard:
     """
 
     def __init__(self, runs: Iterable[object], ids: Array) -> None:
-        code = _users_code(list(runs))
+        runs = list(runs)
+        code = _users_code(runs)
         self._functions = [each.function for each in code]
-        self._ids = ids
+        framed = (each for each in runs if isinstance(each, Column) and each.field.framed)
+        self._trains = Trains(ids, next((each.counts for each in framed), None))
         self._uses = Uses()
         self._of_steps: list[Use] = []
         for each in code:
@@ -115,7 +118,7 @@ class Guard:
             sums = [UseKind.ADD, UseKind.MAY_ADD] if is_shared else [UseKind.ADD]
             if rules.is_working_space(uses) and not forks and not is_shared:
                 _refuse_shared_scratch(uses)
-            elif use := rules.racing_sum(uses, sums, self._ids):
+            elif use := rules.racing_sum(uses, sums, self._trains):
                 raise KernelError(
                     f"Several workers would add to {_named(use)} at once, and lose some of the "
                     "sum. Use tm.reduce with tm.Sum, or give each worker its own: make it with "

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...functors.runtime.arrays import Array
-from .spans import trains_meet
+from .spans import Trains, trains_meet
 from .values import Role, Use, UseKind, Value
 
 CHANGES = (UseKind.WRITE, UseKind.ADD, UseKind.MAY_ADD, UseKind.GROW)
@@ -70,19 +69,21 @@ def is_own_place(place: Value) -> bool:
     return any(key.role in (Role.INDEX, Role.WORKER) for key in place.keys)
 
 
-def _is_apart(place: Value, sums: Sequence[Value], ids: Array) -> bool:
+def _is_apart(place: Value, sums: Sequence[Value], trains: Trains) -> bool:
     """Whether along some axis no other train adds to this place, here or in the other `sums`."""
     alike = [
         other for other in sums if _covers(place, other) and len(other.keys) == len(place.keys)
     ]
     for axis, key in enumerate(place.keys):
-        meet = trains_meet([other.keys[axis] for other in alike], ids) if key.from_train else None
+        meet = (
+            trains_meet([other.keys[axis] for other in alike], trains) if key.from_train else None
+        )
         if meet is False or (meet is None and key.role in (Role.INDEX, Role.WORKER)):
             return True
     return False
 
 
-def racing_sum(uses: Sequence[Use], kinds: Sequence[UseKind], ids: Array) -> Use | None:
+def racing_sum(uses: Sequence[Use], kinds: Sequence[UseKind], trains: Trains) -> Use | None:
     """The first of these uses of one thing that adds to a place which other workers add to."""
     sums = [use.place for use in uses if use.kind in kinds]
     has_filled_own_place = False
@@ -90,7 +91,7 @@ def racing_sum(uses: Sequence[Use], kinds: Sequence[UseKind], ids: Array) -> Use
         if use.kind is UseKind.WRITE:
             origins = Value.made_of(use.place.keys).from_train
             has_filled_own_place |= any(origin.startswith("index") for origin in origins)
-        if use.kind in kinds and not _is_apart(use.place, sums, ids):
+        if use.kind in kinds and not _is_apart(use.place, sums, trains):
             finishes_own_place = has_filled_own_place and _moves_with_train(use.place)
             if not finishes_own_place:
                 return use

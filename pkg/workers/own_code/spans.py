@@ -23,12 +23,30 @@ class _Span(NamedTuple):
     high: Array
 
 
-def trains_meet(keys: Sequence[Value], ids: Array) -> bool | None:
+class Trains(NamedTuple):
+    """A job's train IDs, and the frames of each train if that is known."""
+
+    ids: Array
+    frames: Array | None
+
+
+def trains_meet(keys: Sequence[Value], trains: Trains) -> bool | None:
     """Whether two trains may mean the same place by these subscripts. None if it is unknown."""
+
+    def spans(length: Array | int) -> list[_Span]:
+        return [_Formulas(trains.ids, length).span(key) for key in keys]
+
     try:
-        return any(
-            _overlap([_Trains(ids, n).span(key) for key in keys], len(ids)) for n in _LENGTHS
+        if not any(_overlap(spans(length), len(trains.ids)) for length in _LENGTHS):
+            return False
+        if trains.frames is None:
+            return True
+        # If each train's frames fill the room up to the next train's, the length is theirs.
+        exact = spans(trains.frames)
+        is_gapless = all(
+            np.array_equal(np.ravel(each.low)[1:], np.ravel(each.high)[:-1] + 1) for each in exact
         )
+        return not is_gapless or _overlap(exact, len(trains.ids))
     except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
         return None
 
@@ -43,11 +61,11 @@ def _overlap(spans: Sequence[_Span], trains: int) -> bool:
     return bool((begins_early & (np.diff(order % trains) != 0)).any())
 
 
-class _Trains(NamedTuple):
+class _Formulas(NamedTuple):
     """Evaluates a `Value.formula` for all trains at once. It raises if it cannot."""
 
     ids: Array
-    length: int
+    length: Array | int
 
     def span(self, value: Value) -> _Span:
         if isinstance(value.known, int | np.integer):
@@ -78,6 +96,9 @@ class _Trains(NamedTuple):
         (low, high), table = self.span(key), container.known
         if not np.array_equal(low, high):
             raise ValueError
+        if isinstance(table, list | tuple) and all(isinstance(each, slice) for each in table):
+            starts, stops = _exactly([(table[at].start, table[at].stop) for at in low]).low.T
+            return _Span(starts, stops - 1)
         if isinstance(table, dict):
             return _exactly([table[each] for each in np.atleast_1d(low).tolist()])
         if not isinstance(table, np.ndarray | list | tuple | range) or np.ndim(table) != 1:

@@ -26,6 +26,7 @@ _VIEW = {"reshape", "ravel", "view", "squeeze", "transpose", "swapaxes", "numpy"
 _OVERWRITE = {"fill", "clear", "fill_", "zero_", "copy_"}
 _GROW = {"append", "appendleft", "extend", "insert", "add", "update", "remove", "discard", "put"}
 _GROW |= {"write", "writelines", "write_direct", "resize", "create_dataset", "create_group"}
+_IN_PLACE = {"iadd", "isub", "imul", "itruediv", "ior", "iand"}
 _FILL_FIRST_ARGUMENT = {"copyto", "putmask", "read_direct", "readinto"}
 _OUTPUT_KEYWORDS = ("out", "output", "dst")
 
@@ -111,6 +112,11 @@ class Uses(UseLog):
         if name == "at" and len(arguments) > 1:  # np.add.at
             self.note(UseKind.ADD, part_of(arguments[0], arguments[1]), self.read(arguments[1:]))
             return NOTHING
+        if name.strip("_") in _IN_PLACE and (
+            operands := [*filter(None, [callee.owner]), *arguments]
+        ):
+            self.note(UseKind.ADD, operands[0], self.read(operands[1:]))
+            return operands[0]
         if name in ("hasattr", "getattr") and len(arguments) > 1:
             found = self.attribute(arguments[0], str(arguments[1].known))
             self.note(UseKind.ASK, found)

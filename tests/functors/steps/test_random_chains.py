@@ -267,7 +267,7 @@ def test_prefetch_equals_the_model(chain, workers):
 @given(chains())
 def test_map_and_reduce_equal_the_model(chain):
     source, model = chain
-    if model.stream:
+    if model.stream or not len(source):  # A choice of no trains is refused.
         return
     seen = tm.alloc(len(source), "S20000")
 
@@ -277,6 +277,6 @@ def test_map_and_reduce_equal_the_model(chain):
     report = tm.map(kernel, source, workers=2)
     assert [tuple(json.loads(text)) for text in seen if text] == model.items
     assert sorted(report.dropped) == sorted(i for i, value in model.trains if value == DROPPED)
-    if regular(model):
+    if regular(model) and list(leaves([value for _, value in model.items])):
         total = tm.reduce({"x": tm.Sum()}, source, workers=2)["x"]["sum"]
         assert float(total.sum()) == sum(leaves([value for _, value in model.items]))

@@ -118,6 +118,7 @@ RACES = [
     "sums = both[index % 2]\nsums += frame",
     "for each in both:\n    each += frame",
     "[add(each, x) for each in frame]",
+    "x.__iadd__(frame)",
     "x[index // 3] += 1",
     "x[index // 6 * 2 : index // 6 * 2 + 2] += 1",
     "x[index : index + 2] += 1",
@@ -132,6 +133,7 @@ SUMS_APART = [
     "size = frame.shape[0]\nplaces = slice(index * size, index * size + size)\nx[places] += frame",
     "x[starts[index] : starts[index + 1]] += frame",
     "x[first[train_id] : first[train_id] + n] += frame",
+    "x[parts[index]] += frame",
     "x[np.arange(index * n, (index + 1) * n)] += frame",
     "for j in range(n):\n    x[index * n + j] += frame[j]",
     "for j, value in enumerate(frame):\n    x[index * len(frame) + j] += value",
@@ -142,9 +144,31 @@ SUMS_APART = [
 @pytest.mark.parametrize("body", SUMS_APART)
 def test_sums_at_places_of_each_trains_own_arrive(body):
     setup = "x, n = tm.alloc(48), 4\nstarts = np.arange(13) * 4\nfirst = dict(enumerate(starts))"
-    space = program(setup, body)
+    space = program(setup + "\nparts = [slice(at, at + 4) for at in starts]", body)
     tm.map(space["kernel"], FRAMES, workers=2)
     assert space["x"].tolist() == FRAMES.ravel().tolist()
+
+
+def test_a_sum_at_the_places_of_a_trains_own_frames_arrives():
+    body = "out[starts[index] : starts[index] + len(frame)] += frame[:, 0]"
+    source = tm.trains(FRAMES, rows_per_train=[5, 0, 3, 4])
+    space = program("starts = np.array([0, 5, 5, 8])", body)
+    tm.map(space["kernel"], source, workers=2)
+    assert space["out"].tolist() == FRAMES[:, 0].tolist()
+    with pytest.raises(tm.KernelError, match="Several workers"):
+        tm.map(program("starts = np.array([0, 5, 4, 8])", body)["kernel"], source, workers=2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows: rows * (-1) ** np.arange(len(rows))[:, None],
+        lambda rows: {"data": rows, "pumped": np.arange(len(rows)) % 2 == 0},
+    ],
+)
+def test_a_function_that_goes_by_the_place_in_its_block_is_refused(function):
+    with pytest.raises(tm.DataError, match="its place there"):
+        tm.reduce({"x": tm.Sum()}, tm.trains(FRAMES).apply_frames(function), backend="serial")
 
 
 @pytest.mark.parametrize("backend", ["processes", "threads"])
@@ -302,7 +326,7 @@ def test_a_function_that_mixes_rows_is_refused(function):
         lambda rows: np.where(rows > 0.5, np.nan, rows),
         lambda rows: np.ma.masked_greater((rows > 0.5) * 5, 4),
         lambda rows: np.random.random(len(rows)) < 0.5,
-        lambda rows: rows + np.random.default_rng(0).random(rows.shape, "f4"),
+        lambda rows: rows + np.random.default_rng().random(rows.shape, "f4"),
         lambda rows: np.subtract(rows, rows.mean(axis=1, keepdims=True), out=rows),
     ],
 )
