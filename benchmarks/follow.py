@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import h5py
 from extra_data import RunDirectory
 from extra_data.components import AGIPD1M
 
@@ -51,6 +52,10 @@ def whole_run(root):
     """Four raw modules of 16 cells, each in 4 files of 256 trains. That is 17 GB of holes."""
     options = {"trains": 1024, "frames": 16, "modules": 4, "holes": True}
     truth = tm.testing.write_run(root / "large", kind="raw", **options)
+    for module, name in enumerate(truth.sources):  # States that are all 0 would not be sent.
+        for path in truth.folder.glob(f"*AGIPD{module:02d}*.h5"):
+            with h5py.File(path, "r+") as file:
+                file[f"INSTRUMENT/{name}/image/data"][: options["frames"]] = 5000
 
     def reduce_once():
         used = cpu_seconds()

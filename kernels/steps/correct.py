@@ -22,14 +22,14 @@ from ..constants.layout import (
     PARALLEL_GAIN,
     STAGES,
     Layout,
-    layout_of_detector,
     planes,
     without_planes,
 )
-from ..pixels import Array, Name, Region, Stored, cleaned_field, flat, floating, loop_dtype
+from ..pixels import Array, Name, Region, Stored, cleaned_field, flat
 from . import fitting, parallel_gain, too_bright
-from .gain_loops import UNKNOWN_CELL, Coding, Decoding, GainRules, correct_module
+from .gain_loops import UNKNOWN_CELL, GainRules, correct_module
 from .gain_pages import Page, Pages
+from .gain_rules import check_thresholds, fields_needed, gain_rules, layout_for
 from .gain_tables import FittedConstants, module_views
 from .masking import blank
 from .pixel_step import PixelStep, RegionSetup
@@ -146,7 +146,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         self.stage = stage
         self.layout = constants.layout
         self.stage_from = self.layout.gain if stage is None else "none"
-        _check_thresholds(constants, self.stage_from)
+        check_thresholds(constants, self.stage_from)
         if stage is None and stages > 1 and constants.gain is None:
             raise ValueError(
                 "The stages have different gains, which darks cannot measure. Add them with "
@@ -157,7 +157,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         self.cells = constants.cells
         self.units = "ADU" if constants.gain is None else constants.units
         self.sweep = None if self.cells is None else "cellId"
-        self.needs = _needs(self.cells, self.stage_from)
+        self.needs = fields_needed(self.cells, self.stage_from)
 
     @property
     def revision(self) -> int:
@@ -195,7 +195,8 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         bound.constants = None  # The correction has views of all that workers need.
         bound.layout = correction.layout
         bound.stage_from = correction.stage_from
-        more = [key for key in _needs(self.cells, bound.stage_from) if key not in bound.needs]
+        needed = fields_needed(self.cells, bound.stage_from)
+        more = [key for key in needed if key not in bound.needs]
         bound.needs = (*bound.needs, *more)
         return bound
 
@@ -204,11 +205,11 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         if constants is None:
             raise TypeError("This step belongs to another source. Make a new Correct.")
         self._bits_of_source = field.mask_bits
-        layout = _layout_for(constants, field, self.stage)
+        layout = layout_for(constants, field, self.stage)
         stage_from = layout.gain if self.stage is None else "none"
         if field.detector == PARALLEL_GAIN:
             stage_from = "frame"
-        _check_thresholds(constants, stage_from)
+        check_thresholds(constants, stage_from)
         if stage_from == "none" and self.stage is None and len(constants.offset) > 1:
             raise ValueError(
                 f"The constants have {len(constants.offset)} stages. Give them a layout=."
@@ -221,7 +222,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         views = fitting.fitted(constants, pixels, with_thresholds=stage_from == "plane")
         if self.cells is not None and (cell_ids := stored("cellId")) is not None:
             fitting.refuse_other_cells(fitting.one_for_each_frame(cell_ids, "cellId"), self.cells)
-        rules = self._rules(layout, stage_from, field.dtype, constants.offset)
+        rules = gain_rules(layout, stage_from, field.dtype, constants, self.stage, self.bad_bits)
         large = None
         is_jungfrau = "jungfrau" in (field.raw, field.detector) or layout.is_jungfraus
         if is_jungfrau and self.bad_bits & BadPixel.NON_STANDARD_SIZE:
@@ -229,30 +230,6 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         switches = self._merges_stages or stage_from not in ("none", "frame")
         overflows = switches and not rules.has_constants[1 : len(layout.codes)].all()
         return _Correction(layout, stage_from, plane_count, views, rules, large, overflows)
-
-    def _rules(
-        self, layout: Layout, stage_from: str, dtype: np.dtype[np.generic], offset: Array
-    ) -> GainRules:
-        decoding = coding = None
-        if stage_from in ("field", "bits"):
-            lowest, count = layout.gain_bits if stage_from == "bits" else (0, 32)
-            codes = [int(code) << int(lowest) for code in layout.codes]
-            codes += [-1] * (STAGES - len(codes))
-            coding = Coding(np.uint32(((1 << count) - 1) << lowest), tuple(codes))
-        if coding is not None or layout.decodes:
-            if layout.value_bits is None and dtype.itemsize > 2:
-                raise tm.DataError(f"For raw words of type {dtype}, state the value_bits.")
-            value_bits = (1 << (layout.value_bits or 32)) - 1
-            decoding = Decoding(np.uint32(value_bits), np.float32(layout.zero))
-
-        # Plain numbers may be wider than float32, and keep their precision until they are stored.
-        is_plain = decoding is None and stage_from != "plane"
-        like = np.empty(0, floating(loop_dtype(dtype)) if is_plain else np.float32)
-        has_constants = np.zeros(STAGES + 1, bool)
-        used = slice(None) if self.stage is None else slice(self.stage, self.stage + 1)
-        has_constants[: len(offset)][used] = fitting.measured_stages(offset[used])
-        bad_bits = self.bad_bits if self.has_own_bits else 0  # Then no mask need be read.
-        return GainRules(decoding, coding, like, np.uint32(bad_bits), has_constants)
 
     def pixels_of(self, field: tm.Field, prepared: _Correction) -> tm.Field:
         return without_planes(field) if prepared.planes else field
@@ -484,34 +461,3 @@ def _frame_labels(
         return cells, np.zeros(frames, np.int64) + first_stage
     labels = fitting.one_for_each_frame(gain_stages, "gainStage")
     return cells, np.ma.filled(labels.astype(np.int64), STAGES)
-
-
-def _needs(cells: Array | None, stage_from: str) -> tuple[str, ...]:
-    needs: tuple[str, ...] = ()
-    if cells is not None:
-        needs += ("cellId",)
-    if stage_from == "field":  # JUNGFRAU stores each pixel's stage beside its value.
-        needs += ("gain",)
-    if stage_from == "frame":  # LPD in parallel gain records each pulse once in every stage.
-        needs += ("gainStage",)
-    return needs
-
-
-def _check_thresholds(constants: Constants, stage_from: str) -> None:
-    if stage_from == "plane" and constants.thresholds is None:
-        raise ValueError(
-            "Without thresholds the gain stage of an AGIPD pixel cannot be told. Take darks "
-            "in all three stages, or pass stage=0 if no pixel leaves the first."
-        )
-
-
-def _layout_for(constants: Constants, field: tm.Field, stage: int | None) -> Layout:
-    """The layout that the constants state, or else that of the detector's raw data."""
-    layout = None if constants.states_layout else layout_of_detector(field)
-    if layout is None:
-        return constants.layout
-    if layout.gain == "plane" and constants.offset.shape[2:] == field.shape:
-        return constants.layout  # The constants treat both planes as pixels.
-    if layout.gain == "field" and (stage is not None or field.modules is None):
-        return constants.layout  # The codes are not wanted, or a bare key has none beside it.
-    return layout
