@@ -41,7 +41,10 @@ class _Growing:
             if self._mask is not None:
                 old, self._mask = self._mask, np.zeros(shape, bool)
                 self._mask[:start] = old[:start]
-        self._data[start:stop] = values
+        if type(values) is int and values == 0 and self._data.dtype.kind in "biuf":
+            self._data[start:stop].view(np.uint8).fill(0)  # Only bytes are filled at full speed.
+        else:
+            self._data[start:stop] = values
         if is_masked(values):
             if self._mask is None:
                 self._mask = np.zeros(self._data.shape, bool)

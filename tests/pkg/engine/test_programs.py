@@ -133,6 +133,26 @@ def test_correction_lit_pixels_and_an_image(raw, case):
     assert result["lit"]["value"].min() > 0
 
 
+def test_whole_frames_are_corrected_as_their_modules_are_read(tmp_path):
+    options = {"trains": 5, "frames": 3, "modules": 3, "module_shape": SHAPE}
+    truth = tm.testing.write_run(tmp_path, "agipd", "raw", **options)
+    words = AGIPD1M(extra_data.RunDirectory(tmp_path, parallelize=False), raw=True)["image.data"]
+    offset, stored = truth.offset[:1], words.ndarray().swapaxes(0, 1)
+    expected = stored[:, :, 0] - np.tile(offset[0], (5, 1, 1, 1)).astype("f4")
+    correct = kernels.Correct(kernels.Constants(offset, cells=truth.cell_ids), stage=0)
+    corrected = tm.trains(words).apply_frames(correct)
+    np.testing.assert_array_equal(
+        in_any_blocks({"x": tm.Collect()}, corrected)["x"]["value"], expected
+    )
+
+    # A second reader of the words needs them whole.
+    job = {"x": tm.Collect("photons"), "raw": tm.Collect("raw")}
+    raw = tm.trains(words)
+    result = in_any_blocks(job, tm.trains({"raw": raw, "photons": raw.apply_frames(correct)}))
+    np.testing.assert_array_equal(result["x"]["value"], expected)
+    np.testing.assert_array_equal(result["raw"]["value"], stored)
+
+
 LOADS_IN_WORKERS = """
 import os, sys, extra_data, numpy as np, trainmap as tm
 from extra_data.components import AGIPD1M
