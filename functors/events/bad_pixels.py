@@ -9,8 +9,6 @@ good to bad, or back. The rows name their frames, so they still hold after a cho
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from ..columns.field import Field
@@ -39,20 +37,40 @@ def unpacked(bitmap: Array, pixels: int) -> Array:
     return np.unpackbits(bitmap.view(np.uint8), axis=-1, count=pixels, bitorder="little").view(bool)
 
 
-def changes_of(modules: Sequence[Array], module_size: int, places: Array) -> Array:
-    """The changes in one train, given each module's bitmap and the places of the frames."""
-    if (places[1:] < places[:-1]).any():
-        order = places.argsort(kind="stable")
-        modules, places = [bitmap[order] for bitmap in modules], places[order]
-    lists = [NO_CHANGES]
-    for module, bitmap in enumerate(modules):
-        differs = bitmap != 0
-        np.not_equal(bitmap[1:], bitmap[:-1], out=differs[1:])
-        frame, word = np.divmod(np.flatnonzero(differs), bitmap.shape[1])
-        bits = bitmap[frame, word] ^ np.where(frame > 0, bitmap[frame - 1, word], np.uint64(0))
-        pixel = module * module_size + 64 * word
-        lists.append(np.stack([places[frame], pixel, bits.view(np.int64)], axis=1))
-    return np.concatenate(lists)
+class ChangeFinder:
+    """Finds the changes in one module block by block, so that no train's bitmap is held.
+
+    `begins_train` has a flag for each frame. In `found`, a frame's number stands for its place.
+    """
+
+    def __init__(self, first_pixel: int, begins_train: Array) -> None:
+        self.found = [NO_CHANGES]
+        self._first_pixel = first_pixel
+        self._begins_train = begins_train
+        self._last: Array | int = 0
+
+    def add(self, bitmap: Array, block: slice) -> None:
+        flips = np.empty_like(bitmap)
+        flips[0], flips[1:] = self._last, bitmap[:-1]
+        flips[self._begins_train[block]] = 0
+        flips ^= bitmap
+        self._last = bitmap[-1]
+        at = (flips != 0).reshape(-1).nonzero()[0]
+        changes = np.empty((len(at), 3), np.int64)
+        frame, word = np.divmod(at, bitmap.shape[1])
+        changes[:, 0], changes[:, 1] = block.start + frame, self._first_pixel + 64 * word
+        changes[:, 2] = flips.view(np.int64).take(at)
+        self.found.append(changes)
+
+
+def by_place(changes: Array, places: Array, pixels: int) -> Array:
+    """A train's changes, given them with its frames' positions for their `places`."""
+    if (places[1:] < places[:-1]).any():  # A kernel has put the frames in another order.
+        order, positions = places.argsort(kind="stable"), np.arange(len(places))
+        finder = ChangeFinder(0, positions == 0)
+        finder.add(bitmap_of(changes, positions, pixels)[order], slice(0, len(places)))
+        changes, places = finder.found[-1], places[order]
+    return np.column_stack([places[changes[:, 0]], changes[:, 1:]])
 
 
 def bitmap_of(changes: Array, places: Array, pixels: int) -> Array:

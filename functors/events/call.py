@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +18,12 @@ from ..columns.masks import gaps_in
 from ..columns.objects import as_array, conform
 from ..columns.program import Buffer, Program, blocks_of
 from ..errors import DataError
-from ..runtime.arrays import Array, concatenate, is_masked, starts
+from ..runtime.arrays import Array, concatenate, expand, is_masked, starts
 from ..runtime.workspace import current
 from ..steps.frame_call import FrameCall
 from ..steps.mixed_rows import RowTrials, Trials
 from ..steps.regions import Function, is_built_in
-from .bad_pixels import CHANGES, NO_CHANGES, changes_of, packed
+from .bad_pixels import CHANGES, NO_CHANGES, ChangeFinder, by_place, packed, words_for
 
 Fields = dict[Name, Array]
 
@@ -31,13 +31,24 @@ Fields = dict[Name, Array]
 class Found(NamedTuple):
     """The events of some frames, in the order of the frames, and how many each frame has.
 
-    A built-in step may return this in place of a dict. `bad` has a bitmap of the bad pixels for
-    each module, or none.
+    A built-in step may return this in place of a dict, with the bitmap of the `bad` pixels.
     """
 
     fields: Fields
     per_frame: Array
-    bad: Sequence[Array] = ()
+    bad: Array | None = None
+
+
+class _Module(NamedTuple):
+    """The events of one module's blocks, and what finds the changes of its mask, if needed."""
+
+    blocks: list[Found]
+    finder: ChangeFinder | None
+
+    def add(self, found: Found, block: slice) -> None:
+        if self.finder is not None and found.bad is not None:
+            self.finder.add(found.bad, block)
+        self.blocks.append(Found(found.fields, found.per_frame))
 
 
 class NotesBadPixels:
@@ -126,7 +137,11 @@ class Events(Link):
 
     def found(self, selection: Selection) -> tuple[Found, Array]:
         """The events, and how many of them each entry of the selection has."""
-        return selection.once((self, "found"), self._find)
+        return selection.once((self, "found"), self._find)[:2]
+
+    def changes(self, trains: Selection) -> Array:
+        """The changes of the masks, with each frame's number among the selected for its place."""
+        return trains.once((self, "found"), self._find)[2]
 
     def reads(self) -> dict[object, Array]:
         if self.call.counts is None:
@@ -134,17 +149,31 @@ class Events(Link):
         row_bytes = self.call.traits.largest_row
         return {Passing(key, row_bytes): cost for key, cost in super().reads().items()}
 
-    def _find(self, selection: Selection) -> tuple[Found, Array]:
+    def _find(self, selection: Selection) -> tuple[Found, Array, Array]:
         call = self.call
         if call.counts is None:
-            modules, frames = self._in_whole_trains(selection)
+            frames = selection.get(call.named[call.main]).counts
+            modules = self._new_modules(selection, frames)
+            self._in_whole_trains(selection, frames, modules)
         else:
             entry, row, frames = call.locate(selection)
-            rows = selection.inner(entry, selection.index[entry], row)
-            modules = self._in_rows(rows, with_bad=selection.row is None)
-        found = _by_frame(modules, self.fields or {}, int(frames.sum()))
+            modules = self._new_modules(selection, frames)
+            self._in_rows(selection.inner(entry, selection.index[entry], row), modules)
+        found = _by_frame([each.blocks for each in modules], self.fields or {}, int(frames.sum()))
+        changes = [rows for each in modules if each.finder for rows in each.finder.found]
         before = np.append(0, found.per_frame.cumsum())
-        return found, np.diff(before[frames.cumsum()], prepend=0)
+        return (
+            found,
+            np.diff(before[frames.cumsum()], prepend=0),
+            np.concatenate([NO_CHANGES, *changes]),
+        )
+
+    def _new_modules(self, selection: Selection, frames: Array) -> list[_Module]:
+        if selection.row is not None:  # Only whole trains are asked for their bad pixels.
+            return [_Module([], None) for _ in self._regions]
+        begins_train, size = expand(frames)[1] == 0, self.call.field.size // len(self._regions)
+        numbers = range(len(self._regions))
+        return [_Module([], ChangeFinder(number * size, begins_train)) for number in numbers]
 
     @functools.cached_property
     def _regions(self) -> list[Region]:
@@ -152,36 +181,37 @@ class Events(Link):
         call, frame = self.call, whole(self.call.field.shape)
         return [frame] if call.cutting.acts_on == "frame" else call.cutting.modules(frame)
 
-    def _in_rows(self, rows: Selection, *, with_bad: bool) -> list[list[Found]]:
-        """For each module, the events of each block. Only a block of frames is ever held."""
+    def _in_rows(self, rows: Selection, modules: list[_Module]) -> None:
+        """Fill in the modules. Only a block of frames is ever held."""
         if not len(rows):
-            return []
+            return
         with sharing_regions():
             if not self._reads_modules_alone:  # They take their parts of one buffer.
-                return self._run(self._regions, rows, with_bad)
-            return [self._run([region], rows, with_bad)[0] for region in self._regions]
+                self._run(self._regions, rows, modules)
+                return
+            for region, module in zip(self._regions, modules, strict=True):
+                self._run([region], rows, [module])
 
-    def _in_whole_trains(self, trains: Selection) -> tuple[list[list[Found]], Array]:
+    def _in_whole_trains(self, trains: Selection, frames: Array, modules: list[_Module]) -> None:
         """After a step that drops trains or makes rows, the frames come only as whole trains."""
         call = self.call
-        frames = trains.get(call.named[call.main]).counts
+        if not frames.any():
+            return
         arrays = {
             name: beside(trains, frames, column, call.ids, (call.main, name))
             for name, column in call.named.items()
         }
-        modules, bad = [], None
-        if self.valid is not None and frames.any():
+        bad = None
+        if self.valid is not None:
             valid = beside(trains, frames, self.valid, call.ids, (call.main, call.main))
             bad = valid.reshape(len(valid), len(self._regions), -1)
-        for module, region in enumerate(self._regions if frames.any() else []):
+        for module, region in enumerate(self._regions):
             own = arrays if len(self._regions) == 1 else call._one_module(arrays, module)
-            function, blocks = call.function_for(compose(call.region, region)), []
+            function = call.function_for(compose(call.region, region))
             for block in blocks_of(int(frames.sum()), _block_rows(own[call.main][0].nbytes)):
                 bitmap = None if bad is None else _bad_in(bad[block, module])
                 value = call.call(function, {name: rows[block] for name, rows in own.items()})
-                blocks.append(self._checked(value, block, bitmap))
-            modules.append(blocks)
-        return modules, frames
+                modules[module].add(self._checked(value, block, bitmap), block)
 
     @functools.cached_property
     def _reads_modules_alone(self) -> bool:
@@ -190,30 +220,21 @@ class Events(Link):
         one = train_bytes([call.within(regions[0])], len(call.ids)).sum()
         return bool(one * len(regions) <= 1.5 * train_bytes([call], len(call.ids)).sum())
 
-    def _run(self, regions: list[Region], rows: Selection, with_bad: bool) -> list[list[Found]]:
-        """For each region, the events of each block."""
+    def _run(self, regions: list[Region], rows: Selection, modules: list[_Module]) -> None:
+        """Fill in the modules of these regions, in one program."""
         program, calls = Program(), [self.call.within(region) for region in regions]
-        blocks: list[list[Found]] = [[] for _ in calls]
-        for region, call, own in zip(regions, calls, blocks, strict=True):
+        for region, call, module in zip(regions, calls, modules, strict=True):
             returned, valid = call.emit_function(program, rows), None
-            if with_bad and self.valid is not None:
+            if module.finder is not None and self.valid is not None:
                 valid = crop(self.valid, region).buffer_in(program, rows)
-            program.add(functools.partial(self._keep, returned, valid, with_bad, own))
+            program.add(functools.partial(self._keep, returned, valid, module))
         row_bytes = max(sum(call.field.nbytes for call in calls), calls[0].traits.largest_row)
         for block in blocks_of(len(rows), _block_rows(row_bytes)):
             program.run(block)
-        return blocks
 
-    def _keep(
-        self,
-        returned: Buffer,
-        valid: Buffer | None,
-        with_bad: bool,
-        blocks: list[Found],
-        block: slice,
-    ) -> None:
-        found = self._checked(returned.rows, block, None if valid is None else _bad_in(valid.rows))
-        blocks.append(found if with_bad else found._replace(bad=()))
+    def _keep(self, returned: Buffer, valid: Buffer | None, module: _Module, block: slice) -> None:
+        bad = None if valid is None else _bad_in(valid.rows)
+        module.add(self._checked(returned.rows, block, bad), block)
 
     def _checked(self, value: object, block: slice, bad: Array | None) -> Found:
         if isinstance(value, Found):
@@ -230,11 +251,13 @@ class Events(Link):
                 fields[name] = conform(fields[name], field, f"Field {name!r} from events()")
         if not is_built_in(type(self.call.cutting.function)):  # It may fill the same arrays again.
             fields = {name: array.copy() for name, array in fields.items()}
-        return Found(fields, per_frame, () if bad is None else [bad])
+        return Found(fields, per_frame, bad)
 
 
 def _bad_in(valid: Array) -> Array:
     """The bitmap of the pixels that are NaN or masked."""
+    if valid.dtype.kind not in "fc" and not is_masked(valid):
+        return np.zeros((len(valid), words_for(valid[0].size)), np.uint64)
     return packed(gaps_in(valid).reshape(len(valid), -1))
 
 
@@ -259,10 +282,7 @@ def _by_frame(modules: list[list[Found]], fields: Mapping[Name, Field], frames: 
         joined[name] = concatenate([own[name][run] for own, run in pieces])
         for block in blocks:
             del block.fields[name]
-    bad = []
-    if blocks[0].bad:
-        bad = [np.concatenate([block.bad[0] for block in module]) for module in modules]
-    return Found(joined, counts.sum(axis=0), bad)
+    return Found(joined, counts.sum(axis=0))
 
 
 def _in_frame_order(blocks: list[Found], counts: Array) -> list[tuple[Fields, slice]]:
@@ -285,14 +305,13 @@ class BadPixelChanges(EventRows):
         self.events = events
 
     def read(self, selection: Selection) -> Values:
-        modules = self.events.found(selection)[0].bad
+        changes, pixels = self.events.changes(selection), self.events.call.field.size
         places, frames = selection.get(self.frames)
-        module_size = self.events.call.field.size // max(len(modules), 1)
-        trains = []
-        for first, count in zip(starts(frames).tolist(), frames.tolist(), strict=True):
-            own = slice(first, first + count)
-            bitmaps = [bitmap[own] for bitmap in modules if count]
-            trains.append(changes_of(bitmaps, module_size, frame_numbers(places[own])))
+        changes = changes[changes[:, 0].argsort(kind="stable")]
+        trains, parts = [], np.split(changes, changes[:, 0].searchsorted(frames.cumsum()))
+        for own, first, count in zip(parts, starts(frames), frames, strict=False):
+            own[:, 0] -= first
+            trains.append(by_place(own, frame_numbers(places[first : first + count]), pixels))
         counts = np.array([len(changes) for changes in trains], np.int64)
         return Values(np.concatenate([NO_CHANGES, *trains]), counts)
 

@@ -9,11 +9,7 @@ import trainmap as tm
 from ..pixels import Array
 from ..steps.sparse_loops import lowest_bit
 
-# The kinds of sums over pairs of a frame and an earlier one.
-PRODUCTS, ONLY_LATER_BAD, ONLY_EARLIER_BAD, BOTH_BAD = range(4)
-# The kinds of sums over a frame.
-TOTAL, BAD, SQUARES = range(3)
-
+_TOTAL, _BAD, _SQUARES = range(3)  # The kinds of sums over a frame.
 _STRIP = 64  # In words of 64 pixels. What the frames list of so many stays in the CPU's cache.
 _ONE = np.uint64(1)
 
@@ -40,7 +36,9 @@ def add_pairs(
     ring_of
         Each pixel's ring, or -1.
     out
-        Sums of (kind, ring, later frame, earlier frame), and of (kind, ring, frame).
+        Sums of (kind, ring, later frame, earlier frame), and of (kind, ring, frame). A pair has the
+        products, what the earlier frame has where the later is bad, the reverse, and the pixels
+        that are bad in both. A frame has its total, its bad pixels and its squares.
     """
     (bounds, pixels, values), (pairs, singles) = events, out
     cursor = bounds[:-1].copy()
@@ -55,10 +53,10 @@ def add_pairs(
             return link
         is_bad = np.isnan(value)
         if is_bad:
-            singles[BAD, np.uint32(ring), frame] += 1.0
+            singles[_BAD, np.uint32(ring), frame] += 1.0
         else:
-            singles[TOTAL, np.uint32(ring), frame] += value
-            singles[SQUARES, np.uint32(ring), frame] += value * value
+            singles[_TOTAL, np.uint32(ring), frame] += value
+            singles[_SQUARES, np.uint32(ring), frame] += value * value
         other = last[place] if frame >= first_later else np.uint32(0)
         while other:
             other_is_bad = np.isnan(value_of[other])

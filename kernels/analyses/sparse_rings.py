@@ -98,11 +98,12 @@ class SparseTwoTime(TwoTime):
         from .pair_loops import usable
 
         frames = _Frames.of(list(a) if b is a else [*b, *a], self.pixels)
+        if not usable(*frames):
+            frames = _tidied(frames, self.pixels)
         always_bad = np.bitwise_and.reduce(frames.bad, axis=0)
-        varying = frames.bad ^ always_bad
-        listed = len(frames.pixel) + int(np.bitwise_count(varying).sum())
-        if listed <= _MOST_LISTED * len(frames.bad) * len(self.order):
-            frames = frames if usable(*frames) else _tidied(frames, self.pixels)
+        varying = int(np.bitwise_count(frames.bad).sum())
+        varying -= len(frames.bad) * int(np.bitwise_count(always_bad).sum())
+        if len(frames.pixel) + varying <= _MOST_LISTED * len(frames.bad) * len(self.order):
             return self._from_pairs(frames, always_bad, len(a), len(b))
         dense = frames.dense(self.order, self.pixels)
         return super()._correlations(dense[-len(a) :], dense[: len(b)])
@@ -113,28 +114,26 @@ class SparseTwoTime(TwoTime):
 
         rings, first_of_a = len(self.bounds) - 1, len(frames.bad) - a
         pairs, singles = np.zeros((4, rings, a, b)), np.zeros((3, rings, len(frames.bad)))
-        varying = frames.bad ^ always_bad  # The others take no part in any pair.
+        # Pixels that are always bad take no part in any pair.
+        varying = np.bitwise_xor(frames.bad, always_bad, out=frames.bad)
         loops.add_pairs(frames[:3], varying, self.ring_of, b, first_of_a, (pairs, singles))
-        if first_of_a == 0:  # Each pair has come in one order, and no event with itself.
-            mirrored = [
-                loops.PRODUCTS,
-                loops.ONLY_EARLIER_BAD,
-                loops.ONLY_LATER_BAD,
-                loops.BOTH_BAD,
-            ]
-            pairs += pairs[mirrored].swapaxes(2, 3)
-            own = np.arange(a)
-            pairs[loops.PRODUCTS][:, own, own] += singles[loops.SQUARES]
-            pairs[loops.BOTH_BAD][:, own, own] += singles[loops.BAD]
-
         lacking = np.zeros(rings + 1, np.int64)  # The last is for the pixels outside the rings.
         loops.count_by_ring(always_bad, self.ring_of, lacking)
         sizes = np.diff(self.bounds) - lacking[:-1]
-        of_a, of_b = singles[..., first_of_a:, None], singles[..., None, :b]
-        count = sizes[:, None, None] - of_a[loops.BAD] - of_b[loops.BAD] + pairs[loops.BOTH_BAD]
-        scale = of_a[loops.TOTAL] - pairs[loops.ONLY_EARLIER_BAD]
-        scale *= of_b[loops.TOTAL] - pairs[loops.ONLY_LATER_BAD]
-        return np.asarray(count * pairs[loops.PRODUCTS] / np.where(scale > 0, scale, np.nan))
+
+        correlations = np.empty((rings, a, b))
+        for ring, size in enumerate(sizes):
+            products, of_b_lost, of_a_lost, both_bad = pairs[:, ring]
+            total, bad, squares = singles[:, ring]
+            if first_of_a == 0:  # Each pair has come in one order, and no event with itself.
+                products = products + products.T + np.diag(squares)
+                both_bad = both_bad + both_bad.T + np.diag(bad)
+                of_a_lost = of_a_lost + of_b_lost.T
+                of_b_lost = of_a_lost.T
+            count = size - bad[first_of_a:, None] - bad[:b] + both_bad
+            scale = (total[first_of_a:, None] - of_a_lost) * (total[:b] - of_b_lost)
+            correlations[ring] = count * products / np.where(scale > 0, scale, np.nan)
+        return correlations
 
 
 def _tidied(frames: _Frames, pixels: int) -> _Frames:

@@ -259,7 +259,7 @@ class _Droplets(ListingStep[Array, _Thresholds]):
         owners = np.arange(len(found), dtype=np.int32).repeat([len(each) for each in found] or 0)
         frame, image = np.divmod(owners, len(numbers))
         fields: dict[Name, Array] = {"module": numbers[image], "ss": ss, "fs": fs}
-        return Found(fields, np.bincount(frame, minlength=len(data)), [bad])
+        return Found(fields, np.bincount(frame, minlength=len(data)), bad)
 
     def _places(self, values: Array, image: int, rest: Array) -> Array:
         core, rim, numbers = self._part.tables

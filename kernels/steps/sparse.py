@@ -41,7 +41,7 @@ class ListingStep(PixelStep[Prepared, Tables], NotesBadPixels):
         per_frame = np.empty(len(rows), np.int64)
         bad = np.empty((len(rows), len(wanted)), np.uint64)
         found = list_pixels(rows, flags, bits, dark, wanted, (pixel, value, per_frame, bad))
-        return Found({"pixel": pixel[:found], "value": value[:found]}, per_frame, [bad])
+        return Found({"pixel": pixel[:found], "value": value[:found]}, per_frame, bad)
 
     def _emit(self, program: Program, data: Buffer, **beside: Buffer | None) -> Buffer:
         return tm.Step._emit(self, program, data, **beside)

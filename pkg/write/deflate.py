@@ -8,6 +8,7 @@ from pieces, so only the other planes need to be compressed.
 from __future__ import annotations
 
 import functools
+import struct
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .runs import Runs
 
 _HEADER, _LAST_BLOCK = b"\x78\x5e", b"\x03\x00"
 _ADLER_MODULUS = 65521
+_MOST_STORED = 0xFFFF
 _SAMPLE = 512  # A plane is noise if so many of its bytes do not shrink.
 
 
@@ -44,7 +46,6 @@ class ColumnCompressor:
 
     def __init__(self, level: int) -> None:
         self._packer = zlib_ng.compressobj(level, wbits=-zlib_ng.MAX_WBITS)
-        self._copier = zlib_ng.compressobj(0, wbits=-zlib_ng.MAX_WBITS)
 
     def __call__(self, rows: Array | Runs) -> bytes:
         values = rows.values if isinstance(rows, Runs) else rows
@@ -61,7 +62,7 @@ class ColumnCompressor:
             if isinstance(rows, Runs):
                 plane = plane.repeat(rows.lengths)
             is_noise = length > _SAMPLE < len(_piece(self._packer, plane[:_SAMPLE]))
-            pieces.append(_piece(self._copier if is_noise else self._packer, plane))
+            pieces += _stored(plane) if is_noise else [_piece(self._packer, plane)]
             checksum = zlib_ng.adler32(plane.data, checksum)
         return b"".join([*pieces, _LAST_BLOCK, checksum.to_bytes(4, "big")])
 
@@ -69,6 +70,12 @@ class ColumnCompressor:
 def _piece(compressor: Any, plane: Array) -> bytes:
     """Whole bytes of a deflate stream, which refer to nothing before them."""
     return bytes(compressor.compress(plane) + compressor.flush(zlib_ng.Z_FULL_FLUSH))
+
+
+def _stored(plane: Array) -> list[bytes]:
+    """Deflate's blocks without compression, each after its length and the complement of that."""
+    blocks = [plane[at : at + _MOST_STORED] for at in range(0, len(plane), _MOST_STORED)]
+    return [struct.pack("<BHH", 0, len(b), len(b) ^ 0xFFFF) + b.tobytes() for b in blocks]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -263,16 +263,22 @@ class _Dataset:
         root.require_group(aside.rpartition("/")[0])
         root.move(self._name, aside)
         padded = root[aside]
-        # "." is this very file, whatever its name will be. In a name, "%" would begin a pattern.
-        source = h5py.VirtualSource(".", aside.replace("%", "%%"), padded.shape)
-        rows = sum(run.stop - run.start for run in self._runs)
-        layout = h5py.VirtualLayout((rows, *padded.shape[1:]), padded.dtype)
+        shape = (sum(run.stop - run.start for run in self._runs), *padded.shape[1:])
+        target, source = h5py.h5s.create_simple(shape), h5py.h5s.create_simple(padded.shape)
+        creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        creation.set_obj_track_times(False)
         start = 0
-        for run in self._runs:
-            stop = start + run.stop - run.start
-            layout[start:stop] = source[run]
-            start = stop
-        root.create_virtual_dataset(self._name, layout)
+        for run in self._runs:  # h5py's VirtualLayout would take ten times as long.
+            box = (run.stop - run.start, *shape[1:])
+            for space, row in ((target, start), (source, run.start)):
+                space.select_hyperslab((row, *[0] * len(shape[1:])), (1,) * len(shape), block=box)
+            # "." is this very file, whatever its name will be. In a name, "%" begins a pattern.
+            creation.set_virtual(target, b".", aside.replace("%", "%%").encode(), source)
+            start += box[0]
+        target.select_all()
+        root[self._name] = h5py.Dataset(
+            h5py.h5d.create(root.id, None, padded.id.get_type(), target, creation)
+        )
 
     def _grow(self, rows: int) -> None:
         if not rows:

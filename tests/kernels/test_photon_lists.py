@@ -214,6 +214,9 @@ LISTS = {
         tm.trains(frames(mask=by_frame(np.where(BAD, 2, 1).astype(np.uint32))), mask_bits=2)
     ),
     "after a filter": lambda: kernels.photon_list(frames(WITH_GAPS).filter(lambda *train: True)),
+    "frames in another order": lambda: kernels.photon_list(
+        by_frame(WITH_GAPS).apply(lambda i, t, rows: tm.Rows(rows[::-1], frames=[3, 2, 1, 0]))
+    ),
     "a function": lambda: frames(mask=by_frame(BAD)).events(own_list, field="data"),
     "a function after a filter": lambda: (
         frames(WITH_GAPS).filter(lambda *train: True).events(own_list, field="data")
@@ -223,11 +226,11 @@ LISTS = {
 
 @pytest.mark.parametrize("kind", LISTS)
 def test_a_list_knows_the_bad_pixels_of_each_frame(tmp_path, kind):
-    events = LISTS[kind]()
+    events, options = LISTS[kind](), {"backend": "serial", "frames": 4 if "order" in kind else None}
     expected = kernels.xpcs(frames(WITH_GAPS), RINGS, backend="serial")
     for listed in (events, written(events, tmp_path / "list.h5")):
         np.testing.assert_array_equal(as_frames(listed), WITH_GAPS.reshape(24, 16, 12))
-        assert_same_correlations(kernels.xpcs(listed, RINGS, backend="serial"), expected)
+        assert_same_correlations(kernels.xpcs(listed, RINGS, **options), expected)
 
 
 def test_bad_pixels_go_along_with_their_frames(tmp_path):
