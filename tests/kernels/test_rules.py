@@ -1,8 +1,6 @@
 """The results of the whole analyses combine to what one pass over all the runs gives."""
 
-import subprocess
-import sys
-
+import fork_server
 import numpy as np
 import pytest
 import xarray
@@ -99,5 +97,4 @@ def test_other_settings_are_refused(analysis, change):
 def test_a_program_that_only_loads_finds_the_rule(tmp_path):
     scan(RUNS[0], **SERIAL).save(tmp_path / "a.h5")
     code = "import trainmap as tm; print(tm.combine([tm.load('a.h5')] * 2)['scan'].on_count.data)"
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
-    assert done.stdout == b"[36 36 36]\n", done.stderr
+    assert fork_server.output_of(code, tmp_path) == "[36 36 36]\n"

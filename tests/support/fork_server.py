@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+import textwrap
 
 
 def start():
@@ -26,6 +27,15 @@ def run_script(script, folder):
         process.kill()
     texts = [path.read_text() for path in outputs]
     return subprocess.CompletedProcess(script, process.exitcode, *texts)
+
+
+def output_of(code, folder):
+    """What a program prints in that folder. It must succeed, and imports trainmap afresh."""
+    script = folder / "program.py"
+    script.write_text(textwrap.dedent(code))
+    finished = run_script(script, folder)
+    assert finished.returncode == 0, finished.stderr
+    return finished.stdout
 
 
 def _be_the_program(script, folder, outputs):

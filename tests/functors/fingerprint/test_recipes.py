@@ -4,10 +4,9 @@ import functools
 import json
 import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
+import fork_server
 import h5py
 import numpy as np
 import pandas as pd
@@ -188,7 +187,7 @@ def test_a_cache_that_draws_nothing_serves_every_seed():
     assert len(os.listdir("kept")) == 1
 
 
-def test_new_files_do_not_load_the_code_for_old_ones():
+def test_new_files_do_not_load_the_code_for_old_ones(tmp_path):
     program = (
         "import sys, trainmap as tm\n"
         "for _ in range(2):\n"
@@ -197,4 +196,4 @@ def test_new_files_do_not_load_the_code_for_old_ones():
         "list(tm.chunks('kept'))\n"
         "assert not [name for name in sys.modules if 'upgrade' in name or '.declared' in name]"
     )
-    subprocess.run([sys.executable, "-c", program], check=True)
+    fork_server.output_of(program, tmp_path)

@@ -12,6 +12,7 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels, reducers
+from trainmap.functors import columns, h5
 from trainmap.functors.runtime import jit
 
 SCRIPT = """
@@ -97,8 +98,11 @@ def test_a_change_in_the_same_process_is_followed(change):
 
 
 def test_the_projects_own_loops_can_all_be_cached():
-    names = [f"trainmap.kernels.{each.name}" for each in pkgutil.iter_modules(kernels.__path__)]
-    names += [f"trainmap.reducers.{each.name}" for each in pkgutil.iter_modules(reducers.__path__)]
+    names = [
+        module.name
+        for package in (kernels, reducers, columns, h5)
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+    ]
     loops = [
         value
         for name in names

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 
 import extra_data
+import fork_server
 import h5py
 import numpy as np
 import pytest
@@ -177,8 +177,7 @@ tm.reduce({"lit": tm.Collect("lit"), "image": tm.Sum()}, source, workers=2, _tun
 
 def test_workers_inherit_all_compiled_code(tmp_path):
     """Loading a loop in each worker of each call would cost more than a short job."""
-    command = [sys.executable, "-c", LOADS_IN_WORKERS]
-    called = subprocess.check_output(command, cwd=tmp_path, text=True)
+    called = fork_server.output_of(LOADS_IN_WORKERS, tmp_path)
     assert "_emit" in called
     assert "load_overload" not in called
 

@@ -1,9 +1,7 @@
 """The reducers on a detector's files."""
 
-import subprocess
-import sys
-
 import extra_data
+import fork_server
 import numpy as np
 import pytest
 from extra_data.components import AGIPD1M
@@ -86,7 +84,7 @@ def compiled():
     loops = [x for m in modules for x in vars(m).values() if type(x).__name__ == "_Loop"]
     return {(x.__name__, s) for x in loops if x._compiled for s in x._compiled.signatures}
 
-source = AGIPD1M(extra_data.RunDirectory(sys.argv[1], parallelize=False))
+source = AGIPD1M(extra_data.RunDirectory("run", parallelize=False))
 reducers = dict(enumerate([
     tm.Max(), tm.Median(by="cellId"), tm.Quantile(q=[0.1, 0.9]), tm.TopK(), tm.Covariance(),
     tm.Histogram(bins=5, range=(0, 9)), tm.Histogram(bins=[0, 1, 9], per_pixel=True),
@@ -101,6 +99,5 @@ print(len(before) > 8, compiled() - before)
 
 @pytest.mark.parametrize("kind", ["raw", "corrected"])
 def test_workers_inherit_every_compiled_loop(tmp_path, kind):
-    tm.testing.write_run(tmp_path, "agipd", kind, module_shape=(4, 4))
-    command = [sys.executable, "-c", COMPILED_BY_THE_PLAN, tmp_path]
-    assert subprocess.check_output(command, text=True).strip() == "True set()"
+    tm.testing.write_run(tmp_path / "run", "agipd", kind, module_shape=(4, 4))
+    assert fork_server.output_of(COMPILED_BY_THE_PLAN, tmp_path) == "True set()\n"

@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray  # noqa: F401  Once, and not in each forked child.
+from clusters import dask_client
 from disk_faults import full_disk, in_child, killed_at_each_step, public_folder, read_only
 from leaks import nothing_left
 from tuned import Tuned
@@ -395,9 +396,7 @@ def test_a_finished_checkpoint_asks_for_its_moved_file(path):
 
 
 def test_workers_of_a_cluster(path, monkeypatch):
-    distributed = pytest.importorskip("distributed")
-    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
-    with distributed.Client(n_workers=1, threads_per_worker=1, **local) as client:
+    with dask_client(1) as client:
         monkeypatch.chdir(path.parent)
         options = leave_halfway(Path(path.name))
         result = tm.reduce({"out": in_parts(path.name)}, frames(), backend=client, **options)
