@@ -75,10 +75,11 @@ class _OneSource:
     def __init__(self, column: Column, entries: Array, inner: Selection, all_entries: int) -> None:
         self._entries = entries
         self._before = entries.searchsorted(np.arange(all_entries + 1)).tolist()
-        self._made: list[Array] = []
+        made: list[Array] = []
+        self._made = made  # An op that held `self` would keep the buffers alive in a cycle.
         self._program = Program()
         buffer = column.buffer_in(self._program, inner)
-        self._program.add(lambda block: self._made.append(buffer.rows))
+        self._program.add(lambda block: made.append(buffer.rows))
 
     def rows_of(self, block: slice) -> tuple[Array, Array] | None:
         """The entries of a block that are this source's, and their rows. None if there are none."""

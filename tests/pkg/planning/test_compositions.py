@@ -1,5 +1,6 @@
 """Whatever is composed, memory= bounds the peak, and changes neither a bit nor a count."""
 
+import gc
 import tracemalloc
 
 import h5py
@@ -109,6 +110,7 @@ def under_a_small_budget(job, source):
     """The result, its peak and its budget, which grows until it is not refused."""
     memory = 6 << 20
     while True:
+        gc.disable()  # Memory that waits in a cycle counts too.
         tracemalloc.start()
         try:
             result = TUNED.reduce(job, source, backend="serial", memory=memory)
@@ -117,6 +119,7 @@ def under_a_small_budget(job, source):
             memory += memory // 2
         finally:
             tracemalloc.stop()
+            gc.enable()
 
 
 @pytest.mark.parametrize("seed", range(15))

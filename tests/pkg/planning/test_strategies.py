@@ -46,13 +46,13 @@ def test_darks_own_runs_of_neighbouring_cells(raw):
     assert "by train would send too much to the caller" in repr(plan)
 
 
-def test_a_chain_with_sums_takes_the_modules_in_turn_cell_by_cell(corrected):
+def test_a_chain_with_sums_takes_each_module_cell_by_cell(corrected):
     source = corrected.apply_frames(kernels.LitPixels(0.7))
     plan = tm.plan({"lit": tm.Collect("lit"), "image": tm.Sum()}, source, **NODE)
     [within] = plan.passes
     assert (within.strategy, within.lanes[0].modules, within.gathered) == ("by_group", 2, [0])
     assert cells_in_a_share(within) > 32 and np.diff(within.train_bounds).min() >= 16
-    assert "2 modules in turn" in repr(plan) and "for cache misses" in repr(plan)
+    assert within.modules_apart and "for cache misses" in repr(plan)
 
 
 def test_a_median_of_corrected_frames_reads_the_run_once(raw, corrected):
