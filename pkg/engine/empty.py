@@ -41,12 +41,14 @@ def refuse_empty_selection(source: Source, censuses: Sequence[Census]) -> None:
     for feed in feeds:
         if feed.values.field.crops and not feed.values.field.size:
             raise DataError(f"{source._label} leaves no pixel. Is the roi() within the frame?")
-        lists_or_counts = feed.reducer.per_row or isinstance(feed.reducer, Sink | Count)
-        if not lists_or_counts and len(source) and _is_never_true(feed):
-            raise DataError(
-                f"where={feed.reducer.where!r} is true for no row, so {feed.name!r} has nothing "
-                "to reduce."
-            )
+    # A list or a count of no rows is a true answer.
+    others = [each for each in feeds if not isinstance(each.reducer, Sink | Count)]
+    others = [each for each in others if not each.reducer.per_row]
+    if others and len(source) and all(map(_is_never_true, feeds)):
+        raise DataError(
+            f"where={others[0].reducer.where!r} is true for no row, so {others[0].name!r} has "
+            "nothing to reduce."
+        )
 
 
 def _began_with_data(source: Source) -> bool:

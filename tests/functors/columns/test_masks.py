@@ -245,6 +245,10 @@ def test_a_selection_that_leaves_nothing_is_refused():
     with pytest.raises(tm.DataError, match="where='hit' is true for no row"):
         reduced(tm.MeanStd(where="hit"), flagged)
     assert not reduced(tm.Count(where="hit"), flagged)["count"].any()
+    means = tm.reduce(
+        {"hits": tm.MeanStd(where="hit"), "all": tm.MeanStd()}, flagged, backend="serial"
+    )
+    assert np.isnan(means["hits"]["mean"]).all()
     by_group = reduced(tm.MeanStd(by=tm.Bins("group", [0, 1, 2, 3])), flagged)["mean"]
     assert np.isnan(by_group).all(["dim_0", "dim_1"]).values.tolist() == [False, False, True]
 

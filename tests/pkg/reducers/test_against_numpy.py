@@ -97,7 +97,8 @@ def test_built_in_reducers_keep_the_laws(name, dtype):
 def test_no_rows_give_no_values(name):
     case = Case(3, "uint16", where="hit")
     case.fields["hit"][:] = False
-    case.check(tm.reduce({name: case.reducers()[name]}, case.source, backend="serial"))
+    job = {name: case.reducers()[name], "all rows": tm.Count("hit")}  # Alone it is refused.
+    case.check({name: tm.reduce(job, case.source, backend="serial")[name]})
 
 
 def test_labels_that_a_step_computes():
