@@ -50,6 +50,11 @@ class Cutting:
             raise ValueError(f"{name} adds up over modules, so it needs acts_on = 'module'.")
         return cls(function, field, function, function.acts_on, bool(function.adds_up))
 
+    @property
+    def band(self) -> int:
+        """The lines of an image that a built-in step needs together. 0 if it declares none."""
+        return int(getattr(self.step, "_band", 0)) if is_built_in(type(self.function)) else 0
+
     def modules(self, region: Region) -> list[Region]:
         """The parts of a region that are added up, in their order."""
         modules = region[0] if self.field.modules is not None else None
@@ -67,6 +72,8 @@ class Cutting:
         if self.acts_on == "frame" or self.adds_up:
             return None
         needed = list(whole(self.field.shape))
+        if self.band:
+            return (*region[:-2], _whole_bands(region[-2], self.band), needed[-1])
         axes = self.output_axes(output)
         if self.acts_on == "pixel" and axes is not None:
             for axis, part in zip(axes, region, strict=True):
@@ -79,7 +86,7 @@ class Cutting:
     def output_region(self, output: Field, region: Region) -> Region | None:
         """The region of an output that a region of the input gives, if that can be told."""
         axes = self.output_axes(output)
-        if self.acts_on == "pixel" and axes is not None:
+        if (self.acts_on == "pixel" or self.band) and axes is not None:
             return tuple(region[axis] for axis in axes)
         if self.field.modules is not None and output.modules == self.field.modules:
             return (region[0], *whole(output.shape[1:]))
@@ -121,6 +128,11 @@ class Cutting:
                 del kept[next(iter(kept))]
             kept[region] = step
         return step
+
+
+def _whole_bands(lines: range, band: int) -> range:
+    first, last = sorted((lines[0], lines[-1]))
+    return range(first - first % band, last - last % band + band)
 
 
 def _as_slice(part: int | range) -> slice:

@@ -71,6 +71,7 @@ class CommonMode(Mask):
     """
 
     acts_on: ActsOn = "module"
+    _band = 0  # If set, it can work on any run of whole bands of this many lines.
 
     def __init__(
         self,
@@ -101,9 +102,12 @@ class CommonMode(Mask):
             bound.limit *= one_photon(field, self.photon_energy, "CommonMode", "limit=")
         if field.modules is not None and len(field.shape) == 2:
             bound.acts_on = "frame"  # Each module is one line, so a block may span several.
+        elif field.crops == () and self.block[0].bit_count() == 1:
+            # The bands of all such steps in a chain lie within each other, so no tally overlaps.
+            bound._band = self.block[0]
         return bound
 
     def change(self, frames: Array) -> None:
         room = room_for(self.block[0] * self.block[1], frames.dtype)
-        images = frames.reshape(-1, *self.pixels.shape[-2:])
+        images = frames.reshape(-1, *frames.shape[-2:])
         _subtract_medians(images, images.view(room.keys.dtype), *self.block, self.limit, room)

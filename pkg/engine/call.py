@@ -68,7 +68,9 @@ class Call:
         self._damaged |= source._damaged
         probe = WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
         with seeded(self.options.seed):
-            return source._bind(probe)
+            bundle = source._bind(probe)
+        release_buffers()  # No plan counts those of a probe that ran in this process.
+        return bundle
 
     def prepare(self, columns: Iterable[Column]) -> None:
         """Let the columns do once what workers on this node would each do."""

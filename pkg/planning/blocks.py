@@ -8,11 +8,12 @@ import math
 import numpy as np
 
 from ..functors.columns.bundle import BLOCK_ROWS, train_bytes
-from ..functors.columns.column import Column, sharing_regions
+from ..functors.columns.column import Column, sharing_regions, walk
 from ..functors.columns.events import held_bytes
 from ..functors.columns.field import Region, whole
 from ..functors.columns.traits import SLIGHT_BYTES
 from ..functors.runtime.arrays import Array
+from ..functors.steps.apply import KernelCall
 from ..functors.steps.frame_call import FrameCall, Output
 from ..functors.steps.regions import is_built_in
 from ..functors.steps.step import Step
@@ -29,6 +30,8 @@ _WINDOW_BYTES = 512 << 20
 _HINTED_WINDOW_BYTES = 128 << 20
 _LARGEST_GROUPED_ROW = 10 << 20
 _MOST_WINDOW_ROWS = 1 << 14
+# The caller keeps up with a node's workers if they read this many bytes for each that it adds up.
+_READ_PER_SENT_SUM = 256
 
 
 def laid_out(work: Work, draft: Pass, region_sets: int) -> Pass:
@@ -100,7 +103,8 @@ def _is_plain_sum(column: Column, work: Work) -> bool:
     call, step = column.call, type(column.call.cutting.function)
     is_ours = is_built_in(step) or getattr(step, "after_adding", None) is Step.after_adding
     has_all_rows = same(call.counts, work.counts) and call.field.modules == work.frame.modules
-    return is_ours and has_all_rows and column.field.nbytes <= SLIGHT_BYTES
+    most_bytes = max(SLIGHT_BYTES, work.stored_row_bytes // _READ_PER_SENT_SUM)
+    return is_ours and has_all_rows and column.field.nbytes <= most_bytes
 
 
 def _with_the_same_rows(work: Work) -> list[list[int]]:
@@ -126,7 +130,7 @@ def _pieces(work: Work, sets: list[Box], box: Box) -> list[Box]:
         return [box]
     modules = len(box[0]) if work.frame.modules is not None else 1
     for tried in (count, min(count, modules)):
-        pieces = cut_box(box, tried, work.chunks.grain)
+        pieces = cut_box(box, tried, work.chunks.grain, work.seams)
         if len(pieces) > 1 and work.times_read(pieces * len(sets)) <= FREE:
             return pieces
     return [box]
@@ -256,6 +260,22 @@ def _costs(work: Work) -> Array:
         for census in work.censuses.values()
     }
     computed = sum(size for column, size in sizes.items() if column.traits.computes)
-    read = held_bytes(work.columns, work.trains)
+    made = [each for each in walk(work.columns) if isinstance(each, Output)]
+    if made:  # Frames on their way to a small value count too.
+        computed = np.maximum(computed, work.rows * max(each.field.nbytes for each in made))
+    read = np.maximum(held_bytes(work.columns, work.trains), _given_to_kernels(work))
     costs: Array = np.maximum.reduce([read + computed, *sizes.values()])
     return costs
+
+
+def _given_to_kernels(work: Work) -> Array:
+    """The bytes of each train that kernels get. Steps may have made them larger than as stored."""
+    kernels = [each for each in walk(work.columns) if isinstance(each, KernelCall)]
+    sizes = np.zeros(work.trains, np.int64)
+    for column in {column for kernel in kernels for column in kernel.inputs}:
+        if (rows := column.most_rows()) is None:
+            continue
+        if len(rows) != work.trains:  # Trains were chosen after the kernel.
+            rows = (work.rows > 0) * rows.max(initial=0)
+        sizes += rows * column.field.nbytes
+    return sizes

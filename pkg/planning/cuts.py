@@ -45,19 +45,34 @@ def rows_together(code: Array) -> float:
     return max(len(code), 1) / (np.count_nonzero(code[1:] != code[:-1]) + 1)
 
 
-def cut_box(box: Box, count: int, grain: Sequence[int]) -> list[Box]:
+def cut_box(box: Box, count: int, grain: Sequence[int], seams: Sequence[Array]) -> list[Box]:
     """At least `count` regions of a box, if it has that many grains, cut outer axes first.
 
-    `grain` has for each axis the number of pixels that must stay together.
+    `grain` has for each axis the number of pixels that must stay together. `seams` has for each
+    the places where a step's bands meet: a region has whole bands, or lies within one.
     """
     axes = []
-    for axis, together in zip(box, grain, strict=True):
-        grains = max(math.ceil(len(axis) / together), 1)
-        parts = max(min(grains, count), 1)
-        count = math.ceil(count / parts)
-        ends = [min(part * grains // parts * together, len(axis)) for part in range(parts + 1)]
-        axes.append([axis[start:stop] for start, stop in itertools.pairwise(ends)])
+    for axis, together, own in zip(box, grain, seams, strict=True):
+        inner = own[(own > axis.start) & (own < axis.stop)].tolist()
+        bands = [range(*ends) for ends in itertools.pairwise([axis.start, *inner, axis.stop])]
+        if together >= len(axis):
+            parts = [axis]
+        elif count < len(bands):
+            runs = _cut_axis(range(len(bands)), count, 1)
+            parts = [range(bands[run[0]].start, bands[run[-1]].stop) for run in runs]
+        else:
+            each = math.ceil(count / len(bands))
+            parts = [part for band in bands for part in _cut_axis(band, each, together)]
+        count = math.ceil(count / len(parts))
+        axes.append(parts)
     return list(itertools.product(*axes))
+
+
+def _cut_axis(axis: range, count: int, together: int) -> list[range]:
+    grains = max(math.ceil(len(axis) / together), 1)
+    parts = max(min(grains, count), 1)
+    ends = [min(part * grains // parts * together, len(axis)) for part in range(parts + 1)]
+    return [axis[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def pixels(box: Box) -> int:

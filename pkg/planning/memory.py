@@ -28,11 +28,12 @@ from .work import FREE, Work
 _BUFFERS = 3
 # For each row in hand: its train, place, group and weight, and the sorting and looking up of them.
 _INDEX_BYTES = 96
-# Regions are cut until this many shares could run at once, even if that means some reading again.
+# Up to this many workers, regions are cut until all can run, even if that means some reading again.
 _FEW_AT_ONCE = 8
 _MOST_MORE_READING = 1.5
 _SATURATING_WORKERS = 16
 _SMALLEST_REGION = 8 << 10
+_SMALLEST_BLOCK = 128 << 10
 _MOST_REGIONS = 1 << 16
 _MOST_WAITING = 256 << 20
 # The blocks of a cache have no fixed shape, and this holds a few of them.
@@ -177,6 +178,10 @@ class Budget:
                 sent += part * int(groups.max(initial=0)) * census.group_output_bytes
             else:
                 sent += state  # The caller gets a copy while the worker still has its own.
+        if within.modules_apart:  # Each row's sums over the share's module go to the caller.
+            share_rows = int(within.rows_in_ranges(work.rows).max(initial=0))
+            sums = share_rows * sum(each.field.nbytes for each in work.only(within.gathered).columns)
+            states, sent = states + sums, sent + sums
         buffers = max(_buffers(lane, within, work) for lane in within.lanes)
         decoding = 3 * work.chunks.largest  # Compressed, inflated and unshuffled.
         decoded = within.decoded_bytes
@@ -189,7 +194,7 @@ class Budget:
     def _finer(self, within: Pass, room: int, workers: int) -> list[Pass]:
         work = self._work(within)
         if work.cuttable:
-            return [self._cut_finer(within, work, room)]
+            return [self._cut_finer(within, work, room, workers)]
         needs = self._needs(within)
         at_once = room // max(needs.least, 1)
         # A further pass takes up to twice the time, so it must let many more workers run.
@@ -207,13 +212,21 @@ class Budget:
             *self._finer(rest, room, workers),
         ]
 
-    def _cut_finer(self, within: Pass, work: Work, room: int) -> Pass:
+    def _cut_finer(self, within: Pass, work: Work, room: int, workers: int) -> Pass:
         most = min(work.frame.size, _MOST_REGIONS)
         while within.region_sets < most:
             needs = self._needs(within)
             at_once = room // max(needs.total, 1)
             if at_once >= min(within.shares, self.tuning.reference_workers):
                 break
+            # Regions would have to be tiny before they shrank a block, which has more rows instead.
+            is_crowded = at_once < min(workers, within.shares)
+            if is_crowded and work.tuning.block_bytes > _SMALLEST_BLOCK:
+                halved = _with_half_the_block(work)
+                leaner = laid_out(halved, within, within.region_sets)
+                if self._needs(leaner).total < 0.75 * needs.total and keeps_order(work, leaner):
+                    work, within = halved, leaner
+                    continue
             finer = laid_out(work, within, min(2 * within.region_sets, most))
             if finer.region_sets == within.region_sets or not keeps_order(work, finer):
                 break
@@ -221,8 +234,11 @@ class Budget:
             is_tiny = work.frame.nbytes // finer.region_sets < _SMALLEST_REGION
             is_dear = is_tiny or more_reading > FREE
             # Finer regions shrink the states, and perhaps the chunks, but hardly the buffers.
-            shrinks = self._needs(finer).total < 0.9 * needs.total
-            if at_once and (not shrinks or (is_dear and at_once >= _FEW_AT_ONCE)):
+            finer_needs = self._needs(finer)
+            shrinks = finer_needs.total < 0.9 * needs.total
+            if not shrinks and finer_needs.buffers > room:  # No regions will fit.
+                break
+            if at_once and (not shrinks or (is_dear and at_once >= min(workers, _FEW_AT_ONCE))):
                 break
             # So many workers read as fast as a store delivers, and more would only fetch in vain.
             begins_to_waste = is_wasteful(finer, work) and not is_wasteful(within, work)
@@ -283,6 +299,11 @@ def share_sizes(within: Pass, number: int, census: Census) -> tuple[Array, Array
     else:
         met = census.groups_within(within.train_bounds).repeat(within.group_runs)
     return rows, np.minimum(np.maximum(rows, 1), met)
+
+
+def _with_half_the_block(work: Work) -> Work:
+    tuning = dataclasses.replace(work.tuning, block_bytes=work.tuning.block_bytes // 2)
+    return dataclasses.replace(work, tuning=tuning)
 
 
 def _held(census: Census) -> int:

@@ -56,6 +56,8 @@ def by_region(work: Work, labeller: Labeller) -> list[Pass]:
         counts.add(min(work.frame.nbytes // tuning.piece_bytes, chunks.across))
     if keeps_much:
         for_node = max(work.frame.nbytes // work.least_shares, _SMALLEST_NODE_REGION)
+        if not work.is_large_run:  # Few workers would read the run again for each of these.
+            counts = {count for count in counts if work.times_read(work.regions(count)) <= FREE}
         counts = {max(*counts, 4, _free_regions(work, min(for_node, _SMALLEST_FREE_REGION)))}
     states = sum(census.short_state_bytes for census in work.censuses.values())
     proposals = []
@@ -233,7 +235,8 @@ def _free_modules(work: Work) -> int:
 def _free_regions(work: Work, least_bytes: int) -> int:
     """The most regions of at least this size that cost no further reading."""
     if work.cuttable:
-        for count in (work.frame.nbytes // least_bytes, work.modules):
+        most = work.frame.nbytes // least_bytes
+        for count in (most, min(most, work.bands), work.modules):
             if count and work.times_read(work.regions(count)) <= FREE:
                 return count
     return 1

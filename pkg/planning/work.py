@@ -11,8 +11,9 @@ import numpy as np
 
 from ..functors.columns.bundle import train_bytes
 from ..functors.columns.column import Column, walk
-from ..functors.columns.field import Field, Region
+from ..functors.columns.field import Field, Region, position_in_detector, whole
 from ..functors.runtime.arrays import Array
+from ..functors.steps.frame_call import FrameCall
 from .chunks import Chunks
 from .cuts import Box, cut_box
 from .groups import Census
@@ -148,7 +149,26 @@ class Work:
         """At least `count` regions if there are that many pixels, of whole chunks if possible."""
         box = tuple(range(size) for size in self.frame.shape)
         grain = self.chunks.grain if count <= self.chunks.across else [1] * len(box)
-        return cut_box(box, count, grain)
+        return cut_box(box, count, grain, self.seams)
+
+    @functools.cached_property
+    def seams(self) -> list[Array]:
+        """For each axis of the frame, where the bands meet that a step such as CommonMode takes."""
+        seams = [np.empty(0, np.int64) for _ in self.frame.shape]
+        calls = [column for column in walk(self.columns) if isinstance(column, FrameCall)]
+        band = max([0, *(call.cutting.band for call in calls)])
+        if band and seams:
+            found = position_in_detector(self.frame)
+            recorded = whole(self.frame.shape) if found is None else found[1]
+            # The lines are the last axis only where a ROI has picked one pixel of each.
+            axis = -2 if len(seams) - (self.frame.modules is not None) > 1 else -1
+            seams[axis] = np.diff(np.array(recorded[axis]) // band).nonzero()[0] + 1
+        return seams
+
+    @property
+    def bands(self) -> int:
+        """The regions of the frame that have one band of one module each."""
+        return self.modules * math.prod(len(each) + 1 for each in self.seams)
 
     def times_read(self, regions: Sequence[Region]) -> float:
         """How often these regions read the bytes of a row, judged by the first of them.

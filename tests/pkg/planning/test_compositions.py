@@ -9,6 +9,7 @@ import pytest
 from tuned import OWNING, Tuned
 
 import trainmap as tm
+from trainmap import kernels
 
 TRAINS, FRAMES, SHAPE = 24, 8, (128, 128)
 FRAME_BYTES = 4 * 128 * 128
@@ -58,6 +59,30 @@ def test_regions_count_each_pixel_once(stored, after):
         assert report.counted == dict.fromkeys(("first", "frame", "pixel"), PIXELS)
 
 
+@pytest.mark.parametrize(
+    "roi", [np.s_[:], np.s_[5:100], np.s_[120:3:-3, 9:], np.s_[20:90, 7], np.s_[40]], ids=str
+)
+def test_regions_after_common_mode_take_bands_of_whole_blocks(stored, roi):
+    steps = kernels.CommonMode((16, 32), None), kernels.CommonMode((2, 64), None)
+    source = counting(stored[:3], Counts("pixel"), *steps).roi(roi, field="data")
+    frames = np.concatenate([data["data"] for _, _, data in stored[:3]]) + 1
+    for height, width in ((16, 32), (2, 64)):
+        blocks = frames.reshape(len(frames), -1, height, 128 // width, width)
+        blocks -= np.median(blocks, axis=(2, 4), keepdims=True)
+    lines = np.atleast_1d(np.arange(128)[np.index_exp[roi][0]])
+    bands = len(np.unique(lines // 16))
+    tuned, job = Tuned(large_kept=1, piece_bytes=3000, block_bytes=1), {"m": tm.Median("data")}
+    peak = tuned.plan(job, source, backend="serial").peak_memory
+    for part in (2, 0.99, 0.7):
+        try:
+            result = tuned.reduce(job, source, backend="serial", memory=part * peak)
+        except MemoryError:
+            assert part < 0.9
+            continue
+        np.testing.assert_allclose(result["m"]["median"], np.median(frames, 0)[roi], atol=1e-6)
+        assert result.report.counted == {"pixel": len(frames) * bands * 16 * 128}
+
+
 def test_passes_count_each_pixel_once_and_add_up_those_of_other_steps(stored):
     sides = {side: counting(stored, Counts("pixel")) for side in "ab"}
     job = {
@@ -77,6 +102,19 @@ def test_a_step_on_whole_frames_runs_again_only_where_no_share_would_fit(stored)
     free = tuned.plan(job, source, workers=1, memory="1 GB")
     tight = tuned.plan(job, source, workers=1, memory=free.peak_memory)
     assert tight.bytes_to_read == free.bytes_to_read
+
+
+def test_a_budget_that_leaves_little_room_shrinks_the_blocks_and_not_the_regions():
+    source = tm.trains(np.broadcast_to(np.float32(1), (4000, 256, 256)))
+    for reducer, most_shares in ((tm.MeanStd(), 128), (tm.Median(), 256)):
+        assert len(tm.plan({"x": reducer}, source, workers=1, memory="10 MB").shares) <= most_shares
+
+
+def test_a_kernel_counts_with_the_train_that_steps_have_made(stored):
+    wide = stored.apply_frames(lambda rows: np.stack([rows] * 8, axis=1), field="data")
+    source = wide.apply(lambda index, train_id, data: data["data"].sum())[2:9]
+    _, peak, memory = under_a_small_budget({"x": tm.Sum()}, source)
+    assert 2 * 8 * FRAMES * FRAME_BYTES < peak <= memory + (1 << 20)
 
 
 STEPS = {

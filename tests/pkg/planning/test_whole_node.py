@@ -83,15 +83,17 @@ def jobs(tmp_path_factory):
     source = corrected.apply_frames(kernels.LitPixels(0.7))
     delay = tm.trains(np.arange(300) // 15, train_ids=source.train_ids)
     scan = tm.trains({"det": source, "delay": delay})
+    common_mode = corrected.apply_frames(kernels.CommonMode(limit=None))
     hits = source.apply_frames(lambda lit: {"hit": lit > 5}, field="lit")
     lit, by_cell = tm.Collect("lit"), tm.MeanStd(by="cellId")
     return {
         "lit and cells": ([lit, by_cell], source),
         "lit and a sum": ([lit, tm.Sum()], source),
-        "a histogram and cells": ([tm.Histogram(bins=9, range=(0, 1)), by_cell], source),
+        "a histogram and cells": ([tm.Histogram(range=(0, 1)), by_cell], source),
         "a median in a roi": ([tm.Median()], corrected.roi(np.s_[:128])),
         "cells of hits": ([tm.MeanStd(by="cellId", where="hit")], hits),
         "lit and pixel spectra": ([lit, tm.Histogram(range=(0, 1), per_pixel=True)], source),
+        "a median after common mode": ([tm.Median()], common_mode),
         "two groups": ([tm.MeanStd(by=tm.Pattern(["on", "off"]))], source),
         "steps": ([tm.MeanStd("det.data", by="delay")], scan),
         "a ratio": ([tm.Ratio("det.lit", "delay")], scan),
@@ -106,7 +108,7 @@ def test_a_whole_detector_has_a_share_for_each_worker_of_a_node(jobs):
     }
     for name, plan in plans.items():
         assert min(each.shares for each in plan.passes) >= 128, name
-        assert len(plan.passes) == 1 + (name == "a histogram and cells"), name
+        assert len(plan.passes) == 1, name
     [within] = plans["lit and cells"].passes
     assert np.diff(np.maximum(within.group_bounds, 0)).min() > 32  # Most of each block is used.
     assert plans["a ratio"].passes[0].by == "cell"
