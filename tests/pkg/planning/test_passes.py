@@ -136,5 +136,5 @@ def test_a_short_run_with_a_large_state_is_shared_all_the_same():
     frames = tm.trains(np.broadcast_to(np.float32(1), (128, 1024, 1024)))
     source = frames.apply_frames(kernels.Mask(mask_bits=0))
     assert len(tm.plan({"image": tm.Sum()}, source, workers=2).shares) == 16
-    source = frames.apply_frames(kernels.CommonMode())  # It needs whole rows.
+    source = frames.apply_frames(kernels.CommonMode((1024, 1)))  # It needs whole rows.
     assert len(tm.plan({"image": tm.Sum()}, source, workers=2).shares) == 2
