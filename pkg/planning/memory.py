@@ -180,7 +180,8 @@ class Budget:
                 sent += state  # The caller gets a copy while the worker still has its own.
         if within.modules_apart:  # Each row's sums over the share's module go to the caller.
             share_rows = int(within.rows_in_ranges(work.rows).max(initial=0))
-            sums = share_rows * sum(each.field.nbytes for each in work.only(within.gathered).columns)
+            gathered = work.only(within.gathered).columns
+            sums = share_rows * sum(column.field.nbytes for column in gathered)
             states, sent = states + sums, sent + sums
         buffers = max(_buffers(lane, within, work) for lane in within.lanes)
         decoding = 3 * work.chunks.largest  # Compressed, inflated and unshuffled.
