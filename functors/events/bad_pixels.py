@@ -18,6 +18,7 @@ from ..runtime.buffers import scratch
 
 CHANGES = Field((3,), np.dtype(np.int64), framed=True, mask_bits=0)
 NO_CHANGES = np.empty((0, 3), np.int64)
+_BYTES_AT_ONCE = 1 << 18
 
 
 def words_for(pixels: int) -> int:
@@ -47,20 +48,27 @@ class ChangeFinder:
         self.found = [NO_CHANGES]
         self._first_pixel = first_pixel
         self._begins_train = begins_train
-        self._last: Array | int = 0
+        self._waiting: list[Array] = []
+        self._last: Array | None = None
 
     def add(self, bitmap: Array, block: slice) -> None:
-        flips = np.empty_like(bitmap)
-        flips[0], flips[1:] = self._last, bitmap[:-1]
-        flips[self._begins_train[block]] = 0
-        flips ^= bitmap
-        self._last = bitmap[-1]
-        at = (flips != 0).reshape(-1).nonzero()[0]
-        changes = np.empty((len(at), 3), np.int64)
-        frame, word = np.divmod(at, bitmap.shape[1])
-        changes[:, 0], changes[:, 1] = block.start + frame, self._first_pixel + 64 * word
-        changes[:, 2] = flips.view(np.int64).take(at)
-        self.found.append(changes)
+        """Take the next block. Small ones are worked on together, which saves calls."""
+        self._waiting.append(bitmap)
+        is_last = block.stop == len(self._begins_train)
+        if not is_last and len(self._waiting) * bitmap.nbytes < _BYTES_AT_ONCE:
+            return
+        # The first row is the frame before these, which is not looked at where a train begins.
+        before = bitmap[:1] if self._last is None else self._last
+        rows = np.concatenate([before, *self._waiting])
+        self._waiting, self._last = [], bitmap[-1:]
+        start = block.stop - (len(rows) - 1)
+        begins = self._begins_train[start : block.stop]
+        differs = rows[1:] != rows[:-1]
+        differs[begins] = rows[1:][begins] != 0
+        frame, word = np.divmod(differs.reshape(-1).nonzero()[0], rows.shape[1])
+        bits = rows[frame + 1, word] ^ (rows[frame, word] * ~begins[frame])
+        columns = [start + frame, self._first_pixel + 64 * word, bits.view(np.int64)]
+        self.found.append(np.stack(columns, axis=1))
 
 
 def by_place(changes: Array, places: Array, pixels: int) -> Array:

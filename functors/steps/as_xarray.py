@@ -145,7 +145,7 @@ def _read(bundle: Bundle, columns: dict[Name, Column], limit: int) -> dict[Name 
             if places is not None and (places.min() < 0 or len(set(places)) < len(places)):
                 raise ValueError(
                     f"The frames of {key!r} in train {train_id} have no places of their own, as "
-                    "after an outer join. Gather them with tm.Collect."
+                    "for events or after an outer join. Gather them with tm.Collect."
                 )
             each.add(index, rows, places)
             size += each.rows[index].nbytes

@@ -261,6 +261,13 @@ def test_a_file_has_the_changes_of_the_masks(tmp_path, small_shares):
     np.testing.assert_array_equal(rows, [IDS[train], frame, 4 * frame, 2 * pixel])
 
 
+def test_masks_of_large_frames_change_from_block_to_block():
+    counts = np.zeros((14, 1 << 19), np.float32)
+    counts[:, 5] = counts[np.arange(14), 1000 * np.arange(14)] = counts[3:9, -1] = np.nan
+    events = kernels.photon_list(tm.trains(counts, rows_per_train=7))
+    np.testing.assert_array_equal(np.isnan(as_frames(events)), np.isnan(counts))
+
+
 def test_masks_that_repeat_are_stored_once(tmp_path):
     counts = np.tile(WITH_GAPS[4], (3000, 1, 1))
     events = kernels.photon_list(tm.trains(counts, rows_per_train=4))
