@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -28,11 +28,16 @@ _TRAINS_KEPT = 2
 class FrameEvents:
     """The events of one frame: an array for each field, which must not be changed.
 
-    `bad` is the frame's row of the bitmap of bad pixels.
+    `bad` is the frame's row of the bitmap of bad pixels, if that was asked for.
     """
 
     fields: tuple[Array, ...]
-    bad: Array
+    bad: Array | None
+
+
+def bad_pixels_in(frames: Sequence[FrameEvents]) -> Array:
+    """The bitmap of some frames whose bad pixels were asked for."""
+    return np.stack([each.bad for each in frames if each.bad is not None])
 
 
 class _Recent(dict[Column, dict[Hashable, list[FrameEvents]]]):
@@ -42,17 +47,19 @@ class _Recent(dict[Column, dict[Hashable, list[FrameEvents]]]):
 class _FromLists(Column):
     """A row for each frame, made of the frame's events in some fields."""
 
-    def __init__(self, field: Field, bundle: Bundle, names: Sequence[Name], *, whole: bool) -> None:
+    def __init__(
+        self, field: Field, bundle: Bundle, names: Sequence[Name], *, whole: bool, with_bad: bool
+    ) -> None:
         frames = bundle.columns[frames_of(bundle, names[0])]
-        bad_pixels = bad_pixels_of(bundle, names[0])
-        if bad_pixels is None:
+        self.link = link_of(bundle, names[0])
+        self.event_fields = [bundle.columns[name] for name in names]
+        self.bad_pixels = bad_pixels_of(bundle, names[0]) if with_bad else None
+        if with_bad and self.bad_pixels is None:
             raise DataError(
                 f"The events of {names[0]!r} do not record the bad pixels of their frames, which "
                 "would pass for dark ones. Those of photon_list(), droplets() and events() do."
             )
-        fields = [bundle.columns[name] for name in names]
-        self.link = link_of(bundle, names[0])
-        inputs = [frames, self.link, bad_pixels, *fields]
+        inputs = [frames, self.link, *self.event_fields, *filter(None, [self.bad_pixels])]
         self.pixels = frame_field(bundle, names[0]).size
         field = dataclasses.replace(field, framed=frames.field.framed)
         super().__init__(field, None if whole else frames.counts, inputs)
@@ -81,19 +88,23 @@ class _FromLists(Column):
         return recent[key]
 
     def _read_train(self, train: Selection) -> list[FrameEvents]:
-        frames, _, *others = self.inputs
-        places, changes, *fields = (train.get(column).array for column in (frames, *others))
+        places = as_keys(train.get(self.inputs[0]).array)
+        fields = [train.get(column).array for column in self.event_fields]
         frame, lengths, _ = self.link.runs(train)
         if (frame[1:] < frame[:-1]).any():  # A kernel has put the events in another order.
             order = np.argsort(frame.repeat(lengths), kind="stable")
             fields = [array[order] for array in fields]
         per_frame = np.bincount(frame, lengths, len(places)).astype(np.int64)
         bounds = [0, *per_frame.cumsum().tolist()]
-        places = as_keys(places)
-        bitmap = bitmap_of(changes, frame_numbers(places), self.pixels)
-        bitmap[places == NO_KEY] = ~np.uint64(0)  # An outer join has added these frames.
-        runs = zip(map(slice, bounds, bounds[1:]), bitmap, strict=True)
+        runs = zip(map(slice, bounds, bounds[1:]), self._bitmap(train, places), strict=True)
         return [FrameEvents(tuple(array[run] for array in fields), bad) for run, bad in runs]
+
+    def _bitmap(self, train: Selection, places: Array) -> Iterable[Array | None]:
+        if self.bad_pixels is None:
+            return [None] * len(places)
+        bitmap = bitmap_of(train.get(self.bad_pixels).array, frame_numbers(places), self.pixels)
+        bitmap[places == NO_KEY] = ~np.uint64(0)  # An outer join has added these frames.
+        return bitmap
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.inputs[0].numbers(index, row)
@@ -121,8 +132,8 @@ class _Dense(_FromLists):
                     f"in frames of shape {self.field.shape}."
                 )
             np.add.at(frame, pixel, value)
-        if any(events.bad.any() for events in found):
-            bad = unpacked(np.stack([events.bad for events in found]), self.pixels)
+        if found and (bitmap := bad_pixels_in(found)).any():
+            bad = unpacked(bitmap, self.pixels)
             if frames.dtype.kind == "f":
                 frames[bad] = np.nan
             else:
@@ -144,13 +155,20 @@ def frame_field(bundle: Bundle, name: Name) -> Field:
     return Field(shape, bundle.columns[name].field.dtype, frames.framed, modules)
 
 
-def as_lists(bundle: Bundle, name: Name, fields: Sequence[Name], *, whole: bool = True) -> Bundle:
+def as_lists(
+    bundle: Bundle,
+    name: Name,
+    fields: Sequence[Name],
+    *,
+    whole: bool = True,
+    with_bad: bool = False,
+) -> Bundle:
     """Frames with the one field `name`, whose rows are `FrameEvents` of these fields.
 
     Unless they are for readers of `whole` trains, single frames can be asked for.
     """
     names = [bundle.resolve(field) for field in fields]
-    column = _Lists(Field((), np.dtype(object)), bundle, names, whole=whole)
+    column = _Lists(Field((), np.dtype(object)), bundle, names, whole=whole, with_bad=with_bad)
     return _alone(bundle, name, column, names[0])
 
 
@@ -162,7 +180,9 @@ def as_dense(bundle: Bundle, pixel: str, values: Name) -> Bundle:
     field = dataclasses.replace(frame_field(bundle, names[1]), units=what.units)
     if where.shape or what.shape or where.dtype.kind not in "iu" or what.dtype.kind not in "iuf":
         raise DataError(f"Each event needs one integer in {pixel!r} and one number in {values!r}.")
-    return _alone(bundle, "data", _Dense(field, bundle, names, whole=False), names[0])
+    return _alone(
+        bundle, "data", _Dense(field, bundle, names, whole=False, with_bad=True), names[0]
+    )
 
 
 def _alone(bundle: Bundle, name: Name, column: Column, events: Name) -> Bundle:

@@ -27,9 +27,17 @@ def dense_frames(events: S, field: Name) -> S:
 
 
 @recorded
-def frame_lists(events: S, fields: Sequence[Name] = ("pixel", "photons"), name: Name = "data") -> S:
+def frame_lists(
+    events: S,
+    fields: Sequence[Name] = ("pixel", "photons"),
+    name: Name = "data",
+    *,
+    with_bad: bool = False,
+) -> S:
     """A source of frames, whose one field has the `FrameEvents` of these fields."""
-    return events._derive(functools.partial(as_lists, name=name, fields=fields), "")
+    return events._derive(
+        functools.partial(as_lists, name=name, fields=fields, with_bad=with_bad), ""
+    )
 
 
 def listed_photons(source: Source, field: Name | None) -> Name | None:

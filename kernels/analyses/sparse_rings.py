@@ -17,7 +17,7 @@ import trainmap as tm
 
 from ...functors.events.bad_pixels import packed, unpacked
 from ...functors.events.call import Found
-from ...functors.events.lists import FrameEvents
+from ...functors.events.lists import FrameEvents, bad_pixels_in
 from ..pixels import ActsOn, Array, Region, Stored, loop_dtype
 from ..steps.sparse import ListingStep
 from .two_time import TwoTime
@@ -62,7 +62,7 @@ class _Frames(NamedTuple):
             np.cumsum([0, *map(len, pixel)]),
             np.concatenate(pixel, dtype=np.int32, casting="unsafe"),
             np.concatenate(value, dtype=np.float64),
-            np.stack([each.bad for each in lists]),
+            bad_pixels_in(lists),
         )
 
     def dense(self, order: Array, pixels: int) -> Array:

@@ -267,7 +267,9 @@ def xpcs(
     if photons:
         good = gather.good_pixels(pixels)
         members = [own[good[own]] for own in members]
-        lists = frame_lists(source, (_pixel_beside(source, photons), photons), PIXELS)
+        lists = frame_lists(
+            source, (_pixel_beside(source, photons), photons), PIXELS, with_bad=True
+        )
         return analysis(lists, lists, PIXELS, sparse=True).run(**options)
     dense = source.apply_frames(gather, field=field)
     by_frames = functools.partial(analysis, dense, source, field, sparse=False)
@@ -276,7 +278,9 @@ def xpcs(
     inside = np.zeros(pixels.shape, bool)
     inside.reshape(-1)[gather.order] = True
     events = source.events(RingEvents(inside, mask, mask_bits), field=field)
-    by_events = analysis(frame_lists(events, FIELDS, PIXELS), source, field, sparse=True)
+    by_events = analysis(
+        frame_lists(events, FIELDS, PIXELS, with_bad=True), source, field, sparse=True
+    )
     return dataclasses.replace(by_events, by_frames=by_frames).run(**options)
 
 

@@ -261,6 +261,12 @@ def test_a_file_has_the_changes_of_the_masks(tmp_path, small_shares):
     np.testing.assert_array_equal(rows, [IDS[train], frame, 4 * frame, 2 * pixel])
 
 
+def test_events_without_a_record_of_bad_pixels_give_no_frames():
+    peaks = kernels.peaks(np.ones((2, 8, 8)), np.ones((8, 8)), threshold=5)
+    with pytest.raises(tm.DataError, match="do not record the bad pixels"):
+        as_frames(peaks.rename({"pixels": "pixel"}), field="intensity")
+
+
 def test_masks_of_large_frames_change_from_block_to_block():
     counts = np.zeros((14, 1 << 19), np.float32)
     counts[:, 5] = counts[np.arange(14), 1000 * np.arange(14)] = counts[3:9, -1] = np.nan

@@ -221,7 +221,7 @@ def test_a_step_finds_events_module_by_module(tmp_path, before):
         (lambda block: {"frame": [len(block)], "x": [1]}, "outside the block"),
         (lambda block: {"frame": [-1], "x": [1]}, "outside the block"),
         (lambda block: {"frame": [0.0], "x": [1]}, "one integer"),
-        (lambda block: {"frame": [0], "x" * min(len(block), 2): [1]}, "the same ones"),
+        (lambda b: {"frame": range(len(b)), "x" * min(len(b), 2): [1] * len(b)}, "the same ones"),
         (lambda block: nonzero(block > block.max() / 2), "depends on the other rows"),
     ],
 )
