@@ -262,7 +262,7 @@ def test_a_file_has_the_changes_of_the_masks(tmp_path, small_shares):
 
 
 def test_events_without_a_record_of_bad_pixels_give_no_frames():
-    peaks = kernels.peaks(np.ones((2, 8, 8)), np.ones((8, 8)), threshold=5)
+    peaks = kernels.peaks(np.ones((2, 64, 64)), np.hypot(*np.indices((64, 64))), threshold=5)
     with pytest.raises(tm.DataError, match="do not record the bad pixels"):
         as_frames(peaks.rename({"pixels": "pixel"}), field="intensity")
 

@@ -38,7 +38,9 @@ PRIVATE_BUT_ALLOWED = (
     # Steps that pick frames or make lists of events.
     "functors.columns.bundle",
     "functors.sources.euxfel.gain_stages",
+    "functors.events.bad_pixels",
     "functors.events.beside",
+    "functors.events.call",
     "functors.events.lists",
     "functors.events.sources",
 )
