@@ -242,8 +242,7 @@ class Budget:
             if at_once and (not shrinks or (is_dear and at_once >= min(workers, _FEW_AT_ONCE))):
                 break
             # So many workers read as fast as a store delivers, and more would only fetch in vain.
-            begins_to_waste = is_wasteful(finer, work) and not is_wasteful(within, work)
-            if at_once >= _SATURATING_WORKERS and begins_to_waste:
+            if at_once >= _SATURATING_WORKERS and is_wasteful(finer, work):
                 break
             # Twice the workers gain nothing if they have twice the work.
             if at_once and more_reading > _MOST_MORE_READING:

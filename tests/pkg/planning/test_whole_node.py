@@ -114,6 +114,12 @@ def test_a_whole_detector_has_a_share_for_each_worker_of_a_node(jobs):
     assert plans["a ratio"].passes[0].by == "cell"
 
 
+def test_a_small_budget_cuts_modules_only_until_the_workers_would_wait_for_the_store(jobs):
+    source = jobs["lit and cells"][1]
+    plan = tm.plan({"m": tm.Median(by="cellId")}, source, workers=128, memory="12 GB")
+    assert 16 <= plan.workers < 32
+
+
 @pytest.mark.parametrize("window", [1, 3, 32])
 def test_reducers_that_need_whole_trains_get_them_from_shares_that_go_cell_by_cell(small, window):
     source, frames, totals = small
