@@ -11,7 +11,7 @@ import numpy as np
 
 from ..columns.bundle import Bundle, Prober
 from ..columns.column import Column, Gap, Selection, Values
-from ..columns.field import Field, Name
+from ..columns.field import ALL_BITS, Field, Name
 from ..columns.masks import (
     MASK,
     Gaps,
@@ -185,7 +185,8 @@ def with_masks(
             is_same_row = len(followed) == 1 and not field.framed and not own.framed
             if mask is not None and not (paths.keeps_places and is_same_row):
                 read = functools.partial(_masks_of_rows, results, key, mask, own.mask_bits, paths)
-                mask = WhenRead(read, [call, mask], flags_like(field, np.uint32))
+                kind = np.bool_ if mask.field.dtype == bool else np.uint32
+                mask = WhenRead(read, [call, mask], flags_like(field, kind))
             parts += [] if mask is None else [mask]
         if parts:
             masks[name] = any_mask(parts)
@@ -212,9 +213,9 @@ def _masks_of_rows(
 ) -> Values:
     """A row that is no known frame lacks each pixel that is bad in any frame of its train."""
     stored, had = selection.get(mask)
-    words, first = as_words(stored), starts(had)
-    if bits:
-        words = words & np.uint32(bits)
+    words, first = np.ma.filled(stored, True), starts(had)
+    if mask.field.dtype != bool:  # Plain flags stay a quarter of the size.
+        words = as_words(stored) & np.uint32(bits or ALL_BITS)
     parts, counts = [words[:0]], np.zeros(len(selection), np.int64)
     for entry, result in enumerate(results(selection)):
         made = None if isinstance(result, Gap) else result.get(key)

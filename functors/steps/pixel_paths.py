@@ -73,8 +73,9 @@ class Paths:
             flags = np.bitwise_or.reduce(flags.reshape(len(flags), images, *self.of_stack), axis=1)
         if self.sources is None:
             return flags
-        moved: Array = flags.reshape(len(flags), math.prod(flags.shape[1:]))[:, self.sources]
-        moved[:, self.sources < 0] = 0
+        flat = flags.reshape(len(flags), math.prod(flags.shape[1:]))
+        moved: Array = flat.take(self.sources, axis=1)
+        moved *= self.sources >= 0
         return moved
 
 
