@@ -454,6 +454,7 @@ class Reduction:
         }
         ledger = self.call.ledger
         with_rows[[*ledger.dropped, *ledger.skipped]] = True  # Even if a filter took them out.
+        counted = collections.Counter(over_passes(self.tallies, self._columns_of_passes()))
         return self.call.report(
             self.bundle.ids,
             self.source._present & with_rows,
@@ -466,8 +467,22 @@ class Reduction:
             lost=dict(self.bundle.lost),
             unpaired=dict(self.bundle.unpaired),
             unlabelled=unlabelled,
-            counted=over_passes(self.tallies, self._columns_of_passes()),
+            counted=dict(counted + self._unread_rows()),
         )
+
+    def _unread_rows(self) -> collections.Counter[str]:
+        """For the reducers that count what ``where=`` leaves out, the rows that no share reads."""
+        unread = collections.Counter[str]()
+        for lane in (lane for each in self.plan.passes for lane in each.lanes):
+            reasons = [self.censuses[number].feed.reducer._unchosen_are for number in lane.feeds]
+            if lane.wanted is None or not any(reasons):
+                continue
+            rows = ~lane.wanted
+            for train in self.call.ledger.skipped:
+                rows[lane.first_rows[train] : lane.first_rows[train + 1]] = False
+            for reason in filter(None, reasons):
+                unread[reason] += round(int(rows.sum()) * self._coverage)
+        return unread
 
 
 def _splits_trains(plan: Plan) -> bool:

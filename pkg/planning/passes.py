@@ -94,7 +94,7 @@ def _with_wanted_rows(work: Work, labeller: Labeller) -> Work:
     wanted = np.zeros(int(counts.sum()), bool)
     for census in work.censuses.values():
         where = census.feed.where
-        if where is None or where.traits.computes or census.feed.reducer._unchosen_are:
+        if where is None or where.traits.computes:
             return work
         wanted |= labeller.not_excluded(where, counts)
         if census.code is not None:

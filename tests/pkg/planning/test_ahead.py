@@ -71,6 +71,17 @@ def test_a_train_that_fails_ahead_is_left_out(tmp_path):
     assert list(result.report.skipped) == [3] and result.report.counted == {"judged": kept.sum()}
 
 
+class CountsTheRest(tm.Sum):
+    _unchosen_are = "left out"
+
+
+def test_rows_that_stay_unread_still_count_as_left_out(tmp_path):
+    flags = tm.trains(HIT, rows_per_train=CELLS)
+    source = tm.trains({"data": judged(tmp_path).select("data"), "hit": flags})
+    report = tm.reduce({"s": CountsTheRest("data", where="hit")}, source, **SERIAL).report
+    assert report.bytes_read < 0.6 * FRAMES.nbytes and report.counted == {"left out": (~HIT).sum()}
+
+
 def test_a_checkpoint_resumes_with_the_pass_ahead_that_it_was_begun_with(tmp_path):
     source, job = judged(tmp_path), {"m": tm.Median(where="hit")}
     options = {"checkpoint": tmp_path / "c", "checkpoint_every": 0, **SERIAL}
