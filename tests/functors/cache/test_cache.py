@@ -136,7 +136,7 @@ SOURCES = {
     "text": lambda: tm.trains([{"a": "x"}, {"b": "yy"}, {"a": "z"}], train_ids=["07", "b", "c"]),
     "windows": lambda: tm.trains(DATA).windows(3, pad=True),
     "all dropped": lambda: tm.trains(DATA).apply(lambda *train: None),
-    "empty": lambda: tm.trains(DATA)[:0],
+    "empty": lambda: tm.trains(DATA[:0]),
 }
 
 
