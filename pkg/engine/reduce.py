@@ -169,10 +169,11 @@ class Reduction:
         if self._is_whole and not call.ledger.dropped:  # A filter counts alike wherever it runs.
             refuse_empty_selection(source, self.censuses)
         drops, taken = self._dropped is not None, 0 if handed is None else handed.taken
-        self._budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
+        self._tuning = tuning
+        budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
         self._ahead: Reduction | None = None
         try:
-            self.plan = self._plan(labeller, tuning)
+            self.plan = self._plan(budget)
         except MemoryError as refusal:
             self._observer.explain(refusal)
             raise
@@ -191,8 +192,8 @@ class Reduction:
         self._job: ReduceJob | None = None
         self._waiting: list[Made] = []
 
-    def _plan(self, labeller: Labeller, tuning: Tuning) -> Plan:
-        budget, backend = self._budget, self.call.backend
+    def _plan(self, budget: Budget) -> Plan:
+        labeller, tuning, backend = budget.labeller, budget.tuning, self.call.backend
         budget.check_single_groups()
         passes = stored = self._observer.stored_passes(self, labeller)
         if passes is None:
@@ -206,7 +207,7 @@ class Reduction:
         plan = budget.plan(passes, backend.workers, backend.worker_memory)
         if not passes[0].comes_after:
             return plan
-        self._ahead = self._reduction_ahead(budget.in_caller(passes))
+        self._ahead = self._reduction_ahead(budget.memory, budget.in_caller(passes))
         first = self._ahead.plan
         return dataclasses.replace(
             plan,
@@ -215,7 +216,7 @@ class Reduction:
             _shares_ahead=len(first.shares),
         )
 
-    def _reduction_ahead(self, taken: int) -> Reduction:
+    def _reduction_ahead(self, memory: int, taken: int) -> Reduction:
         quiet = copy.copy(self.call)
         quiet.options = dataclasses.replace(self.call.options, progress=False)
         feeds = ahead.collecting_feeds(self.censuses)
@@ -223,8 +224,8 @@ class Reduction:
             quiet,
             {feed.name: feed.reducer for feed in feeds},
             self.source,
-            self._budget.memory,
-            tuning=self._budget.tuning,
+            memory,
+            tuning=self._tuning,
             notes_opens=self._notes_opens,
             handed=_Handed(self.bundle, feeds, taken),
         )
@@ -244,12 +245,12 @@ class Reduction:
             assert isinstance(collector, Listed)
             values[column] = ahead.in_order(column, collector.state(0).kept())
         known = ahead.knowing(self.censuses, values)
-        labeller, tuning = Labeller(len(self.source), self._unreadable), self._budget.tuning
+        labeller, tuning = Labeller(len(self.source), self._unreadable), self._tuning
         passes = [
             only_wanted_rows(Work.of(each, known, tuning), each, labeller)
             for each in self.plan.passes
         ]
-        read = dataclasses.replace(self._budget, censuses=known).bytes_to_read(passes)
+        read = Budget(self.plan.memory, known, labeller, tuning, drops=False).bytes_to_read(passes)
         self.plan = dataclasses.replace(
             self.plan, passes=tuple(passes), bytes_to_read=first.plan.bytes_to_read + read
         )

@@ -17,6 +17,7 @@ from .base import Arrays, Batch, Reducer, Slot
 Key = tuple[Any, ...]  # One label for each group dimension.
 PLACE_SLOTS = dict.fromkeys(("group", "index", "frame"), Slot((), np.int64, kept=True))
 _FINISHED_AT_ONCE = 8 << 20
+_MOST_SLACK = 4 << 20
 
 
 class _Growing:
@@ -24,6 +25,9 @@ class _Growing:
 
     def __init__(self, slot: Slot, capacity: int) -> None:
         self._data = scratch((capacity, *slot.shape), slot.dtype)
+        # A state lives long, so the reads would need another buffer for a much larger one.
+        if np.asarray(self._data.base).nbytes > self._data.nbytes + _MOST_SLACK:
+            self._data = np.empty_like(self._data)
         self._mask: Array | None = None
         self._used = 0
 

@@ -1,5 +1,6 @@
 """``memory=`` holds. NumPy reports its arrays to tracemalloc, which gives the true peak."""
 
+import gc
 import tracemalloc
 
 import h5py
@@ -8,6 +9,7 @@ import pytest
 from tuned import Tuned
 
 import trainmap as tm
+from trainmap.reducers.state import State
 
 SHAPE = (256, 128, 128)
 FRAMES = np.random.default_rng(0).integers(0, 4, SHAPE).astype(np.uint16)
@@ -59,6 +61,25 @@ def test_chunks_that_span_the_frames_count_and_are_decoded_once(tmp_path, chunks
     peak, result = traced_peak(SMALL_BLOCKS, job, source, "5 MB")
     np.testing.assert_array_equal(result["s"]["sum"], FRAMES.sum(axis=0))
     assert peak < planned.peak_memory + 500_000 < FRAMES.nbytes
+
+
+def test_a_call_frees_its_states_without_the_garbage_collector():
+    job, source = {"x": tm.MeanStd(by="cell")}, labelled(8)
+    tm.reduce(job, source[:2], backend="serial")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        tm.reduce(job, source, backend="serial")
+        assert tracemalloc.get_traced_memory()[0] < 1e6
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+def test_a_state_leaves_a_much_larger_buffer_to_the_reads():
+    address = tm.scratch((24 << 20,), np.uint8).ctypes.data
+    state = State(tm.Sum(), {"sum": tm.Slot((1 << 20,))}, groups=1, rows=0, limit=np.inf)
+    assert tm.scratch((24 << 20,), np.uint8).ctypes.data == address and not state.keys
 
 
 def test_a_chunk_that_cannot_fit_is_refused(tmp_path):
