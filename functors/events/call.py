@@ -19,6 +19,7 @@ from ..columns.objects import as_array, conform
 from ..columns.program import Buffer, Program, blocks_of
 from ..errors import DataError
 from ..runtime.arrays import Array, concatenate, expand, is_masked, starts
+from ..runtime.machine import format_bytes
 from ..runtime.workspace import current
 from ..steps.frame_call import FrameCall
 from ..steps.mixed_rows import RowTrials, Trials
@@ -39,13 +40,32 @@ class Found(NamedTuple):
     bad: Array | None = None
 
 
+class _Room:
+    """Counts the bytes of events as they come, since no plan can know how many there will be."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._used = 0
+
+    def take(self, found: Found) -> None:
+        # They are held twice while the blocks are joined.
+        self._used += 2 * sum(array.nbytes for array in found.fields.values())
+        if self._used > self._limit:
+            raise MemoryError(
+                f"The events of one train take over the {format_bytes(self._limit)} that memory= "
+                "leaves a worker. Find fewer of them, use fewer workers, or raise memory=."
+            )
+
+
 class _Module(NamedTuple):
     """The events of one module's blocks, and what finds the changes of its mask, if needed."""
 
     blocks: list[Found]
     finder: ChangeFinder | None
+    room: _Room
 
     def add(self, found: Found, block: slice) -> None:
+        self.room.take(found)
         if self.finder is not None and found.bad is not None:
             self.finder.add(found.bad, block)
         self.blocks.append(Found(found.fields, found.per_frame))
@@ -169,11 +189,12 @@ class Events(Link):
         )
 
     def _new_modules(self, selection: Selection, frames: Array) -> list[_Module]:
+        room = _Room(selection.scope.event_bytes)
         if selection.row is not None:  # Only whole trains are asked for their bad pixels.
-            return [_Module([], None) for _ in self._regions]
+            return [_Module([], None, room) for _ in self._regions]
         begins_train, size = expand(frames)[1] == 0, self.call.field.size // len(self._regions)
         numbers = range(len(self._regions))
-        return [_Module([], ChangeFinder(number * size, begins_train)) for number in numbers]
+        return [_Module([], ChangeFinder(number * size, begins_train), room) for number in numbers]
 
     @functools.cached_property
     def _regions(self) -> list[Region]:

@@ -30,6 +30,7 @@ class Scope:
     `tallies` holds what steps have counted for the report. `repeated` holds the columns whose
     pixels are counted elsewhere, as when several regions each run a step on the whole frame.
     `sole_reader` is a kernel that needs no copy of its trains, since nothing else reads them.
+    `event_bytes` is what ``memory=`` leaves for the events in hand.
     """
 
     def __init__(self, seed: int = 0, worker: int = 0) -> None:
@@ -39,6 +40,7 @@ class Scope:
         self.tallies: collections.Counter[str] = collections.Counter()
         self.repeated: Container[object] = ()
         self.sole_reader: object = None
+        self.event_bytes = float("inf")
         self._set_aside: list[collections.Counter[str]] = []
         self._drawn: tuple[object, np.random.Generator] | None = None
 

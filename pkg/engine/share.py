@@ -82,9 +82,11 @@ class ReduceJob(Job):
         share = self.plan.shares[task.number]
         within = self.plan.passes[share.pass_number]
         worker.tallies.clear()
+        room = self.plan._room
+        worker.event_bytes = room.share_bytes + room.spare / 2 / self.plan.workers
         with contextlib.ExitStack() as stack:
             opened = stack.enter_context(noting_opens()) if self.notes_opens else {}
-            stack.enter_context(lru.limited(self.plan._room.decoded_bytes[share.pass_number]))
+            stack.enter_context(lru.limited(room.decoded_bytes[share.pass_number]))
             writers = {
                 number: stack.enter_context(self.writers[number](task.number))
                 for number in within.feeds

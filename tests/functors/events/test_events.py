@@ -305,3 +305,16 @@ def test_a_delay_line_detector_gives_extras_hits(tmp_path):
     np.testing.assert_array_equal(counts, (FRAMES > 0).sum(axis=2).ravel())
     joined = tm.trains({"hits": detector, "i0": tm.trains(I0, train_ids=IDS)}, on="pulseIndex")
     np.testing.assert_array_equal(collect(joined, "i0")["value"], I0[TRAIN, FRAME])
+
+
+def test_events_beyond_the_memory_are_refused():
+    def every_pixel(rows):
+        frame, y, x = np.nonzero(rows)
+        return {"frame": frame, "y": y, "x": x}
+
+    frames = np.ones((128, 256, 256), np.uint8)
+    frames[:64, 1:] = 0  # The first train has few events.
+    events, job = tm.trains(frames, rows_per_train=64).events(every_pixel), {"n": tm.Count("y")}
+    with pytest.raises(MemoryError, match="events of one train take over"):
+        tm.reduce(job, events, backend="serial", memory="30 MB", on_error="skip")
+    assert tm.reduce(job, events[:1], backend="serial", memory="30 MB")["n"]["count"] == 64 * 256
