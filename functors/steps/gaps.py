@@ -117,7 +117,7 @@ class KeepsGaps:
     region: Region
 
     def __call__(self, data: Any, **beside: Array | None) -> object:
-        images, known = self.images, current.memos[_KnownPaths]
+        images, known = self.images, current.memos[KnownPaths]
         rows = data[images.main] if isinstance(data, dict) else data
         lacking = known.get((images, self.region))
         if lacking is None and rows.size:
@@ -132,7 +132,7 @@ class KeepsGaps:
         return results.get(None, results)
 
 
-class _KnownPaths(dict[tuple[Images, Region], Lacking]):
+class KnownPaths(dict[tuple[Images, Region], Lacking]):
     """What this thread's trials have shown."""
 
 

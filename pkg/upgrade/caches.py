@@ -20,6 +20,7 @@ from ..functors.errors import DataError
 from ..functors.files.commit import commit
 from ..functors.fingerprint.entries import FILE, digest
 from ..functors.fingerprint.texts import ABSENT
+from .bad_pixels import reached_cache
 from .entries.pulses import pulses_were_wrong
 from .fingerprints import SECOND, first_set, new_arguments, old_fingerprint
 
@@ -56,7 +57,7 @@ def matching(job: CachedJob, folders: Sequence[Path]) -> Iterator[Path]:
             continue
         if any(now not in (ABSENT, noted["files"].get(label)) for label, now in asked.items()):
             continue
-        if ABSENT not in files.values() and _matched_pulses_wrongly(job):
+        if ABSENT not in files.values() and _had_wrong_numbers(job):
             return
         if "second" not in noted and ABSENT not in files.values():
             # The folder may be read-only.
@@ -65,16 +66,16 @@ def matching(job: CachedJob, folders: Sequence[Path]) -> Iterator[Path]:
         yield folder
 
 
-def _matched_pulses_wrongly(job: CachedJob) -> bool:
+def _had_wrong_numbers(job: CachedJob) -> bool:
     """Only the bound source can tell. Binding may run users' steps, so other jobs are spared it."""
-    calls = job.findings.calls
-    if not any(
-        call == "per_pulse" or (call == "trains" and "on" in names) for call, names in calls
-    ):
-        return False
-    source = job.parts["source"]
+    source, calls = job.parts["source"], job.findings.calls
     assert isinstance(source, Source)
-    return pulses_were_wrong(source._bound().columns.values())
+    joins_pulses = any(
+        call == "per_pulse" or (call == "trains" and "on" in names) for call, names in calls
+    )
+    if joins_pulses and pulses_were_wrong(source._bound().columns.values()):
+        return True
+    return reached_cache(source)
 
 
 def _noted(folder: Path) -> dict[str, Any]:

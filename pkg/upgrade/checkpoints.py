@@ -18,6 +18,7 @@ from ..functors.columns.valid import ValidValues
 from ..functors.files.npz import Npz
 from ..planning.inputs import Feed, has_same_rows
 from ..reducers.base import Reducer
+from .bad_pixels import reached_users_code
 from .entries.pulses import pulses_were_wrong
 
 
@@ -49,6 +50,8 @@ def flaw(columns: Iterable[Column]) -> str | None:
     columns = list(columns)
     if any(isinstance(column, ValidValues) for column in columns):
         return "the release that wrote it let bad pixels into a reducer"
+    if reached_users_code(columns):
+        return "the release that wrote it let bad pixels into your function's results"
     if pulses_were_wrong(columns):
         return "the release that wrote it took padding, or another pulse, for a frame's pulse"
     return None
