@@ -120,7 +120,8 @@ class EventCall(FrameCall):
         """The trials for mixed rows compare each frame's number of events."""
 
         def on_pair(pair: Mapping[Name, Array]) -> dict[Name | None, Array]:
-            return {"count": checked_events(self._call(function, pair, True), 2).per_frame}
+            found = checked_events(self._call(function, pair, True), len(pair[self.main]))
+            return {"count": found.per_frame}
 
         trials = current.memos[Trials].setdefault(self.cutting, RowTrials())
         trials.see(arrays, on_pair, self.cutting.function)

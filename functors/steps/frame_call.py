@@ -174,7 +174,7 @@ class FrameCall(Column):
 
     def _try_for_mixing(self, function: Function, arrays: Mapping[Name, Array]) -> None:
         def on_pair(pair: Mapping[Name, Array]) -> Results:
-            return checked(self._call(function, pair, True), 2)
+            return checked(self._call(function, pair, True), len(pair[self.main]))
 
         trials = current.memos[Trials]
         if self.cutting not in trials:

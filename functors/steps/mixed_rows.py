@@ -59,8 +59,8 @@ class RowTrials:
         if mixes:
             raise UnfitFunctionError(
                 f"What {summary(given)} returns for one row depends on the other rows in its "
-                "block or on its place there, as after mean(axis=0), or max() without an axis. "
-                "apply_frames() cuts blocks anywhere, so the result would be arbitrary. Use "
+                "block, their number or its place, as after mean(axis=0), or max() without an "
+                "axis. apply_frames() cuts blocks anywhere, so the result would be arbitrary. Use "
                 "apply() to work on whole trains, or name the axes of one row, as in "
                 "rows.max(axis=(1, 2))."
             )
@@ -128,11 +128,13 @@ def _mixes(function: Callable[[Block], Results], one: Block, other: Block) -> bo
 
 
 def _goes_by_place(function: Callable[[Block], Results], row: Block) -> bool:
-    """Whether a row gives something quite else as the second of two than as the first."""
+    """Whether a row gives something quite else as the second of two than it does alone."""
 
     def run() -> Results:
-        twice = {name: _joined(rows, rows) for name, rows in row.items()}
-        return {name: rows.copy() for name, rows in function(twice).items()}
+        alone = function({name: rows.copy() for name, rows in row.items()})
+        first = {name: rows.copy() for name, rows in alone.items()}
+        twice = function({name: _joined(rows, rows) for name, rows in row.items()})
+        return {name: _joined(first[name], rows[1:]) for name, rows in twice.items()}
 
     try:
         for name, rows in run().items():

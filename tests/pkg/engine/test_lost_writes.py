@@ -162,12 +162,13 @@ def test_a_sum_at_the_places_of_a_trains_own_frames_arrives():
 @pytest.mark.parametrize(
     "function",
     [
+        lambda rows: rows / len(rows),
         lambda rows: rows * (-1) ** np.arange(len(rows))[:, None],
         lambda rows: {"data": rows, "pumped": np.arange(len(rows)) % 2 == 0},
     ],
 )
 def test_a_function_that_goes_by_the_place_in_its_block_is_refused(function):
-    with pytest.raises(tm.DataError, match="its place there"):
+    with pytest.raises(tm.DataError, match="or its place"):
         tm.reduce({"x": tm.Sum()}, tm.trains(FRAMES).apply_frames(function), backend="serial")
 
 
