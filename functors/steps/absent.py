@@ -63,7 +63,10 @@ def absent_modules(rows: Array) -> Array | None:
         return None
     # One pixel of each module rules out nearly all of them.
     first_pixels: tuple[Any, ...] = (slice(None), slice(None), *(0,) * (rows.ndim - 2))
-    absent = _is_absent(rows[first_pixels])
+    firsts = rows[first_pixels]
+    if type(firsts) is np.ndarray and not np.count_nonzero(firsts != firsts):
+        return None
+    absent = _is_absent(firsts)
     for row, module in np.argwhere(absent).tolist():
         absent[row, module] = _is_absent(rows[row, module : module + 1]).all()
     return absent if absent.any() else None

@@ -26,18 +26,18 @@ def _place_even(values: Array, edges: Array, grid: Array, places: Array) -> None
     """
     first, scale, doubt, half, one, highest = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
     for start in range(0, len(values), _STRIP):
-        part, out = values[start : start + _STRIP], places[start : start + _STRIP]
-        doubtful = np.int32(0)
-        for p in range(len(part)):
-            place = (grid.dtype.type(part[p]) - first) * scale + one
+        stop, doubtful = min(start + _STRIP, len(values)), np.int32(0)
+        # Slices would be counted references, which stall the loop. Unsigned places need no test.
+        for p in range(np.uint64(start), np.uint64(stop)):
+            place = (grid.dtype.type(values[p]) - first) * scale + one
             place = place if place > half else half
             place = place if place < highest else highest
             whole = np.int32(place)
-            out[p] = whole
+            places[p] = whole
             from_centre = abs(place - grid.dtype.type(whole) - half)
             doubtful = np.int32(doubtful + (from_centre >= doubt))
         if doubtful:
-            _place_by_edges(part, edges, out)
+            _place_by_edges(values[start:stop], edges, places[start:stop])
 
 
 @jit
