@@ -52,7 +52,10 @@ def events(
         field = function.field
     if any(name not in bundle.columns for name in field_names(bundle, field)):
         return bundle  # An earlier step gave no values.
-    call = call_on(EventCall, bundle, function, field)
+    given = bundle
+    if isinstance(function, Step):
+        function, given = function._rearranged(bundle, field_names(bundle, field)[0])
+    call = call_on(EventCall, given, function, field)
     if is_event(bundle, call.main):
         raise ValueError(f"{call.main!r} holds events already. Change them with apply_frames().")
     if call.adds_up:

@@ -56,6 +56,7 @@ class Step(Recorded):
     acts_on: Literal["frame", "module", "pixel"] = "frame"
     adds_up: bool = False
     _has_constants = False  # Whether its tables describe the frames as they were recorded.
+    _changes_values = False  # Whether it hides the values by which a file marks bad pixels.
     _knows_fixed_mask = False  # Whether it leaves out `Field.bad_pixels` itself.
 
     def __call__(self, data: Any, *args: Any, **beside: Any) -> Any:

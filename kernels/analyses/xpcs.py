@@ -55,8 +55,10 @@ class _Gather(MarkedStep[None, None]):
                 "train. Say which belong together with rows_per_train=."
             )
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
-        rows = self.cleaned(data, self._with_bad_bits(mask))
+    def __call__(
+        self, data: Array, mask: Array | None = None, uncorrected: Array | None = None
+    ) -> dict[str, Array]:
+        rows = self.cleaned(self._without_marked(data, uncorrected), self._with_bad_bits(mask))
         self._blank_marked(rows)
         out = tm.scratch((len(rows), len(self.order)), rows.dtype)
         return {PIXELS: rows.take(self.order, axis=1, out=out, mode="clip")}

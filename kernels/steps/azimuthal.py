@@ -239,13 +239,20 @@ class Azimuthal(MarkedStep[_Profile, _Bins], SummingStep[_Profile, _Bins]):
     @property
     def revision(self) -> int:
         """Earlier releases integrated the pixels that a file marks by their values or bits."""
-        return int(self._binding is not None and self._binding.prepared.marks is not None)
+        has_marks = self._binding is not None and self._binding.prepared.marks is not None
+        return int(has_marks or self._gets_uncorrected)
 
     def _marks(self) -> tuple[Dummy | None, Marks | None]:
         return self.binding.prepared.dummy, self.binding.prepared.marks
 
     def tables_for(self, region: Region, stored: Stored) -> _Bins:
         return self.binding.prepared.bins.of_module(self.flat_span(region))
+
+    def __call__(
+        self, data: Array, mask: Array | None = None, uncorrected: Array | None = None
+    ) -> Mapping[str, Array]:
+        span = slice(None) if self._own_region is None else self.flat_span(self._own_region)
+        return super().__call__(self._without_marked(data, uncorrected, span), mask)
 
     def sums(self, part: RegionSetup[_Bins], data: Array, mask: Array | None) -> dict[str, Array]:
         rows, flags, bits = part.masking.rows_and_flags(data, self._with_bad_bits(mask))

@@ -71,6 +71,7 @@ class CommonMode(Mask):
     """
 
     acts_on: ActsOn = "module"
+    _changes_values = True
     _band = 0  # If set, it can work on any run of whole bands of this many lines.
 
     def __init__(

@@ -124,7 +124,7 @@ class Correct(PixelStep[_Correction, _RegionTables]):
     """
 
     acts_on = "pixel"
-    _has_constants = True
+    _has_constants = _changes_values = True
     _merges_stages = False
     _bits_of_source: int | None = None
 

@@ -192,11 +192,13 @@ class _Peaks(MarkedStep[_Search, None]):
     def _marks(self) -> tuple[Dummy | None, Marks | None]:
         return self.binding.prepared.dummy, self.binding.prepared.marks
 
-    def __call__(self, data: Array, mask: Array | None = None) -> dict[str, Array]:
+    def __call__(
+        self, data: Array, mask: Array | None = None, uncorrected: Array | None = None
+    ) -> dict[str, Array]:
         from .ring_thresholds import bright_pixels
 
         search, criteria = self.binding.prepared, self.criteria
-        rows = self._rows(data, mask)
+        rows = self._rows(self._without_marked(data, uncorrected), mask)
         above = bright_pixels(rows, search.rings, self.threshold, criteria.snr)
         bright = np.flatnonzero(above)
         table = np.empty((min(len(bright), len(rows) * criteria.max_peaks), len(COLUMNS)))

@@ -53,6 +53,7 @@ class Photons(Mask):
     """
 
     acts_on = "pixel"
+    _changes_values = True
 
     def __init__(
         self,

@@ -189,6 +189,19 @@ def test_flagged_values(value):
     check_left_out(geom(flags + "clen = 0.02\n"), SPOTS, value)
 
 
+def test_flags_go_by_the_stored_values_after_a_correction():
+    path, stored = saved(geom("flag_lessthan = 0\nclen = 0.02\n")), np.where(SPOTS, -1, 3)
+    source = tm.trains(np.stack([stored] * 4), rows_per_train=2)
+    step = kernels.Azimuthal(path, 1, solid_angle=False)
+    for offset in (-10.0, 10.0):  # The first hides the flags, and the second would flag all.
+        correct = kernels.Correct(kernels.Constants(np.full((1, 1, *SHAPE), offset)))
+        corrected = source.apply_frames(correct).apply_frames(kernels.Mask(mask=np.zeros(SHAPE)))
+        found = tm.reduce({"s": tm.Collect("signal")}, corrected.apply_frames(step))["s"]["value"]
+        np.testing.assert_array_equal(found, (3 - offset) * (~SPOTS).sum())
+    with pytest.raises(tm.DataError, match="right before this step"):
+        corrected[::-1].apply_frames(step)
+
+
 def test_a_flag_near_the_largest_integer():
     check_left_out(geom("flag_morethan = 2147483645\nclen = 0.02\n"), SPOTS, 2**31 - 1)
 

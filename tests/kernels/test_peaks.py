@@ -161,6 +161,10 @@ def test_a_geometry_file_gives_rings_panels_and_flags_also_after_a_crop(tmp_path
 
     found, _ = table(kernels.peaks(frames, path, threshold=20, min_radius=12))
     np.testing.assert_allclose(found[:, [2, 3, 5]], [[30.5, 10, 2], [32.5, 10, 2]])
+    divided = kernels.Correct(kernels.Constants(np.zeros((1, 1, 64, 64)), gain=4))
+    below_the_flag = tm.trains(frames).apply_frames(divided)
+    again, _ = table(kernels.peaks(below_the_flag, path, threshold=5, min_radius=12))
+    np.testing.assert_allclose(again[:, [2, 3, 5]], found[:, [2, 3, 5]], atol=1e-3)
     cut = tm.trains(frames).roi(np.s_[20:, 4:])
     found, _ = table(kernels.peaks(cut, path, threshold=20, min_radius=12))
     np.testing.assert_allclose(found[:, 2:4], [[10.5, 6], [12.5, 6]])

@@ -34,6 +34,7 @@ PRIVATE_BUT_ALLOWED = (
     "functors.columns.field",
     "functors.columns.masks",
     "functors.pulses.slots",
+    "functors.steps.uncorrected",
     "functors.sources.euxfel.models",
     # Steps that pick frames or make lists of events.
     "functors.columns.bundle",
