@@ -27,6 +27,8 @@ from .analysis import (
 )
 from .hit_limits import limits
 
+# In keV, five times its noise of 0.32. Telling lit pixels from dark ones needs no photon energy.
+_ABOVE_JUNGFRAUS_NOISE = 1.6
 USUAL_THRESHOLD = InPhotons(0.7)
 
 
@@ -55,7 +57,8 @@ def find_hits(
     source
         Corrected frames, or anything that `tm.trains` takes.
     threshold
-        A pixel is lit above this value, in the units of the data. By default it is 0.7 photons.
+        A pixel is lit above this value, in the units of the data. By default it is 0.7 photons,
+        or 1.6 keV for JUNGFRAU's corrected files if neither they nor you state units or an energy.
     photon_energy
         In keV. It converts frames that are in keV or eV, or that state no units.
     sigmas, window
@@ -104,6 +107,9 @@ def in_units_of(frames: tm.Field, threshold: float, photon_energy: float | None)
     photon_energy = checked_energy(photon_energy, "threshold", threshold)
     if not isinstance(threshold, InPhotons):
         return threshold
+    is_jungfrau = frames.units is None and frames.usual_units is not None
+    if is_jungfrau and photon_energy is None and frames.photon_energy is None:
+        return _ABOVE_JUNGFRAUS_NOISE
     return threshold * one_photon(frames, photon_energy, "find_hits", "a threshold")
 
 

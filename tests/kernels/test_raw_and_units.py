@@ -103,7 +103,10 @@ def test_a_corrected_jungfrau_without_units_is_in_kev(tmp_path, cli):  # noqa: F
     converted = source.apply_frames(lambda rows: rows / 9.5).apply_frames(kernels.Photons())
     assert collect(converted, "data").sum() == 4
 
-    cli("hits", "r", "--backend", "serial", ok=False).refused(1, "--energy")
+    with h5py.File(path, "r+") as file:
+        file[name][..., 0, 1] = 2  # Above the noise, and under 0.7 photons.
+    cli("hits", "r", "--backend", "serial", "-o", "unknown.h5")
+    assert tm.load("unknown.h5")["hits"]["lit"].values.tolist() == [2] * 4
     with h5py.File(next((tmp_path / "r").glob("*DA*.h5")), "r+") as file:
         motor = truth.motor[0]
         file.copy(f"CONTROL/{motor}/actualPosition", f"CONTROL/{motor}/pulseEnergy/wavelengthUsed")
