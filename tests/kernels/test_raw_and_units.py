@@ -93,7 +93,7 @@ def test_a_corrected_jungfrau_without_units_is_in_kev(tmp_path, cli):  # noqa: F
     with h5py.File(path, "r+") as file:
         group = file[f"INSTRUMENT/{truth.sources[0]}/data"]
         group["adc"][...], group["mask"][...] = 1, 0
-        group["adc"][..., 0, 0] = 9.5
+        group["adc"][..., 0, :2] = 9.5, 2  # The second is above the noise, but no photon.
         del group["adc"].attrs["unitSymbol"]
         name = group["adc"].name
     source = tm.trains(JUNGFRAU(run_of(truth)))
@@ -103,8 +103,6 @@ def test_a_corrected_jungfrau_without_units_is_in_kev(tmp_path, cli):  # noqa: F
     converted = source.apply_frames(lambda rows: rows / 9.5).apply_frames(kernels.Photons())
     assert collect(converted, "data").sum() == 4
 
-    with h5py.File(path, "r+") as file:
-        file[name][..., 0, 1] = 2  # Above the noise, and under 0.7 photons.
     cli("hits", "r", "--backend", "serial", "-o", "unknown.h5")
     assert tm.load("unknown.h5")["hits"]["lit"].values.tolist() == [2] * 4
     with h5py.File(next((tmp_path / "r").glob("*DA*.h5")), "r+") as file:
