@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..engine.collectors import Receipts
-from ..engine.reduce import Observer, Reduction
+from ..engine.observer import Observer
+from ..engine.reduce import Reduction
 from ..functors.columns.bundle import Bundle
 from ..functors.files.commit import PathLike
 from ..functors.files.values import decode

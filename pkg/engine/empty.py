@@ -71,14 +71,17 @@ def refuse_sum_of_nothing(
     feeds: Sequence[Feed], bundle: Bundle, datasets: Mapping[Hashable, xarray.Dataset]
 ) -> None:
     """After the work, where a step has chosen the rows, and no other result would be lost."""
-    if not all("count" in each and not each["count"].values.any() for each in datasets.values()):
-        return
-    for feed in feeds:
-        is_chosen = feed.reducer.where is not None or bundle.dropped is not None
-        is_sum = isinstance(feed.reducer, Sum)
-        # Frames without events have rightly a sum of 0.
-        if is_sum and is_chosen and not is_event(bundle, bundle.resolve(feed.reducer.field)):
-            raise DataError(
-                f"Your where= or your steps leave no value for {feed.name!r}, so it has no sum. "
-                "If that may happen, use tm.MeanStd, which then gives NaN."
-            )
+    sums = [feed for feed in feeds if _is_chosen_sum(feed, bundle)]
+    if sums and all("count" in d and not d["count"].values.any() for d in datasets.values()):
+        raise DataError(
+            f"Your where= or your steps leave no value for {sums[0].name!r}, so it has no sum. "
+            "If that may happen, use tm.MeanStd, which then gives NaN."
+        )
+
+
+def _is_chosen_sum(feed: Feed, bundle: Bundle) -> bool:
+    is_chosen = feed.reducer.where is not None or bundle.dropped is not None
+    if not is_chosen or not isinstance(feed.reducer, Sum):
+        return False
+    # Frames without events have rightly a sum of 0.
+    return not is_event(bundle, bundle.resolve(feed.reducer.field))

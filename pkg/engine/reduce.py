@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
-import dataclasses
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column
 from ..functors.columns.source import Source
 from ..functors.errors import DataError
 from ..functors.fingerprint.opened import Opened, noting_opens, seeded
-from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import default_memory, parse_bytes
 from ..planning import ahead
 from ..planning.groups import Census
 from ..planning.inputs import Feed
 from ..planning.labels import Labeller
 from ..planning.memory import Budget
-from ..planning.passes import make_passes, only_wanted_rows
+from ..planning.passes import make_passes
 from ..planning.plan import Pass, Plan
 from ..planning.tuning import DEFAULT, Tuning
-from ..planning.work import Work
 from ..reducers.base import Reducer
 from ..results.provenance import provenance
 from ..results.report import Report
@@ -37,58 +31,15 @@ from ..results.rules import attributes_of
 from ..workers.driver import Driver
 from ..workers.errors import summary
 from ..workers.messages import Outcome
+from .ahead import Handed, PassAhead
 from .call import Call
 from .collectors import Collector, Held, Listed, Merged, Placed, Receipts
 from .empty import refuse_empty_selection, refuse_sum_of_nothing
 from .filters import feeds_after_filters
+from .observer import Observer
 from .repeats import over_passes
 from .share import Made, ReduceJob
 from .sink import OpenSink, Sink
-
-
-class Observer:
-    """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
-
-    resumable = False
-
-    def stored_feeds(self, reducers: Mapping[Any, Reducer], bundle: Bundle) -> list[Feed] | None:
-        """The feeds of an earlier call, if they are not those that a new call would make.
-
-        With these, no filter runs ahead of the reducers.
-        """
-        return None
-
-    def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
-        """The passes that an earlier call has begun, which then stand in for new ones."""
-        return None
-
-    def explain(self, refusal: MemoryError) -> None:
-        """Add a note to the refusal of a plan."""
-
-    def exclusive(self) -> AbstractContextManager[object]:
-        """A context around all of the work, and the publishing of its outputs."""
-        return contextlib.nullcontext()
-
-    def restore(self, reduction: Reduction) -> None:
-        """Fill the empty collectors with what an earlier call has done."""
-
-    def watching(self, reduction: Reduction) -> AbstractContextManager[object]:
-        """A context around the running of the shares."""
-        return contextlib.nullcontext()
-
-    def restarted(self) -> None:
-        """The collectors are empty again."""
-
-    def stepped(self, reduction: Reduction) -> None:
-        """A share may have been added."""
-
-
-class _Handed(NamedTuple):
-    """What a reduction hands to its pass ahead. `taken` is the memory that it holds meanwhile."""
-
-    bundle: Bundle
-    feeds: list[Feed]
-    taken: int
 
 
 class Reduction:
@@ -132,7 +83,7 @@ class Reduction:
         keeps_states: bool = False,
         only_plans: bool = False,
         notes_opens: bool = False,
-        handed: _Handed | None = None,
+        handed: Handed | None = None,
     ) -> None:
         named = isinstance(reducers, Mapping) and reducers
         if not named or not all(isinstance(each, Reducer) for each in reducers.values()):
@@ -143,9 +94,9 @@ class Reduction:
         self._first_index = first_index
         self._keeps_states = keeps_states
         limit = default_memory() if memory is None else parse_bytes(memory)
-        self._notes_opens = notes_opens or self._observer.resumable
+        self.notes_opens = notes_opens or self._observer.resumable
         self.opened: Opened = {}
-        with noting_opens(self.opened) if self._notes_opens else contextlib.nullcontext():
+        with noting_opens(self.opened) if self.notes_opens else contextlib.nullcontext():
             stored: list[Feed] | None
             if handed is None:
                 with seeded(call.options.seed):
@@ -169,9 +120,8 @@ class Reduction:
         if self._is_whole and not call.ledger.dropped:  # A filter counts alike wherever it runs.
             refuse_empty_selection(source, self.censuses)
         drops, taken = self._dropped is not None, 0 if handed is None else handed.taken
-        self._tuning = tuning
         budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
-        self._ahead: Reduction | None = None
+        self._ahead: PassAhead | None = None
         try:
             self.plan = self._plan(budget)
         except MemoryError as refusal:
@@ -179,7 +129,7 @@ class Reduction:
             raise
         for census in self.censuses:
             census.check_names()
-        self._sizes = _share_sizes(self.plan, self.censuses)
+        self._sizes = self.plan._share_sizes([census.rows for census in self.censuses])
         self.collectors: dict[int, Collector] = {}
         self.tallies: list[collections.Counter[str]] = []
         self.done = 0
@@ -207,53 +157,17 @@ class Reduction:
         plan = budget.plan(passes, backend.workers, backend.worker_memory)
         if not passes[0].comes_after:
             return plan
-        self._ahead = self._reduction_ahead(budget.memory, budget.in_caller(passes))
-        first = self._ahead.plan
-        return dataclasses.replace(
-            plan,
-            bytes_to_read=first.bytes_to_read + plan.bytes_to_read,
-            peak_memory=max(first.peak_memory, plan.peak_memory),
-            _shares_ahead=len(first.shares),
-        )
+        self._ahead = PassAhead(self, budget.memory, budget.in_caller(passes), tuning)
+        return self._ahead.added_to(plan)
 
-    def _reduction_ahead(self, memory: int, taken: int) -> Reduction:
-        quiet = copy.copy(self.call)
-        quiet.options = dataclasses.replace(self.call.options, progress=False)
-        feeds = ahead.collecting_feeds(self.censuses)
-        return Reduction(
-            quiet,
-            {feed.name: feed.reducer for feed in feeds},
-            self.source,
-            memory,
-            tuning=self._tuning,
-            notes_opens=self._notes_opens,
-            handed=_Handed(self.bundle, feeds, taken),
-        )
-
-    def _run_ahead(self, first: Reduction) -> list[Census]:
+    def _run_ahead(self, first: PassAhead) -> list[Census]:
         """Run the pass ahead, and give the censuses that have its values."""
-        with first.running():
-            while not first.finished:
-                first.step()
-        [self.tallies[-1]] = first.tallies
-        self.opened.update(first.opened | self.opened)
+        known = first.run()
+        [self.tallies[-1]] = first.reduction.tallies
+        self.opened.update(first.reduction.opened | self.opened)
         if not self.done:
             self._known_skips = len(self.call.ledger.skipped)
-        values = {}
-        for number, census in enumerate(first.censuses):
-            collector, column = first.collectors.pop(number), census.feed.values
-            assert isinstance(collector, Listed)
-            values[column] = ahead.in_order(column, collector.state(0).kept())
-        known = ahead.knowing(self.censuses, values)
-        labeller, tuning = Labeller(len(self.source), self._unreadable), self._tuning
-        passes = [
-            only_wanted_rows(Work.of(each, known, tuning), each, labeller)
-            for each in self.plan.passes
-        ]
-        read = Budget(self.plan.memory, known, labeller, tuning, drops=False).bytes_to_read(passes)
-        self.plan = dataclasses.replace(
-            self.plan, passes=tuple(passes), bytes_to_read=first.plan.bytes_to_read + read
-        )
+        self.plan = first.narrowed(self.plan, known, Labeller(len(self.source), self._unreadable))
         return known
 
     def _unreadable(self, position: int, error: DataError) -> None:
@@ -317,7 +231,7 @@ class Reduction:
             [column for number in each.feeds for column in self.censuses[number].feed.columns]
             for each in self.plan.passes
         ]
-        return columns if self._ahead is None else [*columns, self._ahead.columns]
+        return columns if self._ahead is None else [*columns, self._ahead.reduction.columns]
 
     def _collector(self, within: Pass, number: int) -> Collector:
         census, regions = self.censuses[number], within.regions_for(number)
@@ -355,7 +269,7 @@ class Reduction:
             writers={number: sink.writers for number, sink in self._sinks.items()},
             first_index=self._first_index,
             finishes=not self._keeps_states,
-            notes_opens=self._notes_opens,
+            notes_opens=self.notes_opens,
         )
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory
@@ -377,7 +291,7 @@ class Reduction:
 
         The shares then all run again, once they have been through to find any other bad trains.
         """
-        return len(self.call.ledger.skipped) > self._known_skips and _splits_trains(self.plan)
+        return len(self.call.ledger.skipped) > self._known_skips and self.plan._splits_trains
 
     @property
     def finished(self) -> bool:
@@ -484,23 +398,3 @@ class Reduction:
             for reason in filter(None, reasons):
                 unread[reason] += round(int(rows.sum()) * self._coverage)
         return unread
-
-
-def _splits_trains(plan: Plan) -> bool:
-    """Whether a train's rows go to more than one share."""
-    first = plan.passes[0]
-    several_passes = len(plan.passes) > 1 or first.comes_after
-    return several_passes or first.region_sets > 1 or first.group_runs > 1
-
-
-def _share_sizes(plan: Plan, censuses: list[Census]) -> Array:
-    """Each share's part of the work, in trains."""
-    trains = len(censuses[0].rows)
-    sizes = []
-    for within in plan.passes:
-        ranges = np.diff(within.train_bounds)
-        if within.code is not None:
-            ranges = within.rows_in_ranges(censuses[within.feeds[0]].rows)
-        parts = ranges / max(int(ranges.sum()), 1) / within.region_sets
-        sizes.append(parts.repeat(within.region_sets))
-    return np.concatenate(sizes) * trains / len(plan.passes)

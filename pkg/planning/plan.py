@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import html
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -247,6 +247,24 @@ class Plan:
     _trains: int
     _names: tuple[str, ...]
     _shares_ahead: int = 0
+
+    @property
+    def _splits_trains(self) -> bool:
+        """Whether a train's rows go to more than one share."""
+        first = self.passes[0]
+        several_passes = len(self.passes) > 1 or first.comes_after
+        return several_passes or first.region_sets > 1 or first.group_runs > 1
+
+    def _share_sizes(self, rows: Sequence[Array]) -> Array:
+        """Each share's part of the work, in trains. `rows` has each reducer's rows by train."""
+        sizes = []
+        for within in self.passes:
+            ranges = np.diff(within.train_bounds)
+            if within.code is not None:
+                ranges = within.rows_in_ranges(rows[within.feeds[0]])
+            parts = ranges / max(int(ranges.sum()), 1) / within.region_sets
+            sizes.append(parts.repeat(within.region_sets))
+        return np.concatenate(sizes) * len(rows[0]) / len(self.passes)
 
     def __repr__(self) -> str:
         lines = [
