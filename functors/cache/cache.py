@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..columns.bundle import Bundle, Prober
-from ..columns.source import Source
+from ..columns.recipe import record
+from ..columns.source import S, Source
 from ..errors import DataError
 from ..files.commit import check_writable
 from ..fingerprint.entries import FILE, Findings, digest, examine
@@ -21,6 +22,24 @@ from .filling import Blocks
 from .manifest import Manifest, describe
 
 _PREFIX = "job-"  # The name of a cache's folder begins with it.
+
+
+def cached(source: S, folder: Path | None, version: object, compress: bool) -> S:
+    """The functor of ``source.cache(...)``."""
+    # The source is no parent, since binding it would run its steps to learn their fields.
+    made = type(source)(
+        source._ids,
+        Cache(source, folder, version, compress),
+        f"{source._label}.cache()",
+        present=source._present,
+        probes=True,
+        drops=source._drops,
+    )
+    made._depth = source._depth  # Later steps draw the random numbers that they would without.
+    made._empties, made._uneven = source._empties, source._has_uneven_fields()
+    made._held, made._damaged = source._held, source._damaged
+    record(made, "cache", [source], **({} if version is None else {"version": version}))
+    return made
 
 
 class Cache:

@@ -9,20 +9,20 @@ or without, and so goes along through any step that keeps hidden fields. So does
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import DataError
-from ..runtime.arrays import Array, expand, starts, unknown
+from ..runtime.arrays import Array, expand, starts
 from .align import beside
 from .bundle import BLOCK_BYTES, Bundle, compute_in_blocks
 from .column import Column, Gap, Mapped, Selection, Values
 from .field import Field, Name
-from .frames import NUMBERS, frame_numbers, identity_of, places_of
+from .frames import NUMBERS, places_of
 from .identity import Identity, Label
-from .keys import NO_KEY, Keys, as_keys, find
+from .keys import Keys, as_keys, find
 from .reindex import Reindexed
 
 FRAMES = "eventFrames"
@@ -241,76 +241,6 @@ def events_bundle(
     return Bundle(ids, {**fields, **hidden}, hidden=frozenset(hidden), identities=identities)
 
 
-def as_frames(bundle: Bundle) -> Bundle:
-    """The bundle with the frames in place of their events, for a step that chooses frames."""
-    columns = {
-        name: column
-        for name, column in bundle.columns.items()
-        if not is_event(bundle, name) and not is_bad_pixels_field(name)
-    }
-    hidden = frozenset(name for name in bundle.hidden & set(columns) if not is_frames_field(name))
-    identities = {name: each for name, each in bundle.identities.items() if name in columns}
-    return dataclasses.replace(bundle, columns=columns, hidden=hidden, identities=identities)
-
-
-def with_events(chosen: Bundle, bundle: Bundle) -> Bundle:
-    """Undo `as_frames`: a bundle of `chosen` frames, with those of the events that are theirs."""
-    columns, identities = dict(bundle.columns), dict(chosen.identities)
-    columns |= chosen.columns
-    kept: dict[tuple[Column, Name], Column] = {}
-    for name in [each for each in bundle.columns if is_event(bundle, each)]:
-        identity, frames = identity_of(bundle, name), frames_of(bundle, name)
-        before, after = bundle.columns[frames], chosen.columns[frames]
-        if after is not before:
-            places = places_of(bundle, name)
-            flags = kept.setdefault(
-                (places, frames), _IsKept(FrameLink(places, before), before, after)
-            )
-            columns[name] = _Kept(bundle.columns[name], flags, after)
-            identity = Identity(
-                _Kept(places, flags, after),
-                identity.pulse_ids and _Kept(identity.pulse_ids, flags, after),
-                identity.labelled_by,
-            )
-        identities[name] = identity
-    return dataclasses.replace(chosen, columns=columns, hidden=bundle.hidden, identities=identities)
-
-
-def choosing_frames(
-    bundle: Bundle, field: Name | None, choose: Callable[[Bundle, Name | None], Bundle]
-) -> Bundle:
-    """``choose(bundle, field)``, where events go with the frames that are chosen."""
-    if not any(is_event(bundle, name) for name in bundle.columns):
-        return choose(bundle, field)
-    if field is not None and is_event(bundle, bundle.resolve(field)):
-        field = frames_of(bundle, bundle.resolve(field))
-    return with_events(choose(as_frames(bundle), field), bundle)
-
-
-class _IsKept(Column):
-    """Flags the events whose frames are still there."""
-
-    def __init__(self, link: Column, before: Column, after: Column) -> None:
-        super().__init__(Field((), np.dtype(bool), framed=True), None, [link, before, after])
-
-    def read(self, selection: Selection) -> Values:
-        link, counts = selection.get(self.inputs[0])
-        before, after = (Keys.read(column, selection) for column in self.inputs[1:])
-        return Values((find(before, after) >= 0)[link], counts)
-
-
-class _Kept(EventRows):
-    """The flagged events of a column."""
-
-    def __init__(self, column: Column, flags: Column, frames: Column) -> None:
-        super().__init__(column.field, frames, column, flags)
-
-    def read(self, selection: Selection) -> Values:
-        (array, _), (flags, counts) = map(selection.get, self.inputs[:2])
-        kept_before = np.append(0, flags.cumsum())
-        return Values(array[flags], np.diff(kept_before[counts.cumsum()], prepend=0))
-
-
 def check_same_rows(bundle: Bundle, name: Name, others: Sequence[Any]) -> None:
     """Refuse to pair events with frames by position, which would work where their numbers match."""
     for other in filter(None, (each and bundle.find(each) for each in others)):
@@ -322,96 +252,6 @@ def check_same_rows(bundle: Bundle, name: Name, others: Sequence[Any]) -> None:
                 "cannot be paired. Go back to frames with per_frame(), or join one number for "
                 "each frame to the events with tm.trains({...})."
             )
-
-
-class FrameList(NamedTuple):
-    """The frames of some trains' events.
-
-    Attributes
-    ----------
-    labels
-        Three rows: each frame's train, its place as ``Batch.frame`` has it, and its pulse ID or -1.
-    runs, lengths
-        Those three rows for each run of events of the same frame, and its length, which is not 0.
-    bad_pixels
-        The rows of `BAD_PIXELS`, by train.
-    """
-
-    labels: Array
-    runs: Array
-    lengths: Array
-    bad_pixels: dict[int, Array]
-
-    def only(self, keep: Array) -> FrameList:
-        """The list for the events that are flagged."""
-        lengths = np.add.reduceat(keep, starts(self.lengths), dtype=np.int64)
-        return self._replace(runs=self.runs[:, lengths > 0], lengths=lengths[lengths > 0])
-
-
-@dataclasses.dataclass(frozen=True)
-class FramesBehind:
-    """The frames of a field's events, for a reducer that keeps them too.
-
-    `of_frames` names the fields whose values the events have from their frames. `chosen` flags
-    the frames or trains to keep, if the reducer's ``where=`` is about those and not about events.
-    """
-
-    places: Column
-    identity: Identity
-    of_frames: frozenset[Name]
-    link: Link
-    bad_pixels: Column | None
-    chosen: Column | None
-
-    @classmethod
-    def of(
-        cls, bundle: Bundle, name: Name, fields: Sequence[Name], where: Name | None
-    ) -> FramesBehind:
-        frames = frames_of(bundle, name)
-        labels = {each: identity_of(bundle, bundle.resolve(each)).labelled_by for each in fields}
-        of_frames = frozenset(each for each in fields if labels[each] == "frameOfEvent")
-        identity = identity_of(bundle, frames)
-        link, bad_pixels = link_of(bundle, name), bad_pixels_of(bundle, name)
-        chosen = None if where is None else _flags_of_frames(bundle, bundle.resolve(where))
-        return cls(bundle.columns[frames], identity, of_frames, link, bad_pixels, chosen)
-
-    def read(self, trains: Selection, ids: Array, first_index: int) -> FrameList:
-        """`first_index` is added to the trains' positions."""
-        places, counts = trains.get(self.places)
-        places, pulse_ids = as_keys(places), np.full(len(places), NO_KEY)
-        if self.identity.pulse_ids is not None:
-            names = ("the frames of the events", "pulseId")
-            pulse_ids = as_keys(beside(trains, counts, self.identity.pulse_ids, ids, names))
-        real = places != NO_KEY  # Others were added by an outer join.
-        if self.chosen is not None:  # A frame that is left out must not pass for an empty one.
-            names = ("the frames of the events", "where=")
-            flags = beside(trains, counts, self.chosen, ids, names).reshape(-1)
-            lacking = unknown(flags)
-            real &= np.asarray(flags).astype(bool) & (True if lacking is None else ~lacking)
-        pulse_ids = np.where(pulse_ids == NO_KEY, -1, pulse_ids)
-        index, bad_pixels = trains.index + first_index, {}
-        labels = np.stack([index.repeat(counts), frame_numbers(places), pulse_ids])
-        if self.bad_pixels is not None:
-            changes, rows = trains.get(self.bad_pixels)
-            by_train = dict(zip(index.tolist(), np.split(changes, rows.cumsum()), strict=False))
-            bad_pixels = {train: by_train[train] for train in np.unique(labels[0, real]).tolist()}
-        frame, lengths, _ = self.link.runs(trains)
-        return FrameList(labels[:, real], labels[:, frame], lengths, bad_pixels)
-
-
-def _flags_of_frames(bundle: Bundle, where: Name) -> Column | None:
-    """The column of a ``where=`` by train or by frame, or None if it chooses among events."""
-    column = bundle.column(where)
-    if column.field.size != 1 or identity_of(bundle, where).labelled_by == "event":
-        return None
-    if not is_event(bundle, where):
-        return column
-    if (by_frame := before_spreading(column)) is None:
-        raise DataError(
-            f"where={where!r} chooses frames, but after a cache, a file or a choice of frames it "
-            "is known only for those with events. Join it to the events again, or use frames()."
-        )
-    return by_frame
 
 
 class Passing(NamedTuple):

@@ -6,7 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 
 from ..columns.bundle import Bundle
-from ..columns.events import as_frames, frames_of, is_event, link_of, spread_fields, with_events
+from ..columns.event_choice import as_frames, with_events
+from ..columns.events import frames_of, is_event, link_of, spread_fields
 from ..columns.field import Name
 from ..columns.frames import identity_of
 

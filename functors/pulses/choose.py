@@ -11,7 +11,7 @@ from ..columns import labels
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection
-from ..columns.events import choosing_frames
+from ..columns.event_choice import choosing_frames
 from ..columns.field import Name
 from ..columns.ids import look_up
 from ..columns.keys import Keys, as_keys, find

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from ..columns.align import beside
 from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
-from ..columns.events import choosing_frames, for_each_event, frames_of, is_event
+from ..columns.event_choice import choosing_frames
+from ..columns.events import for_each_event, frames_of, is_event
 from ..columns.field import Name
 from ..columns.frames import (
     frame_pulse_ids,

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from ..functors.columns.events import FrameList
 from ..functors.columns.field import Field
+from ..functors.events.frame_list import FrameList
 from ..reducers.base import Arrays, Batch, Reducer, Slot
 
 if TYPE_CHECKING:

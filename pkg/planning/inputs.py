@@ -12,17 +12,11 @@ import numpy as np
 from ..functors.columns.align import check_pair
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, crop, sharing_regions
-from ..functors.columns.events import (
-    FRAMES,
-    HIT_INDEX,
-    FramesBehind,
-    check_same_rows,
-    hit_index_of,
-    is_event,
-)
+from ..functors.columns.events import FRAMES, HIT_INDEX, check_same_rows, hit_index_of, is_event
 from ..functors.columns.field import Field, Name, Region
 from ..functors.columns.frames import PULSE_ID, frame_numbers_of, pulse_ids_of
 from ..functors.columns.masks import MASK, valid_columns
+from ..functors.events.frame_list import FramesBehind
 from ..functors.runtime.arrays import Array, unknown
 from ..functors.steps.frame_call import step_output
 from ..reducers.base import Reducer, Slot

@@ -13,7 +13,8 @@ import numpy as np
 
 from ..functors.columns.bundle import Bundle, cut, train_bytes
 from ..functors.columns.column import Column, Mapped, Selection, walk
-from ..functors.columns.events import as_frames, for_each_event, frames_of, is_event
+from ..functors.columns.event_choice import as_frames
+from ..functors.columns.events import for_each_event, frames_of, is_event
 from ..functors.columns.field import Field, Name
 from ..functors.columns.foreign import comes_from
 from ..functors.columns.frames import Places, noted_places_of, without_drops

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..functors.columns.events import FrameList
 from ..functors.columns.field import Field, Name
 from ..functors.events.bad_pixels import NO_CHANGES
+from ..functors.events.frame_list import FrameList
 from ..functors.events.stored import BAD_PIXELS_DATASET
 from ..functors.runtime.arrays import Array, is_masked
 from ..functors.sources.written import MASKS

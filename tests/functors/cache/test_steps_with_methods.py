@@ -96,7 +96,8 @@ def test_the_tables_are_complete():
     members = (getattr(kernels, name) for name in kernels.__all__)
     steps = {kind.__name__ for kind in members if isinstance(kind, type) and tm.Step in kind.mro()}
     assert steps == STEPS.keys()
-    methods = {name for name in vars(tm.Functor) if not name.startswith("_")}
+    own = {*vars(tm.Functor), *vars(tm.Functor.__base__)}
+    methods = {name for name in own if not name.startswith("_")}
     assert methods <= METHODS.keys() | AFTER_A_STEP.keys()
 
 
