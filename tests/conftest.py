@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Idle BLAS and OpenMP threads spin for a tenth of a second before they sleep, as after each call
-# that forks. That is longer than most of the calls in these tests take.
+# Idle BLAS and OpenMP threads spin for a tenth of a second before they sleep. That is longer than
+# most of the calls in these tests take.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from threadpoolctl import ThreadpoolController
+    from threadpoolctl import LibController, ThreadpoolController
 
 # Libraries read these when they are loaded, which may happen first in a kernel.
 THREAD_VARIABLES = (
@@ -69,8 +70,9 @@ def one_blas_thread() -> Iterator[None]:
     with _state.lock:
         libraries = threaded_libraries()
         if libraries is not _state.blas_limited:  # This is the first user, or there are new ones.
-            with _from_any_thread():
-                _state.blas_undo.enter_context(libraries.select(user_api="blas").limit(limits=1))
+            for library in libraries.select(user_api="blas").lib_controllers:
+                _state.blas_undo.callback(_set_threads, library, library.num_threads)
+                _set_threads(library, 1)
             _state.blas_limited = libraries
         _state.blas_users += 1
     try:
@@ -80,8 +82,24 @@ def one_blas_thread() -> Iterator[None]:
             _state.blas_users -= 1
             if _state.blas_users == 0:
                 _state.blas_limited = None
-                with _from_any_thread():
-                    _state.blas_undo.close()
+                _state.blas_undo.close()
+
+
+def _set_threads(library: LibController, threads: int) -> None:
+    """Set a BLAS library's limit to at most what it has been before.
+
+    A fork ends OpenBLAS's own threads, and its function for the limit would start them again. They
+    then spin for a tenth of a second, on the cores of the next call. So its variable is set
+    instead, and it starts them once it has work for them.
+    """
+    has_own_threads = getattr(library, "threading_layer", None) == "pthreads"
+    if has_own_threads and hasattr(library.dynlib, "blas_cpu_number"):
+        limit = ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number")
+        if limit.value == library.num_threads:
+            limit.value = threads
+            return
+    with _from_any_thread():
+        library.set_num_threads(threads)
 
 
 @contextlib.contextmanager

@@ -195,6 +195,21 @@ def test_blas_gets_one_thread_whichever_thread_calls():
     assert out.split() == ["1", "1", "2"]
 
 
+def test_a_call_leaves_no_blas_threads_to_spin_and_blas_starts_them_when_it_needs_them():
+    out, _ = run("""
+        import os, numpy as np, threadpoolctl, trainmap as tm
+        def threads():
+            return len(os.listdir("/proc/self/task"))
+        threadpoolctl.threadpool_limits(2)
+        for _ in range(2):
+            tm.map(lambda *train: None, [0])
+            idle = threads()
+            product = np.ones((400, 400)) @ np.ones((400, 400))
+            print(idle, threads() > idle, (product == 400).all())
+    """)
+    assert out.splitlines() == ["1 True True"] * 2
+
+
 SLEEPERS = """
     import os, signal, sys, time, traceback
     import trainmap as tm
