@@ -399,7 +399,7 @@ def _reduction(
     from .checkpoint.checkpoint import Checkpoint
 
     job = {"source": source, "reducers": reducers, "seed": call.options.seed, "version": version}
-    observer = Checkpoint(checkpoint, every, job, tuning)
+    observer = Checkpoint.of(checkpoint, every, job, tuning)
     return Reduction(call, reducers, source, memory, tuning=tuning, observer=observer)
 
 

@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Unpack, cast
 
-import numpy as np
-
 import trainmap as tm
 
 from ...functors.runtime.public import upgrade
@@ -21,7 +19,6 @@ if TYPE_CHECKING:
 # The names of results. Mapping is invariant in its keys, so users' dicts of str need Any here.
 Reducers = Mapping[Any, tm.Reducer]
 Arrays = dict[str, Array]
-Attributes = Mapping[Hashable, Any]  # Those of a dataset, as xarray types them.
 
 P = ParamSpec("P")
 
@@ -63,38 +60,6 @@ class Analysis:
     def then(self, step: Callable[[tm.Result], tm.Result]) -> Analysis:
         """The analysis with one more step at the end."""
         return dataclasses.replace(self, finish=lambda result: step(self.finish(result)))
-
-
-@dataclasses.dataclass(frozen=True)
-class AnalysisRule:
-    """How `tm.combine` treats the dataset of an analysis.
-
-    Attributes
-    ----------
-    combine
-        A function like `tm.Reducer.combine_outputs`.
-    names, optional
-        The outputs that the dataset always has, and those that it may have. Any other is a
-        user's change, and is refused.
-    united
-        Dimensions besides the groups whose labels may differ. Both sides are spread over them all.
-    per_row
-        Whether the outputs run along frames, and not along groups.
-    """
-
-    combine: Callable[[Arrays, Arrays, Attributes], Arrays]
-    names: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-    united: tuple[str, ...] = ()
-    per_row: bool = False
-
-
-def pooled_mean(first: Arrays, second: Arrays, mean: str, count: str) -> Array:
-    """The mean over both sides, each of which has these two arrays."""
-    old, new = (
-        {"mean": side[mean], "std": np.zeros(()), "count": side[count]} for side in (first, second)
-    )
-    return tm.MeanStd.combine_outputs(old, new, {"ddof": 0})["mean"]
 
 
 def attributes(

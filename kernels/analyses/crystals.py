@@ -9,9 +9,9 @@ import numpy as np
 import trainmap as tm
 
 from ...functors.events.beside import with_crowd_flags
-from ..pixels import Array
+from ...results.analyses.hits import hit_rate
 from ..steps.images import module_numbers
-from .analysis import Analysis, AnalysisRule, Arrays, Attributes, attributes
+from .analysis import Analysis, attributes
 
 _AXES = ("module", "slow_scan", "fast_scan")
 
@@ -43,7 +43,7 @@ def _finish(frames: tm.Field, min_peaks: int, by: str | None, result: tm.Result)
     if by is not None:
         collected = collected.rename({f"frame.{by}": by})
     hit = collected["peaks"] >= min_peaks
-    hits = collected.assign(hit=hit, rate=_rate(hit.values))
+    hits = collected.assign(hit=hit, rate=hit_rate(hit.values))
     parameters = f"min_peaks={min_peaks}"
     hits.attrs = attributes(collected, "crystals", parameters, [by] if by else [])
     hits.attrs["min_peaks"] = min_peaks
@@ -54,21 +54,3 @@ def _finish(frames: tm.Field, min_peaks: int, by: str | None, result: tm.Result)
     powder = xarray.Dataset({"count": (_AXES[-count.ndim :], count)}, coords)
     powder.attrs = attributes(collected, "crystals.powder", parameters, [])
     return tm.Result({"hits": hits, "powder": powder}, result.report)
-
-
-def _rate(hit: Array) -> Array:
-    return np.array(hit.mean() if len(hit) else np.nan)
-
-
-def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    per_frame = {name: array for name, array in first.items() if name != "rate"}
-    rows = tm.Collect.combine_outputs(per_frame, second, attrs)
-    return rows | {"rate": _rate(rows["hit"])}
-
-
-def _add_counts(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    return {"count": first["count"] + second["count"]}
-
-
-RULE = AnalysisRule(_combine, ("peaks", "hit", "rate"), per_row=True)
-POWDER_RULE = AnalysisRule(_add_counts, ("count",))

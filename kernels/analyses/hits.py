@@ -12,20 +12,17 @@ from numpy.typing import ArrayLike
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name, finite
+from ...results.analyses.hits import judge
+from ..pixels import Name, finite
 from ..steps.lit import LitPixels
 from ..units import InPhotons, checked_energy, one_photon, refuse_whole_trains
 from .analysis import (
     Analysis,
-    AnalysisRule,
-    Arrays,
-    Attributes,
     Reducers,
     apply_for_all,
     attributes,
     with_more,
 )
-from .hit_limits import limits
 
 # In keV, five times its noise of 0.32. Telling lit pixels from dark ones needs no photon energy.
 _ABOVE_JUNGFRAUS_NOISE = 1.6
@@ -133,7 +130,7 @@ def hits_analysis(
 def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> tm.Result:
     collected = result["hits"]
     places = collected["frame"].values if "frame" in collected.coords else None
-    judged = _judge(collected["value"].values, places, sigmas, window)
+    judged = judge(collected["value"].values, places, sigmas, window)
     hits = collected.rename(value="lit").assign(
         limit=("trainId", judged["limit"], {"units": "pixels"}),
         hit=("trainId", judged["hit"]),
@@ -148,24 +145,3 @@ def _finish(threshold: float, sigmas: float, window: int, result: tm.Result) -> 
         counted["frames without a good pixel"] = unjudged
     report = dataclasses.replace(result.report, counted=counted)
     return tm.Result({**result, "hits": hits}, report)
-
-
-def _judge(lit: Array, places: Array | None, sigmas: float, window: int) -> Arrays:
-    """Each frame's limit, whether it is a hit, and the share of hits. NaN counts are not judged."""
-    known = np.isfinite(lit)
-    limit = np.full(len(lit), np.nan)
-    if not known.any():
-        return {"limit": limit, "hit": known, "rate": np.array(np.nan)}
-    limit[known] = limits(lit[known], None if places is None else places[known], sigmas, window)
-    hit = lit > limit
-    return {"limit": limit, "hit": hit, "rate": np.array(hit.sum() / known.sum())}
-
-
-def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    """The frames are judged again, since the windows now reach from one run into the next."""
-    per_frame = {name: array for name, array in first.items() if name != "rate"}
-    rows = tm.Collect.combine_outputs(per_frame, second, attrs)
-    return rows | _judge(rows["lit"], rows.get("frame"), attrs["sigmas"], attrs["window"])
-
-
-RULE = AnalysisRule(_combine, ("lit", "limit", "hit", "rate"), per_row=True)

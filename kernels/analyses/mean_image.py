@@ -6,8 +6,6 @@ import numpy as np
 
 import trainmap as tm
 
-from .analysis import AnalysisRule, Arrays, Attributes, pooled_mean
-
 
 def with_mean_image(result: tm.Result) -> tm.Result:
     """Turn the `tm.Sum` called ``"image"`` into a ``mean`` of float32."""
@@ -16,11 +14,3 @@ def with_mean_image(result: tm.Result) -> tm.Result:
     image = total.assign(mean=mean.assign_attrs(total["sum"].attrs))[["mean", "count"]]
     image = image.assign_attrs(combines_as="kernels.mean_image")
     return tm.Result({**result, "image": image}, result.report)
-
-
-def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    mean = pooled_mean(first, second, "mean", "count")
-    return {"mean": mean.astype(np.float32), "count": first["count"] + second["count"]}
-
-
-RULE = AnalysisRule(_combine, ("mean", "count"))

@@ -6,27 +6,19 @@ import dataclasses
 import functools
 from typing import Unpack
 
-import numpy as np
-
 import trainmap as tm
 
 from ...functors.runtime.public import suggests_options
-from ..pixels import Array, Name
+from ...results.analyses.profile import NAMES, OUTPUTS, error_of
+from ..pixels import Name
 from ..steps.azimuthal import Azimuthal
 from .analysis import (
     Analysis,
-    AnalysisRule,
-    Arrays,
-    Attributes,
     Reducers,
     apply_for_all,
     attributes,
     with_more,
 )
-
-# The profile's outputs that tm.Ratio calls otherwise.
-_NAMES = {"numerator": "signal", "denominator": "norm", "ratio": "intensity"}
-_OUTPUTS = (*_NAMES.values(), "error", "count", "trains", "slope", "squares", "residual")
 
 
 class PooledProfile(tm.Ratio):
@@ -84,7 +76,7 @@ def integrate(
     """
     if not isinstance(azimuthal, Azimuthal):
         raise TypeError("integrate() takes a step, such as kernels.Azimuthal(integrator, 500).")
-    signal, norm, intensity = (azimuthal.prefix + name for name in _NAMES.values())
+    signal, norm, intensity = (azimuthal.prefix + name for name in NAMES.values())
     own: dict[str, tm.Reducer] = {"profile": PooledProfile(signal, norm, by, where=where)}
     if per_frame:
         own["frames"] = tm.Collect(intensity, where=where)
@@ -98,14 +90,15 @@ def integrate(
 def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.Result) -> tm.Result:
     others = dict(result)
     ratio = others.pop("profile")
-    profile = ratio.rename(_NAMES)
-    profile["error"] = profile["error"].copy(data=_error({str(k): ratio[k].values for k in ratio}))
+    profile = ratio.rename(NAMES)
+    sums = {str(name): ratio[name].values for name in ratio}
+    profile["error"] = profile["error"].copy(data=error_of(sums))
     for name in ("intensity", "error"):
         profile[name].attrs = dict(profile["signal"].attrs)
     bin_axes = [azimuthal.axis] if azimuthal.sectors is None else ["chi", azimuthal.axis]
     groups = [dim for dim in profile["signal"].dims if dim not in bin_axes]
     profile.attrs = attributes(ratio, "integrate", parameters, groups)
-    made = {"profile": profile[[*_OUTPUTS]]}
+    made = {"profile": profile[[*OUTPUTS]]}
     if per_frame:
         frames = others.pop("frames").rename(value="intensity")
         made["frames"] = frames.assign_attrs(combines_as="kernels.integrate.frames")
@@ -118,20 +111,3 @@ def _finish(azimuthal: Azimuthal, per_frame: bool, parameters: str, result: tm.R
     if unlabelled := result.report.unlabelled.get("profile"):
         counted["frames without a label or a value of where"] = unlabelled
     return tm.Result(made | others, dataclasses.replace(result.report, counted=counted))
-
-
-def _error(ratio: Arrays) -> Array:
-    """`tm.Ratio` also counts trains without a good pixel. A single other one has no scatter."""
-    is_one_train = ratio["squares"] >= ratio["denominator"] ** 2 * (1 - 1e-12)
-    return np.where(is_one_train, np.nan, ratio["error"])
-
-
-def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    sides = [side | {name: side[own] for name, own in _NAMES.items()} for side in (first, second)]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = tm.Ratio.combine_outputs(sides[0], sides[1], attrs)
-    return {_NAMES.get(name, name): each for name, each in ratio.items()} | {"error": _error(ratio)}
-
-
-RULE = AnalysisRule(_combine, _OUTPUTS)
-FRAMES_RULE = AnalysisRule(tm.Collect.combine_outputs, ("intensity",), per_row=True)

@@ -16,6 +16,7 @@ import trainmap as tm
 from ...functors.events.sources import frame_lists, frames_behind, listed_photons
 from ...functors.runtime.public import suggests_options
 from ...geometry import Marks
+from ...results.analyses.xpcs import MATRICES
 from ..pixels import Array, Name, Stored, plain
 from ..rings import Rings
 from ..steps.marked_step import MarkedStep
@@ -24,7 +25,7 @@ from ..units import refuse_raw
 from .analysis import Analysis, one_row_a_train
 from .sparse_rings import FIELDS, RingEvents, sparse_kernel
 from .two_time import PIXELS, TIME, TwoTime, lags_between
-from .xpcs_result import MATRICES, CorrelationMaker, Jumps
+from .xpcs_result import CorrelationMaker, Jumps
 
 # Each train gives a matrix of frames by frames for every ring.
 MOST_VALUES = 1 << 27

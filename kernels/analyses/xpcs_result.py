@@ -1,4 +1,4 @@
-"""From the sums of `xpcs` to its dataset, and the rule by which such datasets combine."""
+"""From the sums of `xpcs` to its dataset."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import numpy as np
 
 import trainmap as tm
 
+from ...results.analyses.xpcs import MATRICES, error_of_g2
 from ..pixels import Array
-from .analysis import AnalysisRule, Arrays, Attributes, attributes, pooled_mean
+from .analysis import Arrays, attributes
 
-MATRICES = ("correlation", "two_time")
 _NONE = -1
 
 
@@ -58,15 +58,6 @@ class Jumps(tm.Reducer):
         return {"jumps": state["jumps"], "pairs": state["pairs"]}
 
 
-def _error_of_g2(sums: Arrays) -> Array:
-    """The standard error of a mean over trains, each of which is correlated with its neighbours."""
-    variance, trains, pairs = sums["g2_std"] ** 2, sums["trains"], sums["g2_pairs"]
-    # Each pair adds twice its covariance, which is the variance less half its squared jump.
-    of_sum = (trains + 2 * pairs) * variance - sums["g2_jumps"]
-    # Even if all else cancels, each unbroken series keeps the noise of its two ends.
-    return np.asarray(np.sqrt(np.maximum(of_sum, (trains - pairs) * variance)) / trains)
-
-
 @dataclasses.dataclass(frozen=True)
 class CorrelationMaker:
     """Finishes the reduction of `xpcs`.
@@ -99,7 +90,7 @@ class CorrelationMaker:
                     sums[f"g2_{name}"] = result["jumps"][name].values
             for name, array in {
                 "g2": g2["mean"].values,
-                "g2_error": _error_of_g2(sums),
+                "g2_error": error_of_g2(sums),
                 **sums,
             }.items():
                 variables[name] = by_lag, array
@@ -108,27 +99,3 @@ class CorrelationMaker:
         coords = {**{str(dim): g2[dim] for dim in groups}, **self.coords}
         attrs = attributes(g2, "xpcs", self.parameters, groups)
         return tm.Result({"xpcs": xarray.Dataset(variables, coords, attrs)}, result.report)
-
-
-def _combine(first: Arrays, second: Arrays, attrs: Attributes) -> Arrays:
-    both = {}
-    for name in MATRICES:
-        trains = f"{name}_trains"
-        both[name] = pooled_mean(first, second, name, trains)
-        both[trains] = first[trains] + second[trains]
-    g2 = tm.MeanStd.combine_outputs(_as_mean_std(first), _as_mean_std(second), {"ddof": 1})
-    both |= {"g2": g2["mean"], "g2_std": g2["std"], "trains": g2["count"]}
-    both |= {name: first[name] + second[name] for name in ("g2_jumps", "g2_pairs")}
-    return both | {"g2_error": _error_of_g2(both)}
-
-
-def _as_mean_std(side: Arrays) -> Arrays:
-    return {"mean": side["g2"], "std": side["g2_std"], "count": side["trains"]}
-
-
-_VARIABLES = (
-    *MATRICES,
-    *("g2", "g2_error", "trains", "g2_std", "g2_jumps", "g2_pairs"),
-    *(f"{name}_trains" for name in MATRICES),
-)
-RULE = AnalysisRule(_combine, _VARIABLES, united=("frame_a", "frame_b", "lag"))

@@ -30,7 +30,7 @@ from ..planning.tuning import Tuning
 from ..reducers.base import Reducer
 from .file import CheckpointError as CheckpointError
 from .file import CheckpointFile
-from .format import Journal, open_archive
+from .format import Journal, is_older, open_archive
 from .sigterm import BeforeTermination
 
 _OTHER_PLAN = (
@@ -38,31 +38,24 @@ _OTHER_PLAN = (
 )
 
 
-class Checkpoint(Observer):
-    """Keeps the shares that a reduction has done in a file.
-
-    Make it before any step runs in this process, as a step may change a value that it has
-    captured. `job` names all that the result depends on.
-    """
+class Checkpoint(Observer[Reduction]):
+    """Keeps the shares that a reduction has done in a file."""
 
     resumable = True
 
-    def __init__(
-        self, path: PathLike, every: float | None, job: Mapping[str, object], tuning: Tuning
-    ) -> None:
-        self._file = CheckpointFile(path, every, job)
-        self._every = every
+    def __init__(self, file: CheckpointFile, tuning: Tuning) -> None:
+        self._file = file
+        self._every = every = file.every
         self._tuning = tuning
         self._journal = Journal(self._file.path, tuning)
         meta = self._file.meta()
         self._first: dict[str, Any] | None = None
-        self._passes: list[Pass] | None = None
+        self._passes: list[Pass] = []
         if meta is not None:
             self._first = meta["header"]
             with self._file.reading(), open_archive(self._file.path) as archive:
-                if "passes" in meta:
-                    self._passes = [*map(Pass.from_plain, decode(meta["passes"], archive.read))]
-        self._plan_digests: list[str] = []  # Today's comes last, after that of version 1.
+                self._passes = [*map(Pass.from_plain, decode(meta["passes"], archive.read))]
+        self._plan_digest = ""
         self._committed: int | None = None
         self._committing = False
         self._since = time.monotonic()
@@ -70,12 +63,18 @@ class Checkpoint(Observer):
         self._speed = tuning.commit_speed
         self._sigterm: BeforeTermination | None = None
 
+    @staticmethod
+    def of(
+        path: PathLike, every: float | None, job: Mapping[str, object], tuning: Tuning
+    ) -> Checkpoint:
+        """The checkpoint at `path`, whichever release has begun it. See `CheckpointFile`."""
+        kind = upgrade("checkpoints").OlderCheckpoint if is_older(path) else Checkpoint
+        return kind(CheckpointFile.of(path, every, job), tuning)
+
     def stored_feeds(self, reducers: Mapping[Any, Reducer], bundle: Bundle) -> list[Feed] | None:
         if self._first is None:
             return None
-        if "begun_by" in self._first:
-            return list(upgrade("checkpoints").feeds_of_version_1(reducers, bundle))
-        lanes = [lane for each in self._passes or () for lane in each.lanes]
+        lanes = [lane for each in self._passes for lane in each.lanes]
         if bundle.dropped is not None and all(lane.counts is None for lane in lanes):
             # The plan was made without running the filters ahead.
             return [Feed.of(name, reducer, bundle) for name, reducer in reducers.items()]
@@ -85,18 +84,15 @@ class Checkpoint(Observer):
         if self._first is None:
             return None
         self._file.check_numbers(reduction.columns)
-        passes = self._passes
-        if passes is None:
-            drops = reduction.bundle.dropped is not None
-            passes, found = upgrade("plan_v1.migrate").passes_of_version_1(
-                reduction.censuses, labeller, self._first["tiling"], drops
-            )
-            self._plan_digests.append(found)
-        else:
-            found = _plan_digest(passes, reduction.censuses)
+        passes, found = self._passes_and_digest(reduction, labeller)
         if self._first["plan"] != found:
             raise self._file.mismatch(_OTHER_PLAN)
         return passes
+
+    def _passes_and_digest(
+        self, reduction: Reduction, labeller: Labeller
+    ) -> tuple[list[Pass], str]:
+        return self._passes, _plan_digest(self._passes, reduction.censuses)
 
     def explain(self, refusal: MemoryError) -> None:
         if self._first is not None:
@@ -111,7 +107,7 @@ class Checkpoint(Observer):
         self._committed = None
 
     def restore(self, reduction: Reduction) -> None:
-        self._plan_digests.append(_plan_digest(reduction.plan.passes, reduction.censuses))
+        self._plan_digest = _plan_digest(reduction.plan.passes, reduction.censuses)
         # Read it again, as another call may have committed before we had the lock.
         meta = self._file.meta()
         if meta is not None:
@@ -122,7 +118,8 @@ class Checkpoint(Observer):
 
     def _restore(self, reduction: Reduction, header: Mapping[str, Any]) -> None:
         ledger = reduction.call.ledger
-        if header["plan"] not in self._plan_digests:
+        # The plan of the first look has been checked already.
+        if header["plan"] not in (self._plan_digest, self._first and self._first["plan"]):
             raise self._file.mismatch(_OTHER_PLAN)
         if header["skipped"] and not reduction.call.options.skips:
             raise self._file.mismatch("it has skipped trains, and on_error changed from 'skip'")
@@ -219,7 +216,7 @@ class Checkpoint(Observer):
         ledger, plan, first = reduction.call.ledger, reduction.plan, self._first or {}
         self._file.opened = reduction.opened | self._file.opened
         return self._file.header() | {
-            "plan": self._plan_digests[-1],
+            "plan": self._plan_digest,
             "tiling": first.get("tiling", plan.memory),
             "done": reduction.done,
             "shares": len(plan.shares),
@@ -227,7 +224,6 @@ class Checkpoint(Observer):
             "dropped": sorted(map(int, ledger.dropped)),
             "replays": ledger.replays,
             "tallies": [dict(counted) for counted in reduction.tallies],
-            **({"begun_by": first["begun_by"]} if "begun_by" in first else {}),
         }
 
 

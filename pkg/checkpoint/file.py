@@ -15,12 +15,13 @@ from ..functors.columns.column import Column
 from ..functors.errors import DataError
 from ..functors.files.commit import PathLike, check_writable
 from ..functors.files.lock import exclusive
+from ..functors.files.npz import Npz
 from ..functors.files.values import decode
 from ..functors.fingerprint.entries import differences, examine
 from ..functors.fingerprint.opened import changed_files
 from ..functors.runtime.public import upgrade
 from ..planning.tuning import DEFAULT
-from .format import VERSION, open_archive, write_archive
+from .format import is_older, open_archive, write_archive
 
 
 class CheckpointError(ValueError):
@@ -64,25 +65,26 @@ class CheckpointFile:
         self._job = dict(job)
         self._findings = examine(self._job)
         self._matched: object = None
-        self._is_of_earlier_release = False
         self._next_commit = 0.0
         self.opened = dict(self._findings.opened)
-        # Earlier releases began such jobs with a warning, and they may go on.
-        is_new = self.meta() is None
+        is_new = self.meta() is None  # Work that has begun may go on.
         if is_new and job.get("version") is None and (why := self._findings.refusal("checkpoint")):
             raise CheckpointError(why)
         self._findings.forget_memos()
 
+    @staticmethod
+    def of(path: PathLike, every: float | None, job: Mapping[str, object]) -> CheckpointFile:
+        """The checkpoint at `path`, whichever release has begun it."""
+        kind = upgrade("checkpoints").OlderFile if is_older(path) else CheckpointFile
+        return kind(path, every, job)
+
     def meta(self) -> dict[str, Any] | None:
-        """What the file says of itself, in today's form, if there is one. It must be this job's."""
+        """What the file says of itself, if there is one. It must be this job's."""
         with self.reading():
             try:
-                with open_archive(self.path) as archive:
-                    version, meta = archive.version, archive.meta
+                meta = self._read_meta()
             except (FileNotFoundError, NotADirectoryError):
                 return None
-            if version < VERSION or "header" not in meta:
-                meta = upgrade("checkpoints").todays_meta(meta)
             header = meta["header"]
             changes = changed_files(header["opened"])
             if header["identity"] != self._matched:
@@ -90,19 +92,21 @@ class CheckpointFile:
         if changes:
             raise self.mismatch("; ".join(changes))
         self._matched = header["identity"]  # By the next look, a step may have run here.
-        self._is_of_earlier_release = "release" not in header
         self.opened |= header["opened"]
         return meta
 
-    def check_numbers(self, columns: Iterable[Column]) -> None:
-        """Refuse the file if the release that wrote it got these columns wrong."""
-        if self._is_of_earlier_release and (why := upgrade("checkpoints").flaw(columns)):
-            raise self.mismatch(why)
+    def _archive(self) -> Npz:
+        return open_archive(self.path)
+
+    def _read_meta(self) -> dict[str, Any]:
+        with self._archive() as archive:
+            return archive.meta
 
     def _changes(self, header: Mapping[str, Any]) -> list[str]:
-        if "release" in header:
-            return differences(header["identity"], self._findings.entries)
-        return list(upgrade("fingerprints").changes(header["identity"], self._job, self._findings))
+        return differences(header["identity"], self._findings.entries)
+
+    def check_numbers(self, columns: Iterable[Column]) -> None:
+        """Refuse the file if it has wrong numbers for these columns. A ``revision`` tells ours."""
 
     def header(self) -> dict[str, Any]:
         """The part of a commit's header that tells the job."""
@@ -142,7 +146,7 @@ class CheckpointFile:
         meta = self.meta()
         if meta is None:
             return None
-        with self.reading(), open_archive(self.path) as archive:
+        with self.reading(), self._archive() as archive:
             return dict(decode(meta["values"], archive.read))
 
     def save(self, values: Mapping[str, object]) -> None:

@@ -15,11 +15,10 @@ from typing import Any
 
 from ..engine.collectors import Collector, Entry
 from ..functors.errors import DataError
-from ..functors.files.commit import sweep
+from ..functors.files.commit import PathLike, sweep
 from ..functors.files.npz import Npz, write_npz
 from ..functors.files.values import decode, encode
 from ..functors.runtime.arrays import Array
-from ..functors.runtime.public import upgrade
 from ..planning.plan import Pass
 from ..planning.tuning import Tuning
 
@@ -174,11 +173,15 @@ def write_archive(
 
 def open_archive(path: Path, kind: str = "checkpoint") -> Npz:
     # Nothing is compressed, so a file that declares more than its own size is not ours.
-    limit = max(path.stat().st_size, 1 << 30)
+    return Npz(path, kind=kind, version=VERSION, limit=max(path.stat().st_size, 1 << 30))
+
+
+def is_older(path: PathLike) -> bool:
+    """Whether there is a file that only `trainmap.upgrade` may be able to go on from."""
     try:
-        return Npz(path, kind=kind, version=VERSION, limit=limit)
-    except DataError as error:
-        with contextlib.suppress(DataError):
-            follower: Npz = upgrade("checkpoints").open_follower(path, limit)
-            return follower
-        raise error
+        with open_archive(Path(path).expanduser()) as archive:
+            return archive.version < VERSION or "begun_by" in archive.meta["header"]
+    except (DataError, KeyError, TypeError):  # Followers had an archive of another kind.
+        return True
+    except OSError:
+        return False

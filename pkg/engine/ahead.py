@@ -1,10 +1,10 @@
-"""Running the pass ahead, which works out the small computed values; see `planning.ahead`."""
+"""What goes to the pass ahead, which is a reduction too, and back; see `planning.ahead`."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..functors.columns.bundle import Bundle
 from ..planning import ahead
@@ -16,10 +16,8 @@ from ..planning.passes import only_wanted_rows
 from ..planning.plan import Plan
 from ..planning.tuning import Tuning
 from ..planning.work import Work
-from .collectors import Listed
-
-if TYPE_CHECKING:
-    from .reduce import Reduction
+from .call import Call
+from .collectors import Collector, Listed
 
 
 class Handed(NamedTuple):
@@ -30,55 +28,40 @@ class Handed(NamedTuple):
     taken: int
 
 
-class PassAhead:
-    """A reduction of its own, which collects the values that the `main` one counts on."""
+def quiet(call: Call) -> Call:
+    """The same call without a progress bar, which belongs to the passes that follow."""
+    made = copy.copy(call)
+    made.options = dataclasses.replace(call.options, progress=False)
+    return made
 
-    def __init__(self, main: Reduction, memory: int, taken: int, tuning: Tuning) -> None:
-        quiet = copy.copy(main.call)
-        quiet.options = dataclasses.replace(main.call.options, progress=False)
-        feeds = ahead.collecting_feeds(main.censuses)
-        self._censuses = main.censuses
-        self._tuning = tuning
-        self.reduction = type(main)(
-            quiet,
-            {feed.name: feed.reducer for feed in feeds},
-            main.source,
-            memory,
-            tuning=tuning,
-            notes_opens=main.notes_opens,
-            handed=Handed(main.bundle, feeds, taken),
-        )
 
-    def added_to(self, plan: Plan) -> Plan:
-        """The main plan, with the bytes, memory and shares of this pass in its figures."""
-        own = self.reduction.plan
-        return dataclasses.replace(
-            plan,
-            bytes_to_read=own.bytes_to_read + plan.bytes_to_read,
-            peak_memory=max(own.peak_memory, plan.peak_memory),
-            _shares_ahead=len(own.shares),
-        )
+def counting_in(first: Plan, plan: Plan) -> Plan:
+    """The plan, with the bytes, memory and shares of the `first` one in its figures."""
+    return dataclasses.replace(
+        plan,
+        bytes_to_read=first.bytes_to_read + plan.bytes_to_read,
+        peak_memory=max(first.peak_memory, plan.peak_memory),
+        _shares_ahead=len(first.shares),
+    )
 
-    def run(self) -> list[Census]:
-        """Do the work, and give the main censuses with its values in place of their columns."""
-        own = self.reduction
-        with own.running():
-            while not own.finished:
-                own.step()
-        values = {}
-        for number, census in enumerate(own.censuses):
-            collector, column = own.collectors.pop(number), census.feed.values
-            assert isinstance(collector, Listed)
-            values[column] = ahead.in_order(column, collector.state(0).kept())
-        return ahead.knowing(self._censuses, values)
 
-    def narrowed(self, plan: Plan, known: list[Census], labeller: Labeller) -> Plan:
-        """The main plan with the same shares, which read only the rows that are now chosen."""
-        passes = [
-            only_wanted_rows(Work.of(each, known, self._tuning), each, labeller)
-            for each in plan.passes
-        ]
-        read = Budget(plan.memory, known, labeller, self._tuning, drops=False).bytes_to_read(passes)
-        return dataclasses.replace(
-            plan, passes=tuple(passes), bytes_to_read=self.reduction.plan.bytes_to_read + read
-        )
+def with_collected(censuses: list[Census], collectors: dict[int, Collector]) -> list[Census]:
+    """The censuses with the values of the pass ahead, whose `collectors` are used up."""
+    values = {}
+    for number in sorted(collectors):
+        collector = collectors.pop(number)
+        assert isinstance(collector, Listed)
+        column = collector.census.feed.values
+        values[column] = ahead.in_order(column, collector.state(0).kept())
+    return ahead.knowing(censuses, values)
+
+
+def narrowed(
+    first: Plan, plan: Plan, known: list[Census], labeller: Labeller, tuning: Tuning
+) -> Plan:
+    """The plan with the same shares, which read only the rows that the `first` one has chosen."""
+    passes = [
+        only_wanted_rows(Work.of(each, known, tuning), each, labeller) for each in plan.passes
+    ]
+    read = Budget(plan.memory, known, labeller, tuning, drops=False).bytes_to_read(passes)
+    return dataclasses.replace(plan, passes=tuple(passes), bytes_to_read=first.bytes_to_read + read)

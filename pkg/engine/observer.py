@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 from ..functors.columns.bundle import Bundle
 from ..planning.inputs import Feed
@@ -13,11 +13,10 @@ from ..planning.labels import Labeller
 from ..planning.plan import Pass
 from ..reducers.base import Reducer
 
-if TYPE_CHECKING:
-    from .reduce import Reduction
+R = TypeVar("R")  # It is `Reduction`, whose file imports this one.
 
 
-class Observer:
+class Observer(Generic[R]):
     """What follows a reduction from outside, as a checkpoint does. This one does nothing."""
 
     resumable = False
@@ -29,7 +28,7 @@ class Observer:
         """
         return None
 
-    def stored_passes(self, reduction: Reduction, labeller: Labeller) -> list[Pass] | None:
+    def stored_passes(self, reduction: R, labeller: Labeller) -> list[Pass] | None:
         """The passes that an earlier call has begun, which then stand in for new ones."""
         return None
 
@@ -40,15 +39,15 @@ class Observer:
         """A context around all of the work, and the publishing of its outputs."""
         return contextlib.nullcontext()
 
-    def restore(self, reduction: Reduction) -> None:
+    def restore(self, reduction: R) -> None:
         """Fill the empty collectors with what an earlier call has done."""
 
-    def watching(self, reduction: Reduction) -> AbstractContextManager[object]:
+    def watching(self, reduction: R) -> AbstractContextManager[object]:
         """A context around the running of the shares."""
         return contextlib.nullcontext()
 
     def restarted(self) -> None:
         """The collectors are empty again."""
 
-    def stepped(self, reduction: Reduction) -> None:
+    def stepped(self, reduction: R) -> None:
         """A share may have been added."""

@@ -31,7 +31,7 @@ from ..results.rules import attributes_of
 from ..workers.driver import Driver
 from ..workers.errors import summary
 from ..workers.messages import Outcome
-from .ahead import Handed, PassAhead
+from .ahead import Handed, counting_in, narrowed, quiet, with_collected
 from .call import Call
 from .collectors import Collector, Held, Listed, Merged, Placed, Receipts
 from .empty import refuse_empty_selection, refuse_sum_of_nothing
@@ -78,7 +78,7 @@ class Reduction:
         memory: float | str | None,
         *,
         tuning: Tuning = DEFAULT,
-        observer: Observer | None = None,
+        observer: Observer[Reduction] | None = None,
         first_index: int = 0,
         keeps_states: bool = False,
         only_plans: bool = False,
@@ -94,9 +94,9 @@ class Reduction:
         self._first_index = first_index
         self._keeps_states = keeps_states
         limit = default_memory() if memory is None else parse_bytes(memory)
-        self.notes_opens = notes_opens or self._observer.resumable
+        self._notes_opens = notes_opens or self._observer.resumable
         self.opened: Opened = {}
-        with noting_opens(self.opened) if self.notes_opens else contextlib.nullcontext():
+        with noting_opens(self.opened) if self._notes_opens else contextlib.nullcontext():
             stored: list[Feed] | None
             if handed is None:
                 with seeded(call.options.seed):
@@ -120,8 +120,9 @@ class Reduction:
         if self._is_whole and not call.ledger.dropped:  # A filter counts alike wherever it runs.
             refuse_empty_selection(source, self.censuses)
         drops, taken = self._dropped is not None, 0 if handed is None else handed.taken
+        self._tuning = tuning
         budget = Budget(limit, self.censuses, labeller, tuning, drops, taken)
-        self._ahead: PassAhead | None = None
+        self._ahead: Reduction | None = None
         try:
             self.plan = self._plan(budget)
         except MemoryError as refusal:
@@ -157,17 +158,30 @@ class Reduction:
         plan = budget.plan(passes, backend.workers, backend.worker_memory)
         if not passes[0].comes_after:
             return plan
-        self._ahead = PassAhead(self, budget.memory, budget.in_caller(passes), tuning)
-        return self._ahead.added_to(plan)
+        feeds = ahead.collecting_feeds(self.censuses)
+        self._ahead = Reduction(
+            quiet(self.call),
+            {feed.name: feed.reducer for feed in feeds},
+            self.source,
+            budget.memory,
+            tuning=tuning,
+            notes_opens=self._notes_opens,
+            handed=Handed(self.bundle, feeds, budget.in_caller(passes)),
+        )
+        return counting_in(self._ahead.plan, plan)
 
-    def _run_ahead(self, first: PassAhead) -> list[Census]:
+    def _run_ahead(self, first: Reduction) -> list[Census]:
         """Run the pass ahead, and give the censuses that have its values."""
-        known = first.run()
-        [self.tallies[-1]] = first.reduction.tallies
-        self.opened.update(first.reduction.opened | self.opened)
+        with first.running():
+            while not first.finished:
+                first.step()
+        [self.tallies[-1]] = first.tallies
+        self.opened.update(first.opened | self.opened)
         if not self.done:
             self._known_skips = len(self.call.ledger.skipped)
-        self.plan = first.narrowed(self.plan, known, Labeller(len(self.source), self._unreadable))
+        known = with_collected(self.censuses, first.collectors)
+        labeller = Labeller(len(self.source), self._unreadable)
+        self.plan = narrowed(first.plan, self.plan, known, labeller, self._tuning)
         return known
 
     def _unreadable(self, position: int, error: DataError) -> None:
@@ -231,7 +245,7 @@ class Reduction:
             [column for number in each.feeds for column in self.censuses[number].feed.columns]
             for each in self.plan.passes
         ]
-        return columns if self._ahead is None else [*columns, self._ahead.reduction.columns]
+        return columns if self._ahead is None else [*columns, self._ahead.columns]
 
     def _collector(self, within: Pass, number: int) -> Collector:
         census, regions = self.censuses[number], within.regions_for(number)
@@ -269,7 +283,7 @@ class Reduction:
             writers={number: sink.writers for number, sink in self._sinks.items()},
             first_index=self._first_index,
             finishes=not self._keeps_states,
-            notes_opens=self.notes_opens,
+            notes_opens=self._notes_opens,
         )
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory

@@ -146,7 +146,7 @@ def follow_jobs(
     kept = None
     if checkpoint is not None:
         job = {**identity, "folder": where, "seed": checked.seed}
-        kept = CheckpointFile(checkpoint, checkpoint_every, job)
+        kept = CheckpointFile.of(checkpoint, checkpoint_every, job)
     elif checkpoint_every is not None:
         raise ValueError("checkpoint_every= needs checkpoint=, the path of the file.")
 

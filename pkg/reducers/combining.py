@@ -6,7 +6,8 @@ A rule works on finished outputs and not on states, since only outputs are saved
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -40,6 +41,27 @@ class ExpectedOutputs:
     joined_along: str | None = None
     united: tuple[str, ...] = ()
     blanks: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How the outputs of two datasets become those of one.
+
+    Attributes
+    ----------
+    combine
+        A function like `Reducer.combine_outputs`.
+    outputs
+        What it expects, or None for a user's rule.
+    per_row
+        Whether the outputs run along rows, and not along groups.
+    """
+
+    combine: Callable[
+        [dict[str, Array], dict[str, Array], Mapping[Hashable, Any]], Mapping[str, object]
+    ]
+    outputs: ExpectedOutputs | None
+    per_row: bool = False
 
 
 def in_one_type(*arrays: Array) -> list[Array]:

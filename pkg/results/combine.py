@@ -128,11 +128,15 @@ def _pool(results: Iterable[Result]) -> Result:
     return Result(datasets, total_of(reports))
 
 
+def _known_settings(attributes: Sequence[Attributes]) -> dict[int, list[str]]:
+    """By the number of the result."""
+    settings = (json.loads(own["settings"]) for own in attributes)
+    return {number: lines for number, lines in enumerate(settings) if lines is not None}
+
+
 def _check_settings(name: Hashable, attributes: Sequence[Attributes]) -> None:
-    """Results of earlier releases do not tell their settings, and are taken on trust."""
-    known = {
-        n: json.loads(own["settings"]) for n, own in enumerate(attributes) if "settings" in own
-    }
+    """A result whose ``settings`` are null does not know them, and is taken on trust."""
+    known = _known_settings(attributes)
     for (before, expected), (number, found) in itertools.pairwise(known.items()):
         if found != expected:
             own = [each for each in found if each not in expected] or found
@@ -168,15 +172,14 @@ def _provenance(attributes: Sequence[Attributes], reports: Sequence[Report]) -> 
     for own in attributes:
         for library, version in json.loads(own["versions"]).items():
             versions[library] = join_words(versions.get(library, version), version)
-    merged = {
+    distinct = dict.fromkeys(map(tuple, _known_settings(attributes).values()))
+    return {
         "files": json.dumps(sorted({f for own in attributes for f in json.loads(own["files"])})),
         "selection": " + ".join(own["selection"] for own in attributes),
+        "settings": json.dumps(list(itertools.chain(*distinct)) if distinct else None),
         "train_ids": json.dumps(list(itertools.chain(*_trains(attributes, reports)))),
         "versions": json.dumps(versions),
     }
-    if settings := dict.fromkeys(own["settings"] for own in attributes if "settings" in own):
-        merged["settings"] = json.dumps([each for own in settings for each in json.loads(own)])
-    return merged
 
 
 def _lay_out(results: Mapping[Any, Result], label: str) -> Result:

@@ -13,8 +13,8 @@ import numpy as np
 
 from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
-from ..reducers.combining import ExpectedOutputs, in_one_type
-from .rules import Rule, find_rule
+from ..reducers.combining import ExpectedOutputs, Rule, in_one_type
+from .rules import find_rule
 
 if TYPE_CHECKING:
     import xarray

@@ -7,12 +7,11 @@ imported.
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
-from ..reducers.base import Arrays, Attributes, Reducer
-from ..reducers.combining import ExpectedOutputs
+from ..reducers.base import Reducer
+from ..reducers.combining import Rule
 
 # A subclass that overrides one of these gives its outputs another meaning than its base does.
 _DEFINE_THE_OUTPUTS = {"merge", "finish", "present"}
@@ -20,25 +19,6 @@ _DEFINE_THE_OUTPUTS = {"merge", "finish", "present"}
 # The users' classes whose results this process has made. A notebook may hold older classes of the
 # same names, and a class that a function has defined may be gone before its results are.
 _used: dict[str, type[Reducer]] = {}
-
-
-@dataclasses.dataclass(frozen=True)
-class Rule:
-    """How the outputs of two datasets become those of one.
-
-    Attributes
-    ----------
-    combine
-        A function like `Reducer.combine_outputs`.
-    outputs
-        What it expects, or None for a user's rule.
-    per_row
-        Whether the outputs run along rows, and not along groups.
-    """
-
-    combine: Callable[[Arrays, Arrays, Attributes], Mapping[str, object]]
-    outputs: ExpectedOutputs | None
-    per_row: bool = False
 
 
 def attributes_of(reducer: Reducer) -> dict[str, str]:
@@ -61,7 +41,9 @@ def find_rule(attributes: Mapping[Hashable, object]) -> Rule | None:
     """The rule of a dataset with these attributes, if it has one that this process knows."""
     name = str(attributes.get("combines_as", attributes.get("reducer", "")))
     if name.startswith("kernels."):
-        return _rule_of_analysis(name)
+        from .analyses.rules import RULES  # Most programs never need them.
+
+        return RULES.get(name)
     kind = _built_in(name) or _used.get(name) or _loaded_class(name)
     owner = None if kind is None else _owner_of_rule(kind)
     if owner is None:
@@ -84,15 +66,6 @@ def _built_in(name: str) -> type[Reducer] | None:
     return None
 
 
-def _rule_of_analysis(name: str) -> Rule | None:
-    # The analyses are a layer above, and a program that only loads results never imports them.
-    declared = importlib.import_module("trainmap.kernels.analyses.rules").RULES.get(name)
-    if declared is None:
-        return None
-    outputs = ExpectedOutputs(declared.names, declared.optional, united=declared.united)
-    return Rule(declared.combine, outputs, declared.per_row)
-
-
 def _owner_of_rule(kind: type[Reducer]) -> type[Reducer] | None:
     """The built-in base whose rule holds for a class, the class if it has its own, or None."""
     for base in kind.__mro__:
@@ -109,7 +82,7 @@ def _loaded_class(name: str) -> type[Reducer] | None:
     """A reducer's class among those that are defined now.
 
     The module may have another name than when the result was saved, since a script that was run
-    can later be imported. Release 0.1.0 saved no module at all.
+    can later be imported.
     """
     classes = list(_subclasses(Reducer))
     exact = [kind for kind in classes if _full_name(kind) == name]

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..functors.runtime.arrays import Array
+from ..results.analyses.scan import curve_of
+from ..results.analyses.scatter import scatter_places, terms_of
 from ..results.result import Result
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ def upgraded(result: Result) -> Result:
             rule = dataset.attrs.get("combines_as", dataset.attrs.get("reducer"))
             if rule in _UPGRADES:
                 dataset = _UPGRADES[rule](dataset)
-            dataset = dataset.assign_attrs(train_ids="[]")
+            dataset = dataset.assign_attrs(train_ids="[]", settings="null")
         datasets[name] = dataset
     return Result(datasets, result.report)
 
@@ -59,9 +61,6 @@ def _profile(old: xarray.Dataset) -> xarray.Dataset:
 
 
 def _scan(old: xarray.Dataset) -> xarray.Dataset:
-    from ..kernels.analyses.scan_curve import curve_of
-    from ..kernels.analyses.scan_sums import scatter_places, terms_of
-
     sides = [side for side in ("on", "off", "signal", "dark") if f"{side}_count" in old]
     own = {str(name): variable.values for name, variable in old.data_vars.items()}
     sums: dict[str, Array] = {}

@@ -5,7 +5,7 @@ import pytest
 
 import trainmap as tm
 from trainmap import kernels
-from trainmap.kernels.analyses.hit_limits import limits
+from trainmap.results.analyses.hit_limits import limits
 
 
 def found(lit, places=None):

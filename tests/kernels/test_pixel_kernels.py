@@ -22,6 +22,8 @@ PRIVATE_BUT_ALLOWED = (
     # Reading geometries, and writing a file whole or not at all.
     "geometry",
     "functors.files.commit",
+    # The outputs that tm.combine makes again from saved sums.
+    *(f"results.analyses.{name}" for name in ("hits", "profile", "scan", "scatter", "xpcs")),
     # Decorators and small helpers.
     "functors.columns.recipe",
     "functors.runtime.public",

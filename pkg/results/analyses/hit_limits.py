@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..pixels import Array
+from ...functors.runtime.arrays import Array
 
 _IQR_OF_NORMAL = 1.349
 # From this share of hits on, they would raise the limit by a third or more.
