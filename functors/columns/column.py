@@ -169,10 +169,6 @@ class Column:
 
         return program.once((self, selection), emit)
 
-    def flags_in(self, program: Program, selection: Selection) -> Buffer:
-        """`buffer_in` for a reader that only asks which values are 0. It may get them as bools."""
-        return self.buffer_in(program, selection)
-
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         """Add the ops for `buffer_in`. This default serves whatever has no quicker way."""
         return selection.read_plainly(program, lambda block: block.get(self).array)

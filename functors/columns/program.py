@@ -40,6 +40,8 @@ class Buffer:
         Reads just one module of a block, if the rows are those of several stored modules.
     is_taken_by_module
         Set by a reader that calls `read_module` itself. If it is the only one, no `rows` are made.
+    is_taken_as_flags
+        Set by a reader that only asks which values are 0. If it is the only one, it may get bools.
     """
 
     def __init__(self) -> None:
@@ -49,6 +51,7 @@ class Buffer:
         self.destination: Array | None = None
         self.read_module: Callable[[slice, int], Array] | None = None
         self.is_taken_by_module = False
+        self.is_taken_as_flags = False
         self._memory: Array = _NO_MEMORY
         self._unused = 0  # The references to that memory while nothing views it.
 

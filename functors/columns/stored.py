@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ..runtime.arrays import Array, is_masked, starts
 from ..runtime.buffers import scratch
@@ -101,15 +100,8 @@ class Stored(Column):
         is_mask = self.field.dtype.kind in "iu" and self.field.dtype.itemsize in (2, 4)
         return is_mask and not self.traits.slight and self.store.casts and self.store.compressed
 
-    def flags_in(self, program: Program, selection: Selection) -> Buffer:
-        if not self.decodes_to_flags:
-            return self.buffer_in(program, selection)
-        return self._emit(program, selection, bool)
-
-    def _emit(
-        self, program: Program, selection: Selection, dtype: DTypeLike | None = None
-    ) -> Buffer:
-        return emit_read(program, self.field, [(self, self._rows(selection)[0])], dtype)
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
+        return emit_read(program, self.field, [(self, self._rows(selection)[0])])
 
     def narrow(self, region: Region) -> Stored:
         region = compose(self.region, region)
@@ -141,15 +133,14 @@ class Stored(Column):
         return self.first[selection.index[entry]] + row, counts
 
 
-def emit_read(
-    program: Program, field: Field, parts: Sequence[tuple[Stored, Array]], dtype: DTypeLike | None
-) -> Buffer:
-    """Add the op that reads each block into memory of its own, as `dtype` if that is given.
+def emit_read(program: Program, field: Field, parts: Sequence[tuple[Stored, Array]]) -> Buffer:
+    """Add the op that reads each block into memory of its own.
 
     Each of the `parts`, such as a detector's modules, has its rows in its store. They are all
     looked up now, and come to lie side by side in the rows of `field`.
     """
-    buffer, shape, dtype = program.buffer(private=True), field.shape, dtype or field.dtype
+    buffer, shape = program.buffer(private=True), field.shape
+    gives_flags = all(part.decodes_to_flags for part, _ in parts)
     fills = [part.store.filler(rows, part._box) for part, rows in parts if field.size]
     boxes = (-1, len(parts), *map(len, parts[0][0]._box)) if field.size else ()
 
@@ -159,14 +150,15 @@ def emit_read(
         if buffer.is_taken_by_module and buffer.is_private:
             return
         start = time.perf_counter()
-        buffer.rows = buffer.memory(block, shape, dtype)
+        as_flags = gives_flags and buffer.is_taken_as_flags and buffer.is_private
+        buffer.rows = buffer.memory(block, shape, bool if as_flags else field.dtype)
         for place, fill in enumerate(fills):
             fill(block, buffer.rows.reshape(boxes)[:, place])
         clock.reading += time.perf_counter() - start
 
     def read_module(block: slice, place: int) -> Array:
         start = time.perf_counter()
-        rows = one_part.memory(block, boxes[2:], dtype)
+        rows = one_part.memory(block, boxes[2:], field.dtype)
         fills[place](block, rows)
         clock.reading += time.perf_counter() - start
         return rows

@@ -117,11 +117,10 @@ class ValidValues(RowByRow):
 
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         values, fixed = self.inputs[0].buffer_in(program, selection), self._fixed()
-        mask, has_all_bits = None, (self.field.mask_bits or ALL_BITS) == ALL_BITS
-        if self.mask is not None and has_all_bits and self.mask.has_rows(selection):
-            mask = self.mask.flags_in(program, selection)
-        elif self.mask is not None:
+        mask = None
+        if self.mask is not None:
             mask = buffer_beside(program, selection, self.mask, self.ids, self.names)
+            mask.is_taken_as_flags = (self.field.mask_bits or ALL_BITS) == ALL_BITS
         result = program.buffer(private=True)
         has_one_reason = fixed is None and self.field.valid_range is None and self.field.size > 0
         unsigned, filler = _bits_of_filler(self.field.dtype)

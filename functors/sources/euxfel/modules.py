@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from ...columns.column import Column, Selection, Values
 from ...columns.field import Field, Region, narrowed
@@ -74,14 +73,7 @@ class Modules(Column):
             return Values(np.ma.MaskedArray(out, mask.reshape(out.shape)), counts)
         return Values(out, counts)
 
-    def flags_in(self, program: Program, selection: Selection) -> Buffer:
-        if not all(part.decodes_to_flags for part in self.inputs):
-            return self.buffer_in(program, selection)
-        return self._emit(program, selection, bool)
-
-    def _emit(
-        self, program: Program, selection: Selection, dtype: DTypeLike | None = None
-    ) -> Buffer:
+    def _emit(self, program: Program, selection: Selection) -> Buffer:
         entry, row, _ = self.locate(selection)
         index = selection.index[entry]
         if not self.inputs or not (
@@ -89,7 +81,7 @@ class Modules(Column):
         ):
             return super()._emit(program, selection)
         parts = [(part, part.first[index] + row) for part in self.inputs]
-        return emit_read(program, self.field, parts, dtype)
+        return emit_read(program, self.field, parts)
 
     def narrow(self, region: Region) -> Modules:
         parts, within = self.inputs, region
