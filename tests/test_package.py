@@ -1,3 +1,5 @@
+import collections
+import re
 import shutil
 import subprocess
 import sys
@@ -34,3 +36,10 @@ def test_heavy_libraries_are_imported_on_first_use():
         print(*{"h5py", "numba", "xarray", "pandas", "extra_data", "tqdm"} & set(sys.modules))
     """)
     assert out == "\n"
+
+
+def test_no_two_classes_share_a_public_name():
+    texts = [path.read_text() for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    names = collections.Counter(re.findall(r"^class ([A-Z]\w*)", "\n".join(texts), re.MULTILINE))
+    assert names["Functor"] == 1
+    assert [name for name, times in names.items() if times > 1] == []

@@ -23,7 +23,7 @@ _BACKENDS = ("processes", "threads", "serial", "mpi", "dask")
 
 
 @dataclasses.dataclass(frozen=True)
-class Paths(Command):
+class InputPaths(Command):
     heading = "input"
 
     paths: list[str] = flag(
@@ -47,7 +47,7 @@ class Paths(Command):
 
 
 @dataclasses.dataclass(frozen=True)
-class Choosing(Paths):
+class Choosing(InputPaths):
     heading = "what to read"
     # Whether a JUNGFRAU module that --source names must come frame by frame.
     unfolds_cells: ClassVar[bool] = False
@@ -198,7 +198,7 @@ class Running(Command):
 
 
 @dataclasses.dataclass(frozen=True)
-class Saving(Paths):
+class Saving(InputPaths):
     heading = "output"
     always_saves: ClassVar[bool] = True
     saves_result: ClassVar[bool] = True

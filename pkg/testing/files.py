@@ -94,7 +94,7 @@ class SequenceFile:
         )
 
 
-class Images:
+class ImageDataset:
     """A dataset that is written row by row, with one row in each chunk."""
 
     def __init__(

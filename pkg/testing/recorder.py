@@ -10,7 +10,7 @@ import numpy as np
 
 from ..functors.runtime.arrays import Array
 from .camera import CODES, HOT_PHOTONS, Module
-from .files import Images, SequenceFile
+from .files import ImageDataset, SequenceFile
 from .truth import FLICKER_BITS, Truth
 
 KINDS = ("raw", "corrected", "photons", "dark")
@@ -263,7 +263,7 @@ class Recorder:
 
     def _images(
         self, file: SequenceFile, path: str, main: str, shape: tuple[int, ...], *, with_gain: bool
-    ) -> dict[str, Images]:
+    ) -> dict[str, ImageDataset]:
         """Create the datasets of the frames, and give those that are to be filled."""
         wanted = [(main, self.dtype, self.compress)]
         if not self.raw:
@@ -275,12 +275,12 @@ class Recorder:
                 file.holes(f"{path}/{name}", shape, dtype)
             return {}
         return {
-            name: Images(file, f"{path}/{name}", shape, dtype, deflate)
+            name: ImageDataset(file, f"{path}/{name}", shape, dtype, deflate)
             for name, dtype, deflate in wanted
         }
 
 
-def _append(images: dict[str, Images], rows: dict[str, Array]) -> None:
+def _append(images: dict[str, ImageDataset], rows: dict[str, Array]) -> None:
     for name, dataset in images.items():
         dataset.append(rows[name])
 

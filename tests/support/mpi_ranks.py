@@ -43,13 +43,13 @@ def the_programs_own_messages_stay_apart(site):
 
 
 def arrays_travel_in_pieces(site):
-    from trainmap.backends.mpi.link import Link
+    from trainmap.backends.mpi.link import RankLink
 
-    whole, Link.piece_bytes = Link.piece_bytes, 10_007
+    whole, RankLink.piece_bytes = RankLink.piece_bytes, 10_007
     ramp = np.arange(50_000.0)
     if (found := site.collect(lambda index, train_id, data: ramp + index)) is not None:
         assert (found == ramp + np.arange(40)[:, None]).all()
-    Link.piece_bytes = whole
+    RankLink.piece_bytes = whole
 
 
 def waiting_ranks_sleep(site):

@@ -16,13 +16,13 @@ from ...workers.messages import Event
 from ...workers.parcel import Parcel
 from ..cluster.runner import Runner
 from ..cluster.shipping import Shipment
-from .link import Kind, Link, Message, abort_if_broken, wait_for
+from .link import Kind, Message, RankLink, abort_if_broken, wait_for
 
 # How often a rank that is in a share looks for the order to stop.
 _LOOK_EVERY_SECONDS = 0.02
 
 
-def follow(link: Link) -> Message:
+def follow(link: RankLink) -> Message:
     """Work on job after job until rank 0 says `RETURN` or `GONE`, and give that message."""
     inbox = _Inbox(link)
     with abort_if_broken():
@@ -32,14 +32,14 @@ def follow(link: Link) -> Message:
         return message
 
 
-def _receive_job(link: Link, sizes: list[int]) -> Shipment:
+def _receive_job(link: RankLink, sizes: list[int]) -> Shipment:
     parcel = Parcel([np.empty(size, np.uint8) for size in sizes])
     link.broadcast(parcel)
     shipment: Shipment = parcel.open()
     return shipment
 
 
-def _work(shipment: Shipment, link: Link, inbox: _Inbox) -> None:
+def _work(shipment: Shipment, link: RankLink, inbox: _Inbox) -> None:
     """Run a job's tasks until `STOP`."""
     runner = Runner(shipment)
 
@@ -58,7 +58,7 @@ def _work(shipment: Shipment, link: Link, inbox: _Inbox) -> None:
 class _Inbox:
     """Rank 0's messages in their order. It is also a `StopFlag`, which sees `STOP` behind tasks."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: RankLink) -> None:
         self._link = link
         self._messages: collections.deque[Message] = collections.deque()
         self._looked_at = 0.0

@@ -47,7 +47,7 @@ from ..cluster.runner import ClusterBackend, Runner, ShareTime
 from ..cluster.shipping import Shipment
 from .abort import ECHO, abort, abort_on_error
 from .follower import follow
-from .link import Kind, Link, Message, wait_for
+from .link import Kind, Message, RankLink, wait_for
 
 # Shorter shares wait at the rank, so that it has work while rank 0 merges.
 _SEND_AHEAD_BELOW_SECONDS = 0.5
@@ -75,7 +75,7 @@ class _World:
     def __init__(self) -> None:
         _start_mpi()
         abort_on_error()
-        self.link = Link()
+        self.link = RankLink()
         self.peers = range(1, self.link.size) if self.link.rank == 0 else range(1)
         self.process = os.getpid()
         self.call: MPI | None = None

@@ -84,7 +84,7 @@ def abort_if_broken() -> Iterator[None]:
         raise
 
 
-class Link:
+class RankLink:
     """A communicator of our own, so that no message mixes with the program's.
 
     Attributes

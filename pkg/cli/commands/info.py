@@ -6,7 +6,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from ..flags import switch
-from ..shared_flags import Choosing, Paths
+from ..shared_flags import Choosing, InputPaths
 
 if TYPE_CHECKING:
     from ..display import Answer
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True)
-class Info(Paths):
+class Info(InputPaths):
     """List sources, trains, gaps and storage, and where the fast reader applies."""
 
     heading = "output"
