@@ -211,7 +211,7 @@ def choose(
         if odds[number] and isinstance(part, Functor) and not part._with_data().any():
             raise ValueError(f"Source {number} has no data to choose. Give it the weight 0.")
     if size is None or not functors or any(part._drops for part in functors):
-        run = functools.partial(_chosen, odds=odds, seed=seed)
+        run = functools.partial(_drawn_from, name="choose", seed=seed, odds=odds)
         stream = _combined(run, [_stream(part).repeat() for part in parts], "choose", True)
         stream._why = "tm.choose() gives a functor only with size=, from sources that drop nothing."
         return stream if size is None else stream.cycle(size)
@@ -251,7 +251,8 @@ def mix(sources: Iterable[Any], *, seed: int = 0) -> Any:
     if not functors:
         for part in parts:
             _stream(part)._must_end("mixed so that each item comes once")
-        return _combined(functools.partial(_mixed, seed=seed), parts, "mix", False)
+        run = functools.partial(_drawn_from, name="mix", seed=seed, odds=None)
+        return _combined(run, parts, "mix", False)
     lists = [np.arange(len(part)) for part in functors]
     drawn = np.arange(len(lists)).repeat([len(own) for own in lists])
     return _interleaved(functors, lists, order.generator("mix", seed).permutation(drawn), "mix")
@@ -335,20 +336,17 @@ def _side_by_side(
         yield number, found[0][1], data
 
 
-def _chosen(opened: list[Items], run: Epoch, odds: Array, seed: int) -> Items:
-    generator = order.generator("choose", seed, run.seed)
-    while True:
-        for number in generator.choice(len(opened), _DRAWS, p=odds).tolist():
-            yield next(opened[number])
-
-
-def _mixed(opened: list[Items], run: Epoch, seed: int) -> Items:
-    generator = order.generator("mix", seed, run.seed)
-    left = list(opened)
+def _drawn_from(opened: list[Items], run: Epoch, name: str, seed: int, odds: Array | None) -> Items:
+    """Items of streams that are drawn at random. Only endless ones can have `odds`."""
+    generator, left = order.generator(name, seed, run.seed), list(opened)
     while left:
-        number = int(generator.integers(len(left)))
-        item = next(left[number], None)
-        if item is None:
-            del left[number]
+        if odds is None:
+            draws = [int(generator.integers(len(left)))]
         else:
-            yield item
+            draws = generator.choice(len(left), _DRAWS, p=odds).tolist()
+        for number in draws:
+            item = next(left[number], None)
+            if item is None:
+                del left[number]
+            else:
+                yield item

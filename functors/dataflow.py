@@ -232,8 +232,9 @@ class Dataflow(Source):
         >>> tm.trains([5, 6]).repeat_each(2).train_ids
         array([0, 0, 1, 1])
         """
-        order.entries(len(self) * count(times, "times"))
-        return self._take(np.arange(len(self)).repeat(times), f".repeat_each({times})")
+        each = count(times, "times")
+        positions = order.cycled(np.arange(len(self)), len(self) * each, each)
+        return self._take(positions, f".repeat_each({times})")
 
     @suggests_options()
     def cycle(self, size: int, *, resume: bool = False) -> Any:

@@ -25,7 +25,7 @@ from .steps import apply, choose_trains, fields, frames, roi
 from .steps.apply_frames import apply_frames
 from .steps.arguments import field_names, function, new_names, summary
 from .steps.as_xarray import as_xarray
-from .steps.filter import keep_if
+from .steps.filter import keep_if, passing
 from .steps.step import Step
 from .streams.peek import Speed
 
@@ -402,7 +402,7 @@ class Functor(Dataflow):
         >>> source.where("split", "train").train_ids, source.where("x", lambda x: x > 2).train_ids
         (array([0, 2]), array([2]))
         """
-        positions = choose_trains.matching(self._bind(), field, test)
+        positions = passing(self._bind(), field, test)
         return self._take(positions, f".where({field!r}, {summary(test)})")
 
     @suggests_options()

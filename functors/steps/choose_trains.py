@@ -1,4 +1,4 @@
-"""Choosing trains by position, mask, ID, value or chance."""
+"""Choosing trains by position, mask, ID or chance."""
 
 from __future__ import annotations
 
@@ -6,17 +6,12 @@ import hashlib
 import numbers
 import operator
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from ..columns import labels
-from ..columns.bundle import Bundle
-from ..columns.column import Selection
-from ..columns.field import Name
 from ..columns.ids import are_positions, as_ids, comparable, look_up
-from ..columns.masks import valid_column
 from ..errors import DataError
 from ..runtime.arrays import Array
 from .arguments import summary
@@ -98,39 +93,6 @@ def with_ids(wanted: Any, ids: Array) -> Array:
             "source[np.isin(source.train_ids, ids)]."
         )
     return found
-
-
-def matching(bundle: Bundle, field: Name, test: object) -> Array:
-    """The positions of the trains whose one value of a field passes a test."""
-    if callable(field):
-        raise TypeError("where() takes the name of a field first, as where('delay', test).")
-    column = valid_column(bundle, bundle.resolve(field))
-    if column.field.framed:
-        raise ValueError(f"Field {field!r} has several rows a train. Use filter() or frames().")
-    values, counts = Selection(np.arange(len(bundle.ids))).get(column)
-    passed = np.ma.filled(test(values), False) if callable(test) else _among(values, test, field)
-    if passed.dtype != bool or passed.shape != (len(values),):
-        raise ValueError(
-            f"The test must give one bool for each of the {len(values)} values, not "
-            f"{passed.dtype} of shape {passed.shape}."
-        )
-    chosen: Array = counts.nonzero()[0][passed]
-    return chosen
-
-
-def _among(values: Array, test: object, field: Name) -> Array:
-    """Whether each value equals the test, or is in it if that is a list."""
-    if values.ndim > 1:
-        raise ValueError(f"Field {field!r} holds arrays, so the test must be a function.")
-    is_list = isinstance(test, Iterable) and not isinstance(test, str)
-    wanted = set(test) if is_list else {test}  # type: ignore[call-overload]
-    stored = values.tolist()
-    # Text never equals a number, so such a test would keep nothing without a word.
-    stored_is_text = {isinstance(value, str) for value in stored if value is not None}
-    wanted_is_text = {isinstance(value, str) for value in wanted if value is not None}
-    if stored_is_text and wanted_is_text and stored_is_text.isdisjoint(wanted_is_text):
-        raise TypeError(f"Field {field!r} holds values like {stored[0]!r}, never {test!r}.")
-    return np.array([value in wanted for value in stored], bool)
 
 
 def sample(ids: Array, present: Array, rate: float, seed: int) -> Array:

@@ -51,11 +51,11 @@ def shuffled(size: int, seed: int, turn: int = 0) -> Array:
     return generator("shuffle", seed, turn).permutation(size)
 
 
-def cycled(positions: Array, size: int) -> Array:
-    """The first `size` of the positions, going round as often as needed."""
+def cycled(positions: Array, size: int, each: int = 1) -> Array:
+    """`size` entries, with every position `each` times in a row, going round as often as needed."""
     if size and not len(positions):
         raise ValueError("A source without data cannot be cycled.")
-    result: Array = positions[np.arange(entries(size)) % max(len(positions), 1)]
+    result: Array = positions[np.arange(entries(size)) // each % max(len(positions), 1)]
     return result
 
 

@@ -52,7 +52,7 @@ class OlderFile(CheckpointFile):
         return list(changes(header["identity"], self._job, self._findings))
 
     def check_numbers(self, columns: Iterable[Column]) -> None:
-        if self._is_older and (why := _flaw(columns)):
+        if self._is_older and (why := flaw(columns)):
             raise self.mismatch(why)
 
 
@@ -102,7 +102,7 @@ def _without_even_windows(coded: list[Any]) -> list[Any]:
     return ["dict", *(part for pair in pairs if pair[0] != "even_windows" for part in pair)]
 
 
-def _flaw(columns: Iterable[Column]) -> str | None:
+def flaw(columns: Iterable[Column]) -> str | None:
     """Why an earlier release's numbers were wrong, where only the bound columns can tell."""
     columns = list(columns)
     if any(isinstance(column, ValidValues) for column in columns):

@@ -67,7 +67,13 @@ declare(fields.apply_field, "apply_field", "field function stream")
 declare(fields._mapped, "_mapped")
 declare(filter.keep_if, "keep_if", "field predicate stream")
 declare(filter._verdict, "_verdict")
-declare(filter._Untested, "Untested", "call present")
+declare(
+    filter._Failed,
+    "Untested",
+    "call present",
+    found={"call": lambda failed: failed.inputs[0]},
+    derived="passes",
+)
 declare(
     frame_call.FrameCall,
     "Call",

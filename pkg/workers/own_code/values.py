@@ -74,9 +74,9 @@ class Value:
         return dataclasses.replace(value, origins=frozenset({value.token}))
 
     @classmethod
-    def made_of(cls, values: Iterable[Value], role: Role = Role.OTHER) -> Value:
+    def made_of(cls, values: Iterable[Value]) -> Value:
         """A new value that is computed from these."""
-        return cls(origins=frozenset[str]().union(*(each.origins for each in values)), role=role)
+        return cls(origins=frozenset[str]().union(*(each.origins for each in values)))
 
     @property
     def is_outside(self) -> bool:

@@ -197,9 +197,10 @@ def test_another_memory_keeps_the_regions(path):
     frames = np.random.default_rng(1).random((160, 16, 64))
     job = {"cell": tm.Median(by="cell")}
     small = large.plan(job, source(frames), workers=1, memory="1 GB").peak_memory
-    shares = [len(large.plan(job, source(frames), memory=size).shares) for size in (small, "1 GB")]
+    plans = [large.plan(job, source(frames), workers=2, memory=size) for size in (small, "1 GB")]
+    shares = [len(plan.shares) for plan in plans]
     assert shares[0] != shares[1]
-    stop_at(0.5, job, source(frames), path, memory=small, **large.options)
+    stop_at(0.5, job, source(frames), path, workers=2, memory=small, **large.options)
     result = large.reduce(job, source(frames), checkpoint=path, memory="1 GB")
     assert result.report.shares == shares[0] and result.report.resumed >= 0.5
     expected = np.median(frames.reshape(40, 4, 16, 64), 0)
