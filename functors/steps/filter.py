@@ -38,6 +38,8 @@ def passing(bundle: Bundle, field: Name, test: object) -> Array:
     """The positions of the trains whose one value of a field passes a test."""
     if callable(field):
         raise TypeError("where() takes the name of a field first, as where('delay', test).")
+    if callable(test):
+        check_parameters(test, "where()", ("values",), "For a kernel, use filter().")
     column = valid_column(bundle, bundle.resolve(field))
     if column.field.framed:
         raise ValueError(f"Field {field!r} has several rows a train. Use filter() or frames().")
@@ -63,13 +65,17 @@ class _Failed(Column):
 
 
 def _verdict(predicate: Callable[..., Any], *train: Any) -> dict[Name, Any] | None:
-    verdict = predicate(*train)
+    return {} if is_kept(predicate(*train)) else None
+
+
+def is_kept(verdict: object) -> bool:
+    """What the answer of a user's predicate means."""
     if isinstance(verdict, np.ndarray) and verdict.size > 1:
         raise ValueError(
             f"filter() needs one answer for a train, and got {verdict.size}. Use .any() or .all(). "
             "To choose frames, use frames() or a reducer's where=."
         )
-    return {} if verdict else None
+    return bool(verdict)
 
 
 def _were_kept(call: KernelCall, selection: Selection) -> Array:

@@ -14,6 +14,7 @@ from ..columns.names import FieldError, Names, check_unused, joined_names, renam
 from ..columns.objects import Rows
 from ..columns.source import Kernel, TrainId
 from ..runtime.buffers import private_copy
+from ..steps.filter import is_kept
 
 Aliases = Mapping[Name, Name]
 
@@ -99,7 +100,7 @@ def keep_if(
     data: object,
 ) -> object:
     tested = data if field is None else value_of(data, resolve(data, field, aliases))
-    if tested is not None and predicate(index, train_id, private_copy(tested)):
+    if tested is not None and is_kept(predicate(index, train_id, private_copy(tested))):
         return data
     return None
 

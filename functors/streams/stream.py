@@ -9,7 +9,15 @@ from typing import Any, NoReturn
 from ..columns.field import Name
 from ..columns.source import MOST_STEPS, Item, Kernel, Source
 from ..runtime.public import suggests_options
-from ..steps.arguments import count, field_names, function, new_names, summary
+from ..steps.arguments import (
+    TRAIN,
+    check_parameters,
+    count,
+    field_names,
+    function,
+    new_names,
+    summary,
+)
 from . import epochs, items, prefetching
 from .epochs import Epoch, Opener
 from .items import Aliases
@@ -111,7 +119,8 @@ class Stream:
 
         A returned dict adds fields, any other value replaces them all, and None drops the item.
         """
-        return self._call(f".apply({summary(kernel)})", items.apply, function(kernel))
+        check_parameters(function(kernel), "apply()", TRAIN, "For one value, use apply_field().")
+        return self._call(f".apply({summary(kernel)})", items.apply, kernel)
 
     @suggests_options()
     def apply_field(self, mapping: Callable[[Any], Any], *, field: Name | None = None) -> Stream:
@@ -124,8 +133,11 @@ class Stream:
         field
             The field to replace. By default it is ``"data"``, or the only field.
         """
+        check_parameters(
+            function(mapping), "apply_field()", ("value",), "For a kernel, use apply()."
+        )
         label = f".apply_field({summary(mapping)})"
-        return self._call(label, items.apply_field, function(mapping), field, self._aliases)
+        return self._call(label, items.apply_field, mapping, field, self._aliases)
 
     @suggests_options()
     def filter(self, predicate: Kernel, *, field: Name | None = None) -> Stream:
@@ -133,8 +145,9 @@ class Stream:
 
         With `field`, the predicate gets that field alone as its data.
         """
+        check_parameters(function(predicate), "filter()", TRAIN)
         label = f".filter({summary(predicate)})"
-        return self._call(label, items.keep_if, function(predicate), field, self._aliases)
+        return self._call(label, items.keep_if, predicate, field, self._aliases)
 
     @suggests_options()
     def batch(

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from .._version import VERSION
+from ..functors.errors import near_matches
 from .commands import azimuthal, bench, credentials, dark, demo, hits, info, reduce, run, scan
 from .errors import UsageError
 from .flags import Command, spelt
@@ -47,6 +48,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: Sequence[str]) -> Command:
+    if words and words[0] not in COMMANDS and not words[0].startswith("-"):
+        raise UsageError(f"There is no command {words[0]!r}. {near_matches(words[0], COMMANDS)}")
     parser = _Parser(
         prog="trainmap",
         description="Parallel map-reduce over X-ray detector data.",

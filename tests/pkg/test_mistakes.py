@@ -82,6 +82,11 @@ MISTAKES = [
     ("list(s.filter(lambda data: data.sum() > 3))", r"\(index, train_id, data\)"),
     ("list(s.filter(lambda index, train_id, data: data > 3))", r"filter.*any\(\)"),
     ("d.where(lambda v: v > 3, 'delay')", "field|name"),
+    ("s.where('data', kernel)", r"\(values\).*filter"),
+    ("s.stream().apply(lambda worker_id, index, train_id, data: 0)", "pasha"),
+    ("s.stream().apply_field(kernel)", r"\(value\).*apply"),
+    ("s.stream().filter(lambda data: True)", r"\(index, train_id, data\)"),
+    ("list(s.stream().filter(lambda index, train_id, data: data > 0))", "one answer"),
 ]  # fmt: skip
 
 

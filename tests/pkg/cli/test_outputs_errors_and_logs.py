@@ -63,6 +63,7 @@ def test_the_examples_in_the_help_and_the_manual_parse(cli):
     [
         ("reduce a.h5", 2, "Choose a reducer"),
         ("reduce a.h5 --maen", 2, "no option --maen. Did you mean --mean"),
+        ("reduec a.h5", 2, "no command 'reduec'. Did you mean 'reduce'"),
         ("reduce a.h5 --hist=0:1:2", 2, "Did you mean --histogram?"),
         ("hits a.h5 -plot", 2, "Did you mean --plot?"),
         ("hits a.h5 --xyz", 2, "--xyz. See 'trainmap hits --help'"),
