@@ -108,7 +108,7 @@ def passes_after(
 ) -> list[Pass] | None:
     """The passes that would follow one ahead, or None if the `plain` ones are as good."""
     small = _small_computed_columns(censuses)
-    if not any(column in small for each in censuses for _, column in each.feed.choosers):
+    if not any(column in small for each in censuses for _, column in each.feed.sides):
         return None
     bytes_ahead = int(train_bytes(small, len(censuses[0].rows)).sum())
     plain_bytes, plain_idles = _weighed(plain, censuses, tuning)

@@ -14,7 +14,7 @@ from .labels import Labeller
 from .plan import Pass
 from .strategies import STRATEGIES, by_train, could_own_groups, keeps_many_rows
 from .tuning import Tuning
-from .work import Work, same
+from .work import FREE, Work, same
 
 # Picking single rows costs more than reading smaller ones in vain.
 _WORTH_PICKING = 4 << 10
@@ -42,8 +42,17 @@ def make_passes(
         alike = [draft for draft in drafts if same(draft.code, code)]
         if not _join(number, alike, everything, labeller):
             drafts.append(_Draft([number], code))
-    general = [number for number in others if not _join(number, drafts, everything, labeller)]
-    groups = [sorted(draft.members) for draft in drafts] + ([general] if general else [])
+    general: list[list[int]] = []
+    for number in others:
+        if _join(number, drafts, everything, labeller):
+            continue
+        for members in general:
+            if not _leaves_workers_idle(number, members, everything, labeller):
+                members.append(number)
+                break
+        else:
+            general.append([number])
+    groups = [sorted(draft.members) for draft in drafts] + general
     works = [_with_wanted_rows(everything.only(group), labeller) for group in groups]
     return [cheapest(work, labeller) for work in works]
 
@@ -71,19 +80,37 @@ def _join(number: int, drafts: list[_Draft], everything: Work, labeller: Labelle
         takes_regions = feed.reducer.pixelwise and same_shape
         if not takes_regions and draft.code is None:
             continue
-        if takes_regions or not _costs_shares(number, draft, everything, labeller):
+        if _leaves_workers_idle(number, draft.members, everything, labeller):
+            continue
+        if not _reads_more_together(number, draft.members, everything, labeller):
             draft.members.append(number)
             return True
     return False
 
 
-def _costs_shares(number: int, draft: _Draft, everything: Work, labeller: Labeller) -> bool:
-    """Whether a reducer would leave so much of a node idle that reading again is quicker."""
-    alone, both = everything.only(draft.members), everything.only([*draft.members, number])
-    if alone.least_shares == 1:
+def _leaves_workers_idle(
+    number: int, members: list[int], everything: Work, labeller: Labeller
+) -> bool:
+    """Whether a reducer and a pass have too few shares together, and more if each goes alone."""
+    both = everything.only([*members, number])
+    if both.least_shares == 1 or (shares := cheapest(both, labeller).shares) >= both.least_shares:
         return False
-    shares = cheapest(both, labeller).shares
-    return shares < alone.least_shares and 2 * shares < cheapest(alone, labeller).shares
+    sides = everything.only(members), everything.only([number])
+    return all(shares < cheapest(side, labeller).shares for side in sides)
+
+
+def _reads_more_together(
+    number: int, members: list[int], everything: Work, labeller: Labeller
+) -> bool:
+    """Whether each region of a pass would read whole frames, for a value that the reducer needs."""
+
+    def read_bytes(numbers: list[int]) -> float:
+        work = everything.only(numbers)
+        return work.read_bytes * cheapest(work, labeller).times_read
+
+    if not any(column.traits.computes for _, column in everything.censuses[number].feed.sides):
+        return False
+    return read_bytes([*members, number]) > FREE * (read_bytes(members) + read_bytes([number]))
 
 
 def _with_wanted_rows(work: Work, labeller: Labeller) -> Work:

@@ -203,6 +203,7 @@ class Ratio(Reducer):
 
     _outputs = ExpectedOutputs(("ratio", "error", *_TOTALS))
     by_train = True
+    pixelwise = True
 
     def __init__(
         self,
@@ -220,10 +221,6 @@ class Ratio(Reducer):
     @property
     def needs(self) -> tuple[Name, ...]:  # type: ignore[override]
         return (self.denominator,)
-
-    @property
-    def pixelwise(self) -> bool:  # type: ignore[override]
-        return self._below.size == 1
 
     def bind(self, field: Field, beside: Mapping[Name, Field]) -> Reducer:
         below = beside[self.denominator]

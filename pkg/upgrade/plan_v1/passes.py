@@ -20,6 +20,7 @@ from .sizes import (
     good_cuts,
     part_read_again,
     tileable,
+    took_regions,
     train_bytes,
 )
 
@@ -85,7 +86,7 @@ def _wants_owner(census: Census) -> bool:
         return False
     grouped = census.code is not None and census.groups > 1
     if census.kept_bytes > LARGE_KEPT:
-        return grouped or (feed.reducer.pixelwise and feed.values.field.size > 1)
+        return grouped or (took_regions(feed) and feed.values.field.size > 1)
     return grouped and census.state_bytes > _large(census) and not _few_owners(census)
 
 
@@ -94,7 +95,7 @@ def _few_owners(census: Census) -> bool:
     lead, owners = census.feed.values, census.groups
     if census.state_bytes > _LARGEST_MERGED or census.short_state_bytes > LARGE_COUPLED_STATE:
         return False
-    if census.feed.reducer.pixelwise and part_read_again([census.feed]) < 0.5:
+    if took_regions(census.feed) and part_read_again([census.feed]) < 0.5:
         if not lead.traits.compressed:
             return False  # Tiles give as many shares as are wanted.
         owners *= len(lead.field.modules or [0])
@@ -119,7 +120,7 @@ def _suits(census: Census, draft: _Draft, censuses: Sequence[Census]) -> bool:
     if not feed.values.reads().keys() & host.values.reads().keys():
         return False
     if draft.whole:
-        return feed.reducer.pixelwise and feed.values.field.shape == host.values.field.shape
+        return took_regions(feed) and feed.values.field.shape == host.values.field.shape
     return _same(census.code, draft.code) or not _wants_owner(census)
 
 

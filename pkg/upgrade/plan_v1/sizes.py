@@ -15,6 +15,7 @@ from ...functors.columns.column import Column, Cropped, Rerouted, sharing_region
 from ...functors.columns.field import Region
 from ...functors.runtime.arrays import Array
 from ...planning.inputs import Feed
+from ...reducers.ratio import Ratio
 
 BLOCK_BYTES = 4 << 20
 BLOCK_ROWS = 1 << 16
@@ -86,10 +87,16 @@ def _uncut(column: Column, copies: dict[Column, Column]) -> Column:
     return copies.get(column, column)
 
 
+def took_regions(feed: Feed) -> bool:
+    """Whether the reducer was pixelwise then, which a ratio of two images was not."""
+    is_of_images = isinstance(feed.reducer, Ratio) and feed.reducer._below.size != 1
+    return feed.reducer.pixelwise and not is_of_images
+
+
 def tileable(feeds: Sequence[Feed]) -> bool:
     """Whether these feeds can all take the same regions of their rows."""
     shapes = {feed.values.field.shape for feed in feeds}
-    return len(shapes) == 1 and all(feed.reducer.pixelwise for feed in feeds)
+    return len(shapes) == 1 and all(map(took_regions, feeds))
 
 
 def part_read_again(feeds: Sequence[Feed]) -> float:

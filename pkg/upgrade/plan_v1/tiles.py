@@ -11,7 +11,7 @@ import numpy as np
 from ...functors.runtime.arrays import Array
 from ...planning.groups import Census
 from .passes import SHARE_BYTES, TILE_BYTES
-from .sizes import BLOCK_BYTES, OldPass, part_read_again, tileable, tiles
+from .sizes import BLOCK_BYTES, OldPass, part_read_again, tileable, tiles, took_regions
 
 # A worker holds its input, a step's output and one more copy.
 _BUFFERS = 3
@@ -89,7 +89,7 @@ def _tile(each_pass: OldPass, censuses: Sequence[Census], room: int) -> list[Old
             return [each_pass]
         # Too large for whole rows, so the largest reducer gets a further pass that can be tiled.
         large = max(feeds, key=lambda n: censuses[n].state_bytes + censuses[n].kept_bytes)
-        if large not in each_pass.owned or not censuses[large].feed.reducer.pixelwise:
+        if large not in each_pass.owned or not took_regions(censuses[large].feed):
             return [each_pass]
         parts = [_only(each_pass, [large]), _only(each_pass, [n for n in feeds if n != large])]
         return [part for each in parts for part in _tile(each, censuses, room)]

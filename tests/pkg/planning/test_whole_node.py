@@ -97,6 +97,8 @@ def jobs(tmp_path_factory):
         "two groups": ([tm.MeanStd(by=tm.Pattern(["on", "off"]))], source),
         "steps": ([tm.MeanStd("det.data", by="delay")], scan),
         "a ratio": ([tm.Ratio("det.lit", "delay")], scan),
+        "a ratio of images by cell": ([tm.Ratio("data", "data", by="cellId")], source),
+        "images over a count, by cell": ([tm.Ratio("data", "lit", by="cellId")], source),
         "a small roi": ([tm.Covariance()], corrected.roi(np.s_[:4, :4])),
     }
 
@@ -112,6 +114,25 @@ def test_a_whole_detector_has_a_share_for_each_worker_of_a_node(jobs):
     [within] = plans["lit and cells"].passes
     assert np.diff(np.maximum(within.group_bounds, 0)).min() > 32  # Most of each block is used.
     assert plans["a ratio"].passes[0].by == "cell"
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        [tm.Median(), tm.Ratio("data", "lit")],
+        [tm.Histogram(range=(0, 1), per_pixel=True), tm.TopK(k=2, key="lit")],
+        [tm.Histogram(bins=1000, range=(0, 1)), tm.Histogram(range=(0, 1), per_pixel=True)],
+    ],
+)
+def test_reducers_that_would_leave_workers_idle_together_get_a_pass_each(jobs, pair):
+    plan = tm.plan(dict(enumerate(pair)), jobs["lit and cells"][1], **NODE)
+    assert [(each.shares >= 128, round(each.times_read)) for each in plan.passes] == [(True, 1)] * 2
+
+
+def test_a_median_does_not_have_each_region_work_out_another_reducers_value(small):
+    job = {"median": tm.Median(), "ratio": tm.Ratio("data", "good")}
+    passes = Tuned(large_kept=1).plan(job, small[0], backend="serial").passes
+    assert max(each.times_read for each in passes) < 1.1
 
 
 def test_a_small_budget_cuts_modules_only_until_the_workers_would_wait_for_the_store(jobs):
