@@ -26,6 +26,7 @@ from ..columns.masks import MASK, has_pixels, mask_beside, valid_column
 from ..steps.apply_frames import call_on, empty_rows
 from ..steps.arguments import check_parameters
 from ..steps.frames import without_dropped
+from ..steps.held import held_in_probe
 from ..steps.regions import Function, is_built_in
 from ..steps.roi import field_names
 from ..steps.step import Step
@@ -117,6 +118,7 @@ def _first_events(call: EventCall, bundle: Bundle, probe: Prober | None) -> Fiel
 
 
 def _of_first_frame(events: Events, train: Selection) -> Fields | None:
+    train.scope.claim(held_in_probe(events.call))
     if events.call.counts is not None:
         train = train.inner(slice(None), train.index, np.zeros(1, np.int64))
     found, _ = events.found(train)

@@ -16,6 +16,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 
+from .machine import format_bytes
 from .open_files import OpenFiles
 from .versions import Versions
 
@@ -30,7 +31,8 @@ class Scope:
     `tallies` holds what steps have counted for the report. `repeated` holds the columns whose
     pixels are counted elsewhere, as when several regions each run a step on the whole frame.
     `sole_reader` is a kernel that needs no copy of its trains, since nothing else reads them.
-    `event_bytes` is what ``memory=`` leaves for the events in hand.
+    `event_bytes` is what ``memory=`` leaves for the events in hand, or for trying a function.
+    `claimed` is the most that was asked of `claim`.
     """
 
     def __init__(self, seed: int = 0, worker: int = 0) -> None:
@@ -41,8 +43,19 @@ class Scope:
         self.repeated: Container[object] = ()
         self.sole_reader: object = None
         self.event_bytes = float("inf")
+        self.claimed = 0
         self._set_aside: list[collections.Counter[str]] = []
         self._drawn: tuple[object, np.random.Generator] | None = None
+
+    def claim(self, size: int) -> None:
+        """Refuse to try a user's function, before there is a plan, if that takes too much."""
+        if size > self.event_bytes:
+            raise MemoryError(
+                f"Trying your function on one train needs {format_bytes(size)}, and memory= allows "
+                f"{format_bytes(self.event_bytes)}. Give it less with select(), frames() or roi(), "
+                "or raise the limit."
+            )
+        self.claimed = max(self.claimed, size)
 
     def pause_tallies(self, block: object = None) -> None:
         """Throw away what is counted until `resume_tallies`. Both can serve as a program's ops."""

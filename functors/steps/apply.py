@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..columns.bundle import Bundle, Prober
-from ..columns.column import Column, Gap, Selection, Values
+from ..columns.bundle import Bundle, Prober, train_bytes
+from ..columns.column import Column, Gap, Selection, Values, walk
 from ..columns.events import FRAMES, frames_of, is_event
 from ..columns.field import Field, Name
 from ..columns.frames import PULSE_ID, identities_for, identity_of, with_own_pulse_ids
@@ -30,9 +30,25 @@ from .traced_rows import Returned, has_other_number, traced_identity
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
 
+# A worker holds a train, the kernel's copy of it, and one more for the kernel's own use.
+_COPIES_OF_A_TRAIN = 3
+# What the kernel returns is kept, joined into rows, given a mask, and has that applied.
+_COPIES_OF_A_RESULT = 4
+
+
+class _Learnt(NamedTuple):
+    """A train's outputs, those of them that tell no shape or type, and the bytes of them all."""
+
+    outputs: _Outputs
+    vague: set[Name | None]
+    size: int
+
 
 class KernelCall(Column):
-    """Runs a kernel on each train. As a column, it flags the trains that are dropped."""
+    """Runs a kernel on each train. As a column, it flags the trains that are dropped.
+
+    `first_bytes` is the size of what the kernel returned when it was tried.
+    """
 
     def __init__(
         self,
@@ -40,6 +56,7 @@ class KernelCall(Column):
         kernel: Kernel,
         stream: int,
         outputs: _Outputs | None = None,
+        first_bytes: int = 0,
     ) -> None:
         super().__init__(
             Field((), np.dtype(bool)), None, bundle.used(), Traits(computes=True, opaque=True)
@@ -48,6 +65,24 @@ class KernelCall(Column):
         self.kernel = kernel
         self.stream = stream
         self.outputs = outputs
+        self.first_bytes = first_bytes
+
+    @property
+    def given_bytes(self) -> int:
+        """The largest train that the kernel gets, as read or as steps have made it."""
+        read = train_bytes(self.inputs, len(self.bundle.ids)).max(initial=0)
+        return max(int(read), sum(most_rows(each) * each.field.nbytes for each in self.inputs))
+
+    @property
+    def result_bytes(self) -> int:
+        """The memory for one train's results. Other trains may give more rows than the first.
+
+        So it counts on a row for each frame, as long as that is no more than the kernel gets.
+        """
+        rows = max([1, *map(most_rows, self.inputs)])
+        fields = (self.outputs or {}).values()
+        size = sum(field.nbytes * (rows if field.framed else 1) for field in fields)
+        return _COPIES_OF_A_RESULT * max(min(size, self.given_bytes), self.first_bytes)
 
     def read(self, selection: Selection) -> Values:
         dropped = np.array([item is Gap.DROPPED for item in self.results(selection)], bool)
@@ -88,17 +123,19 @@ class KernelCall(Column):
         rows = {key: self.rows(key, train)[0] for key in keys}
         return {key for key in keys if has_other_number(self.bundle, rows[key], train)} or None
 
-    def learn(
-        self, wanted: set[Name | None], selection: Selection
-    ) -> tuple[_Outputs, set[Name | None]] | None:
-        """A train's outputs and which are vague, unless it tells nothing of the `wanted` ones."""
+    def learn(self, wanted: set[Name | None], selection: Selection) -> _Learnt | None:
+        """What a train tells of the outputs, unless it tells nothing of the `wanted` ones."""
+        selection.scope.claim(held_by_kernels([self]))
         [result] = self.results(selection)
         if isinstance(result, Gap):
             return None
         vague = {name for name in {*result, *wanted} if _vague(result.get(name))}
         if wanted and wanted <= vague:
             return None
-        return {name: describe(value) for name, value in result.items()}, vague
+        outputs = {name: describe(value) for name, value in result.items()}
+        values = (each.array if isinstance(each, Rows) else each for each in result.values())
+        size = sum(as_array(each).nbytes for each in values)
+        return _Learnt(outputs, vague, size)
 
     def _run(self, selection: Selection) -> list[Any]:
         return self.run_on(self.bundle.items(selection), selection)
@@ -136,6 +173,20 @@ class KernelCall(Column):
                         "with the same keys, for every train."
                     )
         return fields
+
+
+def most_rows(column: Column) -> int:
+    """The rows of a column's largest train. If a kernel makes them, those that the kernel gets."""
+    if not column.field.framed:
+        return 1
+    known = (each.most_rows() for each in walk([column]) if each.field.framed)
+    return next((int(rows.max(initial=0)) for rows in known if rows is not None), 1)
+
+
+def held_by_kernels(columns: Iterable[Column]) -> int:
+    """The bytes that a worker holds to take a train through the kernels behind these columns."""
+    calls = [column for column in walk(columns) if isinstance(column, KernelCall)]
+    return sum(_COPIES_OF_A_TRAIN * call.given_bytes + call.result_bytes for call in calls)
 
 
 def _vague(value: object) -> bool:
@@ -179,11 +230,13 @@ def apply(bundle: Bundle, kernel: Kernel, stream: int, probe: Prober) -> Bundle:
     advice = "For a function of the data alone, use apply_frames() or apply_field()."
     check_parameters(kernel, "apply()", TRAIN, advice)
     first = KernelCall(bundle, kernel, stream)
-    outputs = _learn(first, probe)
-    images = trace_images(bundle, outputs or {}, first.run_on, probe)
+    outputs, size = _learn(first, probe)
+    # A trial has a train with planted pixels beside the real one.
+    held = held_by_kernels([first]) + first.given_bytes + _COPIES_OF_A_RESULT * size
+    images = trace_images(bundle, outputs or {}, first.run_on, probe, held)
     if outputs is not None:
         outputs = {key: described(bundle, key, field, images) for key, field in outputs.items()}
-    call = KernelCall(bundle, kernel, stream, outputs)
+    call = KernelCall(bundle, kernel, stream, outputs, size)
     if outputs is not None and None in outputs:
         identities = call.identities(probe)
         columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}
@@ -228,17 +281,17 @@ def gated(bundle: Bundle, dropped: Column) -> Bundle:
     )
 
 
-def _learn(call: KernelCall, probe: Prober) -> _Outputs | None:
-    """The fields of the first train. For one that it leaves vague, later trains are asked."""
+def _learn(call: KernelCall, probe: Prober) -> tuple[_Outputs | None, int]:
+    """The fields and bytes of the first train. For a vague field, later trains are asked."""
     positions = call.bundle.present().nonzero()[0]
     first = probe(functools.partial(call.learn, set()), call.bundle, positions)
     if first is None:
-        return None
-    outputs, vague = first
+        return None, 0
+    outputs, vague, size = first
     while vague and (later := probe(functools.partial(call.learn, vague), call.bundle, positions)):
-        outputs |= {name: later[0][name] for name in vague - later[1]}
-        vague = vague & later[1]
-    return outputs
+        outputs |= {name: later.outputs[name] for name in vague - later.vague}
+        vague, size = vague & later.vague, max(size, later.size)
+    return outputs, size
 
 
 def with_fields(bundle: Bundle, added: Mapping[Name, Column], like: Name | None = None) -> Bundle:

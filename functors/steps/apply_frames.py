@@ -35,7 +35,9 @@ from .apply import with_fields
 from .arguments import check_parameters
 from .frame_call import FrameCall, Output
 from .gaps import Images, Lacking, Origin, may_be_image, with_own_gaps
+from .held import held_in_probe
 from .outputs import Outputs, Results, checked
+from .pixel_paths import TRIAL_BYTES_FOR_A_PIXEL
 from .regions import Cutting, Function, Stored, is_built_in
 from .roi import field_names
 from .step import Step
@@ -263,6 +265,8 @@ def _outputs_of_a_train(
 ) -> _Found | None:
     if call.counts is not None:  # One row tells as much as a train of them.
         selection = selection.inner(slice(None), selection.index, np.zeros(1, np.int64))
+    held = held_in_probe(call)
+    selection.scope.claim(held)
     results, counts = call.results(selection)
     if not counts.any():
         return None
@@ -275,6 +279,8 @@ def _outputs_of_a_train(
         name: beside(selection, counts, column, call.ids, (call.main, name))
         for name, column in call.named.items()
     }
+    pixels = max(call.field.size, *(outputs[key].size for key in keys))
+    selection.scope.claim(held + TRIAL_BYTES_FOR_A_PIXEL * pixels)
     images = dataclasses.replace(images, keys=keys)
     data = arrays if call.as_dict else arrays[call.main]
     lacking = images.lacking_gaps(call.cutting.function, data, {})

@@ -29,7 +29,7 @@ from ..runtime.arrays import Array, concatenate, starts
 from .gaps import may_be_image, with_own_gaps
 from .mixed_rows import muted
 from .outputs import Outputs, Results
-from .pixel_paths import IN_PLACE, NO_PATHS, UNKNOWN, Paths, Trial
+from .pixel_paths import IN_PLACE, NO_PATHS, TRIAL_BYTES_FOR_A_PIXEL, UNKNOWN, Paths, Trial
 from .rearrange import WhenRead
 
 # Runs the kernel on these items in place of the selected trains', as `KernelCall.run_on` does.
@@ -50,8 +50,11 @@ def _likeliest(given: Bundle, key: Name | None, field: Field) -> Name | None:
     return None
 
 
-def trace_images(given: Bundle, outputs: Outputs, run: RunOn, probe: Prober) -> Images:
-    """Try the kernel on a few trains, as it may move the pixels of each in another way."""
+def trace_images(given: Bundle, outputs: Outputs, run: RunOn, probe: Prober, held: int) -> Images:
+    """Try the kernel on a few trains, as it may move the pixels of each in another way.
+
+    `held` is the memory for the trains that it then gets and returns.
+    """
     fields = {name: valid_column(given, name).field for name in given.visible if not is_label(name)}
     # Unless a trial shows more, only the likeliest field gives its mask to an image of its shape.
     guesses: Images = {}
@@ -62,7 +65,9 @@ def trace_images(given: Bundle, outputs: Outputs, run: RunOn, probe: Prober) -> 
                 guesses[key, name] = IN_PLACE if is_alike else NO_PATHS
     if not guesses:
         return {}
-    trains, trace = given.present().nonzero()[0], functools.partial(_trace, given, outputs, run)
+    pixels = max(max(outputs[key].size, fields[name].size) for key, name in guesses)
+    trace = functools.partial(_trace, given, outputs, run, held + TRIAL_BYTES_FOR_A_PIXEL * pixels)
+    trains = given.present().nonzero()[0]
     images = probe(functools.partial(trace, guesses), given, trains) or guesses
     followed = {pair: paths for pair, paths in images.items() if paths.kind in ("stay", "move")}
     others = sorted({1, len(trains) // 2, len(trains) - 1} - {0, len(trains)})
@@ -84,9 +89,10 @@ def _differing(
 
 
 def _trace(
-    given: Bundle, outputs: Outputs, run: RunOn, guesses: Images, train: Selection
+    given: Bundle, outputs: Outputs, run: RunOn, size: int, guesses: Images, train: Selection
 ) -> Images | None:
     """The images' paths in one train, unless it lacks the frames or the kernel gives no rows."""
+    train.scope.claim(size)
     [item] = given.items(train)
     on_rows = functools.partial(_run_with, given, run, item, train)
     with muted():

@@ -19,6 +19,9 @@ from ..runtime.arrays import Array, blank
 from .mixed_rows import UnfitFunctionError, muted
 from .outputs import Results
 
+# The most that a `Trial` holds beside its rows: images in 64 bits, and the pixels' codes.
+TRIAL_BYTES_FOR_A_PIXEL = 128
+
 _SHARE_PLANTED = 1 / 8
 _GAP = -1e30  # Stands for NaN where images are compared.
 _BRIGHT = 30_000  # Above any threshold that the frame in hand may not reach.

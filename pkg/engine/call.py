@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Iterable
@@ -32,12 +33,14 @@ class Call:
     """A context around all the jobs of one call.
 
     A `backend` that is passed in is open already, and stays so for further calls.
+    `held_ahead` is the most memory that workers have held for probes and filters, before any plan.
     """
 
     def __init__(self, options: Options, backend: Backend | None = None) -> None:
         self.options = options
         self.backend = backend or choose_backend(options)
         self.ledger = Ledger()
+        self.held_ahead = 0
         self._damaged: dict[str, str] = {}
         self._checked_at_end: list[Column] = []
         self._opens_backend = backend is None
@@ -61,14 +64,17 @@ class Call:
             self._exits.__exit__(*exception)
             hide_engine(exception[1])
 
-    def bind(self, source: Source) -> Bundle:
+    def bind(self, source: Source, memory: float = math.inf) -> Bundle:
         """The source's bundle. Users' steps run in a worker, to show their fields."""
         if not self.options.skips:
             source._refuse_damaged()
         self._damaged |= source._damaged
-        probe = WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids)
+        if not self.backend.shares_memory:  # On a cluster, the budget is the caller's alone.
+            memory = math.inf
+        probe = WorkerProbe(self.backend, self.options, self.ledger.replays, source._ids, memory)
         with seeded(self.options.seed):
             bundle = source._bind(probe)
+        self.held_ahead = max(self.held_ahead, probe.held)
         release_buffers()  # No plan counts those of a probe that ran in this process.
         return bundle
 

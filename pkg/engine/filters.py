@@ -14,14 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from ..functors.columns.bundle import Bundle, cut, train_bytes
+from ..functors.columns.bundle import BLOCK_BYTES, Bundle, cut, train_bytes
 from ..functors.columns.column import Column, Selection, walk
 from ..functors.columns.reindex import Take, flags
 from ..functors.columns.source import TRAINS_AT_ONCE, Source
 from ..functors.errors import DataError
 from ..functors.fingerprint.opened import Opened, is_noting, noting_opens, pass_on
 from ..functors.runtime.arrays import Array
-from ..functors.steps.apply import KernelCall
+from ..functors.runtime.buffers import release_buffers
+from ..functors.runtime.machine import format_bytes
+from ..functors.steps.apply import KernelCall, held_by_kernels
 from ..functors.steps.filter import keep_if
 from ..planning.cuts import even_bounds
 from ..planning.groups import Census
@@ -35,6 +37,8 @@ from ..workers.job import Job, Worker
 from ..workers.messages import Dropped, Task
 from .call import Call
 
+_BLOCKS_HELD = 3
+
 
 def feeds_after_filters(
     call: Call,
@@ -42,6 +46,7 @@ def feeds_after_filters(
     source: Source,
     dropped: Column,
     tuning: Tuning,
+    memory: int,
     only_plans: bool,
 ) -> list[Feed] | None:
     """The feeds of the trains that pass, or None if the filters had best run with the reducers.
@@ -62,9 +67,10 @@ def feeds_after_filters(
     )
     if not has_large_state and not _is_quicker_ahead(dropped, feeds, tuning):
         return None
+    workers = _workers_within(call, dropped, len(source), memory - labeller.held)
     if only_plans:
         return feeds
-    _run_filters(call, dropped, bundle, tuning)
+    _run_filters(call, dropped, bundle, tuning, workers)
     positions = np.arange(len(source))
     positions[sorted({*call.ledger.dropped, *call.ledger.skipped})] = -1
     passed, taken = Take(positions), dict[Column, Column]()
@@ -108,7 +114,27 @@ def _unfiltered(source: Source) -> Bundle | None:
     return source._build(before)
 
 
-def _run_filters(call: Call, dropped: Column, bundle: Bundle, tuning: Tuning) -> None:
+def _workers_within(call: Call, dropped: Column, trains: int, memory: int) -> int | None:
+    """How many workers have room for a train each. None on a cluster, which has no budget."""
+    if not call.backend.shares_memory:
+        return None
+    size = held_by_kernels([dropped])
+    if _sole_reader(dropped) is not None:  # The train, and one more for the filter's own use.
+        size = 2 * int(train_bytes([dropped], trains).max(initial=0))
+    if size > memory:
+        raise MemoryError(
+            f"This reduction needs {format_bytes(size)} to filter one train, and memory= allows "
+            f"{format_bytes(memory)}. Give filter() a field= to test, or raise the limit."
+        )
+    size = max(size, _BLOCKS_HELD * BLOCK_BYTES)  # Small trains are read several at a time.
+    workers = max(min(memory // size, call.backend.workers), 1)
+    call.held_ahead = max(call.held_ahead, min(workers * size, memory))
+    return workers
+
+
+def _run_filters(
+    call: Call, dropped: Column, bundle: Bundle, tuning: Tuning, workers: int | None
+) -> None:
     """Afterwards the call's ledger lists the dropped trains."""
     positions = bundle.present().nonzero()[0]
     costs = train_bytes([dropped], len(bundle.ids))
@@ -125,10 +151,11 @@ def _run_filters(call: Call, dropped: Column, bundle: Bundle, tuning: Tuning) ->
     )
     call.prepare([dropped])
     quiet = dataclasses.replace(call.options, progress=False)
-    with Driver(job, call.backend, quiet, call.ledger) as driver:
+    with Driver(job, call.backend, quiet, call.ledger, workers=workers) as driver:
         while not driver.finished:
             if (outcome := driver.next()) is not None:
                 pass_on(outcome.payload or {})
+    release_buffers()  # No plan counts those of filters that ran in this process.
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

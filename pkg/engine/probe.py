@@ -22,14 +22,19 @@ from ..workers.options import Options
 T = TypeVar("T")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class WorkerProbe:
-    """A `Prober` for one call. `outer` are the train IDs that the caller knows."""
+    """A `Prober` for one call. `outer` are the train IDs that the caller knows.
+
+    A trial that needs more than `memory` is refused. `held` is the most that one has needed.
+    """
 
     backend: Backend
     options: Options
     replays: list[str]
     outer: Array
+    memory: float
+    held: int = 0
 
     def __call__(
         self, trial: Callable[[Selection], T | None], bundle: Bundle, positions: Array
@@ -44,12 +49,15 @@ class WorkerProbe:
             trial=trial,
             positions=positions,
             outer=self.outer,
+            memory=self.memory,
             muted=self.backend.shares_memory and not self.backend.forks,
         )
         with Driver(job, self.backend, self.options, ledger, workers=1, quiet=True) as driver:
             while (outcome := driver.next()) is None:
                 pass
-        answer: T | None = outcome.payload
+        answer: T | None
+        answer, held = outcome.payload or (None, 0)
+        self.held = max(self.held, held)
         if answer is None and len(ledger.skipped) == len(positions) > 0:
             position, reason = next(iter(ledger.skipped.items()))
             raise DataError(f"A step failed on every train. Train {bundle.ids[position]}: {reason}")
@@ -58,22 +66,24 @@ class WorkerProbe:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class _ProbeJob(Job):
-    """Tries trains until one gives an answer."""
+    """Tries trains until one gives an answer, which it returns with the memory that it took."""
 
     trial: Callable[[Selection], object]
     positions: Array
     outer: Array
+    memory: float
     muted: bool
 
     def run(self, task: Task, worker: Worker) -> object:
         worker.muted = self.muted  # The train will run again, and log then.
+        worker.event_bytes, worker.claimed = self.memory, 0
         for position in self.positions.tolist():
             if position not in task.skip:
                 selection = Selection(np.array([position]), scope=worker)
                 answer, _ = self.guarded(task, worker, selection, self.trial, self.trial)
                 if answer is not None:
-                    return answer
-        return None
+                    return answer, worker.claimed
+        return None, worker.claimed
 
     def _outer(self, position: int) -> int | None:
         if (self.outer.dtype.kind == "U") != (self.ids.dtype.kind == "U"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -100,7 +101,7 @@ class Reduction:
             stored: list[Feed] | None
             if handed is None:
                 with seeded(call.options.seed):
-                    self.bundle = call.bind(source)
+                    self.bundle = call.bind(source, limit)
                 stored = self._observer.stored_feeds(reducers, self.bundle)
             else:
                 self.bundle, stored = handed.bundle, handed.feeds
@@ -109,7 +110,7 @@ class Reduction:
             self._dropped = self.bundle.dropped if handed is None else None
             if self._dropped is not None and stored is None:
                 known = feeds_after_filters(
-                    call, reducers, source, self._dropped, tuning, only_plans
+                    call, reducers, source, self._dropped, tuning, limit, only_plans
                 )
                 if known is not None:
                     feeds, self._dropped = known, None
@@ -154,8 +155,9 @@ class Reduction:
         if passes[0].comes_after:
             budget = ahead.budget_after(budget)
         if stored is None:
-            passes = budget.with_finer_regions(passes, backend.workers)
+            passes = budget.with_finer_regions(passes, backend.workers, backend.worker_memory)
         plan = budget.plan(passes, backend.workers, backend.worker_memory)
+        plan = dataclasses.replace(plan, peak_memory=max(plan.peak_memory, self.call.held_ahead))
         if not passes[0].comes_after:
             return plan
         feeds = ahead.collecting_feeds(self.censuses)

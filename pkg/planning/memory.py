@@ -13,9 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..functors.cache.memory import cache_memory
+from ..functors.columns.column import walk
 from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
+from ..functors.steps.apply import KernelCall
+from ..functors.steps.held import held_for_trials, made_of_a_row, users_calls
 from .blocks import keeps_order, laid_out
 from .costs import is_wasteful
 from .groups import Census
@@ -93,9 +96,13 @@ class Budget:
                     "raise memory=."
                 )
 
-    def with_finer_regions(self, passes: Sequence[Pass], workers: int) -> list[Pass]:
+    def with_finer_regions(
+        self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None
+    ) -> list[Pass]:
         """The passes, with regions so small that enough shares can run at once."""
         room = self.memory - self.in_caller(passes)
+        if worker_memory is not None:  # Shares of which so many fit the room also fit a worker.
+            workers = max(workers, math.ceil(room / worker_memory))
         return [part for each in passes for part in self._finer(each, room, workers)]
 
     def plan(self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None) -> Plan:
@@ -231,9 +238,12 @@ class Budget:
             finer = laid_out(work, within, min(2 * within.region_sets, most))
             if finer.region_sets == within.region_sets or not keeps_order(work, finer):
                 break
+            # Small regions are slow, so only workers that would be idle justify them.
+            region_bytes = work.frame.nbytes // finer.region_sets
+            if not is_crowded and region_bytes < self.tuning.piece_bytes:
+                break
             more_reading = finer.times_read / within.times_read
-            is_tiny = work.frame.nbytes // finer.region_sets < _SMALLEST_REGION
-            is_dear = is_tiny or more_reading > FREE
+            is_dear = region_bytes < _SMALLEST_REGION or more_reading > FREE
             # Finer regions shrink the states, and perhaps the chunks, but hardly the buffers.
             finer_needs = self._needs(finer)
             shrinks = finer_needs.total < 0.9 * needs.total
@@ -335,11 +345,23 @@ def _buffers(lane: Lane, within: Pass, work: Work) -> int:
     least_rows = 1 if lane.counts is None else np.maximum(lane.counts, 1)
     least = int((lane.costs // least_rows).max(initial=0))
     block = min(max(least, lane.block_bytes), int(lane.costs.sum()))
-    in_hand = math.ceil(total_rows * block / max(int(lane.costs.sum()), 1)) * lane.window_blocks
+    of_all = block / max(int(lane.costs.sum()), 1)
+    block_rows = math.ceil(total_rows * of_all)
+    own_code = _for_users_code(work.only(lane.feeds), block_rows, block / max(least, 1), part)
     share_rows = int(within.rows_in_ranges(rows).max(initial=0))
-    in_hand = min(in_hand, share_rows)
+    in_hand = min(block_rows * lane.window_blocks, share_rows)
     gathered = sum(column.field.nbytes for column in work.only(lane.gathered).columns)
-    return math.ceil(_BUFFERS * block * part) + in_hand * (_INDEX_BYTES + 4 * gathered)
+    return math.ceil(_BUFFERS * block * part + own_code) + in_hand * (_INDEX_BYTES + 4 * gathered)
+
+
+def _for_users_code(work: Work, rows: int, trains: float, part: float) -> float:
+    """What users' functions add to a block of so many `rows` or `trains`, and `part` of a frame."""
+    calls = users_calls(work.columns)
+    # A block has room for the largest output. Built-in steps work in that place, and others do not.
+    further = sum(sorted(map(made_of_a_row, calls))[:-1])
+    kernels = [column for column in walk(work.columns) if isinstance(column, KernelCall)]
+    results = sum(kernel.result_bytes for kernel in kernels)
+    return (rows * further + held_for_trials(calls)) * part + int(trains) * results
 
 
 def _without(within: Pass, feed: int) -> Pass:

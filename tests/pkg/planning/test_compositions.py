@@ -1,6 +1,9 @@
 """Whatever is composed, memory= bounds the peak, and changes neither a bit nor a count."""
 
+import contextlib
 import gc
+import threading
+import time
 import tracemalloc
 
 import h5py
@@ -117,6 +120,80 @@ def test_a_kernel_counts_with_the_train_that_steps_have_made(stored):
     assert 2 * 8 * FRAMES * FRAME_BYTES < peak <= memory + (1 << 20)
 
 
+@pytest.fixture(scope="module")
+def masked(stored):
+    mask = np.zeros((3 * FRAMES, *SHAPE), np.uint32)
+    mask[:, 5, 7] = 1
+    return tm.trains({"data": stored[:3].select("data"), "mask": in_trains(mask)})
+
+
+def in_trains(rows):
+    return tm.trains(rows, rows_per_train=FRAMES)
+
+
+def flipped(rows):
+    return rows[..., ::-1] > 0
+
+
+class Flipped(tm.Step):
+    def __call__(self, data):
+        return flipped(data)
+
+
+def many_functions(source):
+    for _ in range(6):
+        source = source.apply_frames(np.negative, field="data")
+    return source
+
+
+OWN_CODE = {
+    "a kernel's image": lambda s: s.apply(lambda index, train_id, data: data["data"].sum(0)),
+    "a kernel's frames": lambda s: s.apply(lambda i, t, data: tm.Rows(flipped(data["data"]))),
+    "a kernel's many rows": lambda s: tm.trains(range(3)).apply(
+        lambda *train: tm.Rows(np.ones((16, *SHAPE)))
+    ),
+    "a function": lambda s: s.apply_frames(flipped, field="data"),
+    "a step": lambda s: s.apply_frames(Flipped()),
+    "many functions": many_functions,
+    "a filter": lambda s: s.filter(lambda *train: True),
+    "a function after a filter": lambda s: many_functions(s.filter(lambda *train: True)),
+}
+
+
+@pytest.mark.parametrize("name", OWN_CODE)
+def test_the_least_budget_holds_while_a_users_code_is_tried_and_run(masked, name):
+    job, source = {"x": tm.Sum("data")}, OWN_CODE[name](masked)
+    free = TUNED.reduce(job, source, backend="serial")
+    tight, memory = None, 5e6 if "many rows" in name else 5e5  # A first result is unforeseen.
+    while tight is None:
+        tight, peak = traced(job, source, memory)
+        assert peak <= memory + 300_000  # Also where the job is refused.
+        memory *= 1.2
+    assert tight["x"].equals(free["x"])
+
+
+def test_filters_run_on_as_many_workers_as_have_room_for_a_train():
+    def note_worker(index, train_id, data):
+        workers.add(threading.get_ident())
+        time.sleep(0.01)
+        return True
+
+    frames = np.broadcast_to(np.float32(1), (8 * FRAMES, 512, 256))
+    source, workers = in_trains(frames).filter(note_worker), set()
+    source = counting(source, Counts("pixel"))
+    options = {"backend": "threads", "workers": 8, "memory": "26 MB"}
+    assert 25e6 < TUNED.plan({"x": tm.Sum()}, source, **options).peak_memory <= 26e6
+    TUNED.reduce({"x": tm.Sum()}, source, **options)
+    assert len(workers) <= 2
+
+
+def test_regions_are_no_smaller_than_the_workers_need():
+    rows = {"data": np.broadcast_to(np.float32(1), (64, 512, 512)), "cell": np.arange(64) % 16}
+    job = {"x": tm.MeanStd(by="cell")}
+    free, tight = (tm.plan(job, rows, workers=1, memory=each) for each in ("9 GB", "150 MB"))
+    assert len(free.shares) < len(tight.shares) <= 16 * 4  # Each has 256 kB of a frame.
+
+
 STEPS = {
     "filter": lambda s, folder: s.filter(lambda index, train_id, data: index % 5 > 0),
     "concat": lambda s, folder: tm.concat([s[:7], s[7:]]),
@@ -144,20 +221,26 @@ JOBS = {
 }
 
 
+def traced(job, source, memory):
+    """The result, or None after a refusal, and the peak."""
+    result = None
+    gc.disable()  # Memory that waits in a cycle counts too.
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(MemoryError):
+            result = TUNED.reduce(job, source, backend="serial", memory=memory)
+        return result, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
 def under_a_small_budget(job, source):
     """The result, its peak and its budget, which grows until it is not refused."""
     memory = 6 << 20
-    while True:
-        gc.disable()  # Memory that waits in a cycle counts too.
-        tracemalloc.start()
-        try:
-            result = TUNED.reduce(job, source, backend="serial", memory=memory)
-            return result, tracemalloc.get_traced_memory()[1], memory
-        except MemoryError:
-            memory += memory // 2
-        finally:
-            tracemalloc.stop()
-            gc.enable()
+    while (found := traced(job, source, memory))[0] is None:
+        memory += memory // 2
+    return *found, memory
 
 
 @pytest.mark.parametrize("seed", range(15))

@@ -64,7 +64,10 @@ def test_a_median_of_corrected_frames_reads_the_run_once(raw, corrected):
 def test_a_filter_does_not_cost_a_state_for_each_worker(raw):
     job, frames = {"m": tm.MeanStd(by="cellId")}, raw.roi(0)
     filtered = frames.filter(lambda index, train_id, data: 1 / 0)  # A plan does not run it.
-    assert tm.plan(job, filtered, **NODE).peak_memory == tm.plan(job, frames, **NODE).peak_memory
+    plans = [tm.plan(job, each, **NODE) for each in (filtered, frames)]
+    assert plans[0]._room.share_bytes == plans[1]._room.share_bytes
+    train = frames.fields["data"].nbytes * 352
+    assert plans[0].peak_memory == max(plans[1].peak_memory, 128 * 2 * train)
 
 
 def test_neither_workers_nor_memory_change_the_rows_of_a_share(corrected):
