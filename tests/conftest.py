@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 from pathlib import Path
@@ -25,6 +26,40 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A fork takes time in proportion to the memory of the process, which grows fourfold as tests
+# compile loops and load libraries. So these files and folders, which fork the most, run first.
+FORKING = (
+    "tests/pkg/workers/",
+    "tests/pkg/test_pasha_context.py",
+    "tests/pkg/engine/test_lost_writes.py",
+    "tests/pkg/write/",
+    "tests/functors/chunks/",
+    "tests/functors/steps/test_random_chains.py",
+    "tests/functors/cache/test_cache.py",
+    "tests/pkg/checkpoint/",
+    "tests/functors/fingerprint/test_recipes.py",
+    "tests/pkg/engine/",
+    "tests/pkg/backends/",
+    "tests/pkg/cli/test_bench_and_demo.py",
+    "tests/test_docs.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        matches = (at for at, path in enumerate(FORKING) if item.nodeid.startswith(path))
+        return next(matches, len(FORKING))
+
+    items.sort(key=turn)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_memory_returned():
+    """glibc keeps the memory of large arrays that are gone, which makes each fork slower."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def pytest_runtest_setup():

@@ -11,14 +11,23 @@ from numpy.testing import assert_array_equal
 
 import trainmap as tm
 
-torch = pytest.importorskip("torch")
-DataLoader = torch.utils.data.DataLoader
+
+@pytest.fixture(scope="module", autouse=True)
+def torch():
+    """Imported only when these tests run, since its 120 MB would slow all others' forks."""
+    return pytest.importorskip("torch")
+
+
+def data_loader(*arguments, **options):
+    from torch.utils.data import DataLoader
+
+    return DataLoader(*arguments, **options)
 
 
 def epochs(loader, numbers):
     for number in numbers:
         loader.dataset.set_epoch(number)
-        yield torch.cat([batch["data"] for batch in loader]).tolist()
+        yield [row for batch in loader for row in batch["data"].tolist()]
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -27,16 +36,16 @@ def test_workers_reopen_files_and_draw_by_epoch(tmp_path, start):
         file["x"] = np.arange(24 * 50)
     source = tm.hdf5(tmp_path / "a.h5", "x", rows_per_train=50)
     dataset = source.clip(3).apply_field(np.negative).with_ids().torch(seed=4)
-    first, second = epochs(DataLoader(dataset, 5), [0, 1])
+    first, second = epochs(data_loader(dataset, 5), [0, 1])
     assert first != second
     assert [-clip[0] // 50 for clip in first] == list(range(24))
-    loader = DataLoader(
+    loader = data_loader(
         dataset, 3, num_workers=2, multiprocessing_context=start, persistent_workers=True
     )
     assert list(epochs(loader, [0, 1, 0])) == [first, second, first]
 
 
-def test_no_worker_repeats_the_random_numbers_of_another():
+def test_no_worker_repeats_the_random_numbers_of_another(torch):
     def draw(index, train_id, data):
         return np.array([tm.rng().random(), np.random.random(), tm.worker_id()])
 
@@ -44,7 +53,7 @@ def test_no_worker_repeats_the_random_numbers_of_another():
         dataset = tm.trains(range(4)).repeat(2).apply(draw).with_ids().torch()
         seeded = torch.Generator().manual_seed(0)
         options = {"num_workers": 2, "multiprocessing_context": "fork", "generator": seeded}
-        return np.array(list(epochs(DataLoader(dataset, 2, **options), [0, 1])))
+        return np.array(list(epochs(data_loader(dataset, 2, **options), [0, 1])))
 
     drawn = run()
     assert len(np.unique(drawn[..., :2])) == 32
@@ -62,19 +71,19 @@ def test_a_dataset_has_an_item_at_every_position():
     with pytest.raises(tm.DataError, match="no mask.*fill="):
         source.clip(2, pad=True).torch()[0]
     with pytest.raises(TypeError, match="is a stream"):
-        list(DataLoader(source.repeat()))
+        list(data_loader(source.repeat()))
 
 
 def test_flipped_and_byte_swapped_arrays_become_tensors():
     source = tm.trains(np.arange(6, dtype=">i4").reshape(2, 3)).roi(np.s_[::-1])
-    assert next(iter(DataLoader(source.torch(), 2))).tolist() == [[2, 1, 0], [5, 4, 3]]
+    assert next(iter(data_loader(source.torch(), 2))).tolist() == [[2, 1, 0], [5, 4, 3]]
 
 
 def test_collate_joins_windows_and_repeats_labels():
     rows = tm.trains(np.arange(1, 7), train_ids=["a", "b", "c"], rows_per_train=[3, 1, 2])
     labels = tm.trains(np.eye(3)[:, :2], train_ids=["a", "b", "c"])
     source = tm.trains({"x": rows, "y": labels}).with_ids()
-    loader = DataLoader(
+    loader = data_loader(
         source.row_windows(2, 2, pad=True, fill=0).torch(), 3, collate_fn=tm.collate
     )
     [batch] = loader
@@ -82,7 +91,7 @@ def test_collate_joins_windows_and_repeats_labels():
     assert batch["valid"].sum(1).tolist() == [2, 1, 1, 2]
     assert batch["y"].tolist() == [[1, 0], [1, 0], [0, 1], [0, 0]]
     assert (batch["train_id"], batch["counts"].tolist()) == (["a", "a", "b", "c"], [2, 1, 1])
-    [batch] = DataLoader(source.row_windows(2).torch(), 3, collate_fn=tm.collate)
+    [batch] = data_loader(source.row_windows(2).torch(), 3, collate_fn=tm.collate)
     assert (batch["train_id"], batch["counts"].tolist()) == (["a", "a", "c"], [2, 0, 1])
 
 
