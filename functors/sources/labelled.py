@@ -188,24 +188,28 @@ def pandas_bundle(value: Labelled) -> Bundle:
             f"The index has the levels {list(value.index.names)}. It needs trainId, and pulseId "
             "or pulseIndex."
         )
+    units = value.attrs.get("units")
     if value.index.nlevels == 1 and not is_table:
         values = _values(value)
         if is_masked(values):
             there = ~np.ma.getmaskarray(values)
             values = with_gaps(np.asarray(values)[there], there)
-        return array_bundle(values, train_ids=value.index.to_numpy())
+        return array_bundle(values, train_ids=value.index.to_numpy(), units=units)
     if is_table and value.columns.has_duplicates:
         raise TypeError(f"The columns of a DataFrame need distinct names: {list(value.columns)}.")
     variables = {str(name): each for name, each in value.items()} if is_table else {"data": value}
     form: Literal["bare", "dict"] = "dict" if is_table else "bare"
+    columns: dict[Name, Column] = {}
     if value.index.nlevels == 1:
         ids, _ = trains_of_rows(len(value), labels["trainId"], None, "The DataFrame")
-        return Bundle(ids, {name: array_column(_values(each)) for name, each in variables.items()})
+        for name, each in variables.items():
+            rows = _values(each)
+            columns[name] = array_column(rows, field=Field((), rows.dtype, units=units))
+        return Bundle(ids, columns)
     table = FrameTable.of(labels)
-    columns: dict[Name, Column] = {}
     for name, each in variables.items():
         rows = table.sorted(_values(each))
-        field = Field((), rows.dtype, framed=True, units=value.attrs.get("units"))
+        field = Field((), rows.dtype, framed=True, units=units)
         columns[name] = array_column(rows, table.counts, field)
     return frames_bundle(table, columns, form)
 

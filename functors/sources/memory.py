@@ -18,13 +18,18 @@ from ..runtime.buffers import private_copy
 
 
 def array_bundle(
-    array: Array, axis: int = 0, train_ids: object = None, rows_per_train: object = None
+    array: Array,
+    axis: int = 0,
+    train_ids: object = None,
+    rows_per_train: object = None,
+    units: str | None = None,
 ) -> Bundle:
     if array.ndim == 0:
         raise ValueError("A single value has no axis of trains.")
     array = np.moveaxis(array, axis, 0)
     ids, counts = trains_of_rows(len(array), train_ids, rows_per_train, "The array")
-    field = Field(array.shape[1:], array.dtype, counts is not None, has_gaps=is_masked(array))
+    framed = counts is not None
+    field = Field(array.shape[1:], array.dtype, framed, units=units, has_gaps=is_masked(array))
     return Bundle(ids, {"data": array_column(array, counts, field)}, "bare")
 
 

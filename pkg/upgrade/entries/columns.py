@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 
 from ...functors.columns import (
@@ -18,6 +20,19 @@ from ...functors.columns import (
 )
 from ...functors.runtime import jit
 from ..declared import OMITTED, declare
+
+
+def _without_new_units(given: stored.Stored) -> stored.Stored:
+    """A Series or a table with a row for each train had no units. xarray's fields have dims."""
+    own = given.field
+    in_memory = isinstance(given.store, stored.ArrayStore)
+    if not in_memory or own.units is None or own.framed or own.dims is not None:
+        return given
+    earlier = copy.copy(given)
+    earlier.field = dataclasses.replace(own, units=None)
+    earlier.stored_field = dataclasses.replace(given.stored_field, units=None)
+    return earlier
+
 
 declare(bundle.Bundle, "Bundle", added="identities", derived="unpaired")
 declare(bundle.Bundle.take, "Bundle.take", "positions")
@@ -66,7 +81,12 @@ declare(
     derived="_label _present _probes _drops _depth _empties _uneven _held _damaged _learnt",
 )
 declare(source._same, "_same")
-declare(stored.Stored, "Stored", "_box _restore first region store stored_field")
+declare(
+    stored.Stored,
+    "Stored",
+    "_box _restore first region store stored_field",
+    counts_as=_without_new_units,
+)
 declare(stored.ArrayStore, "ArrayStore", "array")
 declare(stored.Masked, "Masked")
 declare(

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 
 import fingerprint_jobs
+import pandas as pd
 import pytest
 from release import cpu
 
@@ -114,6 +115,14 @@ def test_keywords_of_a_recipe_can_be_renamed():
 
 def test_an_attribute_that_a_built_in_class_has_gained_does_not_count():
     assert old_fingerprint(thing({"size": 3, "_new": 1})) == old_fingerprint(thing({"size": 3}))
+
+
+def test_the_units_of_a_series_by_train_do_not_count_for_an_old_file():
+    plain = pd.Series([4.0, 2.0], [11, 13])
+    with_units = plain.copy()
+    with_units.attrs["units"] = "uJ"
+    old = old_fingerprint({"source": tm.trains(plain)})
+    assert old_fingerprint({"source": tm.trains(with_units)}) == old
 
 
 def test_an_old_file_refuses_a_new_argument_and_a_raised_revision(monkeypatch):

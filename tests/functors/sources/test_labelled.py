@@ -114,6 +114,16 @@ def test_components_of_extra_data_s_mock_run_are_sources(tmp_path):
     assert found.to_dict() == xgm.pulse_energy(series=True).to_dict()
 
 
+@pytest.mark.parametrize("as_table", [False, True])
+def test_pandas_values_by_train_keep_their_units(as_table):
+    energy = pd.Series([4.0, 2.0], pd.Index([11, 13], name="trainId"), name="data")
+    given = energy.to_frame() if as_table else energy.copy()
+    given.attrs["units"] = "uJ"
+    result = tm.reduce({"data": tm.Collect(), "mean": tm.MeanStd()}, given, backend="serial")
+    assert result.series("data").equals(energy)
+    assert result.series("data").attrs["units"] == result["mean"]["std"].attrs["units"] == "uJ"
+
+
 @pytest.mark.parametrize("unstacked", [False, True])
 def test_a_detector_s_xarray_gives_its_frames(vetoed, unstacked):
     detector = AGIPD1M(vetoed[1])
