@@ -67,7 +67,7 @@ def commit_path(path: PathLike, *, overwrite: bool = False, durable: bool = True
             with temporary.open("rb") as file:
                 _copy_permissions(path, temporary)
                 if durable:
-                    _sync(file.fileno())
+                    sync(file.fileno())
             if overwrite:
                 os.replace(temporary, path)
             else:
@@ -189,12 +189,12 @@ def _computer() -> str:
 def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _sync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _sync(descriptor: int) -> None:
+def sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:

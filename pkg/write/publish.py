@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     import xarray
 
 # Each call has a folder of its own for its parts, with one of these files in it. A folder with
-# neither is never removed: it holds the rows of an output of release 0.1.0, or of a copy of that.
+# neither is never removed, as some finished output may read its rows from there.
 _UNFINISHED, _RESUMABLE = "unfinished", "resumable"
 _FOLDER = re.compile(r"[0-9a-f]{12}")
 
@@ -106,10 +106,8 @@ class OpenWrite:
             with explained(self._path):
                 contents.add_share(table, self.writers, receipt)
             self._taken.append(receipt)
-            if receipt["size"]:
-                table.file.start_syncing()
-                if not self.writers.resumable:
-                    self.writers.path_of(receipt).unlink()
+            if receipt["size"] and not self.writers.resumable:
+                self.writers.path_of(receipt).unlink()
 
     def publish(self, receipts: Sequence[Arrays], facts: Mapping[str, str | Array]) -> None:
         if not self._published:

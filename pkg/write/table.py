@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,11 +62,6 @@ class NewFile:
 
     def check(self) -> None:
         self._raw.check()
-
-    def start_syncing(self) -> None:
-        """Have the disk begin on what is written so far, so that little is left for the end."""
-        with contextlib.suppress(OSError, AttributeError):  # It is only advice.
-            os.posix_fadvise(self._raw.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -500,6 +501,22 @@ def test_a_disk_that_fills_while_the_parts_are_copied_loses_nothing(path):
     assert_whole(path, -FRAMES)
     assert tm.reduce(job, frames(), **options).report.resumed > 0
     assert_whole(path)
+
+
+def test_a_sync_that_fails_while_the_file_is_written_leaves_the_old_one(path, monkeypatch):
+    tm.reduce({"out": tm.Write(path)}, frames(-FRAMES), backend="serial")
+    fsync = os.fsync
+
+    def fails_in_the_background(descriptor):  # The last sync would not hear of it again.
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fails_in_the_background)
+    monkeypatch.setattr("trainmap.functors.files.hdf5_commit._SYNC_EVERY_BYTES", 1)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        tm.reduce({"out": in_parts(path, overwrite=True)}, frames(), backend="serial")
+    assert_whole(path, -FRAMES)
 
 
 def test_a_read_only_folder():
