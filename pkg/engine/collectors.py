@@ -7,7 +7,7 @@ such as finished groups and kept rows, never change, so a checkpoint writes each
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,11 +15,9 @@ import numpy as np
 from ..functors.columns.field import Region
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.machine import format_bytes
-from ..functors.steps.regions import is_built_in
 from ..planning.groups import Census
 from ..reducers.base import About, Arrays
 from ..reducers.state import Key, State
-from ..reducers.sums import Counting
 from ..workers.shared import shared_array
 from .outputs import Allocate, Outputs
 from .sink import OpenSink
@@ -46,7 +44,7 @@ class Part(NamedTuple):
 def without_zeros(arrays: Arrays, grouped: Arrays) -> Arrays:
     """A state without its large counts that are all 0, such as those of masked values.
 
-    They are often half of its bytes, and `Merged` knows what they were.
+    They are often half of its bytes, and `State.merge` knows what they were.
     """
     counts = [n for n, a in grouped.items() if a.dtype.kind in "iu" and a.nbytes >= _WORTH_TESTING]
     # The first values spare the search through most arrays that are not 0.
@@ -152,16 +150,10 @@ class Merged(Collector):
     def add(self, part: Part) -> None:
         assert part.arrays is not None
         self.unlabelled += part.unlabelled
-        state = self.state(part.region)
-        reducer, grouped = self.census.feed.reducer, state.grouped()
-        if isinstance(reducer, Counting) and is_built_in(type(reducer)):
-            grouped.pop("absent", None)  # These only add up the counts that they are given.
-        zeros = {
-            name: np.zeros((len(part.keys), *array.shape[1:]), array.dtype)
-            for name, array in grouped.items()
-            if name not in part.arrays
-        }
-        state.merge(part.keys, zeros | part.arrays)
+        if part.region in self.states:
+            self.state(part.region).merge(part.keys, part.arrays)
+        else:
+            self.state(part.region).adopt(part.keys, part.arrays)
 
     def parts(self) -> list[Part]:
         return [Part(region, *state.snapshot()) for region, state in self.states.items()]
@@ -172,15 +164,14 @@ class Merged(Collector):
             feed = census.feed.narrow(self.regions[region])
             limit = census.state_bytes + census.kept_bytes + self.spare / len(self.regions)
             rows = 0 if census.grows else int(census.rows.sum())
-            self.states[region] = feed.new_state(census.groups, rows, limit)
+            self.states[region] = feed.new_state(census.groups, rows, limit, collects=True)
         return self.states[region]
 
     def dataset(self, *, final: bool) -> xarray.Dataset:
         parts = [Part(region, state.keys, None) for region, state in self.states.items()]
         outputs = self._new_outputs(parts)
         for region, state in self.states.items():
-            for keys, arrays in state.finish_in_parts():
-                outputs.place(keys, self.regions[region], arrays)
+            outputs.finish(state, self.regions[region])
         return self._completed(outputs, parts)
 
     def save(self, filed: Filed) -> tuple[list[Entry], Iterator[Entry]]:
@@ -197,15 +188,21 @@ class Merged(Collector):
 
 
 class Held(Collector):
-    """The states of groups that their shares own, as they came. A follower merges them later."""
+    """The states of groups that their shares own, as they came. A follower merges them later.
+
+    `store` gets each of their arrays, and gives the one to hold.
+    """
 
     def __init__(self, census: Census, regions: Sequence[Region | None]) -> None:
         super().__init__(census, regions, 0)
+        self.store: Callable[[Array], Array] = lambda array: array
         self._parts: list[Part] = []
 
     def add(self, part: Part) -> None:
+        assert part.arrays is not None
         self.unlabelled += part.unlabelled
-        self._parts.append(part)
+        arrays = {name: self.store(array) for name, array in part.arrays.items()}
+        self._parts.append(part._replace(arrays=arrays))
 
     def parts(self) -> list[Part]:
         return self._parts

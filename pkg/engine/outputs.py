@@ -11,12 +11,12 @@ import numpy as np
 from ..functors.columns.field import Region, as_index
 from ..functors.runtime.arrays import Array
 from ..reducers.base import Arrays
-from ..reducers.state import Key
+from ..reducers.state import Key, State
 from ..workers.shared import is_shared, map_pages
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-_WORTH_MAPPING = 64 << 10
+_LARGE_GROUP = 64 << 10  # An output of so many bytes is worth a call of its own.
 
 
 class Outputs:
@@ -38,6 +38,24 @@ class Outputs:
     def place(self, keys: Sequence[Key], region: Region | None, outputs: Arrays) -> None:
         """Write the finished outputs of these groups within a region."""
         self._put(self._places_of(keys), region, outputs)
+
+    def finish(self, state: State, region: Region | None) -> None:
+        """Finish the groups of a region's state, and write their outputs."""
+        if not self._finish_without_copy(state, region):
+            for keys, outputs in state.finish_in_parts():
+                self.place(keys, region, outputs)
+
+    def _finish_without_copy(self, state: State, region: Region | None) -> bool:
+        index = (..., *as_index(region or ()))
+        for own_place, place in enumerate(self._places_of(state.keys).tolist()):
+            room = {name: array[place : place + 1][index] for name, array in self.arrays.items()}
+            for part in room.values():
+                if part.nbytes < _LARGE_GROUP or not part.flags.c_contiguous:
+                    return False
+                map_pages(part)
+            if not state.finish_into(own_place, room):
+                return False
+        return True
 
     def read(self, keys: Sequence[Key], region: Region | None) -> Arrays:
         """A copy of what `place` was given."""
@@ -66,7 +84,7 @@ class Outputs:
         if len(places):
             for name, array in self.arrays.items():
                 index = (..., *as_index(region or ()))
-                if is_shared(array) and array[:1][index].nbytes >= _WORTH_MAPPING:
+                if is_shared(array) and array[:1][index].nbytes >= _LARGE_GROUP:
                     for place in places.tolist():
                         map_pages(array[place : place + 1][index])
                 array[(places, *index)] = outputs[name]

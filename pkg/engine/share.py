@@ -243,7 +243,7 @@ class ReduceJob(Job):
             return Part(region, keys, without_zeros(arrays, target.grouped()), unlabelled)
         if number not in self.outputs:
             return Part(region, target.keys, target.finish(), unlabelled)
-        self.outputs[number].place(target.keys, within.regions_for(number)[region], target.finish())
+        self.outputs[number].finish(target, within.regions_for(number)[region])
         return Part(region, target.keys, None, unlabelled)
 
 

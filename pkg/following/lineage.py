@@ -35,19 +35,15 @@ _PLAIN = (bool, int, float, complex, str, bytes, slice, range)
 
 
 class Lineage(NamedTuple):
-    """A number for each train, and whether later trains are yet to complete it.
-
-    `grouped` says whether any step makes batches or windows.
-    """
+    """A number for each train, and whether later trains are yet to complete it."""
 
     numbers: Array
     incomplete: Array
-    grouped: bool = False
 
     def at(self, positions: Array) -> Lineage:
         """The lineage of some trains. The position -1 stands for none."""
         numbers = np.append(self.numbers, np.uint64(0))[positions]
-        return Lineage(numbers, np.append(self.incomplete, False)[positions], self.grouped)
+        return Lineage(numbers, np.append(self.incomplete, False)[positions])
 
     def digest(self, positions: Array) -> str:
         return _text_of(self.numbers[positions])
@@ -63,16 +59,15 @@ def lineage_of(source: Source, known: dict[int, Lineage] | None = None) -> Linea
 
 
 def _of_step(step: Source, parents: list[Lineage]) -> Lineage:
-    ids, keywords = step.train_ids, _keywords(step)
+    ids, keywords = step.train_ids, keywords_of(step)
     complete = np.zeros(len(step), bool)
     if not parents:
         return Lineage(_of_leaf(step), complete)
-    grouped = any(parent.grouped for parent in parents)
     if "groups" in keywords:
         return _of_groups(keywords["groups"], parents[0], step._parents[0]._present)
     if getattr(step._build, "func", None) is chained:
         numbers = np.concatenate([_mixed(each.numbers, at) for at, each in enumerate(parents)])
-        return Lineage(numbers, np.concatenate([each.incomplete for each in parents]), grouped)
+        return Lineage(numbers, np.concatenate([each.incomplete for each in parents]))
 
     if "positions" in keywords:  # A choice of trains, or a join, which has a list for each source.
         positions = keywords["positions"]
@@ -81,12 +76,12 @@ def _of_step(step: Source, parents: list[Lineage]) -> Lineage:
     elif not np.array_equal(ids, made_from(step)[0].train_ids):
         # Nothing is known of this step, so each train may draw on any other.
         everything = _number_of(np.concatenate([parent.numbers for parent in parents]))
-        return Lineage(np.full(len(step), everything, np.uint64), complete, grouped)
+        return Lineage(np.full(len(step), everything, np.uint64), complete)
     parts = [parent.numbers for parent in parents]
     if "stream" in keywords:  # A user's kernel, which is told the train's position.
         parts.append(np.arange(len(step)))
     incomplete = np.logical_or.reduce([parent.incomplete for parent in parents])
-    return Lineage(_mixed(*parts), incomplete, grouped)
+    return Lineage(_mixed(*parts), incomplete)
 
 
 def _of_leaf(leaf: Source) -> Array:
@@ -105,7 +100,7 @@ def _of_texts(values: list[object]) -> Array:
 
 def _of_groups(groups: Groups, parent: Lineage, has_data: Array) -> Lineage:
     if not len(groups.sizes):
-        return Lineage(np.empty(0, np.uint64), np.empty(0, bool), grouped=True)
+        return Lineage(np.empty(0, np.uint64), np.empty(0, bool))
     members = parent.at(groups.members)
     slots = expand(groups.sizes)[1]
     numbers = np.add.reduceat(_mixed(members.numbers, slots), groups.first)
@@ -115,7 +110,7 @@ def _of_groups(groups: Groups, parent: Lineage, has_data: Array) -> Lineage:
         is_newest = groups.members == has_data.nonzero()[0][-1]
         has_room = np.logical_or.reduceat(is_newest & (slots < groups.length - 1), groups.first)
     incomplete = has_room | np.logical_or.reduceat(members.incomplete, groups.first)
-    return Lineage(numbers, incomplete, grouped=True)
+    return Lineage(numbers, incomplete)
 
 
 def _mixed(*parts: Array | int) -> Array:
@@ -135,7 +130,8 @@ def _number_of(array: Array) -> int:
     return int(_text_of(array), 16)
 
 
-def _keywords(step: Source) -> Mapping[str, Any]:
+def keywords_of(step: Source) -> Mapping[str, Any]:
+    """The arguments with which a step makes its columns."""
     return getattr(step._build, "keywords", {})
 
 
@@ -162,7 +158,7 @@ class Arguments:
 
     def digest_of(self, source: Source) -> str:
         arguments = [
-            {name: value for name, value in _keywords(step).items() if name not in _LAYOUT}
+            {name: value for name, value in keywords_of(step).items() if name not in _LAYOUT}
             for step in ancestry(source)
         ]
         if not _surely_equal(arguments, self._last):

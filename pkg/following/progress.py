@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ..functors.functor import Functor
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.public import upgrade
 from ..results.report import Report
 from .folder import Stamp
+from .lineage import Lineage, counted_files
 from .locality import Imprint
 
 
@@ -52,11 +55,26 @@ class Progress:
     local: bool = False
     report: Report = dataclasses.field(default_factory=lambda: Report(trains=0, processed=0))
 
+    def change_in_making(self, source: Functor, lineage: Lineage, arguments: str) -> str | None:
+        """How the source makes the trains that were `checked` in another way now, if it does."""
+        if arguments != self.arguments:
+            return "other steps, or other arguments for them"
+        checked = source._present.nonzero()[0][: self.present[: self.checked].sum()]
+        if lineage.digest(checked) != self.lineage:
+            return "made them of other trains"
+        for before, now in zip(self.counted_files, counted_files(source), strict=False):
+            if now[: len(before)] != before:
+                return "other files for them"
+        return None
+
     def to_plain(self) -> dict[str, Any]:
         imprints = [tuple(each) for each in self.imprints]
         return vars(self) | {"imprints": imprints, "report": dataclasses.asdict(self.report)}
 
-    @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> Progress:
+    @staticmethod
+    def from_plain(plain: Mapping[str, Any]) -> Progress:
+        kind: type[Progress] = Progress
+        if "lineage" not in plain:
+            kind = upgrade("followers").EarlierProgress
         imprints = [Imprint(*each) for each in plain["imprints"]]
-        return cls(**{**plain, "imprints": imprints, "report": Report(**plain["report"])})
+        return kind(**{**plain, "imprints": imprints, "report": Report(**plain["report"])})

@@ -1,4 +1,4 @@
-"""The memory of results that the user has let go. Fresh pages cost more than finishing a state."""
+"""Memory that serves update after update. Fresh pages cost more than merging or finishing."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import weakref
 import numpy as np
 
 from ..functors.runtime.arrays import Array
+from ..workers.shared import map_pages, shared_array
 
 _SMALL = 1 << 16
+_ALIGNMENT = 64
 
 
 class Recycler:
-    """``np.empty``, which keeps up to `most_bytes` of its arrays' memory to use again."""
+    """``np.empty`` for results. It uses up to `most_bytes` again, once the user has let them go."""
 
     def __init__(self) -> None:
         self.most_bytes = 0.0
@@ -40,3 +42,36 @@ class Recycler:
         while self.nbytes > self.most_bytes:
             del self._lent[0]
         return array.reshape(shape)
+
+
+class Shelf:
+    """Where the states of an update wait until it is complete.
+
+    It is shared memory, since writing to private pages copies them while forked workers live.
+    """
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+        self._used = 0
+        self._mapped = 0
+
+    def clear(self, size: int) -> None:
+        """Make room for so many bytes. The arrays of the last update are then overwritten."""
+        if not size <= len(self._memory) <= 2 * size:
+            self._memory = shared_array((size,), np.dtype(np.uint8))
+            self._mapped = 0
+        self._used = 0
+
+    def put(self, array: Array) -> Array:
+        """A copy on the shelf, so that the buffer that received the array can take the next."""
+        start, stop = self._used, self._used + array.nbytes
+        is_plain = type(array) is np.ndarray and not array.dtype.hasobject
+        if not is_plain or array.nbytes < _SMALL or stop > len(self._memory):
+            return array
+        if stop > self._mapped:
+            map_pages(self._memory[start:stop])
+            self._mapped = stop
+        self._used = stop + -stop % _ALIGNMENT
+        copy = np.ndarray(array.shape, array.dtype, self._memory, start)
+        copy[...] = array
+        return copy

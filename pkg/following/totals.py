@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..engine.collectors import Collector, Held, Listed, Merged, Part
+from ..engine.collectors import Collector, Held, Listed, Merged
 from ..engine.sink import Sink
 from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
@@ -157,7 +157,7 @@ class Total:
             assert arrays is not None
             region, pieces = other.regions[number], self._collector.regions
             for piece, own in cut(self._census.feed, arrays, region, pieces):
-                self._collector.add(Part(piece, keys, own))
+                self._collector.state(piece).merge(keys, own)
 
     def dataset(self, ids: Array, reducer: Reducer) -> xarray.Dataset:
         """The result over the trains `ids`. `reducer` is the one that the user gave."""

@@ -21,6 +21,7 @@ import numpy as np
 
 from ..checkpoint.file import CheckpointFile
 from ..engine.call import Call
+from ..engine.collectors import Held
 from ..engine.reduce import Reduction
 from ..functors.columns.column import walk
 from ..functors.functor import Functor
@@ -36,6 +37,7 @@ from .lineage import Arguments, Lineage, counted_files, lineage_of
 from .locality import imprints, is_local
 from .progress import Progress
 from .recording import Recording
+from .recycler import Shelf
 from .scan_steps import with_stand_ins
 from .totals import Total, check_feed, check_reducers, in_words, without_regions
 
@@ -96,6 +98,7 @@ class Updates:
         self._surveyed: dict[tuple[int, int], FollowedWork] = {}
         self._arguments = Arguments()
         self._totals: dict[str, Total] = {}
+        self._shelf = Shelf()
         self._saved: Mapping[str, Any] = {}
         self._resumed_trains = 0
         self._proved_not_local = False
@@ -208,17 +211,7 @@ class Updates:
         checked_ids = progress.ids[: progress.checked]
         if imprints(source, checked_ids, progress.imprints) != progress.imprints:
             return "other values for them"
-        if not progress.lineage:  # Earlier releases noted none, and got batches and windows wrong.
-            return "other trains in their batches or windows" if lineage.grouped else None
-        if arguments != progress.arguments:
-            return "other steps, or other arguments for them"
-        checked = done[: progress.present[: progress.checked].sum()]
-        if lineage.digest(checked) != progress.lineage:
-            return "made them of other trains"
-        for before, now in zip(progress.counted_files, counted_files(source), strict=False):
-            if now[: len(before)] != before:
-                return "other files for them"
-        return None
+        return progress.change_in_making(source, lineage, arguments)
 
     def _reduce(self, job: FollowedWork, new: Functor, until: int, *, whole: bool) -> str | None:
         """Add the new trains to the totals, or say why they do not fit.
@@ -243,6 +236,7 @@ class Updates:
                 self._recording.note_restart()
                 return "the rows are of another kind now, as when a module is added"
             with reduction.running():
+                self._lend_shelf(reduction)
                 while not reduction.finished:
                     reduction.step()
 
@@ -259,6 +253,13 @@ class Updates:
             self.progress.report = dataclasses.replace(self.progress.report, lost={}, unpaired={})
         self._note(job, new, until, reduction.report())
         return None
+
+    def _lend_shelf(self, reduction: Reduction) -> None:
+        """The shelf stays between updates, so it may take only a small part of the memory."""
+        held = [each for each in reduction.collectors.values() if isinstance(each, Held)]
+        self._shelf.clear(min(sum(each.census.state_bytes for each in held), self._memory // 8))
+        for each in held:
+            each.store = self._shelf.put
 
     def _note_opened(self, opened: Mapping[str, str]) -> None:
         """Tell the checkpoint which files the steps have opened for themselves.

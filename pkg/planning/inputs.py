@@ -201,8 +201,10 @@ class Feed:
         changes: dict[str, Any] = {**single, "labels": labels, "others": others}
         return dataclasses.replace(self, **changes)
 
-    def new_state(self, groups: int = 1, rows: int = 0, limit: float = np.inf) -> State:
-        state = State(self.reducer, self.slots, groups, rows, limit)
+    def new_state(
+        self, groups: int = 1, rows: int = 0, limit: float = np.inf, *, collects: bool = False
+    ) -> State:
+        state = State(self.reducer, self.slots, groups, rows, limit, collects)
         if not self.labels:
             state.places([()])
         return state

@@ -210,6 +210,7 @@ class Reducer(Recorded):
     by_train = False
     # Groupings whose labels arrive in `Batch.beside`, and make no dimension.
     _labels_beside: Mapping[str, object] = {}
+    _only_added: tuple[str, ...] = ()  # Counts that `merge` adds up if it gets them.
     _unchosen_are = ""  # If set, the report counts the rows that `where` leaves out by this name.
     _outputs: ClassVar[ExpectedOutputs | None] = None  # What a built-in `combine_outputs` expects.
 
@@ -270,6 +271,10 @@ class Reducer(Recorded):
         With kept slots, `state` also has each kept row's ``group``, ``index`` and ``frame``.
         """
         return state
+
+    def _finish_into(self, state: Arrays, outputs: Arrays) -> bool:
+        """Do as `finish`, but into contiguous `outputs`, or tell that there is no such way."""
+        return False
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         """Label the outputs, whose first axis has been unfolded into the group dimensions."""

@@ -57,13 +57,10 @@ def _finish_exact(
     for g in range(len(total)):
         s, q, lacking, m, d, c = total[g], squares[g], absent[g], mean[g], std[g], count[g]
         for p in range(len(s)):
-            c[p] = rows[g] - lacking[p]
-        for p in range(len(s)):
-            m[p] = s[p] / np.float64(c[p])
-        for p in range(len(s)):
-            n = c[p]
+            n = c[p] = rows[g] - lacking[p]
+            average = m[p] = s[p] / np.float64(n)
             # Moving the sums to an integer near the mean is exact.
-            near = np.int64(m[p] if n > 0 else 0.0)
+            near = np.int64(average if n > 0 else 0.0)
             rest = np.float64(s[p] - n * near)
             spread = np.float64(q[p] - near * (2 * s[p] - n * near)) - rest * rest / n
             d[p] = np.sqrt(spread / (n - ddof)) if n > ddof else np.nan
@@ -207,7 +204,10 @@ class MeanStd(Counting):
 
     def finish(self, state: Arrays, groups: int) -> Arrays:
         if "shift" not in state:
-            return self._finish_exact(state)
+            types = {"mean": np.float64, "std": np.float64, "count": np.int64}
+            exact = {name: scratch(state["sum"].shape, dtype) for name, dtype in types.items()}
+            self._finish_exact(state, exact)
+            return exact
         weight, offset = state["weight"], state["sum"] / state["weight"]
         spread = np.maximum(state["squares"] - state["sum"] * offset, 0)
         outputs = {
@@ -221,17 +221,21 @@ class MeanStd(Counting):
                 outputs["scatter"] = spread
         return outputs
 
-    def _finish_exact(self, state: Arrays) -> Arrays:
+    def _finish_into(self, state: Arrays, outputs: Arrays) -> bool:
+        if type(self) is not MeanStd or "shift" in state:
+            return False
+        self._finish_exact(state, outputs)
+        return True
+
+    def _finish_exact(self, state: Arrays, outputs: Arrays) -> None:
         if (state["rows"] >= _MOST_EXACT_ROWS).any():
             raise OverflowError(
                 f"{self!r} sums the squares of under {_MOST_EXACT_ROWS} integer rows for a group. "
                 "Convert the field to floats with apply_frames()."
             )
-        types = {"mean": np.float64, "std": np.float64, "count": np.int64}
-        outputs = {name: scratch(state["sum"].shape, dtype) for name, dtype in types.items()}
         sums = flat(state["sum"]), flat(state["squares"]), state["rows"], flat(state["absent"])
-        _finish_exact(*sums, float(self.ddof), *map(flat, outputs.values()))
-        return outputs
+        mean, std, count = (flat(outputs[name]) for name in ("mean", "std", "count"))
+        _finish_exact(*sums, float(self.ddof), mean, std, count)
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         dataset = about.dataset(outputs, units=dict.fromkeys(("mean", "std"), about.field.units))

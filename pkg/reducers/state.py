@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import mmap
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.buffers import scratch
@@ -18,16 +22,16 @@ Key = tuple[Any, ...]  # One label for each group dimension.
 PLACE_SLOTS = dict.fromkeys(("group", "index", "frame"), Slot((), np.int64, kept=True))
 _FINISHED_AT_ONCE = 8 << 20
 _MOST_SLACK = 4 << 20
+_WORTH_MAPPING = 256 << 10
 
 
 class _Growing:
-    """An array that grows along its first axis."""
+    """An array that grows along its first axis. A `lazy` one takes memory only where written."""
 
-    def __init__(self, slot: Slot, capacity: int) -> None:
-        self._data = scratch((capacity, *slot.shape), slot.dtype)
-        # A state lives long, so the reads would need another buffer for a much larger one.
-        if np.asarray(self._data.base).nbytes > self._data.nbytes + _MOST_SLACK:
-            self._data = np.empty_like(self._data)
+    def __init__(self, slot: Slot, capacity: int, lazy: bool = False) -> None:
+        self._lazy = lazy
+        shape = (capacity, *slot.shape)
+        self._data = _zero_pages(shape, slot.dtype) if lazy else _warm(shape, slot.dtype)
         self._mask: Array | None = None
         self._used = 0
 
@@ -40,33 +44,75 @@ class _Growing:
         start, stop = self._used, self._used + count
         if stop > len(self._data):
             shape = (max(stop, 2 * start), *self._data.shape[1:])
-            old, self._data = self._data, np.empty(shape, self._data.dtype)
+            allocate = _zero_pages if self._lazy else np.empty
+            old, self._data = self._data, allocate(shape, self._data.dtype)
             self._data[:start] = old[:start]
             if self._mask is not None:
                 old, self._mask = self._mask, np.zeros(shape, bool)
                 self._mask[:start] = old[:start]
-        if type(values) is int and values == 0 and self._data.dtype.kind in "biuf":
-            self._data[start:stop].view(np.uint8).fill(0)  # Only bytes are filled at full speed.
-        else:
+        are_zeros = type(values) is int and values == 0 and self._data.dtype.kind in "biuf"
+        if not are_zeros:
             self._data[start:stop] = values
+        elif not self._lazy:
+            self._data[start:stop].view(np.uint8).fill(0)  # Only bytes are filled at full speed.
         if is_masked(values):
             if self._mask is None:
                 self._mask = np.zeros(self._data.shape, bool)
             self._mask[start:stop] = np.ma.getmaskarray(values)
         self._used = stop
 
+    def replace(self, values: Array) -> None:
+        """Take these for all the rows. If they fill the room, their own memory serves from now."""
+        if values.shape == self._data.shape and values.flags.carray:
+            self._data = values
+        else:
+            self.array[...] = values
+
+
+def _warm(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    array = scratch(shape, dtype)
+    # A state lives long, so the reads would need another buffer for a much larger one.
+    if np.asarray(array.base).nbytes > array.nbytes + _MOST_SLACK:
+        return np.empty_like(array)
+    return array
+
+
+def _zero_pages(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """``np.zeros`` may fill used memory instead, which forked workers make the system copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _WORTH_MAPPING or np.dtype(dtype).hasobject:
+        return np.zeros(shape, dtype)
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"There is no room for a state of {format_bytes(size)}.") from error
+    with contextlib.suppress(OSError, AttributeError):  # It is only advice.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, memory)
+
 
 class State:
-    """Room for `groups` groups and `rows` kept rows, which grows up to `limit` bytes."""
+    """Room for `groups` groups and `rows` kept rows, which grows up to `limit` bytes.
+
+    A share's state takes warm buffers. One that `collects` the states of shares takes new pages,
+    and none for a slot that stays 0.
+    """
 
     def __init__(
-        self, reducer: Reducer, slots: Mapping[str, Slot], groups: int, rows: int, limit: float
+        self,
+        reducer: Reducer,
+        slots: Mapping[str, Slot],
+        groups: int,
+        rows: int,
+        limit: float,
+        collects: bool = False,
     ) -> None:
         self._reducer = reducer
         self._limit = limit
         self._keeps = any(slot.kept for slot in slots.values())
         self._slots = {**slots, **PLACE_SLOTS} if self._keeps else slots
-        self._grouped = {n: _Growing(s, groups) for n, s in slots.items() if not s.kept}
+        lazy = collects and not reducer.per_row  # Such a result may be a view of the state.
+        self._grouped = {n: _Growing(s, groups, lazy) for n, s in slots.items() if not s.kept}
         self._kept = {n: _Growing(s, rows) for n, s in self._slots.items() if s.kept}
         self._places: dict[Key, int] = {}
         self._arrays: Arrays = {name: array.array for name, array in self._grouped.items()}
@@ -117,11 +163,22 @@ class State:
         for name, array in self._arrays.items():
             array[...] = grouped[name]
 
+    def adopt(self, keys: Sequence[Key], arrays: Arrays) -> None:
+        """`merge` the first snapshot, whose arrays nobody else will use. That spares a copy."""
+        if self._keeps or not keys:
+            return self.merge(keys, arrays)
+        self.places(keys)
+        arrays = self._with_zeros(arrays, len(keys))
+        for name in self._grouped.keys() & arrays.keys():
+            self._grouped[name].replace(arrays[name])
+            self._arrays[name] = self._grouped[name].array
+
     def merge(self, keys: Sequence[Key], arrays: Arrays) -> None:
         """Add a snapshot of later rows. Groups that are new here take its values as they are.
 
-        A slot that the snapshot lacks stays as it is, and the reducer does not get it.
+        A slot that the snapshot lacks is all 0.
         """
+        arrays = self._with_zeros(arrays, len(keys))
         known = len(self._places)
         places = self.places(keys)
         own = {name: array for name, array in self._arrays.items() if name in arrays}
@@ -143,8 +200,23 @@ class State:
         if self._keeps:
             self.keep({**arrays, "group": places[arrays["group"]]})
 
+    def _with_zeros(self, arrays: Arrays, groups: int) -> Arrays:
+        """A snapshot with the slots that it lacks, except for those that need not be touched."""
+        # A user's subclass may expect every slot.
+        only_added = self._reducer._only_added if is_built_in(type(self._reducer)) else ()
+        return arrays | {
+            name: np.zeros((groups, *array.shape[1:]), array.dtype)
+            for name, array in self._arrays.items()
+            if name not in arrays and name not in only_added
+        }
+
     def finish(self) -> Arrays:
         return self._finished(self.snapshot()[1], len(self._places))
+
+    def finish_into(self, place: int, outputs: Arrays) -> bool:
+        """Finish one group straight into its `outputs`, and tell whether the reducer could."""
+        arrays = {name: array[place : place + 1] for name, array in self._arrays.items()}
+        return self._reducer._finish_into(arrays, outputs)
 
     def finish_in_parts(self) -> Iterator[tuple[list[Key], Arrays]]:
         """The outputs of a few groups at a time, so that they need little memory, which is warm."""

@@ -126,6 +126,7 @@ class Counting(Reducer):
     """Counts rows once for each group, and touches a pixel's count only where it is masked."""
 
     pixelwise = True
+    _only_added = ("absent",)
 
     def state(self, field: Field) -> dict[str, Slot]:
         return {"rows": Slot((), np.int64), "absent": Slot(field.shape, np.int64)}
@@ -146,9 +147,9 @@ class Counting(Reducer):
         for name, array in state.items():
             array += other[name]
 
-    def _count(self, state: Arrays) -> Array:
+    def _count(self, state: Arrays, out: Array | None = None) -> Array:
         absent = state["absent"]
-        return np.subtract(per_group(state["rows"], absent), absent)
+        return np.subtract(per_group(state["rows"], absent), absent, out=out)
 
 
 class Sum(Counting):
@@ -233,6 +234,13 @@ class Sum(Counting):
             return {"sum": state["sum"], "count": self._count(state)}
         low, high = state["sum"] & 0xFFFFFFFF, state["high"] + (state["sum"] >> 32)
         return {"sum": low, "high": high, "count": self._count(state)}
+
+    def _finish_into(self, state: Arrays, outputs: Arrays) -> bool:
+        if type(self) is not Sum or "high" in state:
+            return False
+        outputs["sum"][...] = state["sum"]
+        self._count(state, outputs["count"])
+        return True
 
     def present(self, outputs: Arrays, about: About) -> xarray.Dataset:
         total = outputs["sum"]

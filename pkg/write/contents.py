@@ -13,6 +13,7 @@ from ..functors.columns.field import recorded_places
 from ..functors.events.bad_pixels import NO_CHANGES
 from ..functors.events.stored import BAD_PIXELS_DATASET, BAD_PIXELS_RANGES, GROUP
 from ..functors.runtime.arrays import Array
+from ..functors.runtime.public import upgrade
 from ..functors.sources.written import FORMAT, MASKS, PIXEL_PLACES, VERSION
 from ..reducers.base import Arrays
 from .parts import BAD_PIXEL_RANGES, BAD_PIXEL_ROWS, FRAME_LIST, ROWS, Parts
@@ -28,10 +29,11 @@ def begin(table: GrowingDatasets, parts: Parts, receipts: Sequence[Arrays]) -> N
     for name, (_, field) in parts.fields.items():
         empty[name] = storable(np.empty((0, *field.shape), field.dtype))
     with_rows = [receipt for receipt in receipts if _count_rows(receipt)]
-    for name in parts.labels:
-        # Work that a checkpoint of release 0.1.0 has kept may lack a label.
-        if all(name in receipt["datasets"].tolist() for receipt in with_rows):
-            empty[name] = storable(parts.ids[:0]) if name == "trainId" else np.empty(0, np.int64)
+    labels = parts.labels
+    if with_rows and not set(labels).issubset(with_rows[0]["datasets"].tolist()):
+        labels = upgrade("outputs").labels_of_all(labels, with_rows)
+    for name in labels:
+        empty[name] = storable(parts.ids[:0]) if name == "trainId" else np.empty(0, np.int64)
     table.append(empty)
     if parts.has_bad_pixels:
         table.append_apart(BAD_PIXELS_DATASET, NO_CHANGES)

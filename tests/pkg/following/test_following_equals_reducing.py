@@ -1,5 +1,6 @@
 """Whatever steps a source has and however its files arrive, `follow` ends as `reduce` does."""
 
+import os
 import random
 
 import h5py
@@ -10,6 +11,7 @@ from extra_data.components import AGIPD1M
 
 import trainmap as tm
 from trainmap.following.follower import Follower
+from trainmap.planning.tuning import Tuning
 
 REDUCERS = {"sum": tm.Sum(), "rows": tm.Collect()}
 
@@ -200,6 +202,46 @@ def test_a_results_memory_is_used_again_only_once_no_view_of_it_is_left(tmp_path
     for files, row in enumerate(rows, 1):
         np.testing.assert_allclose(row, frames[:files, 0, 7].mean(axis=0))
     assert len(rows) == len(frames) and len(places) == 2
+
+
+def test_an_update_that_fails_late_leaves_large_totals_as_they_were(tmp_path):
+    frames = np.random.default_rng(0).integers(1, 99, (3, 4, 256, 256), np.uint16)
+    frames[2, 3] = 0  # The last share of the last update.
+
+    def bring(number):
+        with h5py.File(tmp_path / f"data_{number}.h5", "w") as file:
+            file["x"], file["cell"] = frames[number], np.arange(4)
+
+    def checked(rows):
+        if not rows.all() and os.environ.get("FAILS"):
+            raise OSError("a passing fault")
+        return rows
+
+    def follow():
+        return tm.follow(
+            {"mean": tm.MeanStd("x", by="cell")},
+            tmp_path / "data_*.h5",
+            source=lambda files: tm.hdf5(files, ["x", "cell"]).apply_frames(checked, field="x"),
+            checkpoint=tmp_path / "job",
+            checkpoint_every=1e9,
+            _tuning=Tuning(strategies=("by_group",), large_state=1),
+            _pace=QUICK,
+            every=0,
+            idle=0,
+            workers=2,
+        )
+
+    results = follow()
+    for number in range(2):
+        bring(number)
+        assert next(results).report.shares > number + 1
+    bring(2)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="passing fault"):
+        patch.setenv("FAILS", "1")
+        next(results)
+    *_, last = follow()
+    assert last.report.resumed == pytest.approx(2 / 3)
+    np.testing.assert_array_equal(last["mean"]["mean"], frames.mean(axis=0))
 
 
 def test_a_logbook_that_is_corrected_during_the_run(tmp_path):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tuned import Tuned
 
 import trainmap as tm
 
@@ -58,3 +59,32 @@ def test_merged_sums_of_integers_carry_before_they_wrap():
         reducer.merge(state, share)
     outputs = reducer.finish(state, 1)
     assert int(outputs["high"][0]) * 2**32 + int(outputs["sum"][0]) == 2**64
+
+
+class CountsAbsent(tm.Sum):
+    """It needs a slot that `Sum` itself can merge without, and has a finish of its own."""
+
+    def merge(self, state, other):
+        for name in ("rows", "absent", "sum"):
+            state[name] += other[name]
+
+    def finish(self, state, groups):
+        return {"sum": state["absent"].astype(float), "count": state["absent"]}
+
+
+@pytest.mark.parametrize("strategy", ["by_train", "by_region", "by_group"])
+@pytest.mark.parametrize("gap_in", [0, 5])
+def test_large_states_of_which_only_some_shares_have_gaps(strategy, gap_in):
+    frames = np.random.default_rng(0).integers(0, 9, (6, 2, 2, 128, 256)).astype(np.float32)
+    frames[gap_in, 1, 1, 3, 4] = np.nan
+    data, cells = frames.reshape(12, 2, 128, 256), np.tile([7, 3], 6)
+    fields = {"data": data, "cell": cells}
+    source = tm.trains({name: tm.trains(x, rows_per_train=2) for name, x in fields.items()})
+    job = {"sum": tm.Sum(by="cell"), "absent": CountsAbsent(by="cell")}
+    tuned = Tuned(strategies=(strategy,), ranges=3, large_state=1)
+    result = tuned.reduce(job, source, backend="serial")
+    assert result.report.shares > 1
+    by_cell = frames[:, ::-1]
+    np.testing.assert_array_equal(result["sum"]["sum"], np.nansum(by_cell, axis=0))
+    np.testing.assert_array_equal(result["sum"]["count"], np.isfinite(by_cell).sum(axis=0))
+    np.testing.assert_array_equal(result["absent"]["sum"], np.isnan(by_cell).sum(axis=0))
