@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..columns.field import Name
+from ..columns.masks import gaps_in
 from ..runtime.arrays import Array, is_masked
 
 
@@ -66,16 +67,10 @@ def absent_modules(rows: Array) -> Array | None:
     firsts = rows[first_pixels]
     if type(firsts) is np.ndarray and not np.count_nonzero(firsts != firsts):
         return None
-    absent = _is_absent(firsts)
+    absent = gaps_in(firsts)
     for row, module in np.argwhere(absent).tolist():
-        absent[row, module] = _is_absent(rows[row, module : module + 1]).all()
+        absent[row, module] = gaps_in(rows[row, module : module + 1]).all()
     return absent if absent.any() else None
-
-
-def _is_absent(values: Array) -> Array:
-    plain = np.asarray(values)
-    absent: Array = np.ma.getmaskarray(values) | (plain != plain)
-    return absent
 
 
 def _spread(flags: Array, array: Array) -> Array:
