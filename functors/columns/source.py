@@ -17,7 +17,7 @@ from ..runtime.public import suggests_options
 from ..runtime.versions import Learnt
 from ..runtime.workspace import Scope, Workspace, own_loop, workspace
 from .bundle import Bundle, Prober, cut, probe_here, train_bytes
-from .column import Gap, Selection, walk
+from .column import Column, Gap, Selection, walk
 from .events import is_about_frames
 from .field import Field, Name
 
@@ -314,11 +314,16 @@ def read_trains(source: Source, positions: Array, seed: int = 0) -> Items:
         yield from in_blocks(positions, item_bytes(bundle), most, read)
 
 
-def prepared(bundle: Bundle) -> Bundle:
-    """The bundle, once its columns are ready to be read."""
-    for column in walk(bundle.used()):
+def prepare(columns: Iterable[Column]) -> None:
+    """Let the columns do what every worker would otherwise do again."""
+    for column in walk(columns):
         column.prepare()
     workspace().release()  # The files were opened to be inspected, and most are read directly.
+
+
+def prepared(bundle: Bundle) -> Bundle:
+    """The bundle, once its columns are ready to be read."""
+    prepare(bundle.used())
     return bundle
 
 

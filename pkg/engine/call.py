@@ -12,13 +12,13 @@ from typing import Any, Self
 from ..backends.choose import choose_backend
 from ..functors.columns.bundle import Bundle
 from ..functors.columns.column import Column, walk
-from ..functors.columns.source import Source
+from ..functors.columns.source import Source, prepare
 from ..functors.columns.stored import Stored
 from ..functors.fingerprint.opened import seeded
 from ..functors.runtime.arrays import Array
 from ..functors.runtime.buffers import release_buffers
 from ..functors.runtime.public import users_stacklevel
-from ..functors.runtime.workspace import Workspace, workspace
+from ..functors.runtime.workspace import Workspace
 from ..results.report import Report
 from ..workers.backend import Backend
 from ..workers.driver import Ledger
@@ -122,13 +122,6 @@ class Call:
             times=times,
             **facts,
         )
-
-
-def prepare(columns: Iterable[Column]) -> None:
-    """Let the columns do what every worker would otherwise do again."""
-    for column in walk(columns):
-        column.prepare()
-    workspace().release()
 
 
 def warn_of_skips(report: Report) -> None:

@@ -96,5 +96,8 @@ def test_other_settings_are_refused(analysis, change):
 
 def test_a_program_that_only_loads_finds_the_rule(tmp_path):
     scan(RUNS[0], **SERIAL).save(tmp_path / "a.h5")
-    code = "import trainmap as tm; print(tm.combine([tm.load('a.h5')] * 2)['scan'].on_count.data)"
-    assert fork_server.output_of(code, tmp_path) == "[36 36 36]\n"
+    code = """
+import sys, trainmap as tm
+print(tm.combine([tm.load('a.h5')] * 2)['scan'].on_count.data, 'trainmap.kernels' in sys.modules)
+"""
+    assert fork_server.output_of(code, tmp_path) == "[36 36 36] False\n"
