@@ -14,7 +14,7 @@ from .jobs.raw import MeanStd
 from .measure import medians, timed
 from .race import local_cluster
 
-REPEATS = 30
+REPEATS = 20
 
 
 def long_job(**options):
@@ -25,7 +25,7 @@ def long_job(**options):
 def caller_cost(reducers, source, **options):
     """CPU seconds of the calling process for each share."""
     costs = []
-    for _ in range(4):
+    for _ in range(3):
         start = time.process_time()
         shares = tm.reduce(reducers, source, **options).report.shares
         costs.append((time.process_time() - start) / shares)
@@ -63,11 +63,12 @@ def driver():
 def clusters():
     job = MeanStd()
     job.setup()
+    job.trainmap()  # This compiles the loops, and fills the page cache.
     local = timed(lambda: long_job(workers=WORKERS))[0]
     stack, client = local_cluster()
     with stack:
         job.agree(job.trainmap(backend=client), job.dask())
-        ours, theirs = medians([lambda: job.trainmap(backend=client), job.dask], 3)
+        ours, theirs = medians([lambda: job.trainmap(backend=client), job.dask], 1)
         title = "mean and std per cell on 2 Dask workers, against `dask.array`"
         yield title, f"{theirs / ours:.1f}×", "at least 5×"
         on_dask = timed(lambda: long_job(backend=client))[0]

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import shutil
+import tempfile
 from pathlib import Path
 
 import extra_data
@@ -95,6 +96,12 @@ def bitshuffle_stack():
                 stack[at : at + len(frames)] = np.roll(frames, at, axis=2)
         path.with_suffix(".part").rename(path)
     return path
+
+
+def scratch_folder():
+    """A temporary folder on the disk of the runs."""
+    FOLDER.parent.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(dir=FOLDER.parent)
 
 
 def evict(paths):

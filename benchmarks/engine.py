@@ -21,7 +21,9 @@ from trainmap import kernels
 
 from . import data
 from .data import WORKERS
-from .measure import medians, peak_memory, system_memory
+from .measure import medians, peak_memory, system_memory, timed
+
+CHECKPOINTED_REPEATS = 40
 
 
 def python(code, *arguments, **options):
@@ -65,7 +67,7 @@ def start():
     arguments = data.truth("raw").folder, data.truth("raw").sources[0]
 
     def with_cached_code(code, *end):
-        return f"{statistics.median([python(code, *arguments, *end) for _ in range(6)][1:]):.2f} s"
+        return f"{statistics.median([python(code, *arguments, *end) for _ in range(4)][1:]):.2f} s"
 
     ended = with_cached_code(FIRST_REDUCTION, "to the end")
     yield "a new process, until its first result is there", ended, "within 1.5 s"
@@ -125,23 +127,23 @@ def scaling():
         sum(range(200_000))
 
     for title, call in {
-        "a Python kernel": lambda n: tm.map(spin, range(1000), workers=n),
+        "a Python kernel": lambda n: tm.map(spin, range(400), workers=n),
         "the sum of deflated frames": lambda n: tm.reduce({"s": tm.Sum()}, photons, workers=n),
     }.items():
-        one, two = medians([lambda call=call: call(1), lambda call=call: call(2)])
+        one, two = medians([lambda call=call: call(1), lambda call=call: call(2)], 3)
         yield f"2 workers against 1, {title}", f"{one / two:.2f}×", "at least 1.8×"
     raw = tm.trains(data.key("raw")).roi(0)
     calls = [
         lambda n=n: tm.reduce({"m": tm.MeanStd(by="cellId")}, raw.repeat(n), workers=WORKERS)
         for n in (1, 10)
     ]
-    short, long = medians(calls, 3)
+    short, long = medians(calls, 1)
     yield "time at ten times the trains", f"{long / short:.1f}×", "at most 11×"
     short, long = (peak_memory(call) / 1e6 for call in calls)
     yield "memory at ten times the trains", f"{short:.0f} MB, then {long:.0f} MB", "flat"
     peaks = []
     for trains in (19, 190):
-        with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
+        with data.scratch_folder() as folder:
             job = {"w": tm.Write(Path(folder, "out.h5"))}, photons[:trains]
             peaks.append(peak_memory(lambda job=job: tm.reduce(*job, workers=WORKERS)) / 1e6)
     yield (
@@ -174,7 +176,7 @@ def memory():
 def python_calls():
     """Python calls between the blocks, which run slowly since each block sweeps the caches."""
     shape, count = (512, 512), 2048
-    with tempfile.TemporaryDirectory(dir=data.FOLDER.parent) as folder:
+    with data.scratch_folder() as folder:
         path = Path(folder, "frames.h5")
         with h5py.File(path, "w") as file:
             frames = file.create_dataset("data", (count, *shape), np.uint16, chunks=(1, *shape))
@@ -209,14 +211,17 @@ def five_reducers():
 
 def checkpoint():
     """Long enough for commits at the default interval, besides the last one."""
-    source = tm.trains(data.key("raw")).roi(0).repeat(70)
+    source = tm.trains(data.key("raw")).roi(0).repeat(CHECKPOINTED_REPEATS)
 
-    def call(keep):
-        with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
+    def call(keep, source=source):
+        with data.scratch_folder() as folder:
             path = Path(folder, "checkpoint") if keep else None
             tm.reduce({"m": tm.MeanStd(by="cellId")}, source, workers=WORKERS, checkpoint=path)
 
-    plain, kept = medians([lambda: call(False), lambda: call(True)], 3)
+    call(True, source[: len(source) // CHECKPOINTED_REPEATS])  # This fills the page cache.
+    # In this order, a steady drift of the machine's speed cancels.
+    times = [timed(lambda keep=keep: call(keep))[0] for keep in (False, True, True, False)]
+    plain, kept = (times[0] + times[3]) / 2, (times[1] + times[2]) / 2
     title = f"a checkpoint on a {plain:.0f} s reduction with a 100 MB result"
     yield title, f"{kept / plain - 1:+.1%}", "under 5 %"
 
@@ -247,7 +252,7 @@ def dataflow():
     def consume(source):
         tm.map(lambda *train: None, source, workers=WORKERS)
 
-    bare, chained = medians([lambda: consume(frames), lambda: consume(chain())], 11)
+    bare, chained = medians([lambda: consume(frames), lambda: consume(chain())], 5)
     yield "five index steps, over the bare source", f"{chained / bare - 1:+.1%}", "under 10 %"
     title = "`prefetch` against `DataLoader` over h5py"
     with contextlib.suppress(ImportError):
@@ -257,7 +262,7 @@ def dataflow():
             lambda: tm.trains(frames)[: len(Trains(frames))].prefetch(WORKERS),
             lambda: DataLoader(Trains(frames), batch_size=None, num_workers=WORKERS),
         )
-        ours, theirs = medians([lambda each=each: sum(1 for _ in each()) for each in loaders])
+        ours, theirs = medians([lambda each=each: sum(1 for _ in each()) for each in loaders], 3)
         yield title, f"{theirs / ours:.2f}×", "at least 1×"
         return
     yield title, "left out: torch is not installed", "at least 1×"

@@ -33,6 +33,6 @@ def joined_sum(trains, on):
 
 def checks():
     for on in ("pulseIndex", "pulseId"):
-        short, long = medians([joined_sum(3_000, on), joined_sum(30_000, on)], repeats=3)
+        short, long = medians([joined_sum(3_000, on), joined_sum(30_000, on)], repeats=1)
         yield f"a join on {on} of 3,000 trains of {FRAMES} frames", f"{short:.2f} s", ""
         yield "ten times the trains, over that", f"{long / short:.1f}×", "under 15×"

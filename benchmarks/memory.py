@@ -1,6 +1,5 @@
 """The planned against the measured peak of memory, for every kind of source."""
 
-import tempfile
 from pathlib import Path
 
 import h5py
@@ -51,6 +50,10 @@ def chunk_store(folder):
     return tm.chunks(folder / "store")
 
 
+def brightest(index, train_id, data):
+    return data["data"].max(axis=0)
+
+
 def sources(folder):
     """Each source with what it is, and the reducers to run on it."""
     noise, gzip = {"m": tm.MeanStd()}, {"compression": "gzip", "compression_opts": 1}
@@ -60,6 +63,10 @@ def sources(folder):
     yield "the same, for a median", {"m": tm.Median()}, plain
     yield "the same, through a user's function", noise, plain.apply(lambda i, t, x: x + 1)
     yield "the same, from a cache on disk", noise, plain[:256].cache(folder / "cache")
+    trains = tm.hdf5(folder / "plain.h5", "data", rows_per_train=32)
+    masked = tm.trains({"data": trains, "mask": trains.apply_frames(lambda rows: rows % 7 == 0)})
+    yield "trains of 17 MB behind a filter", noise, trains.filter(lambda i, t, x: x.any())
+    yield "the same with a mask, through a kernel", noise, masked.apply(brightest)
     yield "a chunk for each frame", noise, hdf5(folder, "each", chunks=(1, 512, 512), **gzip)
     yield "chunks through all frames", noise, hdf5(folder, "all", chunks=(1024, 64, 64), **gzip)
     yield "Zarr", noise, zarr(folder)
@@ -72,7 +79,7 @@ def sources(folder):
 
 
 def budgets():
-    with tempfile.TemporaryDirectory(dir=data.FOLDER.parent) as folder:
+    with data.scratch_folder() as folder:
         for title, job, source in sources(Path(folder)):
             options = {"memory": BUDGET, "workers": WORKERS}
             tm.reduce(job, source[:2], workers=1)  # Imports and compiled code are not the call's.

@@ -55,10 +55,12 @@ def checks():
     times = tm.plan({"m": tm.Median()}, corrected, **NODE).bytes_to_read / run_bytes
     yield "times that `Median()` of corrected frames reads the run", f"{times:.2f}", "at most 1.1"
 
-    filtered = raw.roi(0).filter(lambda index, train_id, frames: index % 2 == 0)
-    peak = tm.plan({"m": tm.MeanStd(by="cellId")}, filtered, **NODE).peak_memory
-    title = 'planned peak memory of `MeanStd(by="cellId")` after a `.filter()`'
-    yield title, f"{peak / 1e9:.0f} GB", "at most 60 GB"
+    # Each worker of a filter of frames holds a train, and has room for a copy.
+    for field, target in (("cellId", "at most 60 GB"), ("data", f"within {NODE['memory']}")):
+        filtered = raw.roi(0).filter(lambda index, train_id, rows: index % 2 == 0, field=field)
+        peak = tm.plan({"m": tm.MeanStd(by="cellId")}, filtered, **NODE).peak_memory
+        title = f'planned peak memory of `MeanStd(by="cellId")` after a `.filter()` of `{field}`'
+        yield title, f"{peak / 1e9:.0f} GB", target
 
     darks = {"offset": tm.Median(by="cellId"), "noise": tm.MeanStd(by="cellId")}
     for name, job, source, part_read in [
