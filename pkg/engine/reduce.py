@@ -155,7 +155,7 @@ class Reduction:
         if passes[0].comes_after:
             budget = ahead.budget_after(budget)
         if stored is None:
-            passes = budget.with_finer_regions(passes, backend.workers, backend.worker_memory)
+            passes = budget.with_finer_regions(passes, backend.workers)
         plan = budget.plan(passes, backend.workers, backend.worker_memory)
         plan = dataclasses.replace(plan, peak_memory=max(plan.peak_memory, self.call.held_ahead))
         if not passes[0].comes_after:

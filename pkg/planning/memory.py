@@ -86,23 +86,20 @@ class Budget:
     taken: int = 0
 
     def check_single_groups(self) -> None:
-        """This comes before the outputs are sized, which takes a state of one group."""
+        """This comes before the outputs are sized, which takes three states of one group."""
         for census in self.censuses:
             feed = census.feed
-            if not feed.reducer.pixelwise and feed.group_bytes > self.memory:
+            size = 3 * feed.group_bytes
+            if not feed.reducer.pixelwise and size > self.memory:
                 raise MemoryError(
-                    f"{feed.name!r} needs {format_bytes(feed.group_bytes)} for one group, and "
+                    f"{feed.name!r} needs {format_bytes(size)} for one group, and "
                     f"memory= allows {format_bytes(self.memory)}. Narrow the rows with roi(), or "
                     "raise memory=."
                 )
 
-    def with_finer_regions(
-        self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None
-    ) -> list[Pass]:
+    def with_finer_regions(self, passes: Sequence[Pass], workers: int) -> list[Pass]:
         """The passes, with regions so small that enough shares can run at once."""
         room = self.memory - self.in_caller(passes)
-        if worker_memory is not None:  # Shares of which so many fit the room also fit a worker.
-            workers = max(workers, math.ceil(room / worker_memory))
         return [part for each in passes for part in self._finer(each, room, workers)]
 
     def plan(self, passes: Sequence[Pass], workers: int, worker_memory: int | None = None) -> Plan:
@@ -238,9 +235,10 @@ class Budget:
             finer = laid_out(work, within, min(2 * within.region_sets, most))
             if finer.region_sets == within.region_sets or not keeps_order(work, finer):
                 break
-            # Small regions are slow, so only workers that would be idle justify them.
+            # Small regions are slow, so they must gain workers, or save much memory.
             region_bytes = work.frame.nbytes // finer.region_sets
-            if not is_crowded and region_bytes < self.tuning.piece_bytes:
+            holds_little = needs.states + needs.sent <= self.tuning.large_kept
+            if region_bytes < self.tuning.piece_bytes and holds_little and not is_crowded:
                 break
             more_reading = finer.times_read / within.times_read
             is_dear = region_bytes < _SMALLEST_REGION or more_reading > FREE
