@@ -190,7 +190,7 @@ class Events(Link):
         )
 
     def _new_modules(self, selection: Selection, frames: Array) -> list[_Module]:
-        room = _Room(selection.scope.event_bytes)
+        room = _Room(selection.scope.free_bytes)
         if selection.row is not None:  # Only whole trains are asked for their bad pixels.
             return [_Module([], None, room) for _ in self._regions]
         begins_train, size = expand(frames)[1] == 0, self.call.field.size // len(self._regions)

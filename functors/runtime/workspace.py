@@ -31,7 +31,7 @@ class Scope:
     `tallies` holds what steps have counted for the report. `repeated` holds the columns whose
     pixels are counted elsewhere, as when several regions each run a step on the whole frame.
     `sole_reader` is a kernel that needs no copy of its trains, since nothing else reads them.
-    `event_bytes` is what ``memory=`` leaves for the events in hand, or for trying a function.
+    `free_bytes` is what ``memory=`` leaves for the events in hand, or for trying a function.
     `claimed` is the most that was asked of `claim`.
     """
 
@@ -42,17 +42,17 @@ class Scope:
         self.tallies: collections.Counter[str] = collections.Counter()
         self.repeated: Container[object] = ()
         self.sole_reader: object = None
-        self.event_bytes = float("inf")
+        self.free_bytes = float("inf")
         self.claimed = 0
         self._set_aside: list[collections.Counter[str]] = []
         self._drawn: tuple[object, np.random.Generator] | None = None
 
     def claim(self, size: int) -> None:
         """Refuse to try a user's function, before there is a plan, if that takes too much."""
-        if size > self.event_bytes:
+        if size > self.free_bytes:
             raise MemoryError(
                 f"Trying your function on one train needs {format_bytes(size)}, and memory= allows "
-                f"{format_bytes(self.event_bytes)}. Give it less with select(), frames() or roi(), "
+                f"{format_bytes(self.free_bytes)}. Give it less with select(), frames() or roi(), "
                 "or raise the limit."
             )
         self.claimed = max(self.claimed, size)

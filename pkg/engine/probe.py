@@ -76,7 +76,7 @@ class _ProbeJob(Job):
 
     def run(self, task: Task, worker: Worker) -> object:
         worker.muted = self.muted  # The train will run again, and log then.
-        worker.event_bytes, worker.claimed = self.memory, 0
+        worker.free_bytes, worker.claimed = self.memory, 0
         for position in self.positions.tolist():
             if position not in task.skip:
                 selection = Selection(np.array([position]), scope=worker)

@@ -83,7 +83,7 @@ class ReduceJob(Job):
         within = self.plan.passes[share.pass_number]
         worker.tallies.clear()
         room = self.plan._room
-        worker.event_bytes = room.share_bytes + room.spare / 2 / self.plan.workers
+        worker.free_bytes = room.share_bytes + room.spare / 2 / self.plan.workers
         with contextlib.ExitStack() as stack:
             opened = stack.enter_context(noting_opens()) if self.notes_opens else {}
             stack.enter_context(lru.limited(room.decoded_bytes[share.pass_number]))
