@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..functors.runtime.arrays import Array
-from . import curves
+from . import curves, images
 from .figures import BLUE, GREY, ORANGE
 from .images import Placement
 from .variables import VariablePanel, pixel_axes
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Panel = Callable[["Axes"], None]
 
 _STAGES = ("high gain", "medium gain", "low gain")
+_MOST_DOTS = 5000
 
 
 def constants(dataset: Dataset, placement: Placement) -> list[Panel]:
@@ -70,7 +71,8 @@ def lit_pixels(axes: Axes, hits: Dataset) -> None:
         axes.plot(trains[some], lit[some], ".", markersize=size, color=colour, label=name)
     axes.plot(trains[thinned], limit[thinned], color=GREY, lw=1, label="limit")
     axes.set(xlabel="train ID", ylabel=f"{counted} in a frame")
-    axes.set_ylim(0, axes.get_ylim()[1] * 1.15)
+    top = axes.get_ylim()[1] * 1.15
+    axes.set_ylim(-0.02 * top, top)  # Frames without any must not lie under the axis.
     axes.set_title(f"Hits: {hit.sum():,} of {len(hit):,} frames")
     axes.yaxis.set_major_formatter("{x:,.6g}")
     axes.legend(ncols=3, loc="upper right", markerscale=2, columnspacing=1, handletextpad=0.3)
@@ -105,15 +107,26 @@ def marked_hit(
     axes: Axes, frame: DataArray, module: Array, ss: Array, fs: Array, placement: Placement
 ) -> None:
     """A frame, with a circle about each of the peaks that `kernels.peaks` has found in it."""
-    title = f"The hit with most peaks: {len(ss):,}, in train {frame['trainId'].values}"
+    title = f"Best hit: {len(ss):,} peaks, train {frame['trainId'].values}"
     if "frame" in frame.coords:
         title += f", frame {frame['frame'].values}"
     VariablePanel(frame, "signal", title, placement=placement)(axes)
     modules = frame["module"].values.tolist() if "module" in frame.dims else None
     centres = placement.centres(frame.shape, modules).reshape(-1, *frame.shape[-2:], 3)
-    images = module if modules is None else [modules.index(number) for number in module]
-    x, y, _ = centres[images, ss.round().astype(int), fs.round().astype(int)].T * 1e3
+    places = module if modules is None else [modules.index(number) for number in module]
+    x, y, _ = centres[places, ss.round().astype(int), fs.round().astype(int)].T * 1e3
     axes.scatter(x, y, s=45, facecolors="none", edgecolors="red", linewidths=0.8)
+
+
+def powder(axes: Axes, count: DataArray, placement: Placement) -> None:
+    """The peaks of all hits. A few are drawn as dots, since single pixels would not show."""
+    peaks = int(count.sum())
+    title = f"Virtual powder pattern: {peaks:,} peaks"
+    if peaks <= _MOST_DOTS and placement.is_for(count.shape):
+        images.dots(axes, count, placement)
+        axes.set_title(title)
+    else:
+        VariablePanel(count, "peaks per pixel", title, placement=placement)(axes)
 
 
 def profile(dataset: Dataset) -> list[Panel]:

@@ -66,8 +66,7 @@ class Drawing:
             mean = VariablePanel(dataset["mean"], "mean", "Mean frame", placement=self.placement)
             return [mean] if mean.array.ndim > 1 else []
         if made_by == "kernels.crystals.powder":
-            title = "Virtual powder pattern: the peaks of all hits"
-            return [VariablePanel(dataset["count"], "peaks per pixel", title, None, self.placement)]
+            return [lambda axes: analyses.powder(axes, dataset["count"], self.placement)]
         if made_by in ("kernels.find_hits", "kernels.crystals"):
             return [
                 functools.partial(analyses.lit_pixels, hits=dataset),

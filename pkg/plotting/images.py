@@ -13,7 +13,7 @@ import numpy as np
 from ..functors.columns.field import Field
 from ..functors.runtime.arrays import Array
 from ..geometry.matching import pixel_centres
-from .figures import label, text
+from .figures import BLUE, label, text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,12 +57,11 @@ class Placement:
 def image(axes: Axes, array: DataArray, name: str, placement: Placement) -> None:
     """A labelled array of two axes, or of three with modules along the first."""
     values = np.asarray(array, np.float32)
-    modules = array["module"].values.tolist() if "module" in array.dims else None
+    modules = _modules(array)
     if placement.is_for(values.shape):
         values, extent = _assembled(values, placement.centres(values.shape, modules) * 1e3)
         drawn = axes.imshow(values, extent=extent, origin="lower")
-        axes.set(xlabel="x (mm)", ylabel="y (mm)")
-        axes.xaxis.set_inverted(placement.x_grows_leftwards)
+        _label_places(axes, placement)
     else:
         values = _side_by_side(axes, values, array, modules)
         rows, columns = values.shape
@@ -70,6 +69,26 @@ def image(axes: Axes, array: DataArray, name: str, placement: Placement) -> None
         values = _coarse(values)
         drawn = axes.imshow(values, extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), aspect=aspect)
     colour(axes, drawn, values, label(name, array.attrs.get("units")))
+
+
+def dots(axes: Axes, array: DataArray, placement: Placement) -> None:
+    """The pixels that are not 0, on white modules. It takes a placement that is for the array."""
+    centres = placement.centres(array.shape, _modules(array)) * 1e3
+    blank, extent = _assembled(np.zeros(array.shape), centres)
+    axes.imshow(blank, extent=extent, origin="lower", cmap="Greys", vmin=0, vmax=1)
+    axes.set_facecolor(_EMPTY)
+    x, y, _ = centres[array.values != 0].T
+    axes.scatter(x, y, s=4, color=BLUE, linewidths=0)
+    _label_places(axes, placement)
+
+
+def _modules(array: DataArray) -> list[int] | None:
+    return array["module"].values.tolist() if "module" in array.dims else None
+
+
+def _label_places(axes: Axes, placement: Placement) -> None:
+    axes.set(xlabel="x (mm)", ylabel="y (mm)")
+    axes.xaxis.set_inverted(placement.x_grows_leftwards)
 
 
 def colour(

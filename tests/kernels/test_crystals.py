@@ -129,6 +129,9 @@ def test_the_command_finds_draws_and_writes_crystals(cli, flags, files, more):  
     powder = result["powder"]["count"].values / runs
     assert [powder[module, ss, fs + 1] for module, ss, fs in SPOTS] == [4, 4, 3, 1]
     assert powder.sum() == 12
+    [dots] = result.plot(geometry="two.geom").axes[0].collections
+    in_pixels = [(fs + 1.5 - 30.8, 32 * module + ss + 0.5 - 30.8) for module, ss, fs in SPOTS]
+    np.testing.assert_allclose(dots.get_offsets(), np.multiply(in_pixels, 0.2), atol=1e-4)
 
 
 def test_results_combine_and_a_run_without_hits_gives_an_empty_file(cli, flags):  # noqa: F811
