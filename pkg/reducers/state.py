@@ -165,7 +165,8 @@ class State:
 
     def adopt(self, keys: Sequence[Key], arrays: Arrays) -> None:
         """`merge` the first snapshot, whose arrays nobody else will use. That spares a copy."""
-        if self._keeps or not keys:
+        # A user's `merge` may do more than nothing to an empty state.
+        if self._keeps or not keys or not is_built_in(type(self._reducer)):
             return self.merge(keys, arrays)
         self.places(keys)
         arrays = self._with_zeros(arrays, len(keys))
