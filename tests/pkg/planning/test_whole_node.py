@@ -235,3 +235,19 @@ def test_a_users_function_of_the_sums_does_not_run_in_the_caller(small):
     source = small[0].apply_frames(lambda rows: {"twice": 2 * rows}, field="total")
     job = {"twice": tm.Collect("twice"), "cells": tm.MeanStd(by="cellId")}
     assert not any(each.modules_apart for each in APART.plan(job, source).passes)
+
+
+@pytest.mark.parametrize("below", ["good", "data"])
+def test_ratios_for_each_pixel_and_cell_are_right_in_shares_of_one_module(small, below):
+    source, frames, _ = small
+    job = {"r": tm.Ratio("data", below, by="cellId")}
+    tuned = Tuned(large_run=0, large_state=1000, store_block=455, node_workers=12)
+    [within] = tuned.plan(job, source).passes
+    assert within.region_sets == MODULES and within.comes_after == (below == "good")
+    found = tuned.reduce(job, source, backend="serial")["r"]
+    good = (frames == frames).sum(axis=(1, 2, 3), keepdims=True)
+    above, under = (
+        each.reshape(TRAINS, CELLS, *each.shape[1:]).sum(axis=0, dtype=float)
+        for each in (frames, good if below == "good" else frames)
+    )
+    np.testing.assert_allclose(found["ratio"], above / under)
