@@ -24,7 +24,9 @@ TRIAL_BYTES_FOR_A_PIXEL = 128
 
 _SHARE_PLANTED = 1 / 8
 _GAP = -1e30  # Stands for NaN where images are compared.
-_BRIGHT = 30_000  # Above any threshold that the frame in hand may not reach.
+_BRIGHT = 30_000  # Above the usual thresholds, which the frame in hand may not reach.
+# For other thresholds, and for tests of a number of photons.
+_OTHER_VALUES = (1, 2, 3, -_BRIGHT, 10_000_000)
 # A pixel's code has so many bits more than its number, so that chance rarely gives a valid one.
 _SPARE_BITS = 6
 _SCRAMBLE = 0x9E3779B1  # Odd, and so it can be undone.
@@ -119,6 +121,7 @@ class Trial:
         lots.flat[lots.argmin()] = 0
         self._planted, self._half = lots < _SHARE_PLANTED, lots < _SHARE_PLANTED / 2
         self._known: dict[object, Results] = {}
+        self._changed_by: dict[float, set[Name | None]] = {}
 
     def paths(self, key: Name | None, shape: tuple[int, ...], guess: Paths) -> Paths:
         """The paths to the output `key`, whose rows have this shape.
@@ -128,9 +131,10 @@ class Trial:
         if self._tells and all(self._shows_gaps(key, shape, name) for name in self._tells):
             return NO_PATHS
         is_alike = shape == self._shape
-        for high in self._high_values():
+        for high in self._high_values(key):
             change = self._change(key, shape, ("some", high), self._planted, self._half, high)
-            if change.any():
+            # A small crop may have none of the planted pixels.
+            if change.any() or (not is_alike and key in self._outputs_changed_by(high)):
                 break
         else:  # Nothing speaks of a move.
             return guess
@@ -195,7 +199,7 @@ class Trial:
         have_moved = (new & ~planted).any() and 2 * new.sum() >= planted.sum()
         return bool(have_moved or (new.any() and gaps[planted].all()))
 
-    def _high_values(self) -> Iterator[float]:
+    def _high_values(self, key: Name | None) -> Iterator[float]:
         """Values to plant. A threshold or a window lets only some of them through."""
         dtype = self._low.dtype
         if dtype.kind == "b":
@@ -203,9 +207,26 @@ class Trial:
             return
         if self._seen.size and self._seen.max() != self._low:
             yield float(self._seen.max().real)
-        yield min(_BRIGHT, np.iinfo(dtype).max) if dtype.kind in "iu" else _BRIGHT
+        limits = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
+        least, most = float(limits.min), float(limits.max)
+        yield min(_BRIGHT, most)
+        others = [min(max(value, least), most) for value in _OTHER_VALUES]
         if self._seen.size:
-            yield from np.quantile(np.unique(self._seen.real), [0.5, 0.2, 0.8], method="lower")
+            others[:0] = np.quantile(np.unique(self._seen.real), [0.5, 0.2, 0.8], method="lower")
+        yield from (value for value in others if key in self._outputs_changed_by(value))
+
+    def _outputs_changed_by(self, high: float) -> set[Name | None]:
+        """Those that differ between frames of the lowest value alone, and of this one alone."""
+        if high not in self._changed_by:
+            everywhere = np.ones(self._shape, bool)
+            dark = self._kept("dark", lambda: self._with(everywhere, ~everywhere, high))
+            bright = self._run(self._with(everywhere, everywhere, high))
+            self._changed_by[high] = {
+                key
+                for key, image in dark.items()
+                if not np.array_equal(*(_image(each, key, image.shape) for each in (dark, bright)))
+            }
+        return self._changed_by[high]
 
     def _with(self, where: Array, bright: Array, high: float) -> dict[Name, Array]:
         """Frames in which some pixels are set: to `high` if `bright`, and else to the lowest."""

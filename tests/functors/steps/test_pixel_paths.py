@@ -97,6 +97,24 @@ def test_bad_pixels_go_where_the_values_go(sources, kind, way):
             np.testing.assert_array_equal(found, expected, f"move {at}")
 
 
+@pytest.mark.parametrize("way", ["function", "step", "kernel"])
+def test_they_stay_bad_in_a_crop_of_few_pixels(sources, way):
+    source, bad = sources["field"]
+    for line in range(12):
+        crop = np.s_[:, line, 3:5]
+        found = rows_of(WAYS[way](source, lambda rows: CHANGES[1](rows[crop])))  # noqa: B023
+        np.testing.assert_array_equal(found, np.where(bad, np.nan, FRAMES > 40)[crop])
+
+
+@pytest.mark.parametrize("way", ["function", "step", "kernel"])
+@pytest.mark.parametrize("test", [lambda x: x == 2, lambda x: x < -5, lambda x: x > 1e5])
+def test_they_pass_a_test_that_the_first_frame_does_not_meet(sources, way, test):
+    source, bad = sources["field"]
+    for move in (MOVES[1], MOVES[4]):
+        found = rows_of(WAYS[way](source, lambda rows: test(np.asarray(move(rows)))))  # noqa: B023
+        np.testing.assert_array_equal(found, np.where(move(bad), np.nan, test(move(FRAMES))))
+
+
 @pytest.mark.parametrize("first", WAYS)
 @pytest.mark.parametrize("second", WAYS)
 def test_they_stay_bad_through_two_functions_and_on_workers(sources, first, second):
