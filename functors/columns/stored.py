@@ -142,8 +142,7 @@ def emit_read(program: Program, field: Field, parts: Sequence[tuple[Stored, Arra
     buffer, shape = program.buffer(private=True), field.shape
     gives_flags = all(part.decodes_to_flags for part, _ in parts)
     fills = [part.store.filler(rows, part._box) for part, rows in parts if field.size]
-    boxes = (-1, len(parts), *map(len, parts[0][0]._box)) if field.size else ()
-
+    box = (-1, *map(len, parts[0][0]._box))
     one_part = Buffer()
 
     def read(block: slice) -> None:
@@ -151,14 +150,17 @@ def emit_read(program: Program, field: Field, parts: Sequence[tuple[Stored, Arra
             return
         start = time.perf_counter()
         as_flags = gives_flags and buffer.is_taken_as_flags and buffer.is_private
-        buffer.rows = buffer.memory(block, shape, bool if as_flags else field.dtype)
-        for place, fill in enumerate(fills):
-            fill(block, buffer.rows.reshape(boxes)[:, place])
+        buffer.rows = rows = buffer.memory(block, shape, bool if as_flags else field.dtype)
+        if len(fills) == 1:
+            fills[0](block, rows.reshape(box))
+        else:
+            for place, fill in enumerate(fills):
+                fill(block, rows.reshape(-1, len(fills), *box[1:])[:, place])
         clock.reading += time.perf_counter() - start
 
     def read_module(block: slice, place: int) -> Array:
         start = time.perf_counter()
-        rows = one_part.memory(block, boxes[2:], field.dtype)
+        rows = one_part.memory(block, box[1:], field.dtype)
         fills[place](block, rows)
         clock.reading += time.perf_counter() - start
         return rows

@@ -24,7 +24,7 @@ from ..workers.job import DONE, Job, Worker
 from ..workers.messages import Dropped, Task
 from .call import Call
 
-_SHARES = 128
+_SHARES = 64
 _SHARE_BYTES = 256 << 20
 
 

@@ -15,29 +15,39 @@ from ..functors.runtime.jit import jit
 from ..functors.steps.step import Step
 from .numeric import flat, loop_rows
 
-_STRIP = 512
+_STRIP = 256
+_PIXEL_STRIP = 512
+# In shorter rows, clearing copies of the bins takes longer than they save.
+_VALUES_FOR_EACH_BIN = 4
+
+
+@jit
+def _guess_places(values: Array, start: int, grid: Array, places: Array, first_place: int) -> bool:
+    """Put the places of a strip of values at `first_place`, and tell whether all are certain.
+
+    Arithmetic finds them, with the numbers in `grid`; see `_even_grid`. It cannot be trusted with a
+    value too near an edge.
+    """
+    first, scale, doubt, half, one, highest = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
+    count, doubtful = min(_STRIP, len(values) - start), np.int32(0)
+    # Slices would be counted references, which stall the loop. Unsigned places need no test.
+    source, target = np.uint64(start), np.uint64(first_place)
+    for p in range(np.uint64(count)):
+        place = (grid.dtype.type(values[source + p]) - first) * scale + one
+        place = place if place > half else half
+        place = place if place < highest else highest
+        whole = np.int32(place)
+        places[target + p] = whole
+        from_centre = abs(place - grid.dtype.type(whole) - half)
+        doubtful = np.int32(doubtful + (from_centre >= doubt))
+    return not doubtful
 
 
 @jit
 def _place_even(values: Array, edges: Array, grid: Array, places: Array) -> None:
-    """Arithmetic finds the places. A strip with a value too near an edge is checked against them.
-
-    `grid` has numbers in the type of the arithmetic; see `_even_grid`.
-    """
-    first, scale, doubt, half, one, highest = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
     for start in range(0, len(values), _STRIP):
-        stop, doubtful = min(start + _STRIP, len(values)), np.int32(0)
-        # Slices would be counted references, which stall the loop. Unsigned places need no test.
-        for p in range(np.uint64(start), np.uint64(stop)):
-            place = (grid.dtype.type(values[p]) - first) * scale + one
-            place = place if place > half else half
-            place = place if place < highest else highest
-            whole = np.int32(place)
-            places[p] = whole
-            from_centre = abs(place - grid.dtype.type(whole) - half)
-            doubtful = np.int32(doubtful + (from_centre >= doubt))
-        if doubtful:
-            _place_by_edges(values[start:stop], edges, places[start:stop])
+        if not _guess_places(values, start, grid, places, start):
+            _place_by_edges(values[start : start + _STRIP], edges, places[start:])
 
 
 @jit
@@ -87,27 +97,53 @@ def _place_of(code: int, table: Array | None) -> int:
 
 
 @jit
-def tally(counts: Array, codes: Array, table: Array | None, group: Array, weights: Array) -> None:
+def _count_in_copies(copies: Array, codes: Array, count: int, table: Array | None) -> None:
+    """Neighbours tend to fall in one bin, so they count in separate copies and need not wait."""
+    for four in range(count // 4):
+        for copy in range(4):
+            copies[copy, _place_of(codes[np.uint64(4 * four + copy)], table)] += 1
+    for p in range(count // 4 * 4, count):
+        copies[0, _place_of(codes[p], table)] += 1
+
+
+@jit
+def _empty_copies(copies: Array, weight: Any, out: Array) -> None:
+    for j in range(len(out)):
+        at = j + 1
+        out[j] += weight * (copies[0, at] + copies[1, at] + copies[2, at] + copies[3, at])
+    copies[:] = 0
+
+
+@jit
+def _tally(counts: Array, codes: Array, table: Array | None, group: Array, weights: Array) -> None:
     bins, pixels = counts.shape[1], codes.shape[1]
-    # Neighbours tend to fall in one bin, so they count in separate copies and need not wait.
-    copies = np.empty((4, bins + 2 if pixels >= 4 * bins else 0), np.int64)
-    a, b, c, d = copies[0], copies[1], copies[2], copies[3]
+    is_long = pixels >= _VALUES_FOR_EACH_BIN * bins
+    copies = np.zeros((4, bins + 2 if is_long else 0), np.uint32)
     for i in range(len(codes)):
         out, row, weight = counts[group[i]], codes[i], weights[i]
-        if len(a):
-            copies[:] = 0
-            for p in range(pixels // 4):
-                a[_place_of(row[4 * p], table)] += 1
-                b[_place_of(row[4 * p + 1], table)] += 1
-                c[_place_of(row[4 * p + 2], table)] += 1
-                d[_place_of(row[4 * p + 3], table)] += 1
-            for j in range(bins):
-                out[j] += weight * (a[j + 1] + b[j + 1] + c[j + 1] + d[j + 1])
-            row = row[pixels // 4 * 4 :]
-        for p in range(len(row)):
+        if is_long:
+            _count_in_copies(copies, row, pixels, table)
+            _empty_copies(copies, weight, out)
+            continue
+        for p in range(pixels):
             at = np.int64(_place_of(row[p], table)) - 1
             if 0 <= at < bins:
                 out[at] += weight
+
+
+@jit
+def _tally_even(
+    counts: Array, rows: Array, edges: Array, grid: Array, group: Array, weights: Array
+) -> None:
+    """Each strip's places are counted at once, while the next strip's values are fetched."""
+    copies, places = np.zeros((4, counts.shape[1] + 2), np.uint32), np.empty(_STRIP, np.uint32)
+    for i in range(len(rows)):
+        row = rows[i]
+        for start in range(0, len(row), _STRIP):
+            if not _guess_places(row, start, grid, places, 0):
+                _place_by_edges(row[start : start + _STRIP], edges, places)
+            _count_in_copies(copies, places, min(_STRIP, len(row) - start), None)
+        _empty_copies(copies, weights[i], counts[group[i]])
 
 
 @jit
@@ -116,9 +152,9 @@ def tally_pixels(
 ) -> None:
     """A strip at a time, so that the rows of a batch find its counters in the cache."""
     bins = counts.shape[1]
-    for start in range(0, codes.shape[1], _STRIP):
+    for start in range(0, codes.shape[1], _PIXEL_STRIP):
         for i in range(len(codes)):
-            out, row, weight = counts[group[i]], codes[i, start : start + _STRIP], weights[i]
+            out, row, weight = counts[group[i]], codes[i, start : start + _PIXEL_STRIP], weights[i]
             for p in range(len(row)):
                 j = np.int64(_place_of(row[p], table)) - 1
                 if 0 <= j < bins:
@@ -167,6 +203,16 @@ class Placer:
             places *= ~flat(mask)
         return places, None
 
+    def tally(
+        self, counts: Array, rows: Array, mask: Array | None, group: Array, weights: Array
+    ) -> None:
+        """Add each flat row's histogram, times its weight, to the `counts` of its group."""
+        is_long = rows.shape[1] >= _VALUES_FOR_EACH_BIN * counts.shape[1]
+        if self._even and self._table is None and mask is None and is_long:
+            _tally_even(counts, rows, self._edges, self._grid, group, weights)
+        else:
+            _tally(counts, *self.codes(rows, mask), group, weights)
+
 
 class CountInBins(Step):
     """The histogram of each frame. It takes a module at a time, while that is in the cache."""
@@ -179,7 +225,6 @@ class CountInBins(Step):
 
     def __call__(self, data: Array) -> Array:
         mask = np.ma.getmaskarray(data) if is_masked(data) else None
-        codes, table = self._placer.codes(loop_rows(np.asarray(data)), mask)
-        counts = np.zeros((len(data), self._bins), np.int64)
-        tally(counts, codes, table, np.arange(len(data)), np.ones(len(data), np.int64))
+        rows, counts = loop_rows(np.asarray(data)), np.zeros((len(data), self._bins), np.int64)
+        self._placer.tally(counts, rows, mask, np.arange(len(rows)), np.ones(len(rows), np.int64))
         return counts

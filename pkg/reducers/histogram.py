@@ -18,7 +18,7 @@ from ..functors.runtime.arrays import Array, is_masked
 from ..functors.runtime.public import suggests_options
 from ..functors.steps.step import Step
 from .base import About, Arrays, Attributes, Batch, Reducer, Slot
-from .binning import CountInBins, Placer, tally, tally_pixels
+from .binning import CountInBins, Placer, tally_pixels
 from .combining import ExpectedOutputs, add_exactly
 from .numeric import loop_rows, require_real
 from .shaping import native
@@ -248,13 +248,13 @@ class Histogram(Reducer):
         rows, counts, dtype = loop_rows(batch.values), state["count"], batch.values.dtype
         if dtype not in self._placers:
             self._placers[dtype] = Placer(self._edges(dtype), rows.dtype)
-        codes, table = self._placers[dtype].codes(rows, batch.mask)
+        placer = self._placers[dtype]
         weights = np.ones(len(rows), np.int64) if batch.weights is None else batch.weights
         if self.per_pixel:
             counts = counts.reshape(len(counts), self._size, rows.shape[1])
-            tally_pixels(counts, codes, table, batch.group, weights)
+            tally_pixels(counts, *placer.codes(rows, batch.mask), batch.group, weights)
         else:
-            tally(counts, codes, table, batch.group, weights)
+            placer.tally(counts, rows, batch.mask, batch.group, weights)
 
     def merge(self, state: Arrays, other: Arrays) -> None:
         state["count"] += other["count"]

@@ -78,6 +78,7 @@ class Guard:
                 self._of_steps += self._uses[start:]
         self._callers_memory: CallersMemory | None = None
         self._has_last_check = False
+        self._reached: list[Reached] = []
         self._checksummed = 0
         self._files: list[Any] = []
         self._each_share: list[Watch] = []
@@ -148,8 +149,10 @@ class Guard:
         if not self._functions:
             return
         self._has_last_check = True
-        values: list[Any] = [reached.value for reached in reachable(self._functions)]
-        exits.callback(values.clear)  # Until then, the arrays stay where workers look for them.
+        # Workers inherit this search. In a fork, it would copy each page that it touches.
+        self._reached = list(reachable(self._functions))
+        exits.callback(self._reached.clear)  # Until then, arrays stay where workers look for them.
+        values: list[Any] = [reached.value for reached in self._reached]
         for file in filter(is_written_file, values):
             file.flush()  # Or each worker would write the rest again.
         with contextlib.suppress(OSError):  # Without /proc, all arrays get checksums.
@@ -172,7 +175,7 @@ class Guard:
 
     def start(self) -> None:
         """In a worker that has its own copy of the job: note how things are."""
-        for reached in reachable(self._functions):
+        for reached in self._reached or reachable(self._functions):
             value = reached.value
             if is_written_file(value):
                 self._files.append(value)
