@@ -36,10 +36,11 @@ class Buffer:
         The rows of all the blocks, if they were looked up beforehand.
     destination
         An array for all the rows, if they are to be kept. `memory` then gives a part of it.
-    read_module
-        Reads just one module of a block, if the rows are those of several stored modules.
-    is_taken_by_module
-        Set by a reader that calls `read_module` itself. If it is the only one, no `rows` are made.
+    read_part
+        Reads just some rows of just one module, if the rows are stored. So a step can take each
+        part while it is in the cache.
+    is_taken_in_parts
+        Set by a reader that calls `read_part` itself. If it is the only one, no `rows` are made.
     is_taken_as_flags
         Set by a reader that only asks which values are 0. If it is the only one, it may get bools.
     """
@@ -49,8 +50,8 @@ class Buffer:
         self.is_private = False
         self.all_rows: Array | None = None
         self.destination: Array | None = None
-        self.read_module: Callable[[slice, int], Array] | None = None
-        self.is_taken_by_module = False
+        self.read_part: Callable[[slice, int], Array] | None = None
+        self.is_taken_in_parts = False
         self.is_taken_as_flags = False
         self._memory: Array = _NO_MEMORY
         self._unused = 0  # The references to that memory while nothing views it.

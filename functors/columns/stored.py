@@ -142,11 +142,12 @@ def emit_read(program: Program, field: Field, parts: Sequence[tuple[Stored, Arra
     buffer, shape = program.buffer(private=True), field.shape
     gives_flags = all(part.decodes_to_flags for part, _ in parts)
     fills = [part.store.filler(rows, part._box) for part, rows in parts if field.size]
-    box = (-1, *map(len, parts[0][0]._box))
+    part_shape = tuple(map(len, parts[0][0]._box))
+    box = (-1, *part_shape)
     one_part = Buffer()
 
     def read(block: slice) -> None:
-        if buffer.is_taken_by_module and buffer.is_private:
+        if buffer.is_taken_in_parts and buffer.is_private:
             return
         start = time.perf_counter()
         as_flags = gives_flags and buffer.is_taken_as_flags and buffer.is_private
@@ -155,18 +156,18 @@ def emit_read(program: Program, field: Field, parts: Sequence[tuple[Stored, Arra
             fills[0](block, rows.reshape(box))
         else:
             for place, fill in enumerate(fills):
-                fill(block, rows.reshape(-1, len(fills), *box[1:])[:, place])
+                fill(block, rows.reshape(-1, len(fills), *part_shape)[:, place])
         clock.reading += time.perf_counter() - start
 
-    def read_module(block: slice, place: int) -> Array:
+    def read_part(block: slice, place: int) -> Array:
         start = time.perf_counter()
-        rows = one_part.memory(block, box[1:], field.dtype)
+        rows = one_part.memory(block, part_shape, field.dtype)
         fills[place](block, rows)
         clock.reading += time.perf_counter() - start
         return rows
 
-    if len(fills) > 1:
-        buffer.read_module = read_module
+    if fills:
+        buffer.read_part = read_part
     program.add(read)
     return buffer
 

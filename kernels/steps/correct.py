@@ -321,8 +321,8 @@ class Correct(PixelStep[_Correction, _RegionTables]):
         # Where whole frames are wanted, each module's words are still corrected as they are read.
         field = self.binding.field
         has_modules = field.modules is not None and len(pages) == shape[0] and field.dtype == dtype
-        read_module = data.read_module if has_modules else None
-        data.is_taken_by_module = read_module is not None
+        read_module = data.read_part if has_modules and len(pages) > 1 else None
+        data.is_taken_in_parts = read_module is not None
 
         def correct_bound(block: slice) -> None:
             rows = data.rows

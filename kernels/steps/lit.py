@@ -21,6 +21,7 @@ from .masking import NO_FLAGS, Flags
 from .pixel_step import PixelStep
 
 _BAND = 8192
+_PART_BYTES = 512 << 10  # So many stay in the second cache, beside the pages they come from.
 
 
 @tm.jit
@@ -153,16 +154,27 @@ class LitPixels(PixelStep[None, _Threshold]):
         mask, (dtype, threshold) = beside.get("mask"), self._part.tables
         if self.scaled or self._overflows or not self._part.masking.has_no_flags(mask):
             return super()._emit(program, data, **beside)
-        result, no_bits = program.buffer(), np.uint32(0)
+        result, no_bits, field = program.buffer(), np.uint32(0), self.binding.field
+        # No table is shared between rows, so a few are counted as soon as they are read.
+        read_part = data.read_part if field.dtype == dtype else None
+        data.is_taken_in_parts = read_part is not None
+        module_bytes = max(field.nbytes // len(field.modules or [0]), 1)
+        part_rows = max(_PART_BYTES // module_bytes, 1)
+
+        def add(rows: Array, lit: Array) -> None:
+            _count(rows.reshape(len(rows), -1), NO_FLAGS, no_bits, threshold, False, lit, lit)
 
         def count(block: slice) -> None:
-            rows = data.rows
-            if is_loop_ready(rows, dtype):
-                lit = np.zeros(len(rows), np.int64)
-                _count(rows.reshape(len(rows), -1), NO_FLAGS, no_bits, threshold, False, lit, lit)
-                result.rows = {"lit": lit}
+            lit = np.zeros(block.stop - block.start, np.int64)
+            result.rows = {"lit": lit}
+            if data.rows is None and read_part is not None:
+                for start in range(block.start, block.stop, part_rows):
+                    part = slice(start, min(start + part_rows, block.stop))
+                    add(read_part(part, 0), lit[start - block.start :])
+            elif is_loop_ready(data.rows, dtype):
+                add(data.rows, lit)
             else:
-                result.rows = self(rows)
+                result.rows = self(data.rows)
 
         program.add(count)
         return result
