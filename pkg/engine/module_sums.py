@@ -47,24 +47,31 @@ def _columns(feeds: Sequence[Feed]) -> tuple[list[Column], list[Output], list[Fr
     return stored, outputs, list(dict.fromkeys(output.call for output in outputs))
 
 
+def steps_of_module(feeds: Sequence[Feed], module: int) -> list[FrameCall]:
+    """The steps that make the feeds' sums, each on this module alone."""
+    with sharing_regions():
+        return [
+            call.within(call.cutting.modules(whole(call.field.shape))[module])
+            for call in _columns(feeds)[2]
+        ]
+
+
 def sum_one_module(
     pipeline: Pipeline, feeds: Sequence[Feed], module: int, window: Selection
 ) -> WindowSums:
     """Take a window through the pipeline's only turn, and make its sums for the gathered feeds."""
     window, blocks = pipeline.in_blocks(window)
-    stored, _, calls = _columns(feeds)
-    program = Program()
+    stored, program = _columns(feeds)[0], Program()
 
-    def emit(call: FrameCall) -> ModuleTotals:
-        regions = call.cutting.modules(whole(call.field.shape))
-        own, totals = call.within(regions[module]), ModuleTotals(len(window))
+    def emit(own: FrameCall) -> ModuleTotals:
+        totals = ModuleTotals(len(window))
         own.advise(window)
         sums = own.emit_function(program, window)
         program.add(lambda block: totals.add(0, block, sums.rows))
         return totals
 
     with sharing_regions():
-        totals = [emit(call) for call in calls]
+        totals = [emit(own) for own in steps_of_module(feeds, module)]
         pipeline.run_turn(program, window, blocks, 0)
     sums = [each.of(slice(None)) for each in totals]
     values = [window.get(column) for column in stored if module == 0]

@@ -286,6 +286,8 @@ class Reduction:
             first_index=self._first_index,
             finishes=not self._keeps_states,
             notes_opens=self._notes_opens,
+            # A file that hangs in a hint would be no train's fault, and so escape the timeout.
+            hints_ahead=self.call.backend.shares_memory and options.timeout is None,
         )
         # On a cluster, the budget holds for each node, whose workers are its own affair.
         local = self.call.backend.shares_memory

@@ -26,12 +26,12 @@ from ..workers.job import Job, Worker
 from ..workers.messages import Dropped, Task
 from .collectors import Part, without_zeros
 from .intake import Intake
-from .module_sums import WindowSums, added_up, sum_one_module
+from .module_sums import WindowSums, added_up, steps_of_module, sum_one_module
 from .outputs import Outputs
 from .pipeline import Pipeline, Turn
 from .repeats import repeated
 from .sink import ShareWriter, WriterMaker
-from .windows import Windows
+from .windows import DiskUse, Windows, hint
 
 
 class Made(NamedTuple):
@@ -62,6 +62,8 @@ class ReduceJob(Job):
         Whether a share finishes the groups that it owns, rather than sending their state.
     notes_opens
         Whether a share tells which files its steps opened.
+    hints_ahead
+        Whether a worker that finds the data cold has the disk fetch another's next share.
     """
 
     plan: Plan
@@ -72,6 +74,7 @@ class ReduceJob(Job):
     first_index: int = 0
     finishes: bool = True
     notes_opens: bool = False
+    hints_ahead: bool = False
 
     def runs(self) -> list[object]:
         feeds = [census.feed for census in self.censuses]
@@ -82,6 +85,9 @@ class ReduceJob(Job):
         share = self.plan.shares[task.number]
         within = self.plan.passes[share.pass_number]
         worker.tallies.clear()
+        if self.hints_ahead and current.memos[DiskUse].has_grown():
+            self._hint(task.number)
+            self._hint(task.number + self.plan.workers)
         room = self.plan._room
         worker.free_bytes = room.share_bytes + room.spare / 2 / self.plan.workers
         with contextlib.ExitStack() as stack:
@@ -195,6 +201,22 @@ class ReduceJob(Job):
             positions = selection.index[flags(self.dropped, selection)]
             if len(positions):
                 worker.emit(Dropped(positions.tolist()))
+
+    def _hint(self, number: int) -> None:
+        """Have the disk fetch the start of a share, while the workers compute."""
+        if number >= len(self.plan.shares):
+            return
+        share = self.plan.shares[number]
+        within = self.plan.passes[share.pass_number]
+        for lane in within.lanes:
+            if lane.counts is None:  # A step may drop trains, whose frames are then never read.
+                continue
+            if within.modules_apart:
+                small = [self.censuses[each].feed for each in lane.gathered]
+                columns = steps_of_module(small, share.region_set)
+            else:
+                columns = self._hinted(within, share, lane)
+            hint(columns, Windows(within, lane, share.range, opaque=False).start(columns))
 
     def _hinted(self, within: Pass, share: Share, lane: Lane) -> list[Column]:
         """The columns of all that the share reads, unless it goes through several modules."""

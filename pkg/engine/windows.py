@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
+import resource
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from ..functors.columns.bundle import BLOCK_ROWS, cut
+from ..functors.columns.bundle import BLOCK_ROWS, cut, train_bytes
 from ..functors.columns.column import Column, Selection
 from ..functors.columns.program import blocks_of
+from ..functors.errors import DataError
 from ..functors.runtime.arrays import Array, expand
 from ..functors.runtime.workspace import Scope
 from ..planning.plan import Lane, Pass
@@ -19,9 +22,28 @@ from ..planning.plan import Lane, Pass
 _OPAQUE_TRAINS = 256
 _FEWEST_LISTED = 4096
 _HINTED_BLOCKS = 8
+_HINTED_BYTES = 128 << 20
 
 # The positions of trains, and the rows in them or None for whole trains.
 _Rows = tuple[Array, Array | None]
+
+
+def hint(columns: Sequence[Column], rows: Selection) -> None:
+    """Have the system start to fetch these rows."""
+    with contextlib.suppress(DataError):  # It is left to the read, whose train may be skipped.
+        for column in columns:
+            column.advise(rows)
+
+
+class DiskUse:
+    """Tells whether the data is cold, from what the system has had to fetch for this process."""
+
+    def __init__(self) -> None:
+        self._blocks: int | None = None
+
+    def has_grown(self) -> bool:
+        before, self._blocks = self._blocks, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        return before is not None and self._blocks > before
 
 
 class Windows:
@@ -52,15 +74,23 @@ class Windows:
         at_once = max(_HINTED_BLOCKS // self._lane.window_blocks, 1)
         ready: collections.deque[Selection] = collections.deque()
         while coming := list(itertools.islice(windows, at_once)):
-            hint = _joined(coming)
-            for column in hinted:
-                column.advise(hint)
+            hint(hinted, _joined(coming))
             while ready:
                 yield ready.popleft()
             ready.extend(coming)
             coming.clear()  # A window holds what was read for it, so none is kept here.
         while ready:
             yield ready.popleft()
+
+    def start(self, columns: Sequence[Column]) -> Selection:
+        """The first rows, up to as many bytes of these columns as are worth a hint."""
+        counts = self._lane.counts
+        assert counts is not None
+        index, row = next(self._listed(), (np.empty(0, np.int64), None))
+        sizes = train_bytes(columns, len(counts))[index]
+        if row is not None:
+            sizes = sizes // counts[index]
+        return Selection(index, row).subset(sizes.cumsum() <= _HINTED_BYTES)
 
     def _windows(self, skip: Collection[int], scope: Scope) -> Iterator[Selection]:
         for index, row in self._listed():

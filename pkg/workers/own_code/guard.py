@@ -192,7 +192,7 @@ class Guard:
         uses = self._uses_of(Change(reached.name, reached.value, tuple(reached.path())))
         return all(use.kind in (UseKind.ASK, UseKind.READ) for use in uses)
 
-    def _watch_array(self, reached: Reached, array: Array) -> Callable[[], bool]:
+    def _watch_array(self, array: Array) -> Callable[[], bool]:
         if self._callers_memory and self._checksummed + array.nbytes > _CHECKSUM_BYTES:
             return functools.partial(self._callers_memory.differs, array)
         self._checksummed += array.nbytes

@@ -31,7 +31,7 @@ _COLLECTIONS = (dict, list, tuple, set, frozenset, collections.deque)
 _FILE_MODULES = ("_io", "gzip", "bz2", "lzma")
 
 # Starts to watch an array, and gives the function that tells whether it has changed since.
-ArrayWatcher = Callable[[Reached, Array], Callable[[], bool]]
+ArrayWatcher = Callable[[Array], Callable[[], bool]]
 
 
 class Change(NamedTuple):
@@ -205,7 +205,7 @@ def _watch_contents(reached: Reached, watch_array: ArrayWatcher) -> Callable[[],
     value: Any = reached.value
     if isinstance(value, np.ndarray):
         if value.flags.writeable and not is_shared(value):
-            return watch_array(reached, value)
+            return watch_array(value)
     elif isinstance(value, dict):
         return _differs(lambda: [*dict.keys(value), *dict.values(value)], _are_identical)
     elif isinstance(value, list | set | collections.deque):
@@ -240,7 +240,7 @@ def _watch_table(reached: Reached, watch_array: ArrayWatcher) -> Callable[[], bo
         ]
 
     shape, before = table.shape, arrays()
-    in_place = [watch_array(reached, array) for array in before if array.ndim]
+    in_place = [watch_array(array) for array in before if array.ndim]
 
     def has_changed() -> bool:
         if table.shape != shape or any(changed() for changed in in_place):

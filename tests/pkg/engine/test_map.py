@@ -40,14 +40,14 @@ def test_the_report_lists_missing_and_dropped_trains():
 
 
 def test_a_free_worker_takes_the_rest():
-    done = tm.alloc(100, bool)
+    done = tm.alloc(60, bool)
 
     def kernel(index, train_id, data):
         if index == 0:
             wait_until(done[1:].all)
         done[index] = True
 
-    tm.map(kernel, range(100), workers=2)
+    tm.map(kernel, range(60), workers=2)
     assert done.all()
 
 

@@ -103,3 +103,40 @@ def test_a_file_that_is_cut_short_within_a_window_is_named(tuned, tmp_path):
     step = Corner(3, lambda: os.truncate(paths[0], 100_000))
     with pytest.raises(tm.DataError, match=r"0\.h5 is truncated"):
         corners_and_sum(tuned, tm.hdf5(paths, "data"), step, backend="serial")
+
+
+def test_a_cold_run_has_the_next_share_fetched_while_this_one_is_worked_on(tmp_path, monkeypatch):
+    frames = np.arange(40.0, dtype="f4").repeat(1 << 16).reshape(40, 256, 256)
+    with h5py.File(tmp_path / "cold.h5", "w") as file:
+        starts = file.create_dataset("x", data=frames).id.get_offset() + (np.arange(40) << 18)
+    seen, hinted_after = [], {}
+
+    class Notes(tm.Step):
+        def __call__(self, data):
+            seen.extend(data[:, 0, 0].tolist())
+            return data
+
+    def note_hint(file, start, length, advice):
+        hinted_after.setdefault(int(starts.searchsorted(start)), len(seen))
+
+    monkeypatch.setattr("trainmap.engine.windows.DiskUse.has_grown", lambda self: True)
+    monkeypatch.setattr("trainmap.functors.h5.direct.in_memory", lambda *_: False)
+    monkeypatch.setattr(os, "posix_fadvise", note_hint)
+    source = tm.hdf5(tmp_path / "cold.h5", "x").apply_frames(Notes())
+    total = Tuned(ranges=4).reduce({"s": tm.Sum()}, source, backend="serial")["s"]["sum"]
+    np.testing.assert_array_equal(total, frames.sum(axis=0))
+    assert [hinted_after[first] for first in (10, 20, 30)] == [0, 10, 20]
+
+
+def test_a_hint_leaves_an_unreadable_train_to_on_error(monkeypatch):
+    def unreadable(ids):
+        if (ids == 99).any():
+            raise tm.DataError("The modules disagree.")
+        return ids
+
+    monkeypatch.setattr("trainmap.engine.windows.DiskUse.has_grown", lambda self: True)
+    pulses = tm.trains(np.array([0, 4, 0, 99, 0, 4]), rows_per_train=2).apply_frames(unreadable)
+    source = tm.trains({"data": tm.trains(np.arange(6), rows_per_train=2), "pulseId": pulses})
+    with pytest.warns(RuntimeWarning, match="1 train was skipped"):
+        result = tm.reduce({"s": tm.Sum()}, source.pulses([4]), on_error="skip", backend="serial")
+    assert result["s"]["sum"] == 1 + 5
