@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.demo
 	$(BIN)/trainmap demo --output demo-output --force
 
+# On two cores, the third process works while a test waits for a time-out, a cluster or the disk.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 3
 
 # The parts of the tests that start no cluster, kill no process and compile little.
 QUICK := functors/columns functors/files functors/steps functors/fingerprint/test_changes.py \

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import fork_server
 import pytest
+from leaks import plain_install
 
 RANKS = Path(__file__).with_name("mpi_ranks.py")
 _LOCAL_MPI = {
@@ -22,6 +23,8 @@ _LOCAL_MPI = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
+# gforker spins for two seconds if the ranks' output closes before it has heard of their end.
+_OUTPUT_OUTLIVES_THE_RANK = ["sh", "-c", 'tail -f /dev/null -s 0.02 --pid $$ & exec "$@"', "sh"]
 
 
 @contextlib.contextmanager
@@ -54,10 +57,13 @@ def mpiexec(ranks, *arguments, timeout=200):
     )
     if launcher is None or importlib.util.find_spec("mpi4py") is None:
         pytest.skip("MPI is not installed")
-    command = [launcher, "-n", str(ranks), sys.executable, RANKS, *arguments]
+    program = [sys.executable, RANKS, *arguments]
+    if launcher.endswith("gforker"):
+        program = [*_OUTPUT_OUTLIVES_THE_RANK, *program]
+    command = [launcher, "-n", str(ranks), *program]
     with subprocess.Popen(
         command,
-        env=os.environ | _LOCAL_MPI,
+        env=plain_install() | _LOCAL_MPI,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -41,11 +41,21 @@ def nothing_left():
     assert {kind: after[kind] - before[kind] for kind in after if after[kind] - before[kind]} == {}
 
 
+def plain_install():
+    """The environment for a program that finds none of these optional libraries.
+
+    xarray loads them for its first dataset if they are there, which takes half a second.
+    """
+    return os.environ | {"ABSENT_LIBRARIES": "dask pint"}
+
+
 def start(code, *arguments, **options):
     """A Python program in a process group of its own."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, start_new_session=True, **(pipes | options))
+    return subprocess.Popen(
+        command, start_new_session=True, env=plain_install(), **(pipes | options)
+    )
 
 
 def run(code, *arguments, timeout=120):

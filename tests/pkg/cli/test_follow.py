@@ -10,6 +10,7 @@ import pytest
 import xarray
 from arriving import Arriving
 from command_line import PROGRAM, cli  # noqa: F401
+from leaks import plain_install
 
 import trainmap as tm
 
@@ -59,6 +60,7 @@ def test_outputs_are_replaced_as_data_arrives_and_stay_after_an_interrupt(tmp_pa
     with subprocess.Popen(
         [*PROGRAM, *words],
         cwd=tmp_path,
+        env=plain_install(),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # It may be ignored here.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from arriving import Arriving, assert_same
 from extra_data.components import AGIPD1M
+from leaks import plain_install
 
 import trainmap as tm
 
@@ -52,7 +53,7 @@ def start():
     def start(script, *arguments):
         command = [sys.executable, "-c", script, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(command, **pipes))
+        started.append(subprocess.Popen(command, env=plain_install(), **pipes))
         return started[-1]
 
     yield start

@@ -6,9 +6,13 @@ objects for garbage, most of it as it ends.
 
 import atexit
 import gc
+import os
 import sys
 
 gc.set_threshold(50_000)
+
+for name in os.getenv("ABSENT_LIBRARIES", "").split():
+    sys.modules[name] = None
 
 
 @atexit.register
