@@ -52,7 +52,7 @@ class Follower:
         self._uncommitted = False
         self._grown = False
         self._next_try = 0.0
-        self._shown: Result | None = None
+        self._shown_waiting: dict[str, list[int]] = {}
         # The folder's revisions at which it was last checked, shown, and found to be of no use.
         self._checked_revision = self._shown_revision = self._stuck_revision = -1
         self._told: set[str] = set()
@@ -115,18 +115,14 @@ class Follower:
         waiting = self.recording.waiting(progress.mark)
         if self.updates.held_back:
             waiting["the rest of their batch or window"] = self.updates.held_back
-        if grown:
-            self._shown = None  # It may be large, so it goes before the next is made.
-            try:
-                self._shown = self.updates.result(coverage=_coverage(progress.ids, waiting))
-            except DataError as error:  # A scan's steps, for one, show only after some time.
-                self._tell(f"There is no result yet. {error}")
-        if self._shown is None or (not grown and waiting == self._shown.report.waiting):
+        if not grown and waiting == self._shown_waiting:
             return None
-        coverage = _coverage(progress.ids, waiting)
-        report = dataclasses.replace(self._shown.report, waiting=waiting, coverage=coverage)
-        self._shown = Result(self._shown, report)
-        return self._shown
+        self._shown_waiting = waiting
+        try:  # It is made anew even of the same totals, as the user may have changed the last.
+            return self.updates.result(waiting=waiting, coverage=_coverage(progress.ids, waiting))
+        except DataError as error:  # A scan's steps, for one, show only after some time.
+            self._tell(f"There is no result yet. {error}")
+            return None
 
     def _is_over(self) -> bool:
         folder = self.recording.folder

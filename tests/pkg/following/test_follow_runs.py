@@ -104,6 +104,18 @@ def test_trains_wait_for_each_module_and_device_that_the_source_needs(run):
     assert report.waiting["CORR-R0001-AGIPD01-S00002.h5 to appear"][0] == 10008
 
 
+def test_a_result_that_only_tells_of_waiting_trains_has_arrays_of_its_own(run):
+    results = run.follow({"sum": tm.Sum("det")}, source=with_motor, idle=None)
+    run.bring("S00000")
+    first = next(results)
+    expected = first["sum"]["sum"].values.copy()
+    first["sum"]["sum"].values[...] = -1
+    run.bring("AGIPD00-S00001")
+    second = next(results)
+    assert second.report.processed == first.report.processed and second.report.waiting
+    np.testing.assert_array_equal(second["sum"]["sum"], expected)
+
+
 def test_a_device_that_the_source_does_not_need_holds_nothing_up(run):
     results = run.follow(SUM, source=AGIPD1M)
     run.bring("AGIPD", "DA01-S00000")
