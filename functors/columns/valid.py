@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from ..runtime.arrays import Array, is_loop_ready, is_masked
+from ..runtime.arrays import Array, is_masked
 from ..runtime.buffers import scratch
 from ..runtime.jit import jit
 from .align import beside, buffer_beside
@@ -113,7 +114,7 @@ class ValidValues(RowByRow):
         mask = None
         if self.mask is not None:
             mask = beside(selection, counts, self.mask, self.ids, self.names)
-        return Values(self._without_bad(rows, mask, self._fixed(), private=False), counts)
+        return Values(self._without_bad(rows, mask, self._fixed()), counts)
 
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         values, fixed = self.inputs[0].buffer_in(program, selection), self._fixed()
@@ -122,24 +123,10 @@ class ValidValues(RowByRow):
             mask = buffer_beside(program, selection, self.mask, self.ids, self.names)
             mask.is_taken_as_flags = (self.field.mask_bits or ALL_BITS) == ALL_BITS
         result = program.buffer(private=True)
-        has_one_reason = fixed is None and self.field.valid_range is None and self.field.size > 0
-        unsigned, filler = _bits_of_filler(self.field.dtype)
 
         def leave_out(block: slice) -> None:
-            rows = values.rows
-            words: Any = None if mask is None else mask.rows
-            is_own = has_one_reason and mask is not None and mask.is_private and values.is_private
-            if not (
-                is_own and is_loop_ready(rows, self.field.dtype) and is_loop_ready(words, bool)
-            ):
-                result.rows = self._without_bad(rows, words, fixed, private=values.is_private)
-                return
-            # The usual case of a corrected file, whose flags can serve as the rows' mask.
-            target, flags = rows.view(unsigned), words.view(np.uint8)
-            flat = (len(rows), -1)
-            found = _overwrite(target.reshape(flat), flags.reshape(flat), _ANY, filler, _NO_FLAGS)
-            has_nan = rows.dtype.kind in "fc"
-            result.rows = rows if has_nan or not found else np.ma.MaskedArray(rows, words)
+            words, owns_mask = (None, False) if mask is None else (mask.rows, mask.is_private)
+            result.rows = self._without_bad(values.rows, words, fixed, values.is_private, owns_mask)
 
         program.add(leave_out)
         return result
@@ -153,7 +140,7 @@ class ValidValues(RowByRow):
         """Compile the loop, so that workers inherit it."""
         rows = np.zeros((0, *self.field.shape), self.field.dtype)
         for dtype in {bool, bool if self.mask is None else self.mask.field.dtype}:
-            self._without_bad(rows, np.zeros(rows.shape, dtype), self._fixed(), private=True)
+            self._without_bad(rows, np.zeros(rows.shape, dtype), self._fixed())
 
     def _fixed(self) -> Array | None:
         """The field's bad pixels as one row of bytes."""
@@ -163,53 +150,60 @@ class ValidValues(RowByRow):
         return flags.astype(np.uint8, order="C").reshape(1, -1)
 
     def _without_bad(
-        self, rows: Array, mask: Array | None, fixed: Array | None, *, private: bool
+        self,
+        rows: Array,
+        mask: Array | None,
+        fixed: Array | None,
+        owns_rows: bool = False,
+        owns_mask: bool = False,
     ) -> Array:
-        """`private` rows are changed where they are, and so stay in the cache."""
+        """Rows that it owns are changed where they are, and so stay in the cache."""
         if rows.shape[1:] != self.field.shape:  # A step has given no rows.
             return rows
-        flat = (len(rows), math.prod(rows.shape[1:]))
+        flat = (len(rows), self.field.size)
         values = np.asarray(rows)
-        if not (private and values.flags.c_contiguous and values.flags.writeable):
+        if not (owns_rows and values.flags.carray):
             values = scratch(rows.shape, rows.dtype)
             values[...] = np.asarray(rows)
 
-        reasons = [(flags, ALL_BITS) for flags in self._beyond_range(values)]
-        if is_masked(rows):
-            reasons.append((np.ma.getmaskarray(rows), ALL_BITS))
+        reasons = [] if self.field.valid_range is None else self._beyond_range(values)
+        if values is not rows and is_masked(rows):
+            reasons.append((np.ma.getmaskarray(rows), _ANY))
         if mask is not None and not _repeats_zero(mask):
-            is_plain_flags = type(mask) is np.ndarray and mask.dtype == bool
-            if is_plain_flags:
-                reasons.append((mask, ALL_BITS))
+            if type(mask) is np.ndarray and mask.dtype == bool:
+                reasons.append((mask, _ANY))
             else:
-                reasons.append((as_words(mask), self.field.mask_bits or ALL_BITS))
-        masks = [(np.ascontiguousarray(each).reshape(flat), bits) for each, bits in reasons]
+                reasons.append((as_words(mask), np.uint32(self.field.mask_bits or ALL_BITS)))
         if fixed is not None:
-            masks.append((fixed, ALL_BITS))
+            reasons.append((fixed, _ANY))
 
-        flags = _NO_FLAGS
-        if values.dtype.kind not in "fc":
-            flags = scratch(flat, np.uint8)
-            flags.fill(0)
-        unsigned, pattern = _bits_of_filler(values.dtype)
-        target, found = values.reshape(flat).view(unsigned), 0
-        for words, bits in masks:
+        # A type without NaN needs a mask, and the given one serves if it has all the bad pixels.
+        bad, flags = None, _NO_FLAGS
+        if values.dtype.kind not in "fc" and reasons:
+            bad = reasons[0][0]
+            if not (owns_mask and len(reasons) == 1 and bad is mask and bad.dtype == bool):
+                flags = scratch(flat, np.uint8)
+                flags.fill(0)
+                bad = flags.view(bool).reshape(values.shape)
+        unsigned, filler = _bits_of_filler(values.dtype)
+        target, found = values.reshape(flat).view(unsigned), False
+        for words, bits in reasons:
+            words = np.ascontiguousarray(words).reshape(len(words), flat[1])
             plain = words.view(np.uint8) if words.dtype == bool else words
-            found |= _overwrite(target, plain, np.uint32(bits), pattern, flags)
-        if not found or flags is _NO_FLAGS:
-            return values
-        return np.ma.MaskedArray(values, flags.view(bool).reshape(values.shape))
+            found |= _overwrite(target, plain, bits, filler, flags)
+        return np.ma.MaskedArray(values, bad) if found and bad is not None else values
 
-    def _beyond_range(self, values: Array) -> list[Array]:
+    def _beyond_range(self, values: Array) -> list[tuple[Array, np.uint32]]:
         low, high = self.field.valid_range or (-math.inf, math.inf)
         beyond = []
         if low > -math.inf:
             beyond.append(np.less(values, low, out=scratch(values.shape, bool)))
         if high < math.inf:
             beyond.append(np.greater(values, high, out=scratch(values.shape, bool)))
-        return beyond
+        return [(flags, _ANY) for flags in beyond]
 
 
+@functools.cache
 def _bits_of_filler(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], Any]:
     """NaN or 0 as an unsigned number. The loop moves bits, so it serves all types of one size."""
     unsigned = np.dtype(f"u{dtype.itemsize}")
