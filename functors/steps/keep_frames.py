@@ -12,7 +12,8 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
 from ..columns.field import Name
 from ..columns.frames import identity_of, places_of, same_frames
-from ..columns.keys import Keys, find, read_ahead
+from ..columns.keys import Keys, find, read_ahead, repeats
+from ..columns.masks import mask_beside, own_mask_name
 from ..columns.reindex import Pick
 from ..errors import DataError
 from ..runtime.arrays import Array, expand
@@ -90,6 +91,10 @@ def change_frames(bundle: Bundle, name: Name, counts: Array | None, change: Chan
             inputs = (places, change(places), places_of(bundle, other))
             follow = functools.partial(_following_rows, bundle.ids, (name, other), *inputs)
             changes[other] = functools.partial(Rearranged, rows=WhenRead(follow, inputs))
+    for other in list(changes):  # A mask that was made for a field knows no places of its own.
+        mask = own_mask_name(other)
+        if mask_beside(bundle, other) == mask and bundle.columns[mask].field.framed:
+            changes[mask] = changes[other]
     return with_rows_changed(bundle, changes)
 
 
@@ -144,4 +149,9 @@ def _following_rows(
     by_position = (had == own) & (no_frames | (follower.counts is not None))
     wanted = places.values.copy()
     wanted[by_position[places.train]] = old.values[by_position[old.train]]
-    return _flagged_rows(own, find(Keys(places.train, wanted), Keys.read(after, selection)) >= 0)
+    left = Keys.read(after, selection)
+    found = find(Keys(places.train, wanted), left)
+    rows, counts = _flagged_rows(own, found >= 0)
+    if not repeats(left).any():  # A join may have put the frames in another order.
+        rows = rows[found[found >= 0].argsort(kind="stable")]
+    return Values(rows, counts)

@@ -2,6 +2,7 @@
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from extra_data import RunDirectory
 from extra_data.components import AGIPD1M, JUNGFRAU
@@ -424,3 +425,41 @@ def test_a_pattern_follows_the_pulse_ids_of_masked_frames(tmp_path, pulse_ids):
     count = tm.reduce(job, source, backend="serial")["n"]["count"].sel(pattern="on")
     good = truth.masks(truth.train_ids[0])[0] == 0
     np.testing.assert_array_equal(count, (truth.kept & truth.pumped).sum() * good)
+
+
+def four_frames():
+    """Frame n has the value n, and its pixel n is bad."""
+    fields = {"data": np.arange(4.0).repeat(4).reshape(4, 4), "mask": np.eye(4, dtype="u4")}
+    source = tm.trains({name: tm.trains(x, rows_per_train=4) for name, x in fields.items()})
+    return source, without(fields["mask"], fields["data"])
+
+
+@pytest.mark.parametrize("kept", [[1, 2, 3], [3, 2, 1, 0]])
+@pytest.mark.parametrize("way", ["kernel", "field", "renamed", "concat", "function"])
+def test_a_choice_of_frames_after_a_kernel_keeps_each_frames_own_mask(kept, way):
+    source, expected = four_frames()
+    made = source.apply(lambda index, train_id, data: tm.Rows(data["data"][kept], frames=kept))
+    if way == "field":
+        made = source.select("data").apply_field(lambda data: tm.Rows(data[kept], frames=kept))
+    elif way == "renamed":
+        made = tm.trains({"other": made}).rename({"other": "data"})
+    elif way == "concat":
+        made = tm.concat([made, source.select("data")])
+    elif way == "function":
+        made = made.apply_frames(np.nan_to_num)
+    found = rows_of(made.frames(np.s_[1:]))[: len(kept) - 1]
+    np.testing.assert_array_equal(found, expected[sorted(kept[1:])])
+
+
+def test_a_join_that_reorders_frames_takes_their_masks_and_other_fields_along():
+    source, expected = four_frames()
+
+    def backwards(index, train_id, data):
+        rows = {"data": data["data"], "first": np.arange(4)}
+        return {name: tm.Rows(x[::-1], frames=np.s_[::-1]) for name, x in rows.items()}
+
+    pulses = pd.MultiIndex.from_tuples([(0, 1), (0, 3)], names=["trainId", "pulseIndex"])
+    made = source.select("data").apply(backwards)
+    joined = tm.trains({"i0": pd.Series(1.0, pulses), "det": made}, join="left")
+    np.testing.assert_array_equal(rows_of(joined, "det"), expected[[1, 3]])
+    np.testing.assert_array_equal(rows_of(joined, "det.first"), [1, 3])
