@@ -26,6 +26,8 @@ _SMALL_STATE = 2 << 20
 _MOST_PARTS = 512
 # With fewer labels than this, a step's constants for all of them stay in the cache anyway.
 _FEW_LABELS = 16
+# A median in fewer groups cuts modules to fill a node, as one without groups does.
+_FEW_GROUPS = 16
 # Below this, the calls to the system begin to show in a region's reads.
 _SMALLEST_FREE_REGION = 128 << 10
 # To give each worker of a node a share, a region may be this small, and a share may read as little
@@ -55,10 +57,10 @@ def by_region(work: Work, labeller: Labeller) -> list[Pass]:
     if work.frame.nbytes >= 4 * tuning.piece_bytes:
         counts.add(min(work.frame.nbytes // tuning.piece_bytes, chunks.across))
     if keeps_much:
-        for_node = max(work.frame.nbytes // work.least_shares, _SMALLEST_NODE_REGION)
         if not work.is_large_run:  # Few workers would read the run again for each of these.
             counts = {count for count in counts if work.times_read(work.regions(count)) <= FREE}
-        counts = {max(*counts, 4, _free_regions(work, min(for_node, _SMALLEST_FREE_REGION)))}
+        free = _free_regions(work, _SMALLEST_FREE_REGION)
+        counts = {max(*counts, 4, free, _regions_for_node(work, 1))}
     states = sum(census.short_state_bytes for census in work.censuses.values())
     proposals = []
     for count in sorted(counts - {0, 1}):
@@ -105,6 +107,10 @@ def _in_order_of_groups(work: Work, labeller: Labeller) -> list[Pass]:
         sets = {_free_modules(work), _free_regions(work, work.tuning.piece_bytes)}
         if work.is_large_run:  # Few runs of groups are too few shares without the modules.
             sets.add(modules_apart(work))
+        if keeps_many_rows(large[0], work.tuning) and large[0].groups < _FEW_GROUPS:
+            assert large[0].code is not None
+            runs = _most_group_runs(work, large[0].code, large[0].groups)
+            sets = {max(count, _regions_for_node(work, runs)) for count in sets}
         proposals += [_owning_groups(work, large[0], count) for count in sorted(sets)]
     if work.chunks.rows > 1:  # Coming back to a chunk for each group would decode it again.
         return proposals
@@ -240,6 +246,12 @@ def _free_regions(work: Work, least_bytes: int) -> int:
             if count and work.times_read(work.regions(count)) <= FREE:
                 return count
     return 1
+
+
+def _regions_for_node(work: Work, runs: int) -> int:
+    """The regions that give each worker of a node a share, if the rows are cut into these runs."""
+    regions = math.ceil(work.least_shares / runs)
+    return _free_regions(work, max(work.frame.nbytes // regions, _SMALLEST_NODE_REGION))
 
 
 def _train_bounds(work: Work, ranges: int) -> Array:
