@@ -13,6 +13,7 @@ from ..columns.objects import Loose
 from ..columns.traits import Traits
 from ..runtime.arrays import Array, concatenate, expand, starts
 from ..runtime.buffers import private_copy, scratch
+from ..steps.stack import gather
 from .filling import Blocks, CachedTrains
 from .manifest import field_of
 
@@ -74,6 +75,7 @@ class Cached(Column):
         self._most: Array | None = about["most"]
         self.source_numbers = about.get("sources")
         self.had_several_frames = about.get("had_several_frames", False)
+        self.zero_part = about.get("zero_part", 0.0)
         self.cache_key = blocks.manifest["key"]
 
     def read(self, selection: Selection) -> Values:
@@ -95,7 +97,10 @@ class Cached(Column):
                 counts[entries] = there = wanted < held[places]
                 entry, row = there.nonzero()[0], wanted[there]
             if len(entry):
-                arrays.append(_take(array, starts(held)[places[entry]] + row))
+                rows = _take(array, starts(held)[places[entry]] + row)
+                if rows.shape[1:] != self.field.shape:
+                    rows = np.broadcast_to(rows, (len(rows), *self.field.shape))
+                arrays.append(rows)
                 served.append(entries[entry])
         if not arrays:
             return Values(np.empty((0, *self.field.shape), self.field.dtype), counts)
@@ -103,7 +108,7 @@ class Cached(Column):
             return Values(arrays[0], counts)
         array, order = concatenate(arrays), np.concatenate(served)
         if (np.diff(order) < 0).any():
-            array = array[np.argsort(order, kind="stable")]
+            array = gather(array, np.argsort(order, kind="stable"), None)
         return Values(array, counts)
 
     def numbers(self, index: Array, row: Array) -> Array:

@@ -13,10 +13,10 @@ from ..columns.column import Column, Gap, Selection, walk
 from ..columns.field import Field
 from ..errors import DataError
 from ..fingerprint.opened import noting_opens
-from ..runtime.arrays import Array, is_masked, starts
+from ..runtime.arrays import Array, compact_rows, is_broadcast, is_masked, starts
 from ..runtime.lru import by_chunk
 from .blocks import BlockColumn, Shelf
-from .manifest import Manifest, all_columns, blocks_with_rows, empty_blocks
+from .manifest import AboutPart, Manifest, all_columns, blocks_with_rows, empty_blocks
 
 
 class CachedTrains(NamedTuple):
@@ -192,7 +192,7 @@ class Blocks:
             pairs = zip(self.columns, self.manifest["columns"], strict=True)
             with noting_opens() as opened:
                 parts = [
-                    _pack(column, selection, about["loose"]) if about["rows"] is None else None
+                    _pack(column, selection, about) if about["rows"] is None else None
                     for column, about in pairs
                 ]
         finally:
@@ -201,10 +201,12 @@ class Blocks:
         return parts
 
 
-def _pack(column: Column, selection: Selection, loose: bool) -> BlockColumn:
+def _pack(column: Column, selection: Selection, about: AboutPart) -> BlockColumn:
     """One array where that loses nothing, and otherwise the objects as they are."""
-    if not loose:
+    if not about["loose"]:
         array, counts = selection.get(column)
+        if "zero_part" in about and is_broadcast(array):
+            array = compact_rows(array).copy()
         return BlockColumn(counts, array, counts > 0)
     items = column.items(selection)
     has_value = np.array([item is not Gap.MISSING for item in items], bool)

@@ -48,6 +48,8 @@ class AboutPart(TypedDict):
         For each train, which source of a `concat` it comes from, if there are several.
     had_several_frames
         Whether any train was recorded with more than one.
+    zero_part
+        That of the column, if any. The blocks then keep the axes that it repeats along at length 1.
     """
 
     field: dict[str, Any]
@@ -58,6 +60,7 @@ class AboutPart(TypedDict):
     rows: Array | None
     sources: NotRequired[Array]
     had_several_frames: NotRequired[bool]
+    zero_part: NotRequired[float]
 
 
 class AboutIdentity(TypedDict):
@@ -100,7 +103,7 @@ def describe(source: Source, bundle: Bundle, key: str, files: dict[str, str]) ->
     identities = identity_parts(bundle)
     columns = all_columns(bundle, identities)
     trains = len(bundle.ids)
-    kept = [column.field.nbytes * _rows(column, trains) for column in columns]
+    kept = [column.row_memory * _rows(column, trains) for column in columns]
     work = np.maximum(train_bytes(columns, trains), sum(kept, np.zeros(trains, np.int64)))
     blocks = cut(work, _BLOCK_BYTES, min(math.ceil(trains / _BLOCKS), _BLOCK_TRAINS))
 
@@ -109,6 +112,8 @@ def describe(source: Source, bundle: Bundle, key: str, files: dict[str, str]) ->
     for column, about, nbytes in zip(columns, parts, kept, strict=True):
         if column.field.size == 1 and (sources := source_numbers(column, trains)).any():
             about["sources"] = sources  # Each run may have its own pattern of pulse IDs.
+        if column.zero_part and column.field.size > 1 and not about["loose"]:
+            about["zero_part"] = column.zero_part
         stored = column.counts is not None and not column.traits.computes and not about["loose"]
         if stored and column.field.size == 1 and nbytes.sum() <= room:
             # Plans and steps look at labels such as cell IDs ahead of the pass.
@@ -143,6 +148,8 @@ def kept_bytes(manifest: Manifest) -> Array:
     at_least: Array | int = 0
     for about in manifest["columns"]:
         if about["rows"] is not None:  # The manifest holds these itself.
+            continue
+        if "zero_part" in about:  # A few flags for each row.
             continue
         field = about["field"]
         rows = about["counts"] if about["counts"] is not None else about["most"]

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import numpy as np
 
 from ..runtime.arrays import Array, occurrences
-from ..runtime.buffers import scratch
+from ..runtime.buffers import private_copy, scratch
 from .column import Column, Gap, Selection, Values
 from .field import Name
 from .identity import Identity
@@ -148,12 +148,23 @@ class Bundle:
 
     def items(self, selection: Selection) -> list[Any]:
         """What a kernel gets for each selected train, or the `Gap` that says why it gets none."""
+        return self._items(selection, writable=True)
+
+    def items_to_copy(self, selection: Selection) -> list[Any]:
+        """`items` for a reader that copies them itself. Broadcast masks are left read-only."""
+        return self._items(selection, writable=False)
+
+    def _items(self, selection: Selection, writable: bool) -> list[Any]:
         columns = [self.columns[name] for name in self.visible]
         computed = compute_in_blocks(columns, selection)
         lists = [
             Column.items(column, selection) if column in computed else column.items(selection)
             for column in columns
         ]
+        for at, field in enumerate(column.field for column in columns):
+            may_be_mask = field.dtype.kind in "bu" and (field.framed or field.shape)
+            if writable and may_be_mask:
+                lists[at] = [_writable(item) for item in lists[at]]
         if not lists:
             items: list[Any] = [Gap.MISSING] * len(selection)
         elif self.form == "bare":
@@ -201,6 +212,12 @@ class Bundle:
         return [item if there else missing for item, there in zip(items, found, strict=True)]
 
 
+def _writable(item: object) -> object:
+    if isinstance(item, np.ndarray) and not item.flags.writeable:
+        return private_copy(item)
+    return item
+
+
 def compute_in_blocks(columns: Sequence[Column], trains: Selection) -> list[Column]:
     """Run the steps behind these columns as one program, so that `trains` has their values.
 
@@ -236,7 +253,7 @@ def compute_in_blocks(columns: Sequence[Column], trains: Selection) -> list[Colu
 
 def _can_go_in_blocks(column: Column) -> bool:
     is_read = column.counts is not None and not column.traits.slight and bool(column.reads())
-    return is_read and column.field.dtype.kind in "biufc"
+    return is_read and not column.zero_part and column.field.dtype.kind in "biufc"
 
 
 def train_bytes(columns: Sequence[Column], trains: int) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -135,9 +136,12 @@ class Column:
         Its `own` traits, together with those of the inputs.
     sweep
         A column whose equal values are best read together, such as the memory cell.
+    zero_part
+        The least part of each row that is broadcast zeros, which take no memory even in a copy.
     """
 
     sweep: Column | None = None
+    zero_part = 0.0
 
     def __init__(
         self, field: Field, counts: Array | None, inputs: Iterable[Column] = (), own: Traits = PLAIN
@@ -149,6 +153,11 @@ class Column:
         least = SLIGHT_BYTES + 1 if field.dtype.hasobject else 0
         size = Traits(largest_row=max(field.nbytes, least))
         self.traits: Traits = Traits.combined([own, size, *(c.traits for c in self.inputs)])
+
+    @property
+    def row_memory(self) -> int:
+        """The bytes that a row takes when a kernel gets it."""
+        return math.ceil(self.field.nbytes * (1 - self.zero_part))
 
     def read(self, selection: Selection) -> Values:
         """The rows of the selection, in memory that no source owns. Call ``selection.get``."""
@@ -178,7 +187,7 @@ class Column:
         return self.counts is not None and bool(self.locate(selection)[2].all())
 
     def items(self, selection: Selection) -> list[Any]:
-        """What a kernel gets for each of the selected trains, or `Gap.MISSING`."""
+        """The value of each of the selected trains, or `Gap.MISSING`. It may be read-only."""
         array, counts = selection.get(self)
         if self.field.framed:
             bounds = zip(counts.tolist(), counts.cumsum().tolist(), strict=True)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..runtime.arrays import Array, is_masked
+from ..runtime.arrays import Array, compact_rows, is_broadcast, is_masked
 from .bundle import Bundle
 from .column import Column, RowByRow, Selection, Values, crop
 from .field import ALL_BITS, NO_MASK, Field, Name, Region, narrowed
@@ -233,6 +233,7 @@ class Redescribed(RowByRow):
     def __init__(self, column: Column, changes: Mapping[str, Any]) -> None:
         super().__init__(dataclasses.replace(column.field, **changes), column.counts, [column])
         self.sweep = column.sweep
+        self.zero_part = column.zero_part
 
     def read(self, selection: Selection) -> Values:
         return selection.get(self.inputs[0])
@@ -260,13 +261,6 @@ class _RowFunction(RowByRow):
     def _emit(self, program: Program, selection: Selection) -> Buffer:
         given = [column.buffer_in(program, selection) for column in self.inputs]
         return program.compute(lambda block: self.flags(*(each.rows for each in given)))
-
-    def items(self, selection: Selection) -> list[Any]:
-        """A kernel may change what it gets."""
-        return [
-            each.copy() if isinstance(each, np.ndarray) else each
-            for each in super().items(selection)
-        ]
 
 
 class Gaps(_RowFunction):
@@ -313,6 +307,9 @@ class AnyMask(_RowFunction):
         super().__init__(flags_like(masks[0].field, np.uint32), masks[0].counts, masks)
 
     def flags(self, *rows: Array) -> Array:
+        if all(map(is_broadcast, rows)):
+            words = (as_words(compact_rows(each)) for each in rows)
+            return np.broadcast_to(functools.reduce(np.bitwise_or, words), rows[0].shape)
         return functools.reduce(np.bitwise_or, map(as_words, rows))
 
     def narrow(self, region: Region) -> Column:

@@ -45,6 +45,7 @@ class Reindexed(Column):
     def __init__(self, column: Column, change: Reindex, *inputs: Column) -> None:
         super().__init__(column.field, change.counts(column), [column, *inputs])
         self.change = change
+        self.zero_part = column.zero_part
         if column.sweep is not None and self.counts is not None:
             self.sweep = change.apply(column.sweep)
 

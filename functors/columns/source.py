@@ -331,7 +331,7 @@ def item_bytes(bundle: Bundle) -> Array:
     """For each train, the bytes that are read or the bytes that come out, whichever is more."""
     made = np.zeros(len(bundle.ids), np.int64)
     for column in bundle.used():
-        made += column.field.nbytes * (1 if column.counts is None else column.counts)
+        made += column.row_memory * (1 if column.counts is None else column.counts)
     return np.maximum(made, train_bytes(bundle.used(), len(made)))
 
 

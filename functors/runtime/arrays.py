@@ -41,6 +41,18 @@ def is_loop_ready(rows: object, dtype: DTypeLike) -> bool:
     return type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.carray
 
 
+def is_broadcast(rows: object) -> bool:
+    """Whether these are flags that repeat over pixels, as in the mask of a raw detector."""
+    if type(rows) is not np.ndarray or rows.ndim < 2 or rows.strides[-1]:
+        return False
+    return rows.dtype.kind in "bu" and not rows.flags.writeable and rows.size > 0
+
+
+def compact_rows(rows: Array) -> Array:
+    """A view in which the axes that each row was broadcast along have length 1."""
+    return rows[:, *(slice(None) if stride else slice(1) for stride in rows.strides[1:])]
+
+
 def blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Absent values: NaN where the type has it, and otherwise a masked array."""
     if dtype.kind in "fc":
@@ -49,7 +61,13 @@ def blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def concatenate(arrays: Sequence[Array]) -> Array:
-    """``np.concatenate`` that keeps masks."""
+    """``np.concatenate`` that keeps masks, and keeps broadcast flags broadcast."""
+    if len(arrays) and all(map(is_broadcast, arrays)):
+        compact = [compact_rows(array) for array in arrays]
+        shapes = {(a.shape[1:], c.shape[1:]) for a, c in zip(arrays, compact, strict=True)}
+        if len(shapes) == 1:
+            joined = np.concatenate(compact)
+            return np.broadcast_to(joined, (len(joined), *arrays[0].shape[1:]))
     join: Any = np.ma.concatenate if any(map(is_masked, arrays)) else np.concatenate
     result: Array = join(arrays)
     return result

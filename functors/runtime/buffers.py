@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 import sys
 import threading
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .arrays import Array
+from .arrays import Array, compact_rows, is_broadcast
 
 _SMALL = 1 << 16
+_LEAST_SPARSE = 1 << 20
 _MOST_BUFFERS = 24
 _ALIGNMENT = 64
 
@@ -66,6 +69,8 @@ def scratch(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 def private_copy(value: object) -> object:
     """A copy of an array, list or dict for a user's function to change. Others pass as they are."""
     if type(value) is np.ndarray:
+        if value.nbytes >= _LEAST_SPARSE and is_broadcast(value):
+            return _sparse_copy(value)
         copy = scratch(value.shape, value.dtype)
         copy[...] = value
         return copy
@@ -76,6 +81,21 @@ def private_copy(value: object) -> object:
     if type(value) is dict:
         return {key: private_copy(item) for key, item in value.items()}
     return value
+
+
+def _sparse_copy(flags: Array) -> Array:
+    """A copy of broadcast flags. Its zeros take neither time nor memory until they are changed."""
+    pages = mmap.mmap(-1, flags.nbytes, mmap.MAP_PRIVATE)
+    # Huge pages are quicker to read, but one flag would make all of such a page real.
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+        pages.madvise(mmap.MADV_NOHUGEPAGE if compact_rows(flags).any() else mmap.MADV_HUGEPAGE)
+    copy: Array = np.ndarray(flags.shape, flags.dtype, pages)
+    # Each flag stands for the axes after the last one along which the flags vary.
+    outer = 1 + max(axis for axis, stride in enumerate(flags.strides) if stride or not axis)
+    values = flags[(slice(None),) * outer + (slice(1),) * (flags.ndim - outer)]
+    places = values.nonzero()[:outer]
+    copy[places] = values[places]
+    return copy
 
 
 def release_buffers() -> None:

@@ -71,7 +71,7 @@ class KernelCall(Column):
     def given_bytes(self) -> int:
         """The largest train that the kernel gets, as read or as steps have made it."""
         read = train_bytes(self.inputs, len(self.bundle.ids)).max(initial=0)
-        return max(int(read), sum(most_rows(each) * each.field.nbytes for each in self.inputs))
+        return max(int(read), sum(most_rows(each) * each.row_memory for each in self.inputs))
 
     @property
     def result_bytes(self) -> int:
@@ -138,7 +138,9 @@ class KernelCall(Column):
         return _Learnt(outputs, vague, size)
 
     def _run(self, selection: Selection) -> list[Any]:
-        return self.run_on(self.bundle.items(selection), selection)
+        if selection.scope.sole_reader is self:
+            return self.run_on(self.bundle.items(selection), selection)
+        return self.run_on(self.bundle.items_to_copy(selection), selection)
 
     def run_on(self, results: list[Any], selection: Selection) -> list[Any]:
         """Replace the items of the selected trains in this list by the kernel's results."""

@@ -106,6 +106,9 @@ class Grouped(Column):
         self.frames = frames
         self.stacked = stacked
         self.fill = fill
+        is_padded = column.counts is None or not np.append(column.counts, 0)[groups.members].all()
+        if stacked and not is_padded:
+            self.zero_part = column.zero_part
         self.ragged: bool = ragged([column]) or (
             own.framed and (column.counts is None or not np.isin(column.counts, (0, frames)).all())
         )

@@ -101,6 +101,7 @@ class _Chained(Combined):
         self.columns = tuple(columns)
         self.parts = parts
         self.name = name
+        self.zero_part = min(column.zero_part for column in real.values())
         if known and all(column.sweep is not None for column in real.values()):
             self.sweep = _Chained([column and column.sweep for column in columns], parts, name)
 

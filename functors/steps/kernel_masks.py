@@ -93,7 +93,7 @@ def _trace(
 ) -> Images | None:
     """The images' paths in one train, unless it lacks the frames or the kernel gives no rows."""
     train.scope.claim(size)
-    [item] = given.items(train)
+    [item] = given.items_to_copy(train)
     on_rows = functools.partial(_run_with, given, run, item, train)
     with muted():
         if isinstance(item, Gap) or not any(map(len, on_rows({}).values())):

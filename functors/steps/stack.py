@@ -10,7 +10,7 @@ import numpy as np
 from ..columns.field import Field
 from ..columns.objects import as_array, conform
 from ..errors import DataError
-from ..runtime.arrays import Array, blank, concatenate, is_masked
+from ..runtime.arrays import Array, blank, compact_rows, concatenate, is_broadcast, is_masked
 from ..runtime.buffers import scratch
 
 _NAMED = 4
@@ -52,6 +52,8 @@ def gather(array: Array, places: Array, fill: object) -> Array:
             return array
         if is_masked(array):
             return array[places]
+        if is_broadcast(array):
+            return np.broadcast_to(compact_rows(array)[places], (len(places), *array.shape[1:]))
         # Any mode but "raise" writes straight into the warm buffer.
         return array.take(places, 0, scratch((len(places), *array.shape[1:]), array.dtype), "clip")
     result = filler((len(places), *array.shape[1:]), array.dtype, fill)

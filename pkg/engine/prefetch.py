@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import io
+import pickle
 import weakref
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,8 +14,8 @@ from ..functors.columns.bundle import Bundle, cut
 from ..functors.columns.column import Selection
 from ..functors.columns.source import Items, Source, as_items, item_bytes, prepared
 from ..functors.functor import Functor
-from ..functors.runtime.arrays import Array
-from ..functors.runtime.buffers import scratch
+from ..functors.runtime.arrays import Array, compact_rows, is_broadcast
+from ..functors.runtime.buffers import private_copy, scratch
 from ..functors.runtime.workspace import own_loop
 from ..workers.driver import Driver
 from ..workers.job import Job, Worker
@@ -79,8 +81,9 @@ class _FetchJob(Job):
 
     def run(self, task: Task, worker: Worker) -> _Fetched:
         selection = Selection(self.shares[task.number], scope=worker)
-        items, _ = self.guarded(task, worker, selection, self.bundle.items, self.bundle.items)
-        pickled, *arrays = Parcel.of(items, least_apart=_LEAST_IN_SLOT).buffers
+        read = self.bundle.items_to_copy
+        items, _ = self.guarded(task, worker, selection, read, read)
+        pickled, *arrays = Parcel.of(items, _dumps, _LEAST_IN_SLOT).buffers
         slot = self.slots[self.slot_of[task.number]]
         buffers: list[Array | slice] = [pickled]
         used = 0
@@ -100,6 +103,26 @@ class _FetchJob(Job):
 
     def advice(self, position: int) -> str:
         return " To debug it, loop without prefetch()."
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a broadcast mask as its few flags. The loop may change all arrays that it gets."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not np.ndarray or value.flags.writeable:
+            return NotImplemented
+        rows = compact_rows(value) if is_broadcast(value) else value
+        return _full_copy, (rows.copy(), value.shape)
+
+
+def _full_copy(rows: Array, shape: tuple[int, ...]) -> object:
+    return private_copy(np.broadcast_to(rows, shape))
+
+
+def _dumps(value: object, protocol: int, /, **options: Any) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, protocol, **options).dump(value)
+    return file.getvalue()
 
 
 def _plan_job(bundle: Bundle, positions: Array, seed: int, window: int) -> _FetchJob:

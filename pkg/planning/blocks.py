@@ -277,5 +277,5 @@ def _given_to_kernels(work: Work) -> Array:
             continue
         if len(rows) != work.trains:  # Trains were chosen after the kernel.
             rows = (work.rows > 0) * rows.max(initial=0)
-        sizes += rows * column.field.nbytes
+        sizes += rows * column.row_memory
     return sizes

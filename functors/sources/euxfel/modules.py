@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -106,6 +107,8 @@ class Absence(Column):
         words = dataclasses.replace(field, dtype=np.dtype("u4"), units=None, mask_bits=0)
         super().__init__(words, counts)
         self.absent = absent
+        most_absent = absent.sum(axis=tuple(range(1, absent.ndim))).max(initial=0)
+        self.zero_part = 1 - int(most_absent) / max(math.prod(absent.shape[1:]), 1)
 
     def read(self, selection: Selection) -> Values:
         entry, _, counts = self.locate(selection)
@@ -117,15 +120,6 @@ class Absence(Column):
         if self.absent[selection.index].any():
             return super()._emit(program, selection)
         return program.look_up(np.broadcast_to(np.uint32(0), (len(selection), *self.field.shape)))
-
-    def items(self, selection: Selection) -> list[Any]:
-        """A kernel may change its data. The pages of ``np.zeros`` cost nothing until it does."""
-        items = super().items(selection)
-        for entry, index in enumerate(selection.index.tolist()):
-            if isinstance(items[entry], np.ndarray):
-                items[entry] = np.zeros(items[entry].shape, np.uint32)
-                items[entry][:, self.absent[index]] = np.iinfo(np.uint32).max
-        return items
 
     def narrow(self, region: Region) -> Absence:
         absent = self.absent if self.field.modules is None else self.absent[:, region[0]]

@@ -44,7 +44,7 @@ declare(
         "computes": lambda column: column.traits.computes if column.inputs else OMITTED,
         "opaque": lambda column: column.traits.opaque if column.inputs else OMITTED,
     },
-    derived="traits",
+    derived="traits zero_part",
 )
 declare(column.Cropped, "Cropped", "region sweep")
 declare(

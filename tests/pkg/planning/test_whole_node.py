@@ -83,6 +83,8 @@ def jobs(tmp_path_factory):
     source = corrected.apply_frames(kernels.LitPixels(0.7))
     delay = tm.trains(np.arange(300) // 15, train_ids=source.train_ids)
     scan = tm.trains({"det": source, "delay": delay})
+    quarter = tm.trains(np.arange(300) // 75, train_ids=source.train_ids)
+    quarters = tm.trains({"det": corrected, "quarter": quarter})
     common_mode = corrected.apply_frames(kernels.CommonMode(limit=None))
     hits = source.apply_frames(lambda lit: {"hit": lit > 5}, field="lit")
     lit, by_cell = tm.Collect("lit"), tm.MeanStd(by="cellId")
@@ -94,6 +96,7 @@ def jobs(tmp_path_factory):
         "cells of hits": ([tm.MeanStd(by="cellId", where="hit")], hits),
         "lit and pixel spectra": ([lit, tm.Histogram(range=(0, 1), per_pixel=True)], source),
         "a median after common mode": ([tm.Median()], common_mode),
+        "a median in four groups": ([tm.Median("det.data", by="quarter")], quarters),
         "two groups": ([tm.MeanStd(by=tm.Pattern(["on", "off"]))], source),
         "steps": ([tm.MeanStd("det.data", by="delay")], scan),
         "a ratio": ([tm.Ratio("det.lit", "delay")], scan),
@@ -133,6 +136,11 @@ def test_a_median_does_not_have_each_region_work_out_another_reducers_value(smal
     job = {"median": tm.Median(), "ratio": tm.Ratio("data", "good")}
     passes = Tuned(large_kept=1).plan(job, small[0], backend="serial").passes
     assert max(each.times_read for each in passes) < 1.1
+
+
+def test_a_filter_needs_no_room_for_the_zeros_of_a_raw_detectors_mask(jobs):
+    source = jobs["lit and cells"][1].filter(lambda index, train_id, data: True)
+    assert tm.plan({"sum": tm.Sum()}, source, workers=16, memory="64 GB").workers >= 7
 
 
 def test_a_small_budget_cuts_modules_only_until_the_workers_would_wait_for_the_store(jobs):
