@@ -159,9 +159,6 @@ def compose(outer: Region, inner: Region) -> Region:
 
 def narrowed(field: Field, region: Region) -> Field:
     """The description of a region of a field."""
-    has_tables = field.coords or field.beamlines or field.bad_pixels is not None
-    if region == whole(field.shape) and not has_tables:
-        return field
     index = as_index(region)
     kept = {axis: part for axis, part in enumerate(index) if isinstance(part, slice)}
     axes = field.axes

@@ -208,6 +208,7 @@ class ReduceJob(Job):
             return
         share = self.plan.shares[number]
         within = self.plan.passes[share.pass_number]
+        columns: Sequence[Column]
         for lane in within.lanes:
             if lane.counts is None:  # A step may drop trains, whose frames are then never read.
                 continue
