@@ -7,6 +7,8 @@ member ``meta.json`` holds the metadata, if there is any.
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import json
 import math
 import os
@@ -31,6 +33,7 @@ MOST_BYTES = 16 << 30
 MOST_META_BYTES = 64 << 20
 _META = "meta.json"
 _BLOCK = 1 << 20
+_MOST_HEADER_BYTES = 1 << 16  # NumPy refuses a header long before that.
 BEST_DEFLATE = 1032  # No deflate stream expands by more than this factor.
 _DAMAGE: tuple[type[Exception], ...] = (  # type: ignore[assignment]
     *(zipfile.BadZipFile, zlib.error, zlib_ng.error, struct.error, tokenize.TokenError),
@@ -199,8 +202,9 @@ class Npz:
             major, _ = npy.read_magic(member)
             if major > 2:
                 raise ValueError(f"{info.filename} has field names beyond Latin-1")
-            read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            shape, fortran, dtype = read(member)
+            length = member.read(2 if major == 1 else 4)
+            text = member.read(min(int.from_bytes(length, "little"), _MOST_HEADER_BYTES))
+            shape, fortran, dtype = _parsed_header(major, length + text)
             start = member.tell()
         if dtype.hasobject:
             raise DataError(f"{self.path} holds pickled objects in {info.filename}: not loaded.")
@@ -211,6 +215,13 @@ class Npz:
                 f"{info.file_size - start}"
             )
         self.headers[info.filename.removesuffix(".npy")] = ArrayHeader(shape, dtype, fortran, start)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed_header(major: int, header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Parsing takes longer than reading a small array, and a cache's files repeat their headers."""
+    read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    return read(io.BytesIO(header))
 
 
 def _use(member: IO[bytes], attribute: str, codec: object) -> None:

@@ -38,17 +38,16 @@ def test_reducers_share_a_pass_unless_their_large_states_differ(source, frames):
     np.testing.assert_allclose(result["d"]["mean"], by_motor, rtol=1e-13)
 
 
-@pytest.mark.parametrize("computed", [False, True])
 @pytest.mark.parametrize(("by", "memory"), [(None, "30 MB"), ("cell", "70 MB")])
-def test_a_small_budget_changes_no_bit(source, frames, computed, by, memory):
-    source = source.apply_frames(lambda rows: rows + 0) if computed else source
+def test_a_small_budget_changes_no_bit(source, frames, by, memory):
     reducers = {"median": tm.Median(by=by), "mean": tm.MeanStd(by=by), "sum": tm.Sum()}
-    plan = tm.plan(reducers, source, memory=memory, workers=64)
-    assert plan.workers < 64 and plan.peak_memory <= plan.memory
-    tight, free = tm.reduce(reducers, source, memory=memory), tm.reduce(reducers, source)
-    assert all(tight[name].equals(free[name]) for name in reducers)
     expected = np.median(frames.astype(float), axis=0 if by else (0, 1))
-    np.testing.assert_allclose(tight["median"]["median"], expected, rtol=1e-7)
+    for each in (source, source.apply_frames(lambda rows: rows + 0)):
+        plan = tm.plan(reducers, each, memory=memory, workers=64)
+        assert plan.workers < 64 and plan.peak_memory <= plan.memory
+        tight, free = tm.reduce(reducers, each, memory=memory), tm.reduce(reducers, each)
+        assert all(tight[name].equals(free[name]) for name in reducers)
+        np.testing.assert_allclose(tight["median"]["median"], expected, rtol=1e-7)
 
 
 def test_a_noisy_float_label_is_refused_before_any_work():

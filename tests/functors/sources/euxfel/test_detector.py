@@ -113,8 +113,7 @@ def test_modules_roi_and_frames(any_run):
     assert stacked(part, "mask").shape == stacked(part, "data").shape
 
 
-@pytest.mark.parametrize("place", [0, 2, range(1, 3), range(2, 3)], ids=str)
-def test_scattered_rows_of_a_tile_read_only_its_modules(any_run, place):
+def test_scattered_rows_of_a_tile_read_only_its_modules(any_run):
     truth, detector = any_run
     source = tm.trains(detector)
     bundle = source._bind()
@@ -124,12 +123,14 @@ def test_scattered_rows_of_a_tile_read_only_its_modules(any_run, place):
     selection = Selection(index, order - (counts.cumsum() - counts)[index])
     for name in ("data", "mask"):
         column = bundle.columns[name]
-        tile = column.narrow((place, *map(range, column.field.shape[1:])))
-        whole = stacked(source, name)[order][:, place]
-        np.testing.assert_equal(floats(selection.get(tile).array), whole)
-        tile.advise(selection)
-        numbers = {int(path[-12:-10]) for each in walk([tile]) for path in each.files()}
-        assert numbers <= set(np.atleast_1d(np.array(truth.modules)[place]))
+        whole = stacked(source, name)[order]
+        for place in (0, 2, range(1, 3), range(2, 3)):
+            tile = column.narrow((place, *map(range, column.field.shape[1:])))
+            found = floats(selection.get(tile).array)
+            np.testing.assert_equal(found, whole[:, place], f"{name} at {place}")
+            tile.advise(selection)
+            numbers = {int(path[-12:-10]) for each in walk([tile]) for path in each.files()}
+            assert numbers <= set(np.atleast_1d(np.array(truth.modules)[place])), (name, place)
 
 
 def test_an_absent_module_is_counted_rightly(any_run):
