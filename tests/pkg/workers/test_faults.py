@@ -161,10 +161,10 @@ def test_a_dead_worker_is_named(source, death):
     def kernel(index, train_id, data):
         if index == 0:
             time.sleep(FOREVER)
-        if index == 7:
+        if index == 77:
             DEATHS[death]()
 
-    with pytest.raises(tm.WorkerDied, match=f"index 7, train 1007.*{death}") as caught:
+    with pytest.raises(tm.WorkerDied, match=f"index 77, train 1077.*{death}") as caught:
         tm.map(kernel, source, workers=2)
     assert ("memory" in str(caught.value)) == (death != "code 3")
     assert ("in kernel" in str(caught.value)) == (death == "SIGSEGV")
