@@ -124,7 +124,8 @@ def apply_field(
     given, mask = alone(bundle, name), mask_beside(bundle, name)
     if mask is not None:
         given = with_hidden(given, {MASK: bundle.columns[mask]})
-    mapped = apply(given, functools.partial(_mapped, function), stream, probe)
+    others = {other: bundle.columns[other] for other in bundle.visible if other != name}
+    mapped = apply(given, functools.partial(_mapped, function), stream, probe, others)
     assert mapped.dropped is not None
     rest = gated(bundle, mapped.dropped)
     identities = {other: each for other, each in rest.identities.items() if other != name}

@@ -109,9 +109,13 @@ def _trace(
         for key in (key for key, name in guesses if name == origin):
             shape, guess = outputs[key].shape, guesses[key, origin]
             paths = NO_PATHS if guess.of_stack else trial.paths(key, shape, guess)
-            found[key, origin] = (
-                trial.paths_from_stack(key, shape) if paths.kind == "none" else paths
-            )
+            if paths.kind == "none":
+                paths = trial.paths_from_stack(key, shape)
+            elif outputs[key].framed:
+                paths = trial.for_all_rows(key, paths)
+            elif paths is not guess:
+                paths = trial.for_whole_train(key, paths)
+            found[key, origin] = paths
     return guesses | found if found else None
 
 
@@ -222,7 +226,7 @@ def _masks_of_rows(
     words, first = np.ma.filled(stored, True), starts(had)
     if mask.field.dtype != bool:  # Plain flags stay a quarter of the size.
         words = as_words(stored) & np.uint32(bits or ALL_BITS)
-    parts, counts = [words[:0]], np.zeros(len(selection), np.int64)
+    parts, counts = [paths.follow(words[:0])], np.zeros(len(selection), np.int64)
     for entry, result in enumerate(results(selection)):
         made = None if isinstance(result, Gap) else result.get(key)
         if made is None:
@@ -233,8 +237,6 @@ def _masks_of_rows(
             if made.frames is not None and count and mask.field.framed:
                 frames = made.frames
                 own = own[frames if isinstance(frames, slice) else np.asarray(frames)]
-        if len(own) != count:
-            own = np.broadcast_to(np.bitwise_or.reduce(own), (count, *words.shape[1:]))
         counts[entry] = count
-        parts.append(own)
-    return Values(paths.follow(concatenate(parts)), counts)
+        parts.append(paths.follow(own) if len(own) == count else paths.follow_train(own, count))
+    return Values(concatenate(parts), counts)

@@ -7,6 +7,7 @@ whether bad pixels show there by themselves, and if not, which pixel each value 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -47,11 +48,14 @@ class Paths:
     of_stack
         If the input is a stack of images of the output's shape, that shape. The paths are then
         those of each image, and a pixel is bad if it is in any of them.
+    by_frame
+        Whether the output is one array for a train, whose first axis runs over the train's frames.
     """
 
     kind: Literal["none", "stay", "move", "unknown"]
     sources: Array | None = None
     of_stack: tuple[int, ...] = ()
+    by_frame: bool = False
 
     @property
     def keeps_places(self) -> bool:
@@ -82,6 +86,16 @@ class Paths:
         moved: Array = flat.take(self.sources, axis=1)
         moved *= self.sources >= 0
         return moved
+
+    def follow_train(self, flags: Array, rows: int) -> Array:
+        """The flags of so many rows that are made of all of a train's frames, given theirs."""
+        if self.by_frame and self.sources is not None and len(flags) == len(self.sources):
+            places = self.sources.reshape(len(flags), -1)
+            moved: Array = np.take_along_axis(flags.reshape(len(flags), -1), places, axis=1)
+            moved *= places >= 0
+            return moved.reshape(1, *self.sources.shape)
+        in_any = self.follow(np.bitwise_or.reduce(flags, keepdims=True))
+        return np.broadcast_to(in_any, (rows, *in_any.shape[1:]))
 
 
 NO_PATHS, IN_PLACE, UNKNOWN = Paths("none"), Paths("stay"), Paths("unknown")
@@ -131,16 +145,13 @@ class Trial:
         if self._tells and all(self._shows_gaps(key, shape, name) for name in self._tells):
             return NO_PATHS
         is_alike = shape == self._shape
-        for high in self._high_values(key):
-            change = self._change(key, shape, ("some", high), self._planted, self._half, high)
-            # A small crop may have none of the planted pixels.
-            if change.any() or (not is_alike and key in self._outputs_changed_by(high)):
-                break
-        else:  # Nothing speaks of a move.
+        high = self._value_that_shows(key, shape)
+        if high is None:  # Nothing speaks of a move.
             return guess
         if guess.kind == "none" and is_alike:
             guess = IN_PLACE
         if guess.kind != "none":
+            change = self._change_by_planted(key, shape, high)
             expected = guess.follow(self._planted[None])[0]
             if not (_strong(change, expected) & ~expected).any():
                 return guess
@@ -149,6 +160,40 @@ class Trial:
             return self._whether_near(key, high) if is_alike else NO_PATHS
         stay = (sources.ravel() == np.arange(sources.size)) | (sources.ravel() < 0)
         return IN_PLACE if is_alike and stay.all() else Paths("move", sources)
+
+    def for_all_rows(self, key: Name | None, paths: Paths) -> Paths:
+        """The paths to the first row, unless the last has others, as when frames are split."""
+        if paths.sources is None or paths.of_stack:
+            return paths
+
+        def last_rows(changed: Mapping[Name, Array]) -> Results:
+            return {name: rows[-1:] for name, rows in self._function(changed).items()}
+
+        last = Trial(last_rows, self._clean, self._main, ())
+        return paths if last.paths(key, paths.sources.shape, paths).agrees_with(paths) else UNKNOWN
+
+    def for_whole_train(self, key: Name | None, paths: Paths) -> Paths:
+        """The paths to one value for all rows, which may have a part for each, in their order."""
+        frames = np.arange(len(self._clean[self._main]))
+        if paths.sources is None or paths.of_stack or not 1 < len(frames) == len(paths.sources):
+            return paths
+        shape, everywhere = paths.sources.shape, np.ones(self._shape, bool)
+        high = self._value_that_shows(key, shape)
+        if high is None:
+            return paths
+        plain = self._with(everywhere, self._planted, high)[self._main]
+        swapped = self._with(everywhere, ~self._planted, high)[self._main]
+        before = _image(self._run({self._main: plain}), key, shape)
+        for bit, value in itertools.product(range(int(frames[-1]).bit_length()), (0, 1)):
+            chosen = (frames >> bit) & 1 == value
+            rows = plain.copy()
+            rows[chosen] = swapped[chosen]
+            after = _image(self._run({self._main: rows}), key, shape)
+            if before is None or after is None:
+                return paths
+            if ((after != before).reshape(len(frames), -1).any(axis=1) != chosen).any():
+                return paths
+        return dataclasses.replace(paths, by_frame=True)
 
     def paths_from_stack(self, key: Name | None, shape: tuple[int, ...]) -> Paths:
         """The paths to an image that is made of a row's several, as a window's difference is."""
@@ -199,6 +244,19 @@ class Trial:
         have_moved = (new & ~planted).any() and 2 * new.sum() >= planted.sum()
         return bool(have_moved or (new.any() and gaps[planted].all()))
 
+    def _value_that_shows(self, key: Name | None, shape: tuple[int, ...]) -> float | None:
+        """The first value whose planting changes an output, if any does."""
+        for high in self._high_values(key):
+            if self._change_by_planted(key, shape, high).any():
+                return high
+            # A small crop may have none of the planted pixels.
+            if shape != self._shape and key in self._outputs_changed_by(high):
+                return high
+        return None
+
+    def _change_by_planted(self, key: Name | None, shape: tuple[int, ...], high: float) -> Array:
+        return self._change(key, shape, ("some", high), self._planted, self._half, high)
+
     def _high_values(self, key: Name | None) -> Iterator[float]:
         """Values to plant. A threshold or a window lets only some of them through."""
         dtype = self._low.dtype
@@ -224,7 +282,7 @@ class Trial:
             self._changed_by[high] = {
                 key
                 for key, image in dark.items()
-                if not np.array_equal(*(_image(each, key, image.shape) for each in (dark, bright)))
+                if np.any(_image(dark, key, image.shape) != _image(bright, key, image.shape))
             }
         return self._changed_by[high]
 

@@ -51,6 +51,16 @@ def has_other_number(given: Bundle, made: Rows | None, train: Selection) -> bool
     return max(had, default=0) > 1 and len(np.asanyarray(made.array)) not in (0, *had)
 
 
+def is_reordered(made: Rows, frames: int) -> bool:
+    """Whether a row for each of so many frames names them in another order than they have."""
+    if made.frames is None:
+        return False
+    if isinstance(made.frames, slice):
+        return frames > 1 and (made.frames.step or 1) < 0
+    which = np.asarray(made.frames)
+    return which.dtype.kind in "iu" and bool((np.diff(which.astype(np.int64) % frames) < 0).any())
+
+
 def _framed(given: Bundle) -> list[Name]:
     return [each for each in given.visible if given.columns[each].field.framed]
 

@@ -463,3 +463,19 @@ def test_a_join_that_reorders_frames_takes_their_masks_and_other_fields_along():
     joined = tm.trains({"i0": pd.Series(1.0, pulses), "det": made}, join="left")
     np.testing.assert_array_equal(rows_of(joined, "det"), expected[[1, 3]])
     np.testing.assert_array_equal(rows_of(joined, "det.first"), [1, 3])
+
+
+def test_a_field_is_not_put_in_another_order_than_those_beside_it():
+    source, expected = four_frames()
+
+    def backwards(rows):
+        return tm.Rows(rows[::-1], frames=np.s_[::-1])
+
+    for made in (
+        source.apply(lambda index, train_id, data: {"data": backwards(data["data"])}),
+        source.apply_field(backwards, field="data"),
+    ):
+        with pytest.raises(tm.DataError, match="'mask' would stay in the old order"):
+            rows_of(made)
+    both = source.apply(lambda index, train_id, data: {n: backwards(x) for n, x in data.items()})
+    np.testing.assert_array_equal(rows_of(both), expected)

@@ -158,6 +158,24 @@ def test_a_trains_image_lacks_the_bad_pixels_of_its_frames_unless_the_kernel_hee
     np.testing.assert_array_equal(rows_of(source.apply(brightest)), np.fmax.reduce(valid, axis=1))
 
 
+@pytest.mark.parametrize("kind", ["field", "saturation"])
+def test_a_train_that_is_returned_as_one_array_keeps_the_mask_of_each_frame(sources, kind):
+    source, bad = sources[kind]
+    valid = np.where(bad, np.nan, FRAMES).reshape(3, 2, 12, 12)
+    for move in MOVES[:2] + MOVES[4:6]:
+        found = rows_of(source.apply_field(lambda rows: move(rows) * 2, field="data"))  # noqa: B023
+        np.testing.assert_array_equal(found, [move(train) * 2 for train in valid])
+    in_any = np.isnan(valid).any(axis=1, keepdims=True)
+    backwards = rows_of(source.apply_field(lambda rows: rows[::-1], field="data"))
+    np.testing.assert_array_equal(backwards, np.where(in_any, np.nan, valid[:, ::-1]))
+
+
+def test_rows_that_come_from_different_pixels_are_refused(sources):
+    halves = WAYS["kernel"](sources["field"][0], lambda rows: rows.reshape(4, 6, 12))
+    with pytest.raises(tm.DataError, match="mask cannot follow"):
+        rows_of(halves)
+
+
 @pytest.mark.parametrize("kind", ["fixed", "saturation"])
 def test_the_difference_of_a_window_lacks_the_bad_pixels_of_both_trains(sources, kind):
     source, bad = sources[kind]
