@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ..columns.traits import Traits
 from ..runtime.arrays import Array, concatenate, expand, starts
 from ..runtime.buffers import private_copy, scratch
 from ..steps.stack import gather
+from .blocks import BlockFolder
 from .filling import Blocks, CachedTrains
 from .manifest import field_of
 
@@ -124,6 +126,15 @@ class Cached(Column):
         if not self.traits.computes and self.counts is not None:
             return {self: self.counts * self.field.nbytes}
         return {self.blocks: self.blocks.manifest["work"]}
+
+    @functools.cached_property
+    def rows_in_file(self) -> int:
+        """The most rows that are loaded together from the disk, or 0 if none are."""
+        if not self.traits.computes or not isinstance(self.blocks.shelf, BlockFolder):
+            return 0
+        most = np.ones(len(self.ids), np.int64) if self._most is None else self._most
+        before = np.append(0, most.cumsum())
+        return int(np.diff(before[self.blocks.bounds]).max(initial=0))
 
     def cuts(self) -> Array | None:
         if not self.traits.computes:

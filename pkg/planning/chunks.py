@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from ..functors.cache.columns import Cached
 from ..functors.columns.column import Column, walk
 from ..functors.columns.field import Field
 from ..functors.columns.stored import Stored
@@ -28,6 +29,8 @@ class Chunks:
         The bytes of the largest decoded chunk, or 0 if nothing is compressed.
     layer
         The decoded bytes of all the chunks that one frame shares with others.
+    of_cache
+        Whether they are the files of a cache, which counts the memory to load them itself.
     """
 
     grain: tuple[int, ...]
@@ -35,10 +38,17 @@ class Chunks:
     rows: int = 1
     largest: int = 0
     layer: int = 0
+    of_cache: bool = False
 
     @classmethod
     def behind(cls, columns: Sequence[Column], frame: Field) -> Chunks:
         kinds = _kinds(columns)
+        caches = [each for each in walk(columns) if isinstance(each, Cached) and each.rows_in_file]
+        cache = max(caches, key=lambda each: each.field.nbytes, default=None)
+        stored_bytes = max([SLIGHT_BYTES, *(column.field.nbytes for _, column in kinds)])
+        if cache is not None and cache.field.nbytes > stored_bytes:
+            size, grain = cache.rows_in_file * cache.field.nbytes, frame.shape
+            return cls(tuple(max(n, 1) for n in grain), 1, cache.rows_in_file, size, size, True)
         if not kinds:
             return cls((1,) * len(frame.shape), max(frame.size, 1))
         chunk, column = max(kinds, key=lambda kind: kind[1].field.nbytes)

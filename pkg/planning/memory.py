@@ -188,7 +188,8 @@ class Budget:
             sums = share_rows * sum(column.field.nbytes for column in gathered)
             states, sent = states + sums, sent + sums
         buffers = max(_buffers(lane, within, work) for lane in within.lanes)
-        decoding = 3 * work.chunks.largest  # Compressed, inflated and unshuffled.
+        # A chunk is held compressed, inflated and unshuffled.
+        decoding = 0 if work.chunks.of_cache else 3 * work.chunks.largest
         decoded = within.decoded_bytes
         if not decoded and any(column.traits.multi_row_chunks for column in work.columns):
             decoded = min(work.read_bytes, _CACHE_BLOCKS)

@@ -255,3 +255,12 @@ def test_a_small_budget_holds_and_changes_nothing(stored, tmp_path, seed):
     assert all(tight[name].equals(free[name]) for name in job.keys() - {"out"}), names
     if "cache" not in names:  # A replay runs no step.
         assert tight.report.counted == free.report.counted, names
+
+
+def test_a_mean_by_cell_does_not_load_a_caches_files_again_for_each_cell(tmp_path):
+    frames = np.broadcast_to(np.float32(1), (24 * 32, 256, 256))
+    fields = {"data": frames, "cell": np.tile(np.arange(32), 24)}
+    source = tm.trains({name: tm.trains(each, rows_per_train=32) for name, each in fields.items()})
+    job = {"x": tm.MeanStd(by="cell")}
+    assert len(tm.plan(job, source.cache()).shares) > 8
+    assert len(tm.plan(job, source.cache(tmp_path / "cache")).shares) <= 4
