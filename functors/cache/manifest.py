@@ -10,6 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
+from ..columns.ancestry import has_local_ids
 from ..columns.bundle import Bundle, cut, train_bytes
 from ..columns.column import Column, Selection, walk
 from ..columns.field import Field, Name
@@ -81,6 +82,7 @@ class Manifest(TypedDict):
     label: str
     present: Array
     drops: bool
+    has_local_ids: NotRequired[bool]
     # The blocks: the first train of each and then the end, and the bytes that each train costs.
     bounds: Array
     work: Array
@@ -126,6 +128,7 @@ def describe(source: Source, bundle: Bundle, key: str, files: dict[str, str]) ->
         label=source._label,
         present=source._present,
         drops=source._drops,
+        has_local_ids=has_local_ids(source),
         bounds=np.array([block.start for block in blocks] + [trains], np.int64),
         work=work,
         opaque=any(column.traits.opaque for column in columns),

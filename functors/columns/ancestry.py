@@ -34,6 +34,12 @@ def roots(source: Source) -> list[Source]:
     return [each for each in ancestry(source) if not made_from(each)]
 
 
+def has_local_ids(source: Source) -> bool:
+    """Whether its IDs, or its roots', are names or count from 0 or 1, as any other run's may."""
+    lists = [each.train_ids for each in (source, *roots(source))]
+    return any(ids.dtype.kind not in "iu" or (len(ids) > 0 and ids.min() <= 1) for ids in lists)
+
+
 def stored_columns(source: Source) -> list[Column]:
     """All the columns of its roots, whether it uses them or not."""
     bundles = [root._fixed for root in roots(source) if root._fixed is not None]

@@ -10,12 +10,12 @@ import os
 from collections.abc import Iterable
 
 from .._version import VERSION
-from ..functors.columns.ancestry import ancestry, files_of, roots, runs_of, stored_columns
+from ..functors.cache.columns import Cached
+from ..functors.columns.ancestry import ancestry, files_of, has_local_ids, runs_of, stored_columns
 from ..functors.columns.column import Column
 from ..functors.columns.source import Source
 from ..functors.columns.stored import Stored
 from ..functors.h5.stack import Stack
-from ..functors.runtime.arrays import Array
 from .overlap import EVERYWHERE, describe_trains
 from .settings import settings_of
 
@@ -36,7 +36,9 @@ def provenance(source: Source, columns: Iterable[Column]) -> dict[str, str]:
 def _scopes(source: Source) -> list[str]:
     """Where a source's IDs name a train: in a run, in a dataset, or everywhere."""
     columns = stored_columns(source)
-    if not any(_are_local(each.train_ids) for each in (source, *roots(source))):
+    # A cache that was opened without its source has noted what that would tell.
+    caches = [column.blocks.manifest for column in columns if isinstance(column, Cached)]
+    if not has_local_ids(source) and not any(each.get("has_local_ids") for each in caches):
         runs = runs_of({path for column in columns for path in column.files()})
         return sorted(f"run {number}" for number in runs) or [EVERYWHERE]
     scopes = set()
@@ -48,11 +50,6 @@ def _scopes(source: Source) -> list[str]:
         else:
             scopes |= set(map(os.path.realpath, column.files()))
     return sorted(scopes)
-
-
-def _are_local(ids: Array) -> bool:
-    """Whether IDs are names, or count from 0 or 1, as those of any other run may do too."""
-    return ids.dtype.kind not in "iu" or (len(ids) > 0 and ids.min() <= 1)
 
 
 @functools.cache

@@ -416,3 +416,13 @@ def test_a_cache_in_memory_that_cannot_fit_is_refused(tmp_path):
     with pytest.raises(MemoryError, match="cache"):
         tm.plan({"s": tm.Sum()}, source.cache(), memory="2 GB", workers=1)
     assert tm.plan({"s": tm.Sum()}, source.cache(tmp_path), memory="2 GB", workers=1)
+
+
+def test_opened_caches_of_two_arrays_share_no_trains(tmp_path):
+    results = []
+    for name, rows in {"a": DATA, "b": DATA + 1}.items():
+        cached = tm.trains(rows)[5:].cache(tmp_path / name)
+        first = tm.reduce({"s": tm.Sum()}, cached, backend="serial")
+        results.append(tm.reduce({"s": tm.Sum()}, tm.chunks(tmp_path / name), backend="serial"))
+        assert results[-1]["s"].identical(first["s"])
+    np.testing.assert_array_equal(tm.combine(results)["s"]["sum"], (2 * DATA[5:] + 1).sum(axis=0))
