@@ -44,7 +44,7 @@ class Recycler:
         return array.reshape(shape)
 
 
-class Shelf:
+class WaitingRoom:
     """Where the states of an update wait until it is complete.
 
     It is shared memory, since writing to private pages copies them while forked workers live.
@@ -63,7 +63,7 @@ class Shelf:
         self._used = 0
 
     def put(self, array: Array) -> Array:
-        """A copy on the shelf, so that the buffer that received the array can take the next."""
+        """A copy in the room, so that the buffer that received the array can take the next."""
         start, stop = self._used, self._used + array.nbytes
         is_plain = type(array) is np.ndarray and not array.dtype.hasobject
         if not is_plain or array.nbytes < _SMALL or stop > len(self._memory):

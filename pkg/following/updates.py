@@ -37,7 +37,7 @@ from .lineage import Arguments, Lineage, counted_files, lineage_of
 from .locality import imprints, is_local
 from .progress import Progress
 from .recording import Recording
-from .recycler import Shelf
+from .recycler import WaitingRoom
 from .scan_steps import with_stand_ins
 from .totals import Total, check_feed, check_reducers, in_words, without_regions
 
@@ -98,7 +98,7 @@ class Updates:
         self._surveyed: dict[tuple[int, int], FollowedWork] = {}
         self._arguments = Arguments()
         self._totals: dict[str, Total] = {}
-        self._shelf = Shelf()
+        self._waiting_room = WaitingRoom()
         self._saved: Mapping[str, Any] = {}
         self._resumed_trains = 0
         self._proved_not_local = False
@@ -236,7 +236,7 @@ class Updates:
                 self._recording.note_restart()
                 return "the rows are of another kind now, as when a module is added"
             with reduction.running():
-                self._lend_shelf(reduction)
+                self._lend_waiting_room(reduction)
                 while not reduction.finished:
                     reduction.step()
 
@@ -254,12 +254,14 @@ class Updates:
         self._note(job, new, until, reduction.report())
         return None
 
-    def _lend_shelf(self, reduction: Reduction) -> None:
+    def _lend_waiting_room(self, reduction: Reduction) -> None:
         """The shelf stays between updates, so it may take only a small part of the memory."""
         held = [each for each in reduction.collectors.values() if isinstance(each, Held)]
-        self._shelf.clear(min(sum(each.census.state_bytes for each in held), self._memory // 8))
+        self._waiting_room.clear(
+            min(sum(each.census.state_bytes for each in held), self._memory // 8)
+        )
         for each in held:
-            each.store = self._shelf.put
+            each.store = self._waiting_room.put
 
     def _note_opened(self, opened: Mapping[str, str]) -> None:
         """Tell the checkpoint which files the steps have opened for themselves.

@@ -1,5 +1,7 @@
 """Every built-in step works with every method of a functor, in both orders."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 from pyFAI.integrator.azimuthal import AzimuthalIntegrator
@@ -116,8 +118,9 @@ def test_a_step_and_a_method_give_the_same_in_either_order(step, tmp_path, monke
 @pytest.mark.parametrize("step", STEPS)
 def test_the_other_methods_follow_a_step(step):
     source = source_for(step).apply_frames(STEPS[step]())
-    counts = {name: count(source) for name, (count, _) in AFTER_A_STEP.items()}
-    assert counts == {name: expected for name, (_, expected) in AFTER_A_STEP.items()}
+    for name, (count, expected) in AFTER_A_STEP.items():
+        if name != "torch" or importlib.util.find_spec("torch"):
+            assert count(source) == expected, name
 
 
 @pytest.mark.parametrize("on_disk", [False, True])

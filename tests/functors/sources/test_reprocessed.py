@@ -124,7 +124,7 @@ def test_a_zarr_array_is_opened_anew_for_each_call():
     group["x"], group["ids"] = np.array([1, 2]), np.array([10, 11])
     source = tm.zarr("a.zarr", "x", train_ids="ids")
     assert values(source) == [1, 2]
-    group.create_array("x", data=np.array([3, 4]), chunks=(1,), overwrite=True)
+    group.create_array("x", shape=2, dtype=int, chunks=(1,), overwrite=True)[:] = [3, 4]
     assert values(source) == [3, 4]
     group["x"].attrs["scale_factor"] = 2.0
     with pytest.raises(tm.DataError, match="x has changed its .*scale"):

@@ -12,7 +12,7 @@ zarr = pytest.importorskip("zarr")
 def test_a_zarr_store_that_changes_is_an_error_on_a_cluster(tmp_path):
     path = str(tmp_path / "a.zarr")
     group = zarr.open_group(path, mode="w")
-    group.create_array("x", data=np.ones(4), chunks=(1,))
+    group.create_array("x", shape=4, dtype=float, chunks=(1,))[:] = 1
     group["ids"] = np.arange(4)
     source = tm.zarr(path, "x", train_ids="ids")
 
