@@ -255,7 +255,7 @@ class Updates:
         return None
 
     def _lend_waiting_room(self, reduction: Reduction) -> None:
-        """The shelf stays between updates, so it may take only a small part of the memory."""
+        """The room stays between updates, so it may take only a small part of the memory."""
         held = [each for each in reduction.collectors.values() if isinstance(each, Held)]
         self._waiting_room.clear(
             min(sum(each.census.state_bytes for each in held), self._memory // 8)

@@ -33,6 +33,7 @@ class Counts(tm.Step):
 def stored(tmp_path_factory):
     path = tmp_path_factory.mktemp("stored") / "frames.h5"
     frames = np.random.default_rng(0).normal(size=(TRAINS * FRAMES, *SHAPE)).astype(np.float32)
+    frames[:, 8:] = 0.5  # A cache inflates this quickly.
     with h5py.File(path, "w") as file:
         file["data"], file["cell"] = frames, np.arange(len(frames)) % FRAMES
     return tm.hdf5(path, ["data", "cell"], rows_per_train=FRAMES)
