@@ -25,7 +25,7 @@ from ..runtime.buffers import private_copy
 from ..runtime.workspace import current
 from .arguments import TRAIN, check_parameters
 from .kernel_masks import described, trace_images, with_masks
-from .traced_rows import Returned, has_other_number, is_reordered, traced_identity
+from .traced_rows import Returned, check_order, has_other_number, places_by_field, traced_identity
 
 # What a kernel returns, by field. The key None stands for a value that replaces all fields.
 _Outputs = dict[Name | None, Field]
@@ -48,7 +48,7 @@ class KernelCall(Column):
     """Runs a kernel on each train. As a column, it flags the trains that are dropped.
 
     `first_bytes` is the size of what the kernel returned when it was tried. `beside` has the
-    fields with frames that are kept next to those that it returns.
+    places of the fields that are kept next to those that it returns.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class KernelCall(Column):
         self.stream = stream
         self.outputs = outputs
         self.first_bytes = first_bytes
-        self._frames_beside = {name: each.most_rows() for name, each in (beside or {}).items()}
+        self._beside = beside or {}
 
     @property
     def given_bytes(self) -> int:
@@ -143,7 +143,12 @@ class KernelCall(Column):
     def _run(self, selection: Selection) -> list[Any]:
         if selection.scope.sole_reader is self:
             return self.run_on(self.bundle.items(selection), selection)
-        return self.run_on(self.bundle.items_to_copy(selection), selection)
+        results = self.run_on(self.bundle.items_to_copy(selection), selection)
+        if any(key and field.framed for key, field in (self.outputs or {}).items()):
+            for entry, result in enumerate(results):
+                if not isinstance(result, Gap):
+                    check_order(self.bundle, result, self._beside, selection, entry)
+        return results
 
     def run_on(self, results: list[Any], selection: Selection) -> list[Any]:
         """Replace the items of the selected trains in this list by the kernel's results."""
@@ -160,26 +165,10 @@ class KernelCall(Column):
                 data = results[entry] if scope.sole_reader is self else private_copy(results[entry])
                 value = self.kernel(index, train_id, data)
                 results[entry] = Gap.DROPPED if value is None else self._fields(value, train_id)
-                if value is not None and self._frames_beside:
-                    self._check_order(results[entry], index)
         finally:
             scope.leave()
             current.scope = outer
         return results
-
-    def _check_order(self, fields: Mapping[Name | None, Any], index: int) -> None:
-        """Fields are paired by position, so one that is replaced must not get another order."""
-        for name, value in fields.items():
-            if not isinstance(value, Rows) or name not in self.bundle.visible:
-                continue
-            count = len(as_array(value.array))
-            for other, frames in self._frames_beside.items():
-                if frames is not None and frames[index] == count and is_reordered(value, count):
-                    raise DataError(
-                        f"tm.Rows puts the frames of train {self.bundle.ids[index]} in another "
-                        f"order, but {other!r} would stay in the old order. Return all fields in "
-                        "the new one from apply(), or leave the others out with select()."
-                    )
 
     def _fields(self, value: object, train_id: object) -> dict[Name | None, Any]:
         returned = value if isinstance(value, Mapping) else {None: value}
@@ -254,7 +243,7 @@ def apply(
     probe: Prober,
     others: Mapping[Name, Column] | None = None,
 ) -> Bundle:
-    """`others` are fields that the kernel does not get, and that will lie beside its own."""
+    """`others` has the places of fields that the kernel does not get, but that stay beside it."""
     advice = "For a function of the data alone, use apply_frames() or apply_field()."
     check_parameters(kernel, "apply()", TRAIN, advice)
     first = KernelCall(bundle, kernel, stream)
@@ -264,9 +253,8 @@ def apply(
     images = trace_images(bundle, outputs or {}, first.run_on, probe, held)
     if outputs is not None:
         outputs = {key: described(bundle, key, field, images) for key, field in outputs.items()}
-    kept = {name: bundle.columns[name] for name in bundle.visible if name not in (outputs or {})}
-    beside = {name: each for name, each in {**kept, **(others or {})}.items() if each.field.framed}
-    call = KernelCall(bundle, kernel, stream, outputs, size, beside)
+    kept = {name: at for name, at in places_by_field(bundle).items() if name not in (outputs or {})}
+    call = KernelCall(bundle, kernel, stream, outputs, size, {**kept, **(others or {})})
     if outputs is not None and None in outputs:
         identities = call.identities(probe)
         columns: dict[Name, Column] = {"data": _Output(call, None, outputs[None])}

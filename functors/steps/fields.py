@@ -20,6 +20,7 @@ from ..columns.stored import array_column
 from ..runtime.arrays import Array
 from .apply import apply, gated, with_fields
 from .arguments import check_parameters
+from .traced_rows import places_by_field
 
 FLAG = Field((), np.dtype(bool))
 
@@ -124,7 +125,7 @@ def apply_field(
     given, mask = alone(bundle, name), mask_beside(bundle, name)
     if mask is not None:
         given = with_hidden(given, {MASK: bundle.columns[mask]})
-    others = {other: bundle.columns[other] for other in bundle.visible if other != name}
+    others = {other: places for other, places in places_by_field(bundle).items() if other != name}
     mapped = apply(given, functools.partial(_mapped, function), stream, probe, others)
     assert mapped.dropped is not None
     rest = gated(bundle, mapped.dropped)

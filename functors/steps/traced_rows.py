@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from ..columns.bundle import Bundle
 from ..columns.column import Column, Selection, Values
 from ..columns.events import is_event
 from ..columns.field import Name
-from ..columns.frames import NUMBERS, Traced, places_of, pulse_ids_of
+from ..columns.frames import NUMBERS, Traced, frame_numbers, places_of, pulse_ids_of
 from ..columns.identity import Identity
 from ..columns.keys import NO_KEY, as_keys, masked_keys
 from ..columns.objects import Rows
@@ -51,25 +51,22 @@ def has_other_number(given: Bundle, made: Rows | None, train: Selection) -> bool
     return max(had, default=0) > 1 and len(np.asanyarray(made.array)) not in (0, *had)
 
 
-def is_reordered(made: Rows, frames: int) -> bool:
-    """Whether a row for each of so many frames names them in another order than they have."""
-    if made.frames is None:
-        return False
-    if isinstance(made.frames, slice):
-        return frames > 1 and (made.frames.step or 1) < 0
-    which = np.asarray(made.frames)
-    return which.dtype.kind in "iu" and bool((np.diff(which.astype(np.int64) % frames) < 0).any())
-
-
 def _framed(given: Bundle) -> list[Name]:
     return [each for each in given.visible if given.columns[each].field.framed]
 
 
+def places_by_field(bundle: Bundle) -> dict[Name, Column]:
+    return {name: places_of(bundle, name) for name in _framed(bundle)}
+
+
+def _likeliest_origins(given: Bundle, name: Name | None) -> list[Name]:
+    """The field that rows replace is their likeliest origin, and then the main one."""
+    return sorted(_framed(given), key=lambda each: (each != name, each != given.find("data")))
+
+
 def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Returned) -> Identity:
     """The identity of a field of rows that a kernel makes from the `given` bundle."""
-    names = _framed(given)
-    # The field that it replaces is its likeliest origin, and then the main one.
-    names.sort(key=lambda each: (each != name, each != given.find("data")))
+    names = _likeliest_origins(given, name)
     origins = [_Origin(places_of(given, each), pulse_ids_of(given, each)) for each in names]
     inputs = [call, *(origin.places for origin in origins)]
     places: Column = WhenRead(functools.partial(_places, given.ids, returned, origins), inputs)
@@ -84,6 +81,55 @@ def traced_identity(given: Bundle, name: Name | None, call: Column, returned: Re
     if names and is_event(given, names[0]):
         labelled_by = "event" if returned.are_frames else None
     return Identity(places, pulse_ids, labelled_by)
+
+
+def check_order(
+    given: Bundle,
+    returned: Mapping[Name | None, Any],
+    beside: Mapping[Name, Column],
+    selection: Selection,
+    entry: int,
+) -> None:
+    """Fields with equally many rows are paired by position, so their frames must be in one order.
+
+    `beside` has the places of the fields that are kept next to those `returned` for this entry.
+    """
+    made = {name: value for name, value in returned.items() if isinstance(value, Rows)}
+    if len(made) + len(beside) < 2 or all(rows.frames is None for rows in made.values()):
+        return
+    train_id = given.ids[selection.index[entry]]
+    given_places = selection.once((given, "places"), lambda _: places_by_field(given))
+    orders: dict[Name | None, Array] = {
+        name: _order(_rows_of(column, selection, entry)) for name, column in beside.items()
+    }
+    for name, rows in made.items():
+        origins = (given_places[each] for each in _likeliest_origins(given, name))
+        had = next(filter(len, (_rows_of(each, selection, entry) for each in origins)), None)
+        count = len(np.asanyarray(rows.array))
+        if had is not None and rows.frames is not None:
+            ranks = _order(had).argsort()  # Unlike places, they tell a frame's events apart.
+            orders[name] = _order(ranks[_chosen(rows.frames, len(had), count, train_id)])
+        elif had is not None and len(had) == count:
+            orders[name] = _order(had)
+    first_with: dict[int, Name | None] = {}
+    for name, order in orders.items():
+        other = first_with.setdefault(len(order), name)
+        if name in made and (order != orders[other]).any():
+            raise DataError(
+                f"In train {train_id}, tm.Rows has the frames of {name!r} in another order than "
+                f"those of {other!r}, with which they would be paired. Return all fields with the "
+                "same frames=, or the tm.Rows alone."
+            )
+
+
+def _order(places: Array) -> Array:
+    return np.argsort(frame_numbers(places), kind="stable")
+
+
+def _rows_of(column: Column, selection: Selection, entry: int) -> Array:
+    values, counts = selection.get(column)
+    first = selection.once((column, "starts"), lambda _: starts(counts))[entry]
+    return values[first : first + counts[entry]]
 
 
 class _Trace(NamedTuple):
@@ -152,9 +198,8 @@ def _chosen(which: Any, frames: int | None, count: int, train_id: object) -> Arr
 
 def _labels(trace: _Trace, column: Column, selection: Selection, entry: int) -> Array | None:
     """A label of the frames that a train's rows are, unless the train lacks that label."""
-    values, counts = selection.get(column)
-    first = selection.once((column, "starts"), lambda _: starts(counts))
-    return values[first[entry] + trace.rows] if counts[entry] else None
+    labels = _rows_of(column, selection, entry)
+    return labels[trace.rows] if len(labels) else None
 
 
 def _places(

@@ -471,11 +471,21 @@ def test_a_field_is_not_put_in_another_order_than_those_beside_it():
     def backwards(rows):
         return tm.Rows(rows[::-1], frames=np.s_[::-1])
 
+    def two(name, frames):
+        return lambda index, train_id, data: {name: tm.Rows(np.array(frames), frames=frames)}
+
+    alike = source.apply(two("a", [2, 0])).apply(two("b", [2, 0]))
+    sums = tm.reduce({"b": tm.Sum("b", by="a")}, alike, backend="serial")["b"]
+    assert sums["sum"].values.tolist() == [0, 2]
     for made in (
         source.apply(lambda index, train_id, data: {"data": backwards(data["data"])}),
         source.apply_field(backwards, field="data"),
+        source.apply(lambda index, train_id, data: {"new": backwards(data["data"])}),
+        source.apply_field(tm.Rows, field="mask").apply_field(backwards, field="data"),
+        source.apply(lambda i, t, x: {"data": backwards(x["data"]), "mask": tm.Rows(x["mask"])}),
+        source.apply(two("a", [2, 0])).apply(two("b", [0, 2])),
     ):
-        with pytest.raises(tm.DataError, match="'mask' would stay in the old order"):
+        with pytest.raises(tm.DataError, match="in another order than those of '(mask|data|a)'"):
             rows_of(made)
     both = source.apply(lambda index, train_id, data: {n: backwards(x) for n, x in data.items()})
     np.testing.assert_array_equal(rows_of(both), expected)
