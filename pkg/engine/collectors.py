@@ -119,7 +119,15 @@ class Collector:
                 outputs.place(part.keys, self.regions[part.region], part.arrays)
         for keys, region in zip(placed, self.regions, strict=True):
             outputs.fill_rest(keys, region)
-        return self._labelled(outputs.unfolded(), outputs.levels)
+        arrays, levels = outputs.unfolded(), list(outputs.levels)
+        for axis, each in enumerate(self.census.feed.labels):
+            if self.census.only_met and each.levels is None:
+                met = {key[axis] for part in parts for key in part.keys}
+                if len(met) < len(levels[axis]):
+                    keep = [label in met for label in levels[axis].tolist()]
+                    arrays = {name: array.compress(keep, axis) for name, array in arrays.items()}
+                    levels[axis] = levels[axis].compress(keep)
+        return self._labelled(arrays, levels)
 
     def _new_outputs(self, parts: Sequence[Part]) -> Outputs:
         """Outputs for the labels that were foreseen, or else for those that the parts have."""

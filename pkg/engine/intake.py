@@ -149,18 +149,20 @@ class Intake:
         """Flags for the rows that count, or None for all, and the `choosers` besides ``where=``."""
         feed = self.feed
         masks = [mask for mask in map(unknown, choosers) if mask is not None]
-        keep = None
-        if masks:
-            lacking = functools.reduce(np.logical_or, masks)
-            self.unlabelled += int(lacking.sum())
-            keep = ~lacking
+        lacking = functools.reduce(np.logical_or, masks) if masks else None
+        keep = None if lacking is None else ~lacking
         labels = list(choosers)
         if feed.where is not None:
-            chosen = is_true(labels.pop(0))
+            flags = labels.pop(0)
+            chosen, unsure = is_true(flags), unknown(flags)
+            # Other plans do not read the excluded rows, and so cannot tell what else they lack.
+            excluded = ~chosen if unsure is None else ~chosen & ~unsure
             if reason := feed.reducer._unchosen_are:
-                unchosen = ~chosen if keep is None else keep & ~chosen
-                Step.tally(reason, int(unchosen.sum()))
+                Step.tally(reason, int(excluded.sum()))
+            lacking = None if lacking is None else lacking & ~excluded
             keep = chosen if keep is None else keep & chosen
+        if lacking is not None:
+            self.unlabelled += int(lacking.sum())
         if keep is not None and keep.all():
             keep = None
         return keep, labels

@@ -108,14 +108,16 @@ class Reduction:
             feeds = stored or [Feed.of(name, each, self.bundle) for name, each in reducers.items()]
             self.columns = [column for feed in feeds for column in feed.columns]
             self._dropped = self.bundle.dropped if handed is None else None
+            known = None
             if self._dropped is not None and stored is None:
                 known = feeds_after_filters(
                     call, reducers, source, self._dropped, tuning, limit, only_plans
                 )
-                if known is not None:
-                    feeds, self._dropped = known, None
             labeller = Labeller(len(source), self._unreadable, limit)
-            self.censuses = [Census.of(feed, labeller).within(limit) for feed in feeds]
+            self.censuses = [Census.of(feed, labeller).within(limit) for feed in known or feeds]
+            if known is not None:
+                pairs, self._dropped = zip(self.censuses, feeds, strict=True), None
+                self.censuses = [census.with_groups_of(feed, labeller) for census, feed in pairs]
         # A follower's next trains may bring what these lack.
         self._is_whole = handed is None and not keeps_states
         if self._is_whole and not call.ledger.dropped:  # A filter counts alike wherever it runs.

@@ -136,10 +136,11 @@ class Total:
 
     def _add_levels(self, levels: tuple[Array, ...] | None) -> None:
         """A stored label has its place in the result even if ``where=`` leaves it no row."""
-        known = self._census.levels
+        known, united = self._census.levels, None
+        # They are unknown in an update whose filters have run with the reducers.
         if known is not None and levels is not None:
             united = tuple(np.union1d(*pair) for pair in zip(known, levels, strict=True))
-            self._census = dataclasses.replace(self._census, levels=united)
+        self._census = dataclasses.replace(self._census, levels=united)
 
     def _cut_to_fit(self, regions: Regions) -> None:
         old = self._collector

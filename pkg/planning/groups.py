@@ -39,6 +39,8 @@ class Census:
         The rows of each train, or a guess.
     grows
         Whether no memory is set aside for kept rows, which then take what is spare as they come.
+    only_met
+        Whether the result lacks the `levels` that no row has reached.
     """
 
     feed: Feed
@@ -47,6 +49,7 @@ class Census:
     groups: int
     rows: Array
     grows: bool = False
+    only_met: bool = False
 
     @classmethod
     def of(cls, feed: Feed, labeller: Labeller) -> Census:
@@ -83,6 +86,16 @@ class Census:
             max(groups, 1),
             np.ones(len(feed.ids), np.int64) if most is None else most,
         )
+
+    def with_groups_of(self, filtered: Feed, labeller: Labeller) -> Census:
+        """After filters have run ahead: the same groups as if they ran with the `filtered` feed."""
+        if any(each.levels is None and each.column.traits.computes for each in filtered.labels):
+            return dataclasses.replace(self, only_met=True)
+        levels = tuple(
+            labeller.levels(each.column) if each.levels is None else each.levels
+            for each in filtered.labels
+        )
+        return dataclasses.replace(self, levels=levels)
 
     def needs_other_order(self, code: Array | None) -> bool:
         """Whether taking the rows by these groups would split trains that it needs whole."""

@@ -124,8 +124,6 @@ def _with_wanted_rows(work: Work, labeller: Labeller) -> Work:
         if where is None or where.traits.computes:
             return work
         wanted |= labeller.not_excluded(where, counts)
-        if census.code is not None:
-            wanted |= census.code < 0  # The report counts the rows without a label.
     return dataclasses.replace(work, wanted=wanted)
 
 

@@ -30,7 +30,7 @@ class Report:
     unpaired
         For each source of a join by pulse, the number of its frames that have no partner.
     unlabelled
-        For each reducer, the rows left out for lack of a label, weight or ``where`` value.
+        For each reducer, the rows left out only for lack of a label, weight or ``where`` value.
     counted
         What steps have counted with `Step.tally`, such as pixels without constants, and the
         frames that an analysis has left out, by reason.

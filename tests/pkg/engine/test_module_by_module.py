@@ -232,3 +232,22 @@ def test_a_filter_runs_ahead_of_a_large_state(run, tmp_path):
     for fact in ("dropped", "missing", "processed"):
         assert getattr(result.report, fact) == getattr(expected.report, fact)
     assert result.report.dropped
+
+
+@pytest.mark.parametrize("by", ["label", tm.Steps("label")], ids=["field", "steps"])
+def test_a_filter_that_runs_ahead_leaves_the_same_groups(by):
+    label = np.arange(16) // 4
+    source = tm.trains({"data": np.ones((16, 4)), "label": label, "good": label != 1})
+    source = source.filter(lambda index, train_id, label: label != 2, field="label")
+    job, tuned = {"n": tm.Sum(by=by, where="good")}, Tuned(large_state=1, strategies=("by_group",))
+    assert tuned.strategies(job, source) == {"n": "by_group"}
+    ahead = tuned.reduce(job, source, backend="serial")
+    assert ahead["n"].equals(tm.reduce(job, source, backend="serial")["n"])
+
+
+def test_rows_that_where_excludes_are_not_unlabelled_whether_they_are_read_or_not():
+    weight = np.array([1, np.nan, np.nan, 1])
+    source = {"data": np.ones((4, 32, 32)), "weight": weight, "hit": np.arange(4) < 2}
+    job = {"hits": tm.Sum(where="hit", weights="weight")}
+    for beside in ({}, {"all": tm.Sum()}):
+        assert tm.reduce(job | beside, source, backend="serial").report.unlabelled == {"hits": 1}

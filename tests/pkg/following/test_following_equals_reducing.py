@@ -244,6 +244,28 @@ def test_an_update_that_fails_late_leaves_large_totals_as_they_were(tmp_path):
     np.testing.assert_array_equal(last["mean"]["mean"], frames.mean(axis=0))
 
 
+def test_a_filter_that_runs_ahead_in_only_some_updates(tmp_path):
+    def bring(number):
+        with h5py.File(tmp_path / f"data_{number}.h5", "w") as file:
+            file["x"], file["label"] = np.ones((3, 4)), [[0, 1, 1], [2, 2, 2]][number]
+
+    bring(0)
+    results = tm.follow(
+        {"n": tm.Count("x", by="label")},
+        tmp_path / "data_*.h5",
+        source=lambda files: tm.hdf5(files, ["x", "label"]).filter(lambda i, t, data: t != 2),
+        _tuning=Tuning(large_state=1),
+        _pace=QUICK,
+        every=0,
+        idle=0,
+        backend="serial",
+    )
+    next(results)
+    bring(1)
+    assert next(results)["n"]["count"].values[:, 0].tolist() == [1, 1, 3]
+    results.close()
+
+
 def test_a_logbook_that_is_corrected_during_the_run(tmp_path):
     log, pattern = tmp_path / "log.csv", tmp_path / "data_*.h5"
     reducers = {"sum": tm.Sum("x", by="log")}
