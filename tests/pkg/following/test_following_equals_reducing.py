@@ -228,20 +228,22 @@ def test_an_update_that_fails_late_leaves_large_totals_as_they_were(tmp_path):
             _pace=QUICK,
             every=0,
             idle=0,
-            workers=2,
+            backend="serial",  # The other shares are then surely in when the last one fails.
         )
 
     results = follow()
     for number in range(2):
         bring(number)
-        assert next(results).report.shares > number + 1
+        before = next(results)
+        assert before.report.shares > number + 1
     bring(2)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="passing fault"):
         patch.setenv("FAILS", "1")
         next(results)
-    *_, last = follow()
-    assert last.report.resumed == pytest.approx(2 / 3)
-    np.testing.assert_array_equal(last["mean"]["mean"], frames.mean(axis=0))
+    (tmp_path / "data_2.h5").unlink()
+    *_, after = follow()
+    assert after.report.resumed == 1 and after["mean"].equals(before["mean"])
+    np.testing.assert_array_equal(after["mean"]["mean"], frames[:2].mean(axis=0))
 
 
 def test_a_filter_that_runs_ahead_in_only_some_updates(tmp_path):
