@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...columns.bundle import Bundle
+from ...columns.field import Field
 from ...columns.ids import trains_of_rows
 from ...columns.recipe import recorded
 from ...columns.stored import Store, Stored
@@ -104,7 +105,7 @@ def zarr(
         if isinstance(train_ids, library.Array):
             id_array, train_ids = train_ids, _read_ids(train_ids)
         ids, counts = trains_of_rows(node.shape[0], train_ids, rows_per_train, where)
-    field = field_of(next(iter(arrays.values())), framed=counts is not None)
+    field = _common_field(arrays, counts is not None, where)
     counts = np.ones(len(ids), np.int64) if counts is None else counts
     check_rows(int(counts.max(initial=0)), f"A train of {where}")
     stored = ZarrStore(node, list(arrays.values()))
@@ -171,6 +172,16 @@ def _check_alike(arrays: Mapping[str, ZarrArray], where: str) -> None:
                 f"{first.dtype} {first.shape}. With one array for each ID only the first axis may "
                 "differ. To read one array, pass its path."
             )
+
+
+def _common_field(arrays: Mapping[str, ZarrArray], framed: bool, where: str) -> Field:
+    """The description of all the arrays. One that states no units has those of the others."""
+    fields = {name: field_of(array, framed) for name, array in arrays.items()}
+    by_units = {field.units: name for name, field in fields.items() if field.units}
+    if len(by_units) > 1:
+        listed = [f"{name!r} is in {units}" for units, name in by_units.items()]
+        raise DataError(f"In {where}, {listed[0]}, but {listed[1]}. Open them separately.")
+    return dataclasses.replace(next(iter(fields.values())), units=next(iter(by_units), None))
 
 
 def _read_ids(array: ZarrArray) -> Array:

@@ -85,6 +85,16 @@ def test_group_of_clips(clips, tmp_path):
     np.testing.assert_array_equal(total(source, workers=2), DATA.sum(axis=0))
 
 
+def test_the_arrays_of_a_group_must_agree_on_their_units(tmp_path):
+    group = zarr.open_group(tmp_path)
+    group["a"] = group["b"] = group["c"] = np.ones((2, 3))
+    group["b"].attrs["units"] = "keV"
+    assert tm.reduce({"s": tm.Sum()}, tm.zarr(tmp_path))["s"]["sum"].attrs["units"] == "keV"
+    group["c"].attrs["units"] = "eV"
+    with pytest.raises(tm.DataError, match="'b' is in keV, but 'c' is in eV"):
+        tm.zarr(tmp_path)
+
+
 def test_ids_from_the_store(tmp_path):
     write(tmp_path, name="det/frames")
     zarr.open_group(tmp_path)["ids"] = 100 + np.arange(23) // 10
