@@ -27,6 +27,7 @@ from ..steps.apply import gated
 from ..steps.fields import FLAG
 from .by_run import with_logbooks_by_train
 from .euxfel.lit_frames import by_detector_ids, is_lit_frames
+from .join_order import checked_columns
 
 S = TypeVar("S", bound=Source)
 
@@ -198,7 +199,8 @@ def side_by_side(
     identities: dict[Name, Identity] = {}
     lost, unpaired = dict(lost), dict(unpaired)
     for key, bundle in bundles.items():
-        columns |= {changes[key][name]: column for name, column in bundle.columns.items()}
+        checked = checked_columns(bundles, key)
+        columns |= {changes[key][name]: column for name, column in checked.items()}
         identities |= identities_for(bundle, {new: old for old, new in changes[key].items()})
         lost |= {f"{key}.{inner}": count for inner, count in bundle.lost.items()}
         unpaired |= {f"{key}.{inner}": count for inner, count in bundle.unpaired.items()}

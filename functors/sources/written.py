@@ -78,7 +78,7 @@ class WrittenFile(NamedTuple):
     counts: Array
 
 
-class _Numbered(Column):
+class Numbered(Column):
     """Frames that know the places they had before only some of them were written."""
 
     def __init__(self, column: Column, places: Column) -> None:
@@ -92,7 +92,7 @@ class _Numbered(Column):
         return self.inputs[0].buffer_in(program, selection)
 
     def narrow(self, region: Region) -> Column:
-        return _Numbered(self.inputs[0].narrow(region), self.places)
+        return Numbered(self.inputs[0].narrow(region), self.places)
 
     def numbers(self, index: Array, row: Array) -> Array:
         return self.places.read(Selection(index, row)).array
@@ -151,7 +151,7 @@ def written(
             columns[key] = Masked(columns[key], bundle.columns[MASKS + key])
     places = [key for key, name in (wanted | hidden).items() if name == contents.places]
     if places:
-        columns = {key: _Numbered(column, columns[places[0]]) for key, column in columns.items()}
+        columns = {key: Numbered(column, columns[places[0]]) for key, column in columns.items()}
     aliases = _short_names(list(wanted), taken=hidden)
     rows = dataclasses.replace(bundle, columns=columns, hidden=frozenset(hidden), aliases=aliases)
     return as_events(rows, paths, wanted, next(iter(places), None), read)

@@ -100,17 +100,17 @@ def check_order(
     train_id = given.ids[selection.index[entry]]
     given_places = selection.once((given, "places"), lambda _: places_by_field(given))
     orders: dict[Name | None, Array] = {
-        name: _order(_rows_of(column, selection, entry)) for name, column in beside.items()
+        name: order_of(rows_of(column, selection, entry)) for name, column in beside.items()
     }
     for name, rows in made.items():
         origins = (given_places[each] for each in _likeliest_origins(given, name))
-        had = next(filter(len, (_rows_of(each, selection, entry) for each in origins)), None)
+        had = next(filter(len, (rows_of(each, selection, entry) for each in origins)), None)
         count = len(np.asanyarray(rows.array))
         if had is not None and rows.frames is not None:
-            ranks = _order(had).argsort()  # Unlike places, they tell a frame's events apart.
-            orders[name] = _order(ranks[_chosen(rows.frames, len(had), count, train_id)])
+            ranks = order_of(had).argsort()  # Unlike places, they tell a frame's events apart.
+            orders[name] = order_of(ranks[_chosen(rows.frames, len(had), count, train_id)])
         elif had is not None and len(had) == count:
-            orders[name] = _order(had)
+            orders[name] = order_of(had)
     first_with: dict[int, Name | None] = {}
     for name, order in orders.items():
         other = first_with.setdefault(len(order), name)
@@ -122,11 +122,13 @@ def check_order(
             )
 
 
-def _order(places: Array) -> Array:
+def order_of(places: Array) -> Array:
+    """The positions that would put a train's rows back in the recorded order."""
     return np.argsort(frame_numbers(places), kind="stable")
 
 
-def _rows_of(column: Column, selection: Selection, entry: int) -> Array:
+def rows_of(column: Column, selection: Selection, entry: int) -> Array:
+    """The rows of one of the selected trains."""
     values, counts = selection.get(column)
     first = selection.once((column, "starts"), lambda _: starts(counts))[entry]
     return values[first : first + counts[entry]]
@@ -198,7 +200,7 @@ def _chosen(which: Any, frames: int | None, count: int, train_id: object) -> Arr
 
 def _labels(trace: _Trace, column: Column, selection: Selection, entry: int) -> Array | None:
     """A label of the frames that a train's rows are, unless the train lacks that label."""
-    labels = _rows_of(column, selection, entry)
+    labels = rows_of(column, selection, entry)
     return labels[trace.rows] if len(labels) else None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...functors.h5 import dataset, live, stack
-from ...functors.sources import chunks, join, labelled, memory, packed, pasha, written
+from ...functors.sources import chunks, join, join_order, labelled, memory, packed, pasha, written
 from ...functors.sources.euxfel import cells, contested, frame_labels, modules
 from ...functors.sources.zarr.store import ZarrStore
 from ..declared import declare
@@ -42,6 +42,7 @@ declare(
     options={"held": (), "on": None, "slots": None},
 )
 declare(join._AnyOf, "AnyOf")
+declare(join_order.InOrder, "InOrder", counts_as=lambda checked: checked.inputs[0])
 declare(labelled._Labelled, "Labelled", "first labelled")
 declare(memory._Items, "Items", "key sequence")
 declare(
@@ -52,7 +53,7 @@ declare(
     derived="dtype stored_dtype",
 )
 declare(pasha._Entries, "Entries", "functor places shares")
-declare(written._Numbered, "Numbered", "places")
+declare(written.Numbered, "Numbered", "places")
 declare(
     ZarrStore,
     "ZarrStore",

@@ -465,6 +465,33 @@ def test_a_join_that_reorders_frames_takes_their_masks_and_other_fields_along():
     np.testing.assert_array_equal(rows_of(joined, "det.first"), [1, 3])
 
 
+@pytest.mark.parametrize("way", ["kernel", "cache", "file", "region"])
+def test_a_join_does_not_pair_reordered_frames_by_position(way, tmp_path):
+    source = tm.trains(np.arange(8.0).repeat(2).reshape(8, 2), rows_per_train=4)
+    made = source.apply(lambda index, train_id, data: tm.Rows(data[::-1], frames=np.s_[::-1]))
+    if way == "cache":
+        made = made.cache(tmp_path / "cache")
+        rows_of(made)
+    elif way == "file":
+        tm.reduce({"out": tm.Write(tmp_path / "rows.h5")}, made)
+        made = tm.hdf5(tmp_path / "rows.h5")
+    elif way == "region":
+        made, source = made.roi(np.s_[:1]), source.roi(np.s_[:1])
+
+    def differences(joined):
+        pairs = joined.apply(lambda index, train_id, data: abs(data["a"] - data["b"]).max())
+        return rows_of(pairs).tolist()
+
+    for joined in (tm.trains({"a": made, "b": source}), tm.zip({"a": source, "b": made})):
+        with pytest.raises(tm.DataError, match="In train 0, .* in another order than those of"):
+            differences(joined)
+        with pytest.raises(tm.DataError, match="in another order than those of"):
+            reduced(tm.Ratio("a", "b"), joined)
+    assert differences(tm.trains({"a": made, "b": made})) == [0, 0]
+    assert differences(tm.trains({"a": made, "b": source}, on="pulseIndex")) == [0, 0]
+    assert differences(tm.trains({"a": source, "b": made}, on="pulseIndex")) == [0, 0]
+
+
 def test_a_field_is_not_put_in_another_order_than_those_beside_it():
     source, expected = four_frames()
 
