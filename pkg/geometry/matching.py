@@ -230,7 +230,8 @@ class Geometry:
         """Without a shape, pyFAI takes that of its first array, and fails to orient that one."""
         if self.integrator.detector.shape is not None:
             return self.integrator
-        sized = copy.deepcopy(self.integrator)
+        sized = copy.copy(self.integrator)  # pyFAI 2025.12 cannot make a deep copy of a sensor.
+        sized.detector = copy.copy(sized.detector)
         sized.detector.max_shape = sized.detector.shape = shape
         sized.parallax = self.integrator.parallax  # pyFAI's copy drops it.
         return sized

@@ -65,12 +65,12 @@ class Sample:
         self.facts = facts["jobs"][name]
         self._written_with = facts
 
-    def restore(self, kind):
+    def restore(self, kind, also_holds=()):
         """Put the stored work into the current folder, if its fingerprint can hold here."""
         python = self._written_with["python"]
         if self.facts["bytecode"] and list(sys.version_info[:2]) != python:
             pytest.skip("its fingerprint holds bytecode of Python {}.{}".format(*python))
-        for library in self.facts["libraries"]:
+        for library in [*self.facts["libraries"], *also_holds]:
             version = self._written_with["libraries"][library]
             if importlib.metadata.version(library) != version:
                 pytest.skip(f"its fingerprint holds the version of {library}, {version}")
@@ -211,7 +211,7 @@ def test_a_cache_opens_without_its_source(sample, release, name):
 @pytest.mark.parametrize("release", [LAST])
 @pytest.mark.parametrize("name", ["follow-run"])
 def test_a_follower_of_wrong_numbers_is_refused(sample, name, quick_followers):
-    sample.restore("interrupted")
+    sample.restore("interrupted", also_holds=["extra_data"])
     with pytest.raises(tm.CheckpointError, match="bad pixels"):
         later_jobs.follow(name, True, checkpoint="job.ckpt")
 
