@@ -15,7 +15,7 @@ import numpy as np
 from ..columns.bundle import Bundle
 from ..columns.column import Column, RowByRow, Selection, Values, crop, walk
 from ..columns.field import Name, Region
-from ..columns.frames import frame_numbers, places_of
+from ..columns.frames import places_of
 from ..columns.identity import Identity
 from ..columns.keys import read_ahead
 from ..errors import DataError
@@ -28,15 +28,18 @@ def checked_columns(bundles: Mapping[str, Bundle], key: str) -> dict[Name, Colum
     """The columns of one source of a join, which check their order if it may have changed."""
     bundle = bundles[key]
     columns = dict(bundle.columns)
+    names = [name for name in _paired_by_position(bundle) if _has_own_places(bundle, name)]
+    if not names:
+        return columns
     others = [
         (other, places_of(bundles[other], name))
         for other in bundles
         if other != key
         for name in _paired_by_position(bundles[other])
     ]
-    for name in _paired_by_position(bundle) if others else ():
-        if _may_be_reordered(bundle, name):
-            places = places_of(bundle, name)
+    for name in names:
+        places = places_of(bundle, name)
+        if others and _may_be_reordered(places):
             columns[name] = InOrder(columns[name], places, key, others, bundle.ids)
     return columns
 
@@ -46,11 +49,13 @@ def _paired_by_position(bundle: Bundle) -> list[Name]:
     return [name for name in framed if not bundle.identities.get(name, Identity()).labelled_by]
 
 
-def _may_be_reordered(bundle: Bundle, name: Name) -> bool:
-    column, places = bundle.columns[name], places_of(bundle, name)
+def _has_own_places(bundle: Bundle, name: Name) -> bool:
+    """Whether a step or a written file tells the places. Other frames are in the recorded order."""
     is_noted = bundle.identities.get(name, Identity()).places is not None
-    if not is_noted and not any(isinstance(each, Numbered) for each in walk([column])):
-        return False
+    return is_noted or any(isinstance(each, Numbered) for each in walk([bundle.columns[name]]))
+
+
+def _may_be_reordered(places: Column) -> bool:
     if places.counts is None:
         return True
     found = read_ahead([places], places.counts, functools.partial(_reordered_entries, places))
@@ -62,7 +67,7 @@ def _reordered_entries(places: Column, selection: Selection) -> Array:
     values, counts = selection.get(places)
     entry = expand(counts)[0]
     is_frame = values >= 0
-    entry, numbers = entry[is_frame], frame_numbers(values[is_frame])
+    entry, numbers = entry[is_frame], values[is_frame]
     return np.unique(entry[1:][(entry[1:] == entry[:-1]) & (numbers[1:] < numbers[:-1])])
 
 
